@@ -1,0 +1,1 @@
+"""All knowledge of checkpoints on disk and on the hub."""

@@ -1,0 +1,70 @@
+"""Downloads from the Hugging Face hub. Only data is fetched, never code or pickles."""
+
+import logging
+from pathlib import Path
+
+from specjax.core.errors import CheckpointError, show, summary
+
+logger = logging.getLogger("specjax")
+
+_DESCRIPTIVE_FILES = [
+    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+]
+
+
+def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointError:
+    from huggingface_hub import errors
+
+    name = show(repo)
+    if isinstance(error, errors.HFValidationError):
+        advice = f"{name} is neither a folder nor a hub id such as 'owner/name'."
+    elif isinstance(error, errors.GatedRepoError):
+        advice = f"{name} is gated. Accept its terms on the hub, then run `hf auth login`."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        advice = f"{name} has no revision {show(revision)}. Give a branch, a tag or a commit."
+    elif isinstance(error, errors.RepositoryNotFoundError):
+        advice = (
+            f"{name} is neither a folder nor a model on the hub. Check the spelling; "
+            "if it is private, run `hf auth login`."
+        )
+    elif isinstance(error, errors.RemoteEntryNotFoundError):
+        advice = f"{name} has no weights in the safetensors format, the only one specjax reads."
+    else:
+        advice = (
+            f"{name} is not a folder, is not in the local cache, and could not be downloaded "
+            f"({summary(error.__cause__ or error)}). Check the name, the network and the free "
+            "disk space, or give the path of a folder that holds the model."
+        )
+    return CheckpointError(advice)
+
+
+def fetch_description(repo: str, revision: str | None) -> Path:
+    """The folder of everything but the weights. Its name is the commit."""
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: object, **options: object) -> None:
+            super().__init__(*args, **{**options, "disable": True})
+
+    try:
+        return Path(
+            snapshot_download(
+                repo, revision=revision, allow_patterns=_DESCRIPTIVE_FILES, tqdm_class=Silent
+            )
+        )
+    except Exception as error:  # its HTTP client's errors differ from release to release
+        raise _explain(error, repo, revision) from error
+
+
+def fetch_weights(repo: str, folder: Path, filename: str) -> None:
+    from huggingface_hub import hf_hub_download
+
+    logger.info("Downloading %s of %s", filename, repo)
+    try:
+        hf_hub_download(repo, filename, revision=folder.name)
+    except Exception as error:
+        raise _explain(error, repo, folder.name) from error

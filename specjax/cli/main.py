@@ -1,0 +1,52 @@
+"""Parses the command line, and turns errors into one message and an exit status."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+import specjax
+from specjax.cli import generate
+from specjax.cli.terminal import report, show_progress
+from specjax.core.errors import SpecjaxError
+
+COMMANDS = {"generate": generate}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="specjax", description=specjax.__doc__)
+    parser.add_argument("--version", action="version", version=f"specjax {specjax.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        # An abbreviation that works today would break when a similar flag is added.
+        command.add_arguments(
+            commands.add_parser(
+                name,
+                help=command.HELP,
+                description=command.HELP,
+                argument_default=argparse.SUPPRESS,
+                allow_abbrev=False,
+            )
+        )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(build_parser().parse_args(argv))
+    show_progress()
+    try:
+        COMMANDS[arguments.pop("command")].run(**arguments)
+    except SpecjaxError as error:
+        report(f"specjax: error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        report("\nspecjax: interrupted")
+        return 130
+    except OSError as error:
+        # Otherwise Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            return 141
+        report(f"specjax: error: {error}")
+        return 1
+    return 0

@@ -1,0 +1,39 @@
+"""Small array helpers that lower to operations every platform has."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+# Finite, because some accelerators turn arithmetic on infinities into NaN.
+MASKED = -1e30
+NO_TOKEN = -1
+
+
+def first_true(flags: Bool[Array, "*lead size"]) -> Int[Array, "*lead"]:
+    """The index of the first true value, or the size of the axis if there is none."""
+    size = flags.shape[-1]
+    return jnp.min(jnp.where(flags, jnp.arange(size, dtype=jnp.int32), size), axis=-1)
+
+
+def first_max(values: Float[Array, "*lead size"]) -> Int[Array, "*lead"]:
+    """`argmax`, without its reduction over two operands."""
+    index = first_true(values == values.max(axis=-1, keepdims=True))
+    return jnp.minimum(index, values.shape[-1] - 1)
+
+
+def take(values: Shaped[Array, "batch size ..."], index: Int[Array, "batch ..."]) -> Array:
+    """`values[b, index[b]]` for each sequence b, with the index clamped to the axis."""
+    batch = jnp.arange(len(values)).reshape(-1, *[1] * (index.ndim - 1))
+    return values.at[batch, jnp.clip(index, 0, values.shape[1] - 1)].get(mode="promise_in_bounds")
+
+
+def all_finite(values: Float[Array, "*lead size"]) -> Bool[Array, "*lead"]:
+    return jnp.all(jnp.abs(values) <= jnp.finfo(values.dtype).max, axis=-1)
+
+
+def to_probabilities(
+    scores: Float[Array, "batch rows vocab"], temperature: Float[Array, "batch"]
+) -> Float[Array, "batch rows vocab"]:
+    """The distribution that a sampler draws from, given its scores."""
+    best = jnp.arange(scores.shape[-1]) == first_max(scores)[..., None]
+    return jnp.where(temperature[:, None, None] > 0, jax.nn.softmax(scores), best)

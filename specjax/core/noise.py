@@ -1,0 +1,57 @@
+"""Randomness as a pure function of integers.
+
+A seed promises the same text in every release and on every platform, so these functions never
+change. They use only add, multiply, and, and shift-right, which every platform has.
+"""
+
+import enum
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, UInt32
+
+
+class Stream(enum.IntEnum):
+    """Independent uses of one seed."""
+
+    TARGET = 0
+    DRAFT = 1
+    ACCEPT = 2
+    CORRECT = 3
+
+
+def _xor(a: Array, b: Array) -> Array:
+    return a + b - 2 * (a & b)
+
+
+def _mix(x: Array) -> Array:
+    """A bijection on 32 bits; the constants are those of Wellons's lowbias32."""
+    x = _xor(x, x >> 16) * jnp.uint32(0x7FEB352D)
+    x = _xor(x, x >> 15) * jnp.uint32(0x846CA68B)
+    return _xor(x, x >> 16)
+
+
+def make_keys(
+    seeds: UInt32[Array, "batch 2"],
+    stream: Stream,
+    positions: Int[Array, "batch #rows"],
+    nodes: Int[Array, "#rows"] | int = 0,
+) -> UInt32[Array, "batch rows 2"]:
+    """Keys for the tokens at `positions`; `nodes` tells apart several draws at one position."""
+    low, high = seeds[:, :1], seeds[:, 1:]
+    for word in (int(stream), positions, nodes):
+        low = _mix(low + _mix(high + jnp.uint32(0x9E3779B9)) + jnp.asarray(word, jnp.uint32))
+        high = _mix(high + low)
+    return jnp.stack([low, high], axis=-1)
+
+
+def uniform(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
+    """Numbers strictly between 0 and 1, finest near 0."""
+    bits = _mix(_mix(jnp.arange(count, dtype=jnp.uint32) + keys[..., :1]) + keys[..., 1:])
+    return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+
+
+def gumbel(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
+    u = uniform(keys, count)
+    # The winning draws are those with tiny u, where log(1 - u) would lose every digit.
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
+    return -jnp.log(jnp.where(u < 1 / 32, series, -jnp.log(1 - u)))

@@ -1,0 +1,93 @@
+"""A platform is a value: its kernels, its sampler and the shapes it compiles."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from specjax.core.sequences import Sequences
+from specjax.core.span import Span
+from specjax.core.tree import Tree
+from specjax.core.weights import Matrix
+
+Live = Bool[Array, "batch rows"]
+Rows = Float[Array, "batch rows _"]
+Heads = Float[Array, "batch rows _ dim"]
+Logits = Float[Array, "batch rows vocab"]
+Keys = UInt32[Array, "batch rows 2"]
+
+
+class Kernels(Protocol):
+    """The operations of a model. Activations are float32 whatever the weights and the cache are.
+
+    Only the kernels that made a matrix or a pool know its layout.
+    """
+
+    def pack(self, values: np.ndarray, /, quantize: bool) -> Matrix:
+        """Takes [outputs, inputs]. Quantised, each output gets int8 weights and one scale."""
+
+    def embed(self, matrix: Any, tokens: Int[Array, "batch rows"], /) -> Rows: ...
+
+    def linear(
+        self, x: Rows, matrix: Any, live: Live, /, bias: Array | None, residual: Rows | None
+    ) -> Rows: ...
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live, /) -> Array:
+        """Normalises the last axis."""
+
+    def swiglu(self, x: Rows, live: Live, /) -> Rows:
+        """silu(first half) * second half."""
+
+    def rotate(self, x: Heads, cos: Rows, sin: Rows, live: Live, /) -> Heads: ...
+
+    def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any, /) -> Array:
+        """One layer's keys and values."""
+
+    def write(self, pool: Array, keys: Heads, values: Heads, span: Span, /) -> Array:
+        """Caches the span's live rows. What lay in later slots is lost."""
+
+    def attend(
+        self, queries: Heads, pool: Array, span: Span, /, scale: float, window: int | None
+    ) -> Heads: ...
+
+    def keep(self, pool: Array, span: Span, path: Int[Array, "batch path"], /) -> Array:
+        """Moves the nodes of `path` to the slots that follow the prefix."""
+
+
+class Sampler(Protocol):
+    """The operations on whole vocabularies."""
+
+    def score(self, logits: Logits, tree: Tree, sequences: Sequences, /) -> Logits:
+        """The logits of the tree's last nodes after all sampling options, with a peak of 0.
+
+        Greedy rows are neither scaled nor filtered. Rows that are not finite become zeros.
+        """
+
+    def pick(
+        self, scores: Logits, temperature: Array, keys: Keys, count: int, /
+    ) -> Int[Array, "batch rows count"]:
+        """Draws without replacement by Gumbel-max; at temperature 0, takes the best."""
+
+    def sample(
+        self, logits: Logits, tree: Tree, sequences: Sequences, keys: Keys, /
+    ) -> Int[Array, "batch rows"]:
+        """Scores and picks one token per node; `NO_TOKEN` where the logits are not finite.
+
+        Nodes that the samples do not lead to may be skipped.
+        """
+
+
+@dataclass(frozen=True)
+class Platform:
+    """Sizes are rounded up to a bucket, and each combination of buckets is compiled once."""
+
+    description: str
+    device: Any
+    kernels: Kernels
+    sampler: Sampler
+    page_size: int
+    batch_buckets: tuple[int, ...]
+    chunk_buckets: tuple[int, ...]
+    context_buckets: tuple[int, ...]
+    default_max_num_seqs: int

@@ -1,0 +1,66 @@
+"""A batch of sequences as the device holds it. Options are data, so none of them recompiles."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from specjax.core.arrays import take
+
+MAX_STOP_IDS = 256
+MAX_BIASED_TOKENS = 1024
+
+
+class Sampling(struct.PyTreeNode):
+    """Each sequence's sampling options. Lists of ids are padded with `NO_TOKEN`."""
+
+    seed: UInt32[Array, "batch 2"]
+    temperature: Float[Array, "batch"]  # 0 is greedy
+    top_k: Int[Array, "batch"]  # 0 is off
+    top_p: Float[Array, "batch"]
+    min_p: Float[Array, "batch"]
+    repetition_penalty: Float[Array, "batch"]
+    frequency_penalty: Float[Array, "batch"]
+    presence_penalty: Float[Array, "batch"]
+    min_length: Int[Array, "batch"]  # a shorter sequence may not draw one of `stop_ids`
+    stop_ids: Int[Array, "batch stops"]
+    bias_ids: Int[Array, "batch biased"]
+    bias: Float[Array, "batch biased"]
+
+
+class Sequences(struct.PyTreeNode):
+    """Prompts and what has been generated. A length of 0 marks a padding row.
+
+    Between rounds the target has cached every token but the last, which is the next tree's root.
+    """
+
+    tokens: Int[Array, "batch context"]
+    lengths: Int[Array, "batch"]
+    prompt_lengths: Int[Array, "batch"]
+    seats: Int[Array, "batch"]  # a number that a sequence keeps while it runs
+    page_table: Int[Array, "batch pages"]
+    sampling: Sampling
+
+    @property
+    def active(self) -> Bool[Array, "batch"]:
+        return self.lengths > 0
+
+    @property
+    def root_positions(self) -> Int[Array, "batch"]:
+        return jnp.maximum(self.lengths - 1, 0)
+
+    @property
+    def roots(self) -> Int[Array, "batch"]:
+        return take(self.tokens, self.root_positions)
+
+    def read(self, start: Int[Array, "batch"], size: int) -> Int[Array, "batch size"]:
+        """`size` tokens from position `start`; those past a sequence's length are filler."""
+        return take(self.tokens, start[:, None] + jnp.arange(size))
+
+    def extend(self, tokens: Int[Array, "batch size"], count: Int[Array, "batch"]) -> "Sequences":
+        """Appends the first `count` of `tokens`."""
+        batch, size = tokens.shape
+        places = self.lengths[:, None] + jnp.arange(size)
+        return self.replace(
+            tokens=self.tokens.at[jnp.arange(batch)[:, None], places].set(tokens),
+            lengths=self.lengths + count,
+        )

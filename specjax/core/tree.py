@@ -1,0 +1,61 @@
+"""Draft trees on the device. A chain is a tree, and plain decoding is the tree of one node."""
+
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Int
+
+from specjax.core.arrays import first_true, take
+from specjax.core.sequences import Sequences
+from specjax.core.span import Span
+
+
+class Tree(struct.PyTreeNode):
+    """Node 0 is the last committed token and its own parent; a parent precedes its children.
+
+    Only the first `count` nodes are live.
+    """
+
+    tokens: Int[Array, "batch nodes"]
+    parents: Int[Array, "batch nodes"]
+    count: Int[Array, "batch"]
+
+    @property
+    def size(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def live(self) -> Bool[Array, "batch nodes"]:
+        return jnp.arange(self.size) < self.count[:, None]
+
+    @property
+    def ancestors(self) -> Bool[Array, "batch nodes nodes"]:
+        """[b, i, j] says whether j is on the path from the root to i, both ends included."""
+        nodes = jnp.arange(self.size)
+        reached = jnp.broadcast_to(nodes[:, None] == nodes, (*self.tokens.shape, self.size))
+        jump = self.parents
+        for _ in range((self.size - 1).bit_length()):
+            reached = jnp.maximum(reached, take(reached, jump))
+            jump = take(jump, jump)
+        return reached
+
+    @property
+    def depths(self) -> Int[Array, "batch nodes"]:
+        return self.ancestors.sum(axis=-1, dtype=jnp.int32) - 1
+
+    def path_to(self, node: Int[Array, "batch"], length: int) -> Int[Array, "batch length"]:
+        """The nodes from the root to `node`, padded with 0."""
+        at_depth = self.depths[:, None] == jnp.arange(length)[:, None]
+        on_path = take(self.ancestors, node)[:, None]
+        return jnp.max(jnp.where(at_depth & on_path, jnp.arange(self.size), 0), axis=-1)
+
+    def cut_at(self, unwanted: Bool[Array, "batch nodes"]) -> "Tree":
+        """Drops the first unwanted drafted node and all later ones."""
+        drafted = jnp.arange(self.size) > 0
+        return self.replace(count=jnp.minimum(self.count, first_true(unwanted & drafted)))
+
+    def span(self, sequences: Sequences, first: int = 0) -> Span:
+        """The pass over the nodes from `first` on."""
+        start = sequences.root_positions
+        positions = start[:, None] + self.depths
+        mask, live = self.ancestors[:, first:], self.live[:, first:]
+        return Span(sequences.page_table, start, positions, mask, live)

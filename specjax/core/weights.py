@@ -1,0 +1,28 @@
+"""Weights as models see them, wherever they come from."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from jaxtyping import Array, Float
+
+# Logical names of a matrix's output and input axes.
+Axes = tuple[str, str]
+
+
+class Matrix(Protocol):
+    """A pytree that holds a weight matrix in whatever layout and precision its kernels want."""
+
+    def unpack(self) -> Float[Array, "outputs inputs"]:
+        """The values in float32."""
+        ...
+
+
+class Weights(Protocol):
+    """Hands out a checkpoint's tensors by name.
+
+    `parts` maps names to their number of outputs; several parts are joined along that axis.
+    """
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes) -> Matrix: ...
+
+    def vector(self, parts: Mapping[str, int]) -> Float[Array, "size"]: ...

@@ -1,0 +1,1 @@
+"""The device side of decoding: prefill, the round and the acceptance rules."""

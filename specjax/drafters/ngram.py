@@ -1,0 +1,73 @@
+"""Prompt lookup (Saxena 2023): what followed the current ending before will follow it again."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.errors import OptionError, check_integer
+from specjax.core.sequences import Sequences
+from specjax.core.tree import Tree
+from specjax.drafters.growth import Candidates, grow_tree
+from specjax.drafters.protocol import DraftContext, Drafter, Proposal
+
+MAX_LOOKUP = 64
+
+# For each place in the history, how many of the tokens before it equal those that end a node.
+Matches = Int[Array, "batch rows context"]
+
+
+def _extend(matches: Matches, history: Array, tokens: Int[Array, "batch rows"]) -> Matches:
+    longer = jnp.where(history[:, None] == tokens[..., None], matches + 1, 0)
+    return jnp.pad(longer[..., :-1], ((0, 0), (0, 0), (1, 0)))
+
+
+class NgramDrafter(Drafter):
+    """The longest match wins, and among equals the latest. Siblings come from other matches.
+
+    Each drafted token extends the match, so a loop in the text is continued past its last copy.
+    """
+
+    def __init__(
+        self, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None
+    ) -> None:
+        low = 2 if prompt_lookup_min is None else prompt_lookup_min
+        low = check_integer("prompt_lookup_min", low, 1, MAX_LOOKUP)
+        high = max(low, 5) if prompt_lookup_max is None else prompt_lookup_max
+        high = check_integer("prompt_lookup_max", high, 1, MAX_LOOKUP)
+        if prompt_lookup_min is not None and low > high:
+            raise OptionError(f"prompt_lookup_min={low} exceeds prompt_lookup_max={high}.")
+        self.shortest, self.longest = min(low, high), high
+
+    def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
+        sequences, shape = context.sequences, context.shape
+
+        def expand(above: Matches, tree: Tree, level: range, fanout: int) -> tuple[Matches, Array]:
+            parents = np.array(shape.parents[level.start : level.stop])
+            rows = parents - shape.level(len(shape.paths[parents[0]])).start
+            matches = _extend(above[:, rows], sequences.tokens, tree.tokens[:, level.start :])
+            return matches, self._continuations(matches, sequences, fanout)
+
+        _, tree = grow_tree(context, expand, self._matches_before_root(sequences))
+        return Proposal(tree), state
+
+    def _matches_before_root(self, sequences: Sequences) -> Matches:
+        matches = jnp.zeros_like(sequences.tokens)[:, None]
+        for back in range(self.longest - 1, 0, -1):
+            place = sequences.root_positions[:, None] - back
+            token = jnp.where(place < 0, NO_TOKEN, take(sequences.tokens, place))
+            matches = _extend(matches, sequences.tokens, token)
+        return matches
+
+    def _continuations(self, matches: Matches, sequences: Sequences, fanout: int) -> Candidates:
+        width = matches.shape[-1]
+        places = jnp.arange(width)
+        usable = (matches >= self.shortest) & (places < sequences.lengths[:, None, None])
+        tokens = []
+        for _ in range(fanout):
+            best = jnp.max(jnp.where(usable, matches * width + places, 0), axis=-1)
+            place = best - width * jax.lax.div(best, jnp.int32(width))
+            tokens.append(jnp.where(best > 0, take(sequences.tokens, place), NO_TOKEN))
+            usable &= sequences.tokens[:, None] != tokens[-1][..., None]
+        return jnp.stack(tokens, axis=-1)

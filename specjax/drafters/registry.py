@@ -1,0 +1,72 @@
+"""Turns the `drafter` option into a drafter. A new one is one file and one line here."""
+
+import inspect
+import os
+from typing import Any
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import OptionError, check_names, show
+from specjax.core.platform import Platform
+from specjax.drafters import draft_model
+from specjax.drafters.ngram import NgramDrafter
+from specjax.drafters.protocol import Drafter, NoDrafter
+from specjax.models.loading import Precision
+
+# Drafters without weights, by name. Their arguments are their options.
+NAMED: dict[str, type[Drafter]] = {
+    "auto": NgramDrafter,
+    "ngram": NgramDrafter,
+    "none": NoDrafter,
+}
+
+
+class Draft:
+    """A drafter's source with options of its own.
+
+    A checkpoint takes `revision`, `dtype` and `quantize`; unless given, the last two are the
+    engine's. "ngram" takes `prompt_lookup_min` and `prompt_lookup_max`.
+    """
+
+    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise OptionError(
+                f"A Draft's source is a name, hub id or folder, but got {show(source)}."
+            )
+        self.source, self.options = source, options
+        if source in NAMED:
+            known = inspect.getfullargspec(NAMED[str(source)].__init__).args[1:]
+            check_names(options, known, f"the drafter {source!r}")
+        else:
+            check_names(options, ("dtype", "quantize", "revision"), "a draft model")
+            Precision.from_options(options.get("dtype"), options.get("quantize"))
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"Draft({self.source!r}{options})"
+
+
+def make_drafter(
+    choice: object, target: Checkpoint, platform: Platform, precision: Precision
+) -> Drafter:
+    if isinstance(choice, Drafter):
+        return choice
+    if choice is None or isinstance(choice, str | os.PathLike):
+        choice = Draft("none" if choice is None else choice)
+    if not isinstance(choice, Draft):
+        raise OptionError(
+            "drafter must be None, a name, a hub id, a folder, a Draft or an instance of Drafter, "
+            f"but got {show(choice)}."
+        )
+    source, options = choice.source, choice.options
+    if source in NAMED:
+        return NAMED[str(source)](**options)
+    if isinstance(source, str) and "/" not in source and not os.path.exists(source):
+        raise OptionError(
+            f"The drafter {show(source)} is not a folder, not a hub id such as 'owner/name', and "
+            f"not one of {', '.join(map(repr, NAMED))}."
+        )
+    own = Precision.from_options(
+        options.get("dtype", precision.dtype),
+        options.get("quantize", "int8" if precision.quantize else None),
+    )
+    return draft_model.load(Checkpoint(source, options.get("revision")), target, platform, own)

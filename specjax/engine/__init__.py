@@ -1,0 +1,1 @@
+"""The host side: options, text in and out, scheduling and compiled programs."""

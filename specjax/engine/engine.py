@@ -1,0 +1,174 @@
+"""The engine: a model, a drafter and a cache, ready to generate."""
+
+import os
+from collections.abc import Generator
+from typing import Any, Self
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import OptionError, SpecjaxError, check_choice, check_integer, check_names
+from specjax.core.shape import TreeShape
+from specjax.decode.acceptance import RULES
+from specjax.decode.round import Method, Models
+from specjax.drafters.protocol import Drafter, NoDrafter
+from specjax.drafters.registry import Draft, make_drafter
+from specjax.engine.compile_cache import enable_compile_cache
+from specjax.engine.generation import Generation
+from specjax.engine.intake import Intake
+from specjax.engine.options import check_options
+from specjax.engine.programs import Programs
+from specjax.engine.prompts import as_requests
+from specjax.engine.results import Piece
+from specjax.engine.runner import Runner
+from specjax.engine.scheduler import Scheduler
+from specjax.engine.shapes import check_rule_fits, read_shape
+from specjax.engine.sizing import Limits, plan_cache
+from specjax.models.loading import Precision, load_model, outline_model
+from specjax.ops.platforms import choose_platform
+
+ENGINE_OPTIONS = (
+    *("drafter", "num_speculative_tokens", "tree", "acceptance", "dtype", "quantize"),
+    *("max_model_len", "max_num_seqs", "cache_bytes", "platform", "revision"),
+)
+
+
+class Engine:
+    """Loads `model`, a hub id or a folder. docs/usage.md describes the options.
+
+    Nothing is compiled until it is needed. Calls, streams and threads may share one engine; they
+    are batched together.
+
+    Attributes:
+        max_model_len: The most tokens that a prompt and its answer may have together.
+        kernels: What runs the model, in words.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        drafter: str | os.PathLike[str] | Draft | Drafter | None = "auto",
+        num_speculative_tokens: int | None = None,
+        tree: Any = None,
+        acceptance: str = "match",
+        dtype: Any = None,
+        quantize: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        cache_bytes: int | None = None,
+        platform: str = "auto",
+        revision: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        check_names(unknown, ENGINE_OPTIONS, "Engine")
+        rule = RULES[check_choice("acceptance", acceptance, RULES)]
+        shape = read_shape(num_speculative_tokens, tree)
+        check_rule_fits(acceptance, shape or TreeShape.chain(0))
+        precision = Precision.from_options(dtype, quantize)
+        limits = Limits(max_model_len, max_num_seqs, cache_bytes)
+        chosen = choose_platform(platform)
+
+        checkpoint = Checkpoint(model, revision)
+        outline, _ = outline_model(checkpoint.config)
+        made = make_drafter(drafter, checkpoint, chosen, precision)
+        made, shape = _settle_drafting(made, shape, outline.depth)
+        check_rule_fits(acceptance, shape)
+        models = Models(load_model(checkpoint, chosen, precision), made)
+
+        capacity, self.max_model_len = plan_cache(models, chosen, limits, shape.size)
+        self.kernels = chosen.description
+        self._intake = Intake(checkpoint, outline.vocab_size, self.max_model_len)
+        enable_compile_cache()
+        method = Method(shape, rule, chosen.sampler)
+        programs = Programs(models, method, chosen, capacity, self.max_model_len + shape.size)
+        runner = Runner(programs, chosen.device, capacity.page_size, shape.size)
+        self._open_scheduler: Scheduler | None = Scheduler(runner, capacity)
+
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""
+        generations, several = self._prepare(prompts, options, "Engine.generate")
+        try:
+            self._scheduler.submit(generations)
+            for generation in generations:
+                while generation.result is None:
+                    self._scheduler.step()
+        finally:
+            self._cancel(generations)
+        results = [generation.result for generation in generations]
+        return results if several or len(results) > 1 else results[0]
+
+    def stream(self, prompt: Any, **options: Any) -> Generator[Piece, None, None]:
+        """The answer to one prompt, piece by piece. Closing or dropping the stream cancels it."""
+        generations, _ = self._prepare(prompt, options, "Engine.stream")
+        if len(generations) > 1:
+            raise OptionError(
+                f"A stream carries one answer, but {len(generations)} were asked for. "
+                "Use generate, or open a stream for each."
+            )
+        return self._pieces(generations[0])
+
+    def warmup(self) -> None:
+        """Compiles every shape now, so that no later call has to."""
+        with self._scheduler.lock:
+            self._scheduler.runner.programs.compile_all()
+
+    def close(self) -> None:
+        """Frees the weights and the cache."""
+        self._open_scheduler = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def _scheduler(self) -> Scheduler:
+        scheduler = self._open_scheduler
+        if scheduler is None:
+            raise SpecjaxError("This engine is closed. Make a new one.")
+        return scheduler
+
+    def _prepare(
+        self, prompts: Any, options: dict[str, Any], owner: str
+    ) -> tuple[list[Generation], bool]:
+        for name in options.keys() & set(ENGINE_OPTIONS):
+            raise OptionError(
+                f"{name!r} is an option of Engine(...), not of {owner}. Give it there."
+            )
+        requests, several = as_requests(prompts)
+        return self._intake.prepare(requests, check_options(options, owner)), several
+
+    def _cancel(self, generations: list[Generation]) -> None:
+        if scheduler := self._open_scheduler:
+            scheduler.cancel(generations)
+
+    def _pieces(self, generation: Generation) -> Generator[Piece, None, None]:
+        characters = tokens = 0
+        try:
+            self._scheduler.submit([generation])
+            while True:
+                with self._scheduler.lock:  # another thread may be in the middle of a round
+                    result, text = generation.result, generation.text.ready
+                    piece = Piece(text[characters:], generation.tokens[tokens:], result)
+                if piece.token_ids or result:
+                    characters, tokens = len(text), tokens + len(piece.token_ids)
+                    yield piece
+                    if result:
+                        return
+                else:
+                    self._scheduler.step()
+        finally:
+            self._cancel([generation])
+
+
+def _settle_drafting(
+    drafter: Drafter, shape: TreeShape | None, depth: int
+) -> tuple[Drafter, TreeShape]:
+    shape = shape or drafter.default_shape()
+    if isinstance(drafter, NoDrafter) and shape.size > 1:
+        raise OptionError(
+            "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
+        )
+    for tap in drafter.taps():
+        check_integer("For this model, each of the drafter's taps", tap, 0, depth)
+    return (drafter if shape.size > 1 else NoDrafter()), shape

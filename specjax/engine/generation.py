@@ -1,0 +1,103 @@
+"""One answer in the making: it takes each round's tokens and decides when to stop."""
+
+import dataclasses
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.core.arrays import NO_TOKEN
+from specjax.engine.options import Options
+from specjax.engine.results import FinishReason, Result, Stats, TokenLogprob
+from specjax.engine.text import TextBuilder
+
+_NOT_FINITE = (
+    "The model's logits were not finite. If it runs in float16, try dtype='bfloat16'; "
+    "otherwise its weights may be damaged."
+)
+
+
+class Advance(NamedTuple):
+    """What a round gave one sequence."""
+
+    tokens: list[int]  # the accepted drafts, then the target's own token
+    drafted: int
+    logits: np.ndarray | None  # a row per token, if log-probabilities are wanted
+    seconds: float
+
+
+def _logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    best = np.argpartition(-logprobs, alternatives - 1)[:alternatives] if alternatives else []
+    ranked = sorted(map(int, best), key=lambda other: (-logprobs[other], other))
+    return TokenLogprob(float(logprobs[token]), {other: float(logprobs[other]) for other in ranked})
+
+
+class Generation:
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        seed: int,
+        max_model_len: int,
+        tokenizer: Tokenizer | None,
+    ) -> None:
+        self.prompt, self.options, self.seed = prompt, options, seed
+        self.max_length = min(
+            len(prompt) + (options.max_new_tokens or max_model_len), max_model_len
+        )
+        self.tokens: list[int] = []
+        self.stats = Stats()
+        self.result: Result | None = None
+        self.cancelled = False
+        self._logprobs: list[TokenLogprob] = []
+        skip = options.skip_special_tokens
+        decode = partial(tokenizer.decode, skip_special_tokens=skip) if tokenizer else lambda _: ""
+        self.text = TextBuilder(decode, prompt, options.stop)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.tokens)
+
+    @property
+    def over(self) -> bool:
+        return self.cancelled or self.result is not None
+
+    def advance(self, step: Advance) -> None:
+        """Takes the tokens one by one, so that it ends where plain decoding would."""
+        self.stats.rounds += 1
+        self.stats.drafted += step.drafted
+        self.stats.decode_seconds += step.seconds
+        for index, token in enumerate(step.tokens):
+            if token == NO_TOKEN:
+                return self.finish("error", _NOT_FINITE)
+            self.stats.accepted += index < len(step.tokens) - 1
+            if step.logits is not None:
+                self._logprobs.append(
+                    _logprob(step.logits[index], token, self.options.logprobs or 0)
+                )
+            if reason := self._append(token):
+                return self.finish(reason)
+        return None
+
+    def _append(self, token: int) -> FinishReason | None:
+        may_stop = len(self.tokens) >= self.options.min_new_tokens
+        self.tokens.append(token)
+        if token in self.options.stop_token_ids or self.text.add(token, may_stop):
+            return "stop"
+        return "length" if self.length >= self.max_length else None
+
+    def finish(self, reason: FinishReason, error: str | None = None) -> None:
+        per_round = len(self.tokens) / max(self.stats.rounds, 1)
+        self.result = Result(
+            text=self.text.close(),
+            token_ids=list(self.tokens),
+            prompt_token_ids=list(self.prompt),
+            finish_reason=reason,
+            logprobs=None if self.options.logprobs is None else self._logprobs,
+            seed=self.seed,
+            stats=dataclasses.replace(self.stats, tokens_per_round=per_round),
+            error=error,
+        )

@@ -1,0 +1,54 @@
+"""Checks a call's prompts and options, and turns them into generations."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import SpecjaxError
+from specjax.engine.generation import Generation
+from specjax.engine.options import checkpoint_defaults, settle_options
+from specjax.engine.prompts import PromptEncoder, Request, derive_seed
+
+
+def _eos_ids(checkpoint: Checkpoint) -> list[int]:
+    listed = checkpoint.generation_config.token_ids("eos_token_id")
+    listed = listed or checkpoint.config.token_ids("eos_token_id")
+    # Fine-tunes often change the tokenizer's EOS and leave the configs as they were.
+    own = checkpoint.tokenizer.eos_id if checkpoint.tokenizer else None
+    return listed if own is None else [*listed, own]
+
+
+class Intake:
+    def __init__(self, checkpoint: Checkpoint, vocab_size: int, max_model_len: int) -> None:
+        self._tokenizer = checkpoint.tokenizer
+        self._vocab_size, self._max_model_len = vocab_size, max_model_len
+        self._encoder = PromptEncoder(self._tokenizer, vocab_size, max_model_len)
+        self._defaults = checkpoint_defaults(checkpoint.generation_config)
+        self._eos_ids = frozenset(id for id in _eos_ids(checkpoint) if 0 <= id < vocab_size)
+
+    def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[Generation]:
+        """All are checked before any runs."""
+        call_seed = shared.get("seed", secrets.randbits(48))
+        generations: list[Generation] = []
+        for index, request in enumerate(requests):
+            try:
+                given = {**shared, **request.options}
+                options = settle_options(self._defaults, given, self._eos_ids, self._vocab_size)
+                prompt = self._encoder.encode(request.prompt, options)
+                if options.stop:
+                    self._encoder.needs_tokenizer("a stop string")
+            except SpecjaxError as error:
+                if len(requests) == 1:
+                    raise
+                raise type(error)(f"In prompts[{index}]: {error}") from error
+
+            own_seed = request.options.get("seed")
+            seed, first = (call_seed, len(generations)) if own_seed is None else (own_seed, 0)
+            generations += [
+                Generation(
+                    prompt, options, derive_seed(seed, sample), self._max_model_len, self._tokenizer
+                )
+                for sample in range(first, first + options.n)
+            ]
+        return generations

@@ -1,0 +1,140 @@
+"""The forms of a prompt, and how each becomes token ids."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.core.errors import PromptError, is_integer, show
+from specjax.engine.options import Options, check_options
+
+
+class Request:
+    """A prompt with options of its own, which win over those of the call."""
+
+    def __init__(self, prompt: Any, **options: Any) -> None:
+        self.prompt = prompt
+        self.options = check_options(options, "Request")
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"Request({show(self.prompt)}{options})"
+
+
+def _plain(prompt: Any) -> Any:
+    return prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
+
+
+def as_requests(prompts: Any) -> tuple[list[Request], bool]:
+    """The requests, and whether they came as a list of prompts."""
+    prompts = _plain(prompts)
+    several = (
+        isinstance(prompts, list | tuple)
+        and len(prompts) > 0
+        and isinstance(_plain(prompts[0]), str | list | tuple | Request)
+    )
+    listed = prompts if several else [prompts]
+    return [p if isinstance(p, Request) else Request(p) for p in listed], several
+
+
+def derive_seed(seed: int, index: int) -> int:
+    """Index 0 keeps the seed. Others get 48 bits, which survive JSON. This never changes."""
+    if index == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed}:{index}".encode()).digest()
+    return int.from_bytes(digest[:6], "little")
+
+
+def _message(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise PromptError(
+            f"A chat message looks like {{'role': 'user', 'content': 'Hi'}}, but got {show(message)}."
+        )
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str):
+        raise PromptError(f"A chat message's 'content' must be text, but got {show(content)}.")
+    return {**message, "content": content}
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, max_model_len: int) -> None:
+        self._tokenizer, self._vocab_size, self._max_model_len = (
+            tokenizer,
+            vocab_size,
+            max_model_len,
+        )
+
+    def encode(self, prompt: Any, options: Options) -> list[int]:
+        prompt = _plain(prompt)
+        if not isinstance(prompt, str | list | tuple):
+            raise PromptError(
+                "A prompt is a string, a list of chat messages, a list of token ids or a Request, "
+                f"but got {show(prompt)}."
+            )
+        if isinstance(prompt, str) and prompt and options.chat:
+            prompt = [{"role": "user", "content": prompt}]
+        if prompt and isinstance(prompt, str):
+            prompt = self._encode_text(prompt, add_special_tokens=True)
+        elif prompt and isinstance(prompt[0], Mapping):
+            prompt = self._encode_text(self._render(prompt, options), add_special_tokens=False)
+        return self._checked(prompt)
+
+    def needs_tokenizer(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise PromptError(
+                f"This checkpoint has no tokenizer, which {purpose} needs. Add its tokenizer.json, "
+                "or work with token ids."
+            )
+        return self._tokenizer
+
+    def _render(self, messages: Any, options: Options) -> str:
+        tokenizer = self.needs_tokenizer("a chat")
+        if options.chat_template is None and not tokenizer.has_chat_template:
+            raise PromptError(
+                "This model has no chat template, so it is probably a base model. Give plain text "
+                "(--raw on the command line), or pass a chat_template."
+            )
+        return tokenizer.render_chat(
+            list(map(_message, messages)), options.chat_template, options.chat_template_kwargs
+        )
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        tokenizer, limit = self.needs_tokenizer("a text prompt"), self._max_model_len
+        # Text that cannot fit is refused without the seconds that tokenizing it would take.
+        if len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit:
+            raise self._too_long(f"{len(text)} characters")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(
+                f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
+            ) from error
+        return tokenizer.encode(text, add_special_tokens)
+
+    def _checked(self, tokens: Any) -> list[int]:
+        if not tokens:
+            raise PromptError("The prompt is empty. Give at least one token.")
+        if len(tokens) >= self._max_model_len:
+            raise self._too_long(f"{len(tokens)} tokens")
+        for token in tokens:
+            if not is_integer(token) or not 0 <= token < self._vocab_size:
+                raise PromptError(
+                    f"The prompt holds {show(token)}, but the token ids of this model's vocabulary "
+                    f"are the integers from 0 to {self._vocab_size - 1}."
+                )
+        return list(map(int, tokens))
+
+    def _too_long(self, size: str) -> PromptError:
+        return PromptError(
+            f"The prompt has {size}, but it and the answer must fit in max_model_len="
+            f"{self._max_model_len} tokens. Shorten it, or raise max_model_len if the model allows."
+        )

@@ -1,0 +1,47 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Of the model's raw distribution, before any sampling option."""
+
+    logprob: float
+    top: dict[int, float]  # by token id, likeliest first
+
+
+@dataclass
+class Stats:
+    """Times leave out compilation; a batched round counts in full for each of its sequences."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0  # drafts that are in the output
+    tokens_per_round: float = 0.0
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # without the stop string or stop token
+    token_ids: list[int]  # new tokens only, a stop token included
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    seed: int
+    stats: Stats
+    error: str | None = None  # why, when `finish_reason` is "error"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next part of a stream. The parts add up to the result, which the last one carries."""
+
+    text: str
+    token_ids: list[int]
+    result: Result | None = None

@@ -1,0 +1,78 @@
+"""Decides how long a sequence may be and how large the cache is."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import jax
+
+from specjax.core.errors import OptionError, check_integer
+from specjax.core.platform import Platform
+from specjax.decode.round import Models, initial_state
+from specjax.models.target import Capacity
+from specjax.ops.host import free_memory
+
+MAX_SEQUENCES = 4096
+# Lookup packs a match's length and its place into one 32-bit number.
+MAX_CONTEXT = 2**22
+# The share of free memory that the cache takes by default; a host has other uses for the rest.
+_HOST_SHARE, _ACCELERATOR_SHARE = 0.5, 0.8
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the user asked for; None leaves it to the engine."""
+
+    max_model_len: int | None
+    max_num_seqs: int | None
+    cache_bytes: int | None
+
+    def __post_init__(self) -> None:
+        if self.max_model_len is not None:
+            check_integer("max_model_len", self.max_model_len, 2, MAX_CONTEXT)
+        if self.max_num_seqs is not None:
+            check_integer("max_num_seqs", self.max_num_seqs, 1, MAX_SEQUENCES)
+        if self.cache_bytes is not None:
+            check_integer("cache_bytes", self.cache_bytes, 1, 2**62)
+
+
+def state_bytes(models: Models, capacity: Capacity) -> int:
+    state = jax.eval_shape(partial(initial_state, models, capacity))
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
+
+
+def _amount(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
+
+
+def plan_cache(
+    models: Models, platform: Platform, limits: Limits, nodes: int
+) -> tuple[Capacity, int]:
+    """The capacity and the longest sequence. A sequence needs `nodes` slots beyond its length."""
+    context, page_size = min(models.target.context_length, MAX_CONTEXT), platform.page_size
+    if limits.max_model_len is not None:
+        check_integer("For this model, max_model_len", limits.max_model_len, 2, context)
+    sequences = int(limits.max_num_seqs or platform.default_max_num_seqs)
+
+    free = free_memory(platform.device)
+    if limits.cache_bytes is not None and limits.cache_bytes > free:
+        raise OptionError(
+            f"cache_bytes asks for {_amount(limits.cache_bytes)}, but only {_amount(free)} of "
+            "memory is free. Lower it, or leave it unset."
+        )
+    share = _HOST_SHARE if platform.device.platform == "cpu" else _ACCELERATOR_SHARE
+    budget = int(limits.cache_bytes or free * share)
+    spare, with_one = (state_bytes(models, Capacity(n, page_size, sequences + 1)) for n in (1, 2))
+    page_bytes = with_one - spare
+    pages = (budget - spare) // page_bytes
+
+    length = int(limits.max_model_len or max(min(context, pages * page_size - nodes), 2))
+    pages_each = -(-(length + nodes) // page_size)
+    needed = spare + pages_each * page_bytes
+    if pages < pages_each and (limits.cache_bytes or needed > free):
+        raise OptionError(
+            f"The cache for one sequence of {length} tokens needs {_amount(needed)}, but there is "
+            f"room for only {_amount(limits.cache_bytes or free)}. Lower max_model_len, or give "
+            "the cache more memory (cache_bytes)."
+        )
+    pages = min(max(pages, pages_each), sequences * pages_each)
+    return Capacity(pages + 1, page_size, sequences + 1), length

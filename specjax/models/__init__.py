@@ -1,0 +1,1 @@
+"""Target models: shared layers, and one short file per family."""

@@ -1,0 +1,77 @@
+"""The geometry of a Llama-like decoder, and the settings that its families spell alike."""
+
+from dataclasses import dataclass
+
+from specjax.checkpoints.settings import Settings
+from specjax.models.rope import Rope, read_rope
+
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_epsilon: float
+    rope: Rope
+    tied_head: bool
+    windows: tuple[int | None, ...]  # for each layer, how many positions a token sees
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+
+def read_decoder_config(
+    config: Settings, default_context: int, default_head_dim: int | None = None
+) -> DecoderConfig:
+    config.choice("hidden_act", ("silu", "swish"), "silu")
+    hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    kv_heads = config.integer("num_key_value_heads", heads)
+    if heads % kv_heads:
+        config.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_dim = config.integer("head_dim", default_head_dim or hidden_size // heads, 2, 4096)
+    if head_dim % 2:
+        config.with_values(head_dim=head_dim).refuse("head_dim", "even")
+    context = config.integer("max_position_embeddings", default_context, low=2)
+    return DecoderConfig(
+        vocab_size=config.integer("vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=config.integer("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        norm_epsilon=config.number("rms_norm_eps", 1e-6),
+        rope=read_rope(config, head_dim, context),
+        tied_head=config.flag("tie_word_embeddings"),
+        windows=(None,) * config.integer("num_hidden_layers", high=MAX_LAYERS),
+    )
+
+
+def read_window(config: Settings) -> int | None:
+    """An absent `sliding_window` is transformers' default; a null one is no window."""
+    if config.values.get("sliding_window", 4096) is None:
+        return None
+    return config.integer("sliding_window", 4096)
+
+
+def read_layer_windows(
+    config: Settings, window: int | None, first_sliding: int
+) -> tuple[int | None, ...]:
+    """Follows `layer_types`; without it, the layers from `first_sliding` on have the window."""
+    layers, kinds = config.integer("num_hidden_layers"), config.get("layer_types")
+    if kinds is None:
+        return tuple(window if layer >= first_sliding else None for layer in range(layers))
+    known = ("full_attention", "sliding_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
+        config.refuse("layer_types", f"a list of {layers} of {known[0]!r} or {known[1]!r}")
+    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+
+
+def read_qwen_windows(config: Settings) -> tuple[int | None, ...]:
+    window = read_window(config) if config.flag("use_sliding_window") else None
+    return read_layer_windows(config, window, config.integer("max_window_layers", 28, low=0))

@@ -1,0 +1,111 @@
+"""Layers that the families share. Every reduction goes through the platform's kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.core.platform import Kernels, Live, Rows
+from specjax.core.span import Span
+from specjax.core.weights import Axes, Weights
+from specjax.models.config import DecoderConfig
+from specjax.models.rope import Angles
+from specjax.models.target import Capacity, States
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What layers are built from: weights, the kernels that run them, and the cache's type."""
+
+    weights: Weights
+    kernels: Kernels
+    cache_dtype: Any
+
+
+class Linear(nnx.Module):
+    """One product for all of `outputs`, a map from the checkpoint's modules to their widths."""
+
+    def __init__(
+        self, parts: Parts, outputs: Mapping[str, int], inputs: int, axes: Axes, bias: bool = False
+    ) -> None:
+        def named(suffix: str) -> dict[str, int]:
+            return {f"{name}.{suffix}": size for name, size in outputs.items()}
+
+        self.kernels = parts.kernels
+        self.weight = nnx.data(parts.weights.matrix(named("weight"), inputs, axes))
+        self.bias = nnx.data(parts.weights.vector(named("bias")) if bias else None)
+
+    def __call__(self, x: Rows, live: Live, residual: Rows | None = None) -> Rows:
+        return self.kernels.linear(x, self.weight, live, self.bias, residual)
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, parts: Parts, name: str, size: int, epsilon: float) -> None:
+        self.kernels, self.epsilon = parts.kernels, epsilon
+        self.weight = nnx.data(parts.weights.vector({f"{name}.weight": size}))
+
+    def __call__(self, x: Array, live: Live) -> Array:
+        return self.kernels.rms_norm(x, self.weight, self.epsilon, live)
+
+
+class GatedMLP(nnx.Module):
+    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+        embed, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.kernels = parts.kernels
+        gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self.gate_up_proj = Linear(parts, gate_up, embed, ("mlp", "embed"), bias)
+        self.down_proj = Linear(parts, {f"{name}.down_proj": embed}, inner, ("embed", "mlp"), bias)
+
+    def __call__(self, x: States, live: Live, residual: States) -> States:
+        return self.down_proj(self.kernels.swiglu(self.gate_up_proj(x, live), live), live, residual)
+
+
+class Attention(nnx.Module):
+    def __init__(self, parts: Parts, name: str, config: DecoderConfig, window: int | None) -> None:
+        self.kernels, self.cache_dtype, self.window = parts.kernels, parts.cache_dtype, window
+        self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
+        embed, wide = config.hidden_size, config.heads * config.head_dim
+        narrow = config.kv_heads * config.head_dim
+        qkv = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        self.qkv_proj = Linear(parts, qkv, embed, ("heads", "embed"), config.qkv_bias)
+        self.o_proj = Linear(
+            parts, {f"{name}.o_proj": embed}, wide, ("embed", "heads"), config.output_bias
+        )
+        self.qk_norm = config.qk_norm
+        if config.qk_norm:
+            self.q_norm = RMSNorm(parts, f"{name}.q_norm", config.head_dim, config.norm_epsilon)
+            self.k_norm = RMSNorm(parts, f"{name}.k_norm", config.head_dim, config.norm_epsilon)
+
+    def empty_pool(self, capacity: Capacity) -> Array:
+        return self.kernels.empty_pool(
+            capacity.pages, capacity.page_size, self.kv_heads, self.head_dim, self.cache_dtype
+        )
+
+    def __call__(
+        self, x: States, span: Span, angles: Angles, pool: Array, residual: States
+    ) -> tuple[States, Array]:
+        kernels, live = self.kernels, span.live
+        heads = self.qkv_proj(x, live).reshape(*live.shape, -1, self.head_dim)
+        q, k, v = jnp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
+        if self.qk_norm:
+            q, k = self.q_norm(q, live), self.k_norm(k, live)
+        q, k = kernels.rotate(q, *angles, live), kernels.rotate(k, *angles, live)
+        pool = kernels.write(pool, k, v, span)
+        mixed = kernels.attend(q, pool, span, self.head_dim**-0.5, self.window)
+        return self.o_proj(mixed.reshape(*live.shape, -1), live, residual), pool
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, parts: Parts, name: str, config: DecoderConfig, window: int | None) -> None:
+        size, epsilon = config.hidden_size, config.norm_epsilon
+        self.input_layernorm = RMSNorm(parts, f"{name}.input_layernorm", size, epsilon)
+        self.self_attn = Attention(parts, f"{name}.self_attn", config, window)
+        self.mlp_layernorm = RMSNorm(parts, f"{name}.post_attention_layernorm", size, epsilon)
+        self.mlp = GatedMLP(parts, f"{name}.mlp", config)
+
+    def __call__(self, x: States, span: Span, angles: Angles, pool: Array) -> tuple[States, Array]:
+        x, pool = self.self_attn(self.input_layernorm(x, span.live), span, angles, pool, residual=x)
+        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool

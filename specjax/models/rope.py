@@ -1,0 +1,91 @@
+"""Rotary position embeddings, and their scalings for longer contexts."""
+
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.checkpoints.settings import Settings
+
+Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    gain: float
+    context_length: int
+
+    def angles(self, positions: Int[Array, "batch rows"]) -> Angles:
+        """Cosines and sines."""
+        turns = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
+        return jnp.cos(turns) * self.gain, jnp.sin(turns) * self.gain
+
+
+def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    newer = config.section("rope_parameters")
+    base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
+    if base <= 1:
+        rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
+    for settings in (config, rope):
+        if settings.get("partial_rotary_factor", 1) != 1:
+            settings.refuse("partial_rotary_factor", "1 for this architecture")
+    kind_key = "rope_type" if rope.get("rope_type") else "type"
+    kind = rope.choice(kind_key, ("default", "linear", "llama3", "yarn"), "default")
+    original = config.integer(
+        "original_max_position_embeddings",
+        rope.integer("original_max_position_embeddings", context_length),
+    )
+
+    frequencies, gain = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0
+    if kind == "linear":
+        frequencies /= rope.number("factor")
+    elif kind == "llama3":
+        frequencies = _slow_down(
+            frequencies, rope.number("factor"), _llama3(rope, frequencies, original)
+        )
+    elif kind == "yarn":
+        factor = rope.number("factor", context_length / original)
+        frequencies = _slow_down(frequencies, factor, _yarn(rope, base, head_dim, original))
+        gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+        # Model cards ask users to add this scaling and leave the stated length as it is.
+        context_length = min(max(context_length, int(original * factor)), 2**30)
+    return Rope(tuple(frequencies.tolist()), gain, context_length)
+
+
+def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
+    share = np.clip(share, 0, 1)
+    return frequencies * (1 - share + share / factor)
+
+
+def _llama3(rope: Settings, frequencies: np.ndarray, original: int) -> np.ndarray:
+    """Pairs that turn few times over the original context are slowed most."""
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = frequencies * original / (2 * math.pi)
+    return (high - turns) / max(high - low, 1e-9)
+
+
+def _yarn(rope: Settings, base: float, head_dim: int, original: int) -> np.ndarray:
+    """Peng et al. 2023, arXiv 2309.00071; the ramp is over the pair's index, as in their code."""
+
+    def pair_with(turns: float) -> float:
+        return head_dim * math.log(original / (2 * math.pi * turns)) / (2 * math.log(base))
+
+    first, last = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
+
+
+def _yarn_gain(rope: Settings, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return gain(1)

@@ -1,0 +1,98 @@
+"""`Kernels` on the CPU. Each row's result is independent of the others, and dead rows are free."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax.core.platform import Heads, Live, Rows
+from specjax.core.span import Span
+from specjax.ops.cpu.library import kernel
+from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
+from specjax.ops.cpu.panels import pack as pack
+
+
+def _optional(array: Array | None) -> Array | np.ndarray:
+    return np.zeros(0, np.float32) if array is None else _floats(array)
+
+
+def _floats(array: Array) -> Array:
+    return array.astype(jnp.float32)
+
+
+def _ints(*arrays: Array) -> list[Array]:
+    return [array.astype(jnp.int32) for array in arrays]
+
+
+def _check_rows(x: Array, live: Live, width: int) -> None:
+    # The kernels trust their operands, and a drafter may call them through the target.
+    if x.shape[:2] != live.shape or x.shape[-1] != width or live.dtype != bool:
+        raise ValueError(f"Expected rows of shape {(*live.shape, width)}, but got {x.shape}.")
+
+
+def embed(matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
+    return kernel("embed", (*tokens.shape, matrix.inputs))(
+        matrix.panels,
+        _optional(matrix.scales),
+        *_ints(tokens),
+        outputs=np.int64(matrix.outputs),
+        inputs=np.int64(matrix.inputs),
+    )
+
+
+def linear(
+    x: Rows, matrix: PanelMatrix, live: Live, bias: Array | None, residual: Rows | None
+) -> Rows:
+    _check_rows(x, live, matrix.inputs)
+    return kernel("linear", (*live.shape, matrix.outputs))(
+        *(matrix.panels, _optional(matrix.scales)),
+        *(_floats(x), live, _optional(bias), _optional(residual)),
+        outputs=np.int64(matrix.outputs),
+        inputs=np.int64(matrix.inputs),
+    )
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
+    _check_rows(x, live, len(weight))
+    return kernel("rms_norm", x.shape)(
+        _floats(x), live, _floats(weight), epsilon=np.float32(epsilon)
+    )
+
+
+def swiglu(x: Rows, live: Live) -> Rows:
+    return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
+
+
+def rotate(x: Heads, cos: Rows, sin: Rows, live: Live) -> Heads:
+    return kernel("rotate", x.shape)(_floats(x), live, _floats(cos), _floats(sin))
+
+
+def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:
+    if page_size != PANEL:
+        raise ValueError(f"The CPU kernels need pages of {PANEL} slots, but got {page_size}.")
+    return kernel("allocate", (pages, heads, 2, padded(dim), PANEL), dtype, fresh=True)()
+
+
+def write(pool: Array, keys: Heads, values: Heads, span: Span) -> Array:
+    return kernel("write", pool.shape, pool.dtype, in_place=True)(
+        *(pool, *_ints(span.page_table, span.prefix_lengths), span.live),
+        *(_floats(keys), _floats(values)),
+        nodes=np.int64(span.positions.shape[1]),
+    )
+
+
+def keep(pool: Array, span: Span, path: Int[Array, "batch path"]) -> Array:
+    return kernel("keep", pool.shape, pool.dtype, in_place=True)(
+        pool, *_ints(span.page_table, span.prefix_lengths, path)
+    )
+
+
+def attend(queries: Heads, pool: Array, span: Span, scale: float, window: int | None) -> Heads:
+    return kernel("attend", queries.shape)(
+        *(pool, *_ints(span.page_table, span.prefix_lengths), span.live),
+        *(_floats(queries), *_ints(span.positions), span.mask),
+        nodes=np.int64(span.positions.shape[1]),
+        window=np.int64(window or 0),
+        scale=np.float32(scale),
+    )

@@ -1,0 +1,90 @@
+"""Finds the compiled kernels, sets them up for this processor and calls them."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from specjax.core.errors import OptionError, check_choice, check_integer, show
+from specjax.ops.host import usable_cores
+
+INTERFACE_VERSION = 1
+INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
+_HANDLERS = (
+    *("embed", "linear", "rms_norm", "swiglu", "rotate"),
+    *("allocate", "write", "keep", "attend"),
+    *("score", "pick", "sample"),
+)
+
+
+class KernelsUnavailableError(Exception):
+    """The message says why."""
+
+
+class Library:
+    def __init__(self, path: str) -> None:
+        try:
+            self.native = ctypes.CDLL(path)
+        except OSError as error:
+            raise KernelsUnavailableError(f"they do not load: {error}") from error
+        if self.native.specjax_interface_version() != INTERFACE_VERSION:
+            raise KernelsUnavailableError("they were built for another version of specjax")
+
+        self.supported = [n for n in INSTRUCTION_SETS if self.native.specjax_supports(n.encode())]
+        self.select(os.environ.get("SPECJAX_CPU_ISA") or self.supported[0])
+        self.threads = _thread_count()
+        self.native.specjax_set_threads(self.threads)
+        for name in _HANDLERS:
+            handler = jax.ffi.pycapsule(getattr(self.native, f"specjax_{name}"))
+            jax.ffi.register_ffi_target(f"specjax_{name}", handler, platform="cpu")
+
+    def select(self, instruction_set: str) -> None:
+        """Switches the whole process. Weights and caches have one layout on every set."""
+        self.instruction_set = check_choice(
+            "On this processor, SPECJAX_CPU_ISA", instruction_set, self.supported
+        )
+        self.native.specjax_select(instruction_set.encode())
+
+
+def _thread_count() -> int:
+    setting = os.environ.get("SPECJAX_NUM_THREADS")
+    if not setting:
+        return usable_cores()
+    if not setting.isdecimal():
+        raise OptionError(f"SPECJAX_NUM_THREADS must be an integer, but got {show(setting)}.")
+    return check_integer("SPECJAX_NUM_THREADS", int(setting), 1, 1024)
+
+
+@functools.cache
+def library() -> Library:
+    module = importlib.util.find_spec("_specjax_cpu")
+    if module is None or module.origin is None:
+        raise KernelsUnavailableError("they were not built when specjax was installed")
+    return Library(module.origin)
+
+
+def kernel(
+    name: str,
+    shape: tuple[int, ...],
+    dtype: Any = jnp.float32,
+    in_place: bool = False,
+    fresh: bool = False,
+) -> Callable[..., Array]:
+    """The kernel as a JAX function.
+
+    With `in_place`, its result is its first operand, changed. With `fresh`, XLA does not merge
+    equal calls, which it would then have to copy apart.
+    """
+    library()
+    return jax.ffi.ffi_call(
+        f"specjax_{name}",
+        jax.ShapeDtypeStruct(shape, dtype),
+        input_output_aliases={0: 0} if in_place else {},
+        has_side_effect=fresh,
+    )

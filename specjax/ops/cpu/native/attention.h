@@ -1,0 +1,158 @@
+// Paged attention for the nodes of a tree.
+//
+// A node's result equals, bit for bit, that of the same tokens decoded one at a time: unseen slots
+// add exact zeros, and the softmax sums a node's ancestors as if they lay side by side.
+
+// Query heads that share one walk over the cache.
+constexpr int64_t kAttentionRows = 24;
+
+// One query head's scores, which lie kPanel to a page.
+struct ScoreRow {
+  float* first;
+  int64_t page_stride, first_page, end_page;
+
+  float* page(int64_t number) const { return first + (number - first_page) * page_stride; }
+  float& at(uint64_t slot) const { return page(slot / kPanel)[slot % kPanel]; }
+};
+
+// What one node may see.
+struct View {
+  int64_t prefix, nodes, oldest;
+  const bool* mask;
+  const int32_t* positions;
+};
+
+inline void hide_unseen(const ScoreRow& row, const View& view) {
+  for (int64_t slot = row.first_page * kPanel; slot < least(view.oldest, view.prefix); ++slot) {
+    row.at(slot) = -kInfinity;
+  }
+  for (int64_t node = 0; view.prefix + node < row.end_page * kPanel; ++node) {
+    const bool seen = node < view.nodes && view.mask[node] && view.positions[node] >= view.oldest;
+    if (!seen) row.at(view.prefix + node) = -kInfinity;
+  }
+}
+
+// Turns scores into unnormalised weights and returns their sum.
+inline float exponentiate(const ScoreRow& row, const View& view) {
+  constexpr int kVectors = kPanel / kLanes;
+  Floats peaks = splat(-kInfinity);
+  for (int64_t page = row.first_page; page < row.end_page; ++page) {
+    SPECJAX_UNROLLED(v, kVectors) peaks = larger(load(row.page(page) + v * kLanes), peaks);
+  }
+  const float peak = max_lanes(peaks);
+
+  const int64_t whole_pages = view.prefix / kPanel;
+  Floats sums[kVectors] = {};
+  for (int64_t page = row.first_page; page < row.end_page; ++page) {
+    SPECJAX_UNROLLED(v, kVectors) {
+      const Floats weights = exp_of_negative(load(row.page(page) + v * kLanes) - peak);
+      store(row.page(page) + v * kLanes, weights);
+      if (page < whole_pages) sums[v] += weights;
+    }
+  }
+
+  float lanes[kPanel];
+  SPECJAX_UNROLLED(v, kVectors) store(lanes + v * kLanes, sums[v]);
+  const int64_t end = least(view.prefix + view.nodes, row.end_page * kPanel);
+  uint64_t place = 0;
+  for (int64_t slot = whole_pages * kPanel; slot < end; ++slot) {
+    if (slot < view.prefix || view.mask[slot - view.prefix]) lanes[place++ % kPanel] += row.at(slot);
+  }
+  Floats total{};
+  SPECJAX_UNROLLED(v, kVectors) total += load(lanes + v * kLanes);
+  return sum_lanes(total);
+}
+
+inline View view_of(const AttentionArgs& args, int64_t sequence, int64_t query) {
+  const Span& span = args.span;
+  const int32_t* positions = args.positions + sequence * span.nodes;
+  const int64_t position = positions[span.nodes - span.queries + query];
+  return {span.pages.lengths[sequence], span.nodes,
+          args.window ? most(position - args.window + 1, 0) : 0,
+          args.mask + (sequence * span.queries + query) * span.nodes, positions};
+}
+
+// All the query heads that read one key head, for `count` live queries of one sequence.
+template <typename T>
+void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
+                    const int64_t* queries, int64_t count) {
+  const int64_t head_dim = args.pool.head_dim, chunks = divide_up(head_dim, kPanel);
+  const int64_t group = args.heads / args.pool.heads, rows = count * group, stride = rows * kPanel;
+  const auto offset_of = [&](int64_t row) {
+    const int64_t query = sequence * args.span.queries + queries[row / group];
+    return (query * args.heads + head * group + row % group) * head_dim;
+  };
+
+  View views[kAttentionRows];
+  int64_t begin = args.span.pages.lengths[sequence], end = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    View& view = views[i] = view_of(args, sequence, queries[i]);
+    while (view.nodes > 0 && !view.mask[view.nodes - 1]) --view.nodes;
+    begin = least(begin, view.oldest);
+    end = most(end, view.prefix + view.nodes);
+  }
+  const int64_t first_page = begin / kPanel;
+  const int64_t end_page = least(divide_up(end, kPanel), args.span.pages.width);
+
+  float* const q = scratch<float>(Scratch::kTask, (2 * chunks + 1 + end_page - first_page) * stride);
+  float* const mixed = q + chunks * stride;
+  float* const totals = mixed + chunks * stride;
+  float* const scores = totals + stride;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < chunks * kPanel; i += kLanes) {
+      store(q + i / kPanel * stride + row * kPanel + i % kPanel,
+            load_some(args.q + offset_of(row) + i, head_dim - i) * args.scale);
+    }
+  }
+
+  const HeadPages<T> pages(args.pool, args.span.pages, sequence, head);
+  for (int64_t page = first_page; page < end_page; ++page) {
+    const T* next = page + 1 < end_page ? pages.keys(page + 1) : pages.values(first_page);
+    float* const out = scores + (page - first_page) * stride;
+    multiply<T>({q, stride, pages.keys(page), chunks, out, false, next}, rows);
+  }
+  for (int64_t row = 0; row < rows; ++row) {
+    const ScoreRow score_row{scores + row * kPanel, stride, first_page, end_page};
+    hide_unseen(score_row, views[row / group]);
+    totals[row] = exponentiate(score_row, views[row / group]);
+  }
+  for (int64_t page = first_page; page < end_page; ++page) {
+    const T* next = pages.values(least(page + 1, end_page - 1));
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      const int64_t offset = chunk * kPanel * kPanel;
+      multiply<T>({scores + (page - first_page) * stride, stride, pages.values(page) + offset, 1,
+                   mixed + chunk * stride, page > first_page, next + offset},
+                  rows);
+    }
+  }
+
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < head_dim; i += kLanes) {
+      const Floats sum = load(mixed + i / kPanel * stride + row * kPanel + i % kPanel);
+      store_some(args.out + offset_of(row) + i, sum / totals[row], head_dim - i);
+    }
+  }
+}
+
+inline void attend(const AttentionArgs& args) {
+  const Span& span = args.span;
+  const int64_t group = args.heads / args.pool.heads, width = group * args.pool.head_dim;
+  const int64_t block = most(kAttentionRows / group, 1), blocks = divide_up(span.queries, block);
+  parallel_for(span.pages.batch * args.pool.heads * blocks, [&](int64_t task) {
+    const int64_t first = task % blocks * block, head = task / blocks % args.pool.heads;
+    const int64_t sequence = task / blocks / args.pool.heads;
+    int64_t queries[kAttentionRows], count = 0;
+    for (int64_t query = first; query < least(first + block, span.queries); ++query) {
+      const int64_t row = sequence * span.queries + query;
+      if (span.live[row]) {
+        queries[count++] = query;
+      } else {
+        __builtin_memset(args.out + (row * args.pool.heads + head) * width, 0, width * 4);
+      }
+    }
+    if (count == 0) return;
+    with_float_type(args.pool.format, [&](auto type) {
+      attend_queries<decltype(type)>(args, sequence, head, queries, count);
+    });
+  });
+}

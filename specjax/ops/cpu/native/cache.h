@@ -1,0 +1,81 @@
+// The layout of a page, and writing to it.
+//
+// A head's keys are one panel whose columns are the page's slots. Its values are panels whose
+// inputs are the slots. Attention is then two products with the same loop as a linear layer.
+
+template <typename T>
+struct HeadPages {
+  HeadPages(const Pool& pool, const Pages& pages, int64_t sequence, int64_t head)
+      : size(padded(pool.head_dim) * kPanel),
+        stride(pool.heads * 2 * size),
+        base(static_cast<T*>(pool.data) + head * 2 * size),
+        table(pages.table + sequence * pages.width) {}
+
+  T* keys(int64_t page) const { return base + table[page] * stride; }
+  T* values(int64_t page) const { return keys(page) + size; }
+  T& key(uint64_t slot, uint64_t i) const {
+    return keys(slot / kPanel)[panel_index<T>(i, slot % kPanel)];
+  }
+  T& value(uint64_t slot, uint64_t i) const {
+    return values(slot / kPanel)[panel_index<T>(i / kPanel * kPanel + slot % kPanel, i % kPanel)];
+  }
+
+  int64_t size, stride;
+  T* base;
+  const int32_t* table;
+};
+
+// Attention weighs unseen slots by zero, so every stored value must be finite. A value that is
+// not is stored as zero under a NaN key, which spoils exactly the queries that see it.
+template <typename T>
+void write_slot(const HeadPages<T> head, int64_t slot, const float* key, const float* value,
+                int64_t head_dim) {
+  const bool finite = decode(encode<T>(largest_magnitude(value, head_dim))) < kInfinity;
+  for (int64_t i = 0; i < head_dim; ++i) {
+    head.key(slot, i) = encode<T>(finite ? key[i] : __builtin_nanf(""));
+    head.value(slot, i) = encode<T>(finite ? value[i] : 0);
+  }
+}
+
+inline void write(const Pool& pool, const Span& span, const float* keys, const float* values) {
+  with_float_type(pool.format, [&](auto type) {
+    using T = decltype(type);
+    parallel_for(span.pages.batch * pool.heads, [&](int64_t task) {
+      const int64_t sequence = task / pool.heads, head = task % pool.heads;
+      const HeadPages<T> pages(pool, span.pages, sequence, head);
+      const bool* live = span.live + sequence * span.queries;
+      const int64_t first = span.pages.lengths[sequence] + span.nodes - span.queries;
+      int64_t end = least(span.queries, span.pages.width * kPanel - first);
+      while (end > 0 && !live[end - 1]) --end;
+      for (int64_t query = 0; query < end; ++query) {
+        const int64_t slot = first + query;
+        // A pool starts as untouched memory, so a page is cleared when a sequence enters it.
+        if (slot % kPanel == 0) {
+          __builtin_memset(pages.keys(slot / kPanel), 0, 2 * pages.size * sizeof(T));
+        }
+        const int64_t row = ((sequence * span.queries + query) * pool.heads + head) * pool.head_dim;
+        if (live[query]) write_slot(pages, slot, keys + row, values + row, pool.head_dim);
+      }
+    });
+  });
+}
+
+// Moves node path[d] to the d-th slot after the prefix.
+inline void keep(const Pool& pool, const Pages& table, const int32_t* path, int64_t depth) {
+  with_float_type(pool.format, [&](auto type) {
+    for (int64_t sequence = 0; sequence < table.batch; ++sequence) {
+      for (int64_t level = 0; level < depth; ++level) {
+        const int64_t to = table.lengths[sequence] + level;
+        const int64_t from = table.lengths[sequence] + path[sequence * depth + level];
+        if (from <= to || from >= table.width * kPanel) continue;
+        for (int64_t head = 0; head < pool.heads; ++head) {
+          const HeadPages<decltype(type)> pages(pool, table, sequence, head);
+          for (int64_t i = 0; i < pool.head_dim; ++i) {
+            pages.key(to, i) = pages.key(from, i);
+            pages.value(to, i) = pages.value(from, i);
+          }
+        }
+      }
+    }
+  });
+}

@@ -1,0 +1,213 @@
+// The kernels as XLA custom calls. ops/cpu/kernels.py fixes the order and types of the operands.
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace specjax {
+namespace {
+
+namespace ffi = xla::ffi;
+
+class Array {
+ public:
+  explicit Array(ffi::AnyBuffer buffer) : buffer_(buffer) {}
+
+  // An empty operand stands for an absent one.
+  template <typename T>
+  operator T*() const {
+    return size() ? static_cast<T*>(buffer_.untyped_data()) : nullptr;
+  }
+  int64_t size() const { return buffer_.element_count(); }
+  int64_t dim(int axis) const {
+    const auto dims = buffer_.dimensions();
+    return dims[axis < 0 ? dims.size() + axis : axis];
+  }
+  Format format() const {
+    switch (buffer_.element_type()) {
+      case ffi::BF16:
+        return Format::kBFloat16;
+      case ffi::F16:
+        return Format::kFloat16;
+      case ffi::S8:
+        return Format::kInt8;
+      default:
+        return Format::kFloat32;
+    }
+  }
+
+ private:
+  ffi::AnyBuffer buffer_;
+};
+
+// Hands out a call's operands in order.
+class Call {
+ public:
+  Call(ffi::RemainingArgs operands, ffi::AnyBuffer result, ffi::Dictionary attributes)
+      : out(result), operands_(operands), attributes_(attributes) {}
+
+  Array next() { return Array(*operands_.get<ffi::AnyBuffer>(taken_++)); }
+  int64_t integer(const char* name) const { return *attributes_.get<int64_t>(name); }
+  float real(const char* name) const { return *attributes_.get<float>(name); }
+
+  const Array out;
+
+ private:
+  ffi::RemainingArgs operands_;
+  ffi::Dictionary attributes_;
+  size_t taken_ = 0;
+};
+
+Matrix take_matrix(Call& call) {
+  const Array panels = call.next(), scales = call.next();
+  return {panels.format(), panels, scales, call.integer("outputs"), call.integer("inputs")};
+}
+
+RowArgs take_rows(Call& call) {
+  const Array x = call.next(), live = call.next();
+  return {x, live, call.out, live.size(), call.out.size() / live.size()};
+}
+
+Pool pool_of(const Array& pool) { return {pool.format(), pool, pool.dim(1), pool.dim(3)}; }
+
+Pages take_pages(Call& call) {
+  const Array table = call.next(), lengths = call.next();
+  return {table, lengths, table.dim(0), table.dim(1)};
+}
+
+Span take_span(Call& call) {
+  const Pages pages = take_pages(call);
+  const Array live = call.next();
+  return {pages, live, live.dim(1), call.integer("nodes")};
+}
+
+SamplerArgs take_sampler(Call& call) {
+  const Array logits = call.next(), tokens = call.next(), parents = call.next();
+  const Array counts = call.next(), history = call.next();
+  const Array stop_ids = call.next(), bias_ids = call.next();
+  SamplerArgs args{logits, tokens, parents, counts, history};
+  args.stop_ids = stop_ids;
+  args.bias_ids = bias_ids;
+  for (auto* field : {&args.lengths, &args.prompt_lengths, &args.top_k, &args.min_length}) {
+    *field = call.next();
+  }
+  for (auto* field : {&args.temperature, &args.top_p, &args.min_p, &args.repetition,
+                      &args.frequency, &args.presence, &args.bias}) {
+    *field = call.next();
+  }
+  args.batch = logits.dim(0);
+  args.rows = logits.dim(1);
+  args.vocab = logits.dim(2);
+  args.nodes = tokens.dim(1);
+  args.first = args.nodes - args.rows;
+  args.history_width = history.dim(1);
+  args.stop_width = stop_ids.dim(1);
+  args.bias_width = bias_ids.dim(1);
+  return args;
+}
+
+void embed(const Kernels& kernels, Call& call) {
+  const Matrix matrix = take_matrix(call);
+  const Array tokens = call.next();
+  kernels.embed(matrix, tokens, tokens.size(), call.out);
+}
+
+void linear(const Kernels& kernels, Call& call) {
+  const Matrix matrix = take_matrix(call);
+  const Array x = call.next(), live = call.next(), bias = call.next(), residual = call.next();
+  kernels.linear({matrix, x, bias, residual, live, call.out, live.size()});
+}
+
+void rms_norm(const Kernels& kernels, Call& call) {
+  const RowArgs rows = take_rows(call);
+  const Array weight = call.next();
+  kernels.rms_norm(rows, weight, weight.size(), call.real("epsilon"));
+}
+
+void swiglu(const Kernels& kernels, Call& call) { kernels.swiglu(take_rows(call)); }
+
+void rotate(const Kernels& kernels, Call& call) {
+  const RowArgs rows = take_rows(call);
+  const Array cos = call.next(), sin = call.next();
+  kernels.rotate(rows, cos, sin, call.out.dim(-1), cos.dim(-1));
+}
+
+// Leaves its result untouched, so that the system backs a page of it only once it is used.
+void allocate(const Kernels&, Call&) {}
+
+void write(const Kernels& kernels, Call& call) {
+  Pool pool = pool_of(call.next());
+  const Span span = take_span(call);
+  const Array keys = call.next(), values = call.next();
+  pool.head_dim = keys.dim(-1);
+  kernels.write(pool, span, keys, values);
+}
+
+void keep(const Kernels& kernels, Call& call) {
+  const Pool pool = pool_of(call.next());
+  const Pages pages = take_pages(call);
+  const Array path = call.next();
+  kernels.keep(pool, pages, path, path.dim(1));
+}
+
+void attend(const Kernels& kernels, Call& call) {
+  Pool pool = pool_of(call.next());
+  const Span span = take_span(call);
+  const Array q = call.next(), positions = call.next(), mask = call.next();
+  pool.head_dim = q.dim(-1);
+  kernels.attend({pool, span, q, positions, mask, call.out, q.dim(-2), call.integer("window"),
+                  call.real("scale")});
+}
+
+void score(const Kernels& kernels, Call& call) { kernels.score(take_sampler(call), call.out); }
+
+void pick(const Kernels& kernels, Call& call) {
+  const Array scores = call.next(), temperature = call.next(), keys = call.next();
+  kernels.pick({scores, temperature, keys, call.out, scores.dim(0), scores.dim(1), scores.dim(2),
+                call.out.dim(2)});
+}
+
+void sample(const Kernels& kernels, Call& call) {
+  const SamplerArgs args = take_sampler(call);
+  kernels.sample(args, call.next(), call.out);
+}
+
+// One binding serves every kernel, which keeps the build short.
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(const Kernels&, Call&)) {
+  thread_local void (*current)(const Kernels&, Call&);
+  static const auto* handler =
+      ffi::Ffi::Bind()
+          .RemainingArgs()
+          .Ret<ffi::AnyBuffer>()
+          .Attrs()
+          .To([](ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> result,
+                 ffi::Dictionary attributes) {
+            Call call(operands, *result, attributes);
+            current(active_kernels(), call);
+            return ffi::Error::Success();
+          })
+          .release();
+  current = kernel;
+  return handler->Call(frame);
+}
+
+}  // namespace
+
+#define SPECJAX_HANDLER(name)                                                     \
+  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* specjax_##name( \
+      XLA_FFI_CallFrame* frame) {                                                 \
+    return handle(frame, name);                                                   \
+  }
+
+SPECJAX_HANDLER(embed)
+SPECJAX_HANDLER(linear)
+SPECJAX_HANDLER(rms_norm)
+SPECJAX_HANDLER(swiglu)
+SPECJAX_HANDLER(rotate)
+SPECJAX_HANDLER(allocate)
+SPECJAX_HANDLER(write)
+SPECJAX_HANDLER(keep)
+SPECJAX_HANDLER(attend)
+SPECJAX_HANDLER(score)
+SPECJAX_HANDLER(pick)
+SPECJAX_HANDLER(sample)
+
+}  // namespace specjax

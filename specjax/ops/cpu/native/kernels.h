@@ -1,0 +1,105 @@
+// What each kernel takes, and the table of kernels that every instruction set fills in.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace specjax {
+
+// Columns in a weight panel, slots in a cache page, and the unit that inner sizes are padded to.
+constexpr int kPanel = 32;
+constexpr float kMasked = -1e30f;
+constexpr int32_t kNoToken = -1;
+
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8 };
+
+struct Matrix {
+  Format format;
+  void* panels;
+  float* scales;  // one per output; int8 only
+  int64_t outputs, inputs;
+};
+
+struct LinearArgs {
+  Matrix matrix;
+  const float *x, *bias, *residual;  // bias and residual may be null
+  const bool* live;
+  float* out;
+  int64_t rows;
+};
+
+struct RowArgs {
+  const float* x;
+  const bool* live;
+  float* out;
+  int64_t rows, width;  // the width of `out`
+};
+
+// [pages][heads][keys, values][padded head_dim * kPanel]
+struct Pool {
+  Format format;
+  void* data;
+  int64_t heads, head_dim;
+};
+
+struct Pages {
+  const int32_t *table, *lengths;
+  int64_t batch, width;
+};
+
+// The last `queries` of `nodes` nodes that follow each sequence's cached prefix.
+struct Span {
+  Pages pages;
+  const bool* live;
+  int64_t queries, nodes;
+};
+
+struct AttentionArgs {
+  Pool pool;
+  Span span;
+  const float* q;
+  const int32_t* positions;
+  const bool* mask;
+  float* out;
+  int64_t heads, window;  // a window of 0 is no window
+  float scale;
+};
+
+// Logits for `rows` nodes of each tree, from node `first`, with all that processing them needs.
+struct SamplerArgs {
+  const float* logits;
+  const int32_t *tokens, *parents, *counts;
+  const int32_t *history, *lengths, *prompt_lengths;
+  const float *temperature, *top_p, *min_p, *repetition, *frequency, *presence, *bias;
+  const int32_t *top_k, *min_length, *stop_ids, *bias_ids;
+  int64_t batch, rows, first, nodes, vocab, history_width, stop_width, bias_width;
+};
+
+struct PickArgs {
+  const float *scores, *temperature;
+  const uint32_t* keys;
+  int32_t* out;
+  int64_t batch, rows, vocab, count;
+};
+
+struct Kernels {
+  void (*pack)(const void* source, Format format, const Matrix& packed);
+  void (*embed)(const Matrix&, const int32_t* tokens, int64_t count, float* out);
+  void (*linear)(const LinearArgs&);
+  void (*rms_norm)(const RowArgs&, const float* weight, int64_t size, float epsilon);
+  void (*swiglu)(const RowArgs&);
+  void (*rotate)(const RowArgs&, const float* cos, const float* sin, int64_t head_dim,
+                 int64_t pairs);
+  void (*write)(const Pool&, const Span&, const float* keys, const float* values);
+  void (*keep)(const Pool&, const Pages&, const int32_t* path, int64_t depth);
+  void (*attend)(const AttentionArgs&);
+  void (*score)(const SamplerArgs&, float* out);
+  void (*pick)(const PickArgs&);
+  void (*sample)(const SamplerArgs&, const uint32_t* keys, int32_t* out);
+};
+
+extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Vnni;
+
+const Kernels& active_kernels();
+
+}  // namespace specjax

@@ -1,0 +1,51 @@
+// What Python calls directly: choosing an instruction set and threads, and packing weights.
+#include <cstring>
+
+#include "kernels.h"
+#include "threads.h"
+
+namespace specjax {
+namespace {
+
+const Kernels* active = &kPortable;
+
+// Null if this processor cannot run them.
+const Kernels* kernels_named(const char* name) {
+  const auto is = [&](const char* candidate) { return std::strcmp(name, candidate) == 0; };
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (is("avx512-vnni") && avx512 && __builtin_cpu_supports("avx512vnni")) return &kAvx512Vnni;
+  if (is("avx512") && avx512) return &kAvx512;
+  if (is("avx2") && avx2) return &kAvx2;
+#endif
+  return is("portable") ? &kPortable : nullptr;
+}
+
+}  // namespace
+
+const Kernels& active_kernels() { return *active; }
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Equals INTERFACE_VERSION in library.py; both rise when a signature or a layout changes.
+int specjax_interface_version() { return 1; }
+
+int specjax_supports(const char* name) { return kernels_named(name) != nullptr; }
+
+void specjax_select(const char* name) {
+  if (const Kernels* kernels = kernels_named(name)) active = kernels;
+}
+
+void specjax_set_threads(int count) { set_thread_count(count); }
+
+void specjax_pack(const void* source, Format source_format, void* panels, Format format,
+                  float* scales, int64_t outputs, int64_t inputs) {
+  active->pack(source, source_format, {format, panels, scales, outputs, inputs});
+}
+}
+#pragma GCC visibility pop
+
+}  // namespace specjax

@@ -1,0 +1,94 @@
+// x times a packed matrix, for the live rows of x. Dead rows cost nothing and come out as zeros.
+
+// Inputs per stretch, in chunks: it stays in L1, and its int8 x int16 sums fit in 32 bits.
+constexpr int64_t kStretchChunks = 8;
+// Rows are taken in blocks whose operands stay in L2.
+constexpr int64_t kBlockBytes = 512 << 10, kMinBlockRows = 32, kMaxBlockRows = 128;
+constexpr int64_t kPrefetchBytes = 4 << 10;
+
+// Lays one row out as [chunk][kPanel] and returns the factor that undoes its quantisation.
+template <typename X>
+float stage_row(const float* x, int64_t inputs, X* staged, int64_t chunk_stride) {
+  constexpr bool kInteger = std::is_same_v<X, int16_t>;
+  const float largest = kInteger ? largest_magnitude(x, inputs) : 0;
+  const float gain = largest > 1e-30f ? 32767 / largest : 0;
+  for (int64_t i = 0; i < padded(inputs); i += kLanes) {
+    const Floats values = load_some(x + i, inputs - i);
+    X* const target = staged + i / kPanel * chunk_stride + i % kPanel;
+    if constexpr (kInteger) {
+      store(target, __builtin_convertvector(round_to_ints(values * gain), Shorts));
+    } else {
+      store(target, values);
+    }
+  }
+  return largest / 32767;
+}
+
+inline void finish_row(const LinearArgs& args, const float* sums, float scale, int64_t row,
+                       int64_t first) {
+  const int64_t outputs = args.matrix.outputs;
+  for (int64_t column = first; column < least(first + kPanel, outputs); column += kLanes) {
+    const int64_t left = outputs - column, index = row * outputs + column;
+    Floats value = load(sums + column - first);
+    if (args.matrix.scales) value *= load_some(args.matrix.scales + column, left) * scale;
+    if (args.bias) value += load_some(args.bias + column, left);
+    if (args.residual) value += load_some(args.residual + index, left);
+    store_some(args.out + index, value, left);
+  }
+}
+
+template <typename T>
+void linear_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
+  const int64_t inputs = args.matrix.inputs, chunks = divide_up(inputs, kPanel);
+  const int64_t chunk_stride = (count | 1) * kPanel;  // odd, to spread over the cache's sets
+  auto* const staged = scratch<Operand<T>>(Scratch::kShared, chunks * chunk_stride);
+  float scales[kMaxBlockRows];
+  const auto stage = [&](int64_t r) {
+    scales[r] = stage_row(args.x + rows[r] * inputs, inputs, staged + r * kPanel, chunk_stride);
+  };
+  parallel_for(count, stage, count > 16);
+
+  // With several passes over a stretch, the fetch must stay a whole stretch ahead.
+  const bool one_pass = count <= kTileRows && kTileVectors * kLanes == kPanel;
+  const int64_t lead = kPrefetchBytes / sizeof(T) + (one_pass ? 0 : kStretchChunks * kPanel * kPanel);
+  parallel_for(divide_up(args.matrix.outputs, kPanel), [&](int64_t panel) {
+    alignas(64) float sums[kMaxBlockRows * kPanel];
+    for (int64_t chunk = 0; chunk < chunks; chunk += kStretchChunks) {
+      const T* stretch =
+          static_cast<const T*>(args.matrix.panels) + (panel * chunks + chunk) * kPanel * kPanel;
+      multiply<T>({staged + chunk * chunk_stride, chunk_stride, stretch,
+                   least(kStretchChunks, chunks - chunk), sums, chunk > 0, stretch + lead},
+                  count);
+    }
+    for (int64_t r = 0; r < count; ++r) {
+      finish_row(args, sums + r * kPanel, scales[r], rows[r], panel * kPanel);
+    }
+  });
+}
+
+template <typename T>
+void linear_as(const LinearArgs& args) {
+  int64_t live = 0;
+  for (int64_t row = 0; row < args.rows; ++row) live += args.live[row];
+  const int64_t fitting = kBlockBytes / (args.matrix.inputs * sizeof(Operand<T>));
+  const int64_t blocks = divide_up(live, least(most(fitting, kMinBlockRows), kMaxBlockRows));
+
+  const int64_t block_rows = divide_up(live, most(blocks, 1));
+
+  int64_t block[kMaxBlockRows], count = 0;
+  for (int64_t row = 0; row < args.rows; ++row) {
+    if (!args.live[row]) {
+      __builtin_memset(args.out + row * args.matrix.outputs, 0, args.matrix.outputs * 4);
+      continue;
+    }
+    block[count++] = row;
+    if (--live == 0 || count == block_rows) {
+      linear_block<T>(args, block, count);
+      count = 0;
+    }
+  }
+}
+
+inline void linear(const LinearArgs& args) {
+  with_type(args.matrix.format, [&](auto type) { linear_as<decltype(type)>(args); });
+}

@@ -1,0 +1,63 @@
+// Operations on one row at a time. Dead rows come out as zeros.
+
+template <typename Body>
+void for_live_rows(const RowArgs& args, const Body& body) {
+  const auto visit = [&](int64_t row) {
+    float* const out = args.out + row * args.width;
+    if (args.live[row]) return body(row, out);
+    __builtin_memset(out, 0, args.width * sizeof(float));
+  };
+  parallel_for(args.rows, visit, args.rows > 16);
+}
+
+// Normalises each run of `size` values: a whole row, or one head of it.
+inline void rms_norm(const RowArgs& args, const float* weight, int64_t size, float epsilon) {
+  for_live_rows(args, [&](int64_t row, float* out) {
+    for (int64_t start = 0; start < args.width; start += size) {
+      const float* x = args.x + row * args.width + start;
+      Floats squares{};
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const Floats value = load_some(x + i, size - i);
+        squares = multiply_add(value, value, squares);
+      }
+      const float gain = 1 / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
+      for (int64_t i = 0; i < size; i += kLanes) {
+        const int64_t left = size - i;
+        store_some(out + start + i, load_some(x + i, left) * gain * load_some(weight + i, left), left);
+      }
+    }
+  });
+}
+
+// A row of x is the gate followed by the values.
+inline void swiglu(const RowArgs& args) {
+  for_live_rows(args, [&](int64_t row, float* out) {
+    const float* x = args.x + row * 2 * args.width;
+    for (int64_t i = 0; i < args.width; i += kLanes) {
+      const int64_t left = args.width - i;
+      const Floats gate = load_some(x + i, left);
+      const Floats decay = exp_of_negative(gate > 0 ? -gate : gate);
+      const Floats silu = (gate > 0 ? gate : gate * decay) / (1 + decay);
+      store_some(out + i, silu * load_some(x + args.width + i, left), left);
+    }
+  });
+}
+
+// Turns the first 2 * pairs values of each head; value i is paired with value i + pairs.
+inline void rotate(const RowArgs& args, const float* cos, const float* sin, int64_t head_dim,
+                   int64_t pairs) {
+  for_live_rows(args, [&](int64_t row, float* out) {
+    const float* x = args.x + row * args.width;
+    for (int64_t head = 0; head < args.width; head += head_dim) {
+      for (int64_t i = 0; i < pairs; i += kLanes) {
+        const int64_t left = pairs - i;
+        const Floats c = load_some(cos + row * pairs + i, left);
+        const Floats s = load_some(sin + row * pairs + i, left);
+        const Floats a = load_some(x + head + i, left), b = load_some(x + head + pairs + i, left);
+        store_some(out + head + i, a * c - b * s, left);
+        store_some(out + head + pairs + i, b * c + a * s, left);
+      }
+      for (int64_t i = 2 * pairs; i < head_dim; ++i) out[head + i] = x[head + i];
+    }
+  });
+}

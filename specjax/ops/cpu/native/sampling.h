@@ -1,0 +1,65 @@
+// Gumbel-max sampling. The noise is that of core/noise.py, and must never change.
+
+SPECJAX_INLINE Words mix(Words x) {
+  x = (x ^ x >> 16) * 0x7feb352du;
+  x = (x ^ x >> 15) * 0x846ca68bu;
+  return x ^ x >> 16;
+}
+
+SPECJAX_INLINE Floats gumbel(const uint32_t* key, Words tokens) {
+  const Words bits = mix(mix(tokens + key[0]) + key[1]);
+  Floats u = (to_floats((Ints)(bits >> 1)) + 0.5f) * 0x1p-31f;
+  u = u < 1 - 0x1p-24f ? u : splat(1 - 0x1p-24f);
+  const Floats series = u * (1 + u * (1 / 2.f + u * (1 / 3.f + u * (1 / 4.f + u * (1 / 5.f)))));
+  return -log_of_positive(u < 1 / 32.f ? series : -log_of_positive(1 - u));
+}
+
+inline void add_noise(float* row, int64_t size, const uint32_t* key) {
+  Words tokens = (Words)lane_numbers();
+  for (int64_t i = 0; i < size; i += kLanes, tokens += kLanes) {
+    store(row + i, load(row + i) + gumbel(key, tokens));
+  }
+}
+
+// The first of the largest values.
+inline int32_t best_token(const float* row, int64_t size) {
+  const float peak = row_peak(row, size);
+  Ints first = Ints{} + INT32_MAX, tokens = lane_numbers();
+  for (int64_t i = 0; i < size; i += kLanes, tokens += kLanes) {
+    const Ints here = load(row + i) == peak ? tokens : first;
+    first = here < first ? here : first;
+  }
+  int64_t best = size - 1;
+  for (int lane = 0; lane < kLanes; ++lane) best = least(best, first[lane]);
+  return best;
+}
+
+inline void pick(const PickArgs& args) {
+  parallel_for(args.batch * args.rows, [&](int64_t task) {
+    float* const row = padded_copy(args.scores + task * args.vocab, args.vocab);
+    const int64_t size = padded(args.vocab);
+    if (args.temperature[task / args.rows] > 0) add_noise(row, size, args.keys + 2 * task);
+    for (int64_t rank = 0; rank < args.count; ++rank) {
+      const int32_t token = least(best_token(row, size), args.vocab - 1);
+      args.out[task * args.count + rank] = token;
+      row[token] = -kInfinity;
+    }
+  });
+}
+
+// Samples down each tree for as long as the sample is a child; no other node is looked at.
+inline void sample(const SamplerArgs& args, const uint32_t* keys, int32_t* out) {
+  parallel_for(args.batch, [&](int64_t sequence) {
+    const int64_t base = sequence * args.nodes, size = padded(args.vocab);
+    for (int64_t node = 0; node < args.nodes; ++node) out[base + node] = kNoToken;
+    if (args.counts[sequence] == 0) return;
+    int64_t node = 0;
+    do {
+      float* const row = score_node(args, sequence, node);
+      if (!row) return;
+      if (args.temperature[sequence] > 0) add_noise(row, size, keys + 2 * (base + node));
+      out[base + node] = least(best_token(row, size), args.vocab - 1);
+      node = child_with(args, sequence, node, out[base + node]);
+    } while (node > 0);
+  });
+}

@@ -1,0 +1,82 @@
+"""The platforms, and the choice of one."""
+
+import dataclasses
+import functools
+import warnings
+from typing import Any
+
+import jax
+
+from specjax.core.errors import OptionError, check_choice, summary
+from specjax.core.platform import Platform
+from specjax.ops import reference
+from specjax.ops.cpu import kernels as cpu_kernels
+from specjax.ops.cpu import sampler as cpu_sampler
+from specjax.ops.cpu.library import KernelsUnavailableError, library
+from specjax.ops.cpu.panels import PANEL
+from specjax.ops.reference.sampling import XlaSampler
+
+NAMES = ("auto", "cpu", "gpu", "tpu", "reference")
+
+
+def xla_platform(device: Any, branches: bool = True) -> Platform:
+    on_cpu = device.platform == "cpu"
+    return Platform(
+        description=f"XLA on {device.device_kind}",
+        device=device,
+        kernels=reference,
+        sampler=XlaSampler(branches),
+        page_size=16,
+        batch_buckets=tuple(2**power for power in range(11)),
+        chunk_buckets=(32, 128) if on_cpu else (128, 512),
+        context_buckets=tuple(512 * 4**power for power in range(6)),
+        default_max_num_seqs=4 if on_cpu else 32,
+    )
+
+
+def cpu_platform(device: Any) -> Platform:
+    native = library()
+    threads = f"{native.threads} thread{'s' * (native.threads > 1)}"
+    # These kernels skip padding and follow the live length, so a few wide buckets do.
+    return dataclasses.replace(
+        xla_platform(device),
+        description=f"{native.instruction_set} CPU kernels on {threads}",
+        kernels=cpu_kernels,
+        sampler=cpu_sampler,
+        page_size=PANEL,
+        batch_buckets=(1, 4, 16, 64, 256),
+        chunk_buckets=(128,),
+        context_buckets=(16384, 131072),
+        default_max_num_seqs=16,
+    )
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"specjax's CPU kernels are unavailable ({reason}), so XLA is used, which is slower. "
+        "To get them, install a C++17 compiler and reinstall specjax.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def choose_platform(name: str | Platform) -> Platform:
+    if isinstance(name, Platform):
+        return name
+    check_choice("platform", name, NAMES)
+    try:
+        device = jax.local_devices(backend=None if name in ("auto", "reference") else name)[0]
+    except RuntimeError as error:
+        extra = {"gpu": " Install specjax[cuda] for NVIDIA GPUs.", "tpu": " Install specjax[tpu]."}
+        raise OptionError(
+            f"platform={name!r} found no device ({summary(error)}).{extra.get(name, '')}"
+        ) from error
+    if name == "reference":
+        return xla_platform(device, branches=False)
+    if device.platform == "cpu":
+        try:
+            return cpu_platform(device)
+        except KernelsUnavailableError as error:
+            _warn_once(str(error))
+    return xla_platform(device)

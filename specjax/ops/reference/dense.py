@@ -1,0 +1,77 @@
+"""Matrices, and the operations that treat each token alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float, Int, Shaped
+
+from specjax.core.platform import Heads, Live, Rows
+
+
+class DenseMatrix(struct.PyTreeNode):
+    values: Shaped[Array, "outputs inputs"]
+    scales: Float[Array, "outputs"] | None
+    dtype: Any = struct.field(pytree_node=False)  # of the product's operands
+
+    def unpack(self) -> Float[Array, "outputs inputs"]:
+        values = self.values.astype(jnp.float32)
+        return values if self.scales is None else values * self.scales[:, None]
+
+
+def pack(values: np.ndarray, quantize: bool) -> DenseMatrix:
+    if not quantize:
+        return DenseMatrix(jax.device_put(values), None, values.dtype)
+    rounded, scales = np.empty(values.shape, np.int8), np.empty(len(values), np.float32)
+    for start in range(0, len(values), 1024):
+        rows = slice(start, start + 1024)
+        block = values[rows].astype(np.float32)
+        scales[rows] = np.abs(block).max(axis=1) / 127
+        with np.errstate(invalid="ignore"):  # rows of zeros, and rows that are not finite
+            rounded[rows] = np.nan_to_num(np.rint(block / scales[rows, None]))
+    return DenseMatrix(jax.device_put(rounded), jax.device_put(scales), values.dtype)
+
+
+def contract(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
+    """Multiplies in `dtype` and sums in float32."""
+    # By default, accelerators round float32 operands to fewer bits.
+    precision = "highest" if dtype == jnp.float32 else "default"
+    operands = a.astype(dtype), b.astype(dtype)
+    return jnp.einsum(
+        subscripts, *operands, precision=precision, preferred_element_type=jnp.float32
+    )
+
+
+def embed(matrix: DenseMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
+    tokens = jnp.clip(tokens, 0, len(matrix.values) - 1)
+    rows = matrix.values[tokens].astype(jnp.float32)
+    return rows if matrix.scales is None else rows * matrix.scales[tokens][..., None]
+
+
+def linear(
+    x: Rows, matrix: DenseMatrix, live: Live, bias: Array | None, residual: Rows | None
+) -> Rows:
+    y = contract("bri,oi->bro", x, matrix.values, matrix.dtype)
+    if matrix.scales is not None:
+        y *= matrix.scales
+    if bias is not None:
+        y += bias
+    return y if residual is None else y + residual
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
+
+
+def swiglu(x: Rows, live: Live) -> Rows:
+    gate, values = jnp.split(x, 2, axis=-1)
+    return jax.nn.silu(gate) * values
+
+
+def rotate(x: Heads, cos: Rows, sin: Rows, live: Live) -> Heads:
+    pairs = cos.shape[-1]
+    a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    cos, sin = cos[:, :, None], sin[:, :, None]
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
