@@ -1,7 +1,7 @@
 """A platform is a value: its kernels, its sampler and the shapes it compiles."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -55,6 +55,7 @@ class Kernels(Protocol):
         """Moves the nodes of `path` to the slots that follow the prefix."""
 
 
+@runtime_checkable
 class Sampler(Protocol):
     """The operations on whole vocabularies."""
 

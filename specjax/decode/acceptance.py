@@ -91,12 +91,9 @@ def block(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sam
     drafts = jnp.where((nodes < last[:, None])[..., None], drafts, 0)
 
     survival = [jnp.ones(len(last))]
-    for node in range(1, tree.size):
-        token = tree.tokens[:, node]
-        mass, drawn = (
-            survival[-1] * take(targets[:, node - 1], token),
-            take(drafts[:, node - 1], token),
-        )
+    for parent in range(tree.size - 1):
+        token = tree.tokens[:, parent + 1]
+        mass, drawn = survival[-1] * take(targets[:, parent], token), take(drafts[:, parent], token)
         survival.append(jnp.where(mass < drawn, mass / drawn, mass > 0))
     weights = jnp.stack(survival, axis=1)
 

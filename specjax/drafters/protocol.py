@@ -26,7 +26,8 @@ class Proposal(NamedTuple):
     probabilities: Float[Array, "batch nodes vocab"] | None = None
 
 
-class Observation(NamedTuple):
+@dataclass(frozen=True)
+class Observation:
     """`count` tokens from position `start` that the target has just processed and kept.
 
     The tokens that follow them, at least one, are already in the context's sequences.
@@ -93,7 +94,7 @@ class Drafter(nnx.Module):
         return None
 
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
-        """Called for each chunk of a prompt and after each round. A `start` of 0 is a new sequence."""
+        """Called after each chunk of a prompt and each round. A `start` of 0 is a new sequence."""
         return state
 
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:

@@ -30,7 +30,7 @@ class Advance(NamedTuple):
 def _logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    best = np.argpartition(-logprobs, alternatives - 1)[:alternatives] if alternatives else []
+    best = np.argpartition(-logprobs, max(alternatives - 1, 0))[:alternatives]
     ranked = sorted(map(int, best), key=lambda other: (-logprobs[other], other))
     return TokenLogprob(float(logprobs[token]), {other: float(logprobs[other]) for other in ranked})
 

@@ -68,7 +68,8 @@ def _token_ids(name: str, value: Any) -> tuple[int, ...]:
 def _logit_bias(name: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping) or len(value) > MAX_BIASED_TOKENS:
         raise OptionError(
-            f"{name} must map at most {MAX_BIASED_TOKENS} token ids to numbers, but got {show(value)}."
+            f"{name} must map at most {MAX_BIASED_TOKENS} token ids to numbers, "
+            f"but got {show(value)}."
         )
     biases = {}
     for token, bias in value.items():

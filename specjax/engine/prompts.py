@@ -51,7 +51,8 @@ def derive_seed(seed: int, index: int) -> int:
 def _message(message: Any) -> dict[str, Any]:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise PromptError(
-            f"A chat message looks like {{'role': 'user', 'content': 'Hi'}}, but got {show(message)}."
+            "A chat message looks like {'role': 'user', 'content': 'Hi'}, "
+            f"but got {show(message)}."
         )
     content = message.get("content")
     if isinstance(content, list) and all(
@@ -67,11 +68,8 @@ def _message(message: Any) -> dict[str, Any]:
 
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, max_model_len: int) -> None:
-        self._tokenizer, self._vocab_size, self._max_model_len = (
-            tokenizer,
-            vocab_size,
-            max_model_len,
-        )
+        self._tokenizer = tokenizer
+        self._vocab_size, self._max_model_len = vocab_size, max_model_len
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         prompt = _plain(prompt)

@@ -43,7 +43,8 @@ def _refuse(fault: str) -> NoReturn:
 def _check_size(nodes: int) -> None:
     if nodes > MAX_DRAFT_NODES:
         raise OptionError(
-            f"The tree has at least {nodes} drafted nodes, but the limit is {MAX_DRAFT_NODES}. Prune it."
+            f"The tree has at least {nodes} drafted nodes, but the limit is {MAX_DRAFT_NODES}. "
+            "Prune it."
         )
 
 

@@ -36,7 +36,7 @@ class Precision:
 
     @classmethod
     def from_options(cls, dtype: Any, quantize: Any) -> "Precision":
-        if isinstance(dtype, np.dtype) or isinstance(dtype, type):
+        if isinstance(dtype, np.dtype | type):
             dtype = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__
         if isinstance(dtype, str):
             dtype = _DTYPE_ALIASES.get(dtype, dtype)

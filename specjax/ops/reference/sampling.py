@@ -35,10 +35,8 @@ def _penalize(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
     rows, vocab = logits.shape[1:]
     options = sequences.sampling
     places = jnp.arange(sequences.tokens.shape[1])
-    known, in_prompt = (
-        places < sequences.lengths[:, None],
-        places < sequences.prompt_lengths[:, None],
-    )
+    known = places < sequences.lengths[:, None]
+    in_prompt = places < sequences.prompt_lengths[:, None]
     drafted = tree.ancestors[:, -rows:] & (jnp.arange(tree.size) > 0)
     counts = _tally(sequences.tokens, known & ~in_prompt, vocab)[:, None] + _tally(
         jnp.broadcast_to(tree.tokens[:, None], drafted.shape), drafted, vocab
@@ -77,16 +75,15 @@ def _adjusts(sequences: Sequences) -> Bool[Array, ""]:
 
 
 def _smallest_gap(gaps: Logits, weights: Array, wanted: Array, limit: Array) -> Array:
-    """The smallest gap, up to `limit`, that holds `wanted` weight. Floats order as their bits do."""
+    """The smallest gap, up to `limit`, that holds `wanted` weight. Gaps order as their bits do."""
 
-    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = low + (high - low >> 1)
         held = jnp.where(gaps <= middle.view(jnp.float32), weights, 0).sum(-1, keepdims=True)
         enough = held >= wanted
-        return jnp.where(enough, low, jnp.minimum(middle + 1, high)), jnp.where(
-            enough, middle, high
-        )
+        above = jnp.minimum(middle + 1, high)
+        return jnp.where(enough, low, above), jnp.where(enough, middle, high)
 
     high = limit.view(jnp.uint32)
     return jax.lax.fori_loop(0, 31, halve, (jnp.zeros_like(high), high))[1].view(jnp.float32)

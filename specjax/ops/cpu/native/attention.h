@@ -56,7 +56,8 @@ inline float exponentiate(const ScoreRow& row, const View& view) {
   const int64_t end = least(view.prefix + view.nodes, row.end_page * kPanel);
   uint64_t place = 0;
   for (int64_t slot = whole_pages * kPanel; slot < end; ++slot) {
-    if (slot < view.prefix || view.mask[slot - view.prefix]) lanes[place++ % kPanel] += row.at(slot);
+    if (slot < view.prefix || view.mask[slot - view.prefix])
+      lanes[place++ % kPanel] += row.at(slot);
   }
   Floats total{};
   SPECJAX_UNROLLED(v, kVectors) total += load(lanes + v * kLanes);
@@ -94,7 +95,8 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
   const int64_t first_page = begin / kPanel;
   const int64_t end_page = least(divide_up(end, kPanel), args.span.pages.width);
 
-  float* const q = scratch<float>(Scratch::kTask, (2 * chunks + 1 + end_page - first_page) * stride);
+  float* const q =
+      scratch<float>(Scratch::kTask, (2 * chunks + 1 + end_page - first_page) * stride);
   float* const mixed = q + chunks * stride;
   float* const totals = mixed + chunks * stride;
   float* const scores = totals + stride;

@@ -191,10 +191,10 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(const Kernels&, C
 
 }  // namespace
 
-#define SPECJAX_HANDLER(name)                                                     \
+#define SPECJAX_HANDLER(name)                                                      \
   extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* specjax_##name( \
-      XLA_FFI_CallFrame* frame) {                                                 \
-    return handle(frame, name);                                                   \
+      XLA_FFI_CallFrame* frame) {                                                  \
+    return handle(frame, name);                                                    \
   }
 
 SPECJAX_HANDLER(embed)

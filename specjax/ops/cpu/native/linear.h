@@ -50,7 +50,8 @@ void linear_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
 
   // With several passes over a stretch, the fetch must stay a whole stretch ahead.
   const bool one_pass = count <= kTileRows && kTileVectors * kLanes == kPanel;
-  const int64_t lead = kPrefetchBytes / sizeof(T) + (one_pass ? 0 : kStretchChunks * kPanel * kPanel);
+  const int64_t lead =
+      kPrefetchBytes / sizeof(T) + (one_pass ? 0 : kStretchChunks * kPanel * kPanel);
   parallel_for(divide_up(args.matrix.outputs, kPanel), [&](int64_t panel) {
     alignas(64) float sums[kMaxBlockRows * kPanel];
     for (int64_t chunk = 0; chunk < chunks; chunk += kStretchChunks) {

@@ -7,7 +7,8 @@ float quantize_row(const Source* row, int64_t inputs, int8_t* out) {
   for (int64_t i = 0; i < inputs; ++i) values[i] = decode(row[i]);
   const float scale = largest_magnitude(values, inputs) / 127;
   for (int64_t i = 0; i < inputs; i += kLanes) {
-    const Ints rounded = scale > 0 ? round_to_ints(load_some(values + i, inputs - i) / scale) : Ints{};
+    const Ints rounded =
+        scale > 0 ? round_to_ints(load_some(values + i, inputs - i) / scale) : Ints{};
     typedef int8_t Bytes __attribute__((vector_size(kLanes)));
     store(out + i, __builtin_convertvector(rounded, Bytes));
   }
@@ -35,9 +36,11 @@ inline void pack(const void* source, Format format, const Matrix& packed) {
         if (packed.format == Format::kInt8) {
           int8_t* const bytes = scratch<int8_t>(Scratch::kCounts, padded(inputs));
           packed.scales[output] = quantize_row(row, inputs, bytes);
-          place_column(bytes, inputs, static_cast<int8_t*>(packed.panels) + panel * panel_size, column);
+          place_column(bytes, inputs, static_cast<int8_t*>(packed.panels) + panel * panel_size,
+                       column);
         } else {
-          place_column(row, inputs, static_cast<Source*>(packed.panels) + panel * panel_size, column);
+          place_column(row, inputs, static_cast<Source*>(packed.panels) + panel * panel_size,
+                       column);
         }
       }
     });

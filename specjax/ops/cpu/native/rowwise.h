@@ -23,7 +23,8 @@ inline void rms_norm(const RowArgs& args, const float* weight, int64_t size, flo
       const float gain = 1 / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
       for (int64_t i = 0; i < size; i += kLanes) {
         const int64_t left = size - i;
-        store_some(out + start + i, load_some(x + i, left) * gain * load_some(weight + i, left), left);
+        store_some(out + start + i, load_some(x + i, left) * gain * load_some(weight + i, left),
+                   left);
       }
     }
   });

@@ -3,7 +3,8 @@
 // Rows here are padded to whole vectors with -infinity.
 
 // The child of `parent` that holds `token`, or 0 if there is none.
-inline int64_t child_with(const SamplerArgs& args, int64_t sequence, int64_t parent, int32_t token) {
+inline int64_t child_with(const SamplerArgs& args, int64_t sequence, int64_t parent,
+                          int32_t token) {
   const int64_t base = sequence * args.nodes;
   for (int64_t node = parent + 1; node < args.counts[sequence]; ++node) {
     if (args.parents[base + node] == parent && args.tokens[base + node] == token) return node;
@@ -15,7 +16,8 @@ inline int64_t child_with(const SamplerArgs& args, int64_t sequence, int64_t par
 template <typename Visit>
 void for_path(const SamplerArgs& args, int64_t sequence, int64_t node, const Visit& visit) {
   const int64_t base = sequence * args.nodes;
-  for (; node > 0; node = least(args.parents[base + node], node - 1)) visit(args.tokens[base + node]);
+  for (; node > 0; node = least(args.parents[base + node], node - 1))
+    visit(args.tokens[base + node]);
 }
 
 inline void penalize(const SamplerArgs& args, int64_t sequence, int64_t node, float* row) {

@@ -140,7 +140,8 @@ SPECJAX_INLINE Ints widen_pairs(const int8_t* source) {
   return (Ints) __builtin_convertvector(load<BytePairs>(source), ShortPairs);
 }
 SPECJAX_INLINE Ints add_pair_products(Ints sum, Ints weights, int32_t pair) {
-  return sum + ((Ints)((Words)weights << 16) >> 16) * int16_t(pair) + (weights >> 16) * (pair >> 16);
+  return sum + ((Ints)((Words)weights << 16) >> 16) * int16_t(pair) +
+         (weights >> 16) * (pair >> 16);
 }
 
 #endif

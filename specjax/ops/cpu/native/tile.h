@@ -58,7 +58,8 @@ SPECJAX_INLINE void add_pair(Ints (&sums)[kRows][kTileVectors], const int16_t* x
   SPECJAX_UNROLLED(v, kTileVectors) weights[v] = widen_pairs(pair + v * kLanes * 2);
   SPECJAX_UNROLLED(r, kRows) {
     const int32_t values = load<int32_t>(x + r * kPanel);
-    SPECJAX_UNROLLED(v, kTileVectors) sums[r][v] = add_pair_products(sums[r][v], weights[v], values);
+    SPECJAX_UNROLLED(v, kTileVectors)
+      sums[r][v] = add_pair_products(sums[r][v], weights[v], values);
   }
 }
 
@@ -68,13 +69,14 @@ __attribute__((noinline)) void multiply_tile(const Product<T>& product, int64_t 
   constexpr bool kInteger = std::is_same_v<T, int8_t>;
   float* const out = product.sums + row * kPanel + column;
   std::conditional_t<kInteger, Ints, Floats> sums[kRows][kTileVectors];
-  SPECJAX_UNROLLED(r, kRows) SPECJAX_UNROLLED(v, kTileVectors) {
-    if constexpr (kInteger) {
-      sums[r][v] = Ints{};
-    } else {
-      sums[r][v] = product.resume ? load(out + r * kPanel + v * kLanes) : Floats{};
+  SPECJAX_UNROLLED(r, kRows)
+    SPECJAX_UNROLLED(v, kTileVectors) {
+      if constexpr (kInteger) {
+        sums[r][v] = Ints{};
+      } else {
+        sums[r][v] = product.resume ? load(out + r * kPanel + v * kLanes) : Floats{};
+      }
     }
-  }
 
   const T* pair = product.panel + column * kGroup<T>;
   const char* ahead = prefetch.address;
@@ -92,14 +94,15 @@ __attribute__((noinline)) void multiply_tile(const Product<T>& product, int64_t 
   }
   prefetch.address = ahead;
 
-  SPECJAX_UNROLLED(r, kRows) SPECJAX_UNROLLED(v, kTileVectors) {
-    float* const target = out + r * kPanel + v * kLanes;
-    if constexpr (kInteger) {
-      store(target, to_floats(sums[r][v]) + (product.resume ? load(target) : Floats{}));
-    } else {
-      store(target, sums[r][v]);
+  SPECJAX_UNROLLED(r, kRows)
+    SPECJAX_UNROLLED(v, kTileVectors) {
+      float* const target = out + r * kPanel + v * kLanes;
+      if constexpr (kInteger) {
+        store(target, to_floats(sums[r][v]) + (product.resume ? load(target) : Floats{}));
+      } else {
+        store(target, sums[r][v]);
+      }
     }
-  }
 }
 
 template <typename T, int kRows = kTileRows>
