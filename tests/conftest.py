@@ -1,0 +1,50 @@
+import os
+
+import pytest
+from hypothesis import settings
+from jaxtyping import install_import_hook
+
+# The tests are of the CPU; an accelerator's plugin is never loaded by accident.
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+# Shape annotations are enforced in the device code.
+DEVICE_CODE = [
+    *(f"specjax.core.{name}" for name in ("arrays", "noise")),
+    *(f"specjax.drafters.{name}" for name in ("growth", "ngram")),
+    *(f"specjax.ops.cpu.{name}" for name in ("kernels", "sampler")),
+    *("specjax.decode.acceptance", "specjax.ops.reference"),
+]
+with install_import_hook(DEVICE_CODE, "beartype.beartype"):
+    import specjax
+
+from tests.support.checkpoints import write_checkpoint  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_compilation_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    """A disturbed copy of `tiny`, so that it is right some of the time."""
+    return write_checkpoint(tmp_path_factory.mktemp("draft"), disturbance=0.12)
+
+
+@pytest.fixture(scope="session")
+def plain(tiny):
+    return specjax.Engine(tiny, drafter=None)
+
+
+@pytest.fixture(scope="session")
+def engine(tiny, tiny_draft):
+    return specjax.Engine(tiny, drafter=tiny_draft, max_num_seqs=4)

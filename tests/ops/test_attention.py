@@ -1,0 +1,92 @@
+"""One suite for every implementation of the paged cache."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+from specjax.core.span import Span
+from specjax.ops.platforms import choose_platform
+from tests.support.passes import lineage, make_tree
+
+PREFIXES, PARENTS, PATH = np.array([0, 30, 150]), (0, 0, 0, 1, 2, 2, 5), [0, 2, 5, 6]
+BATCH, LONGEST, NODES = len(PREFIXES), PREFIXES.max(), len(PARENTS)
+CASES = [
+    ("float32", 64, 3, None),
+    ("float32", 12, 1, 3),
+    ("bfloat16", 80, 7, 40),
+    ("float16", 128, 2, None),
+]
+
+
+class Scene:
+    """Ragged prefixes, a tree after each, and one more token after the kept path."""
+
+    def __init__(self, dtype, dim, group, window):
+        self.dtype, self.dim, self.window = dtype, dim, window
+        random = np.random.default_rng(0)
+
+        def normal(heads):
+            values = random.normal(size=(BATCH, LONGEST + NODES + 1, heads, dim))
+            return values.astype(dtype).astype(np.float32)
+
+        self.queries, self.keys, self.values = normal(2 * group), normal(2), normal(2)
+
+    def run(self, platform):
+        kernels, each = platform.kernels, 192 // platform.page_size
+        table = jnp.asarray(1 + np.random.default_rng(0).permutation(BATCH * each)).reshape(
+            BATCH, -1
+        )
+        prefixes, tree = jnp.asarray(PREFIXES), make_tree(0, PARENTS, BATCH)
+
+        def step(pool, span, rows):
+            q, k, v = (jnp.asarray(x[:, rows]) for x in (self.queries, self.keys, self.values))
+            pool = kernels.write(pool, k, v, span)
+            return pool, kernels.attend(q, pool, span, self.dim**-0.5, self.window)
+
+        @jax.jit
+        def passes():
+            pool = kernels.empty_pool(BATCH * each + 1, platform.page_size, 2, self.dim, self.dtype)
+            pool, _ = step(
+                pool, Span.causal(table, 0 * prefixes, prefixes, LONGEST), slice(LONGEST)
+            )
+            span = Span(table, prefixes, prefixes[:, None] + tree.depths, tree.ancestors, tree.live)
+            pool, of_tree = step(pool, span, slice(LONGEST, -1))
+            pool = kernels.keep(pool, span, jnp.array([PATH] * BATCH))
+            last = Span.causal(table, prefixes + len(PATH), jnp.ones(BATCH, int), 1)
+            return jnp.concatenate([of_tree, step(pool, last, slice(-1, None))[1]], axis=1)
+
+        return np.asarray(passes())
+
+    def expected(self, row, node):
+        line = lineage((*PARENTS, PATH[-1]), node)
+        seen = [*range(PREFIXES[row]), *(LONGEST + each for each in line)][-(self.window or 999) :]
+        queries = self.queries[row, LONGEST + node].reshape(2, -1, self.dim).astype(np.float64)
+        scores = np.einsum("kgd,skd->kgs", queries, self.keys[row, seen]) * self.dim**-0.5
+        mixed = np.einsum("kgs,skd->kgd", special.softmax(scores, -1), self.values[row, seen])
+        return mixed.reshape(-1, self.dim)
+
+    def check(self, platform, tolerance):
+        expected = [[self.expected(row, node) for node in range(NODES + 1)] for row in range(BATCH)]
+        np.testing.assert_allclose(self.run(choose_platform(platform)), expected, atol=tolerance)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_kernels_attend_to_prefix_and_ancestors(case, instruction_set):
+    Scene(*case).check("cpu", 1e-5)
+
+
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_reference_attends_to_prefix_and_ancestors(case):
+    # It rounds the attention weights to the cache's type.
+    Scene(*case).check("reference", {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}[case[0]])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "reference"])
+@pytest.mark.parametrize("part", ["keys", "values"])
+def test_a_node_that_is_not_finite_spoils_only_its_descendants(platform, part):
+    scene = Scene(*CASES[0])
+    getattr(scene, part)[1, LONGEST + 1] = np.nan
+    spoilt = ~np.isfinite(scene.run(choose_platform(platform))).all(axis=(2, 3))
+    assert np.argwhere(spoilt).tolist() == [[1, 1], [1, 3]]

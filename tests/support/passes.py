@@ -1,0 +1,81 @@
+"""Runs a model, or builds a batch, without an engine."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.span import Span
+from specjax.core.tree import Tree
+from specjax.engine.batch import build_batch
+from specjax.engine.generation import Generation
+from specjax.engine.options import Options, check_options
+from specjax.engine.pages import Lease
+from specjax.models.loading import Precision, load_model
+from specjax.models.target import Capacity
+from specjax.ops.platforms import choose_platform
+
+PLATFORMS = ("cpu", "reference")
+
+
+@partial(jax.jit, static_argnames="taps")
+def run_pass(model, tokens, span, cache, taps=()):
+    output = model(model.embed(tokens), span, cache, taps)
+    return model.logits(output.final, span.live), output
+
+
+class Model:
+    def __init__(self, source, platform="cpu", dtype="float32", quantize=False):
+        self.platform = choose_platform(platform)
+        self.target = load_model(Checkpoint(source), self.platform, Precision(dtype, quantize))
+
+    def empty(self, batch, length):
+        """A cache, and a page table in no helpful order."""
+        each = -(-length // self.platform.page_size)
+        table = 1 + np.random.default_rng(0).permutation(batch * each).reshape(batch, each)
+        capacity = Capacity(batch * each + 1, self.platform.page_size, batch + 1)
+        return self.target.empty_cache(capacity), jnp.asarray(table, jnp.int32)
+
+    def read(self, texts, chunk=None, taps=()):
+        """Logits and taps at every position of texts of one length."""
+        tokens = np.array(texts, np.int32)
+        (batch, length), chunk = tokens.shape, chunk or tokens.shape[1]
+        (cache, table), found = self.empty(batch, length + chunk), []
+        tokens = np.pad(tokens, ((0, 0), (0, chunk)))
+        for start in range(0, length, chunk):
+            count = jnp.full(batch, min(chunk, length - start))
+            span = Span.causal(table, jnp.full(batch, start), count, chunk)
+            rows = tokens[:, start : start + chunk]
+            logits, (_, tapped, cache) = run_pass(self.target, rows, span, cache, taps)
+            found.append((logits, *tapped))
+        return [np.concatenate(parts, axis=1)[:, :length] for parts in zip(*found, strict=True)]
+
+    def logits(self, text, chunk=None):
+        return self.read([text], chunk)[0][0]
+
+
+def make_sequences(prompts, answers=None, context=64, seeds=None, **options):
+    settled, leases = Options(**check_options(options, "a test")), []
+    for row, prompt in enumerate(prompts):
+        generation = Generation(prompt, settled, seeds[row] if seeds else row, context, None)
+        generation.tokens = list(answers[row]) if answers else []
+        leases.append(Lease(generation, row + 1, []))
+    return jax.device_put(build_batch(leases, len(leases), context, 32))
+
+
+def make_tree(tokens, parents, batch=1):
+    def tiled(values):
+        return jnp.broadcast_to(jnp.asarray(values, jnp.int32), (batch, len(parents)))
+
+    return Tree(tiled(tokens), tiled(parents), jnp.full(batch, len(parents), jnp.int32))
+
+
+def lineage(parents, node):
+    """The nodes from the root to `node`."""
+    return [*lineage(parents, parents[node]), node] if node else [0]
+
+
+def random_text(length, seed=0, vocab=256):
+    return np.random.default_rng(seed).integers(vocab, size=length).tolist()
