@@ -1,8 +1,11 @@
 """A checkpoint's tokenizer and chat template, through transformers."""
 
+import contextlib
 import functools
+import json
 import logging
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +66,29 @@ def _not_about_pytorch(record: logging.LogRecord) -> bool:
     return "PyTorch was not found" not in record.getMessage()
 
 
+def _encoding(path: Path) -> str:
+    if path.suffix not in (".json", ".jinja") or not path.is_file():
+        return "utf-8"
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
+
+
+@contextlib.contextmanager
+def _in_plain_utf8(folder: Path) -> Iterator[Path]:
+    """transformers cannot read the byte-order marks and UTF-16 that Windows editors write."""
+    encodings = {path: _encoding(path) for path in folder.iterdir()}
+    if set(encodings.values()) == {"utf-8"}:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as copy:
+        for path, encoding in encodings.items():
+            if encoding == "utf-8":
+                Path(copy, path.name).symlink_to(path.absolute())
+            else:
+                Path(copy, path.name).write_text(path.read_text(encoding), "utf-8")
+        yield Path(copy)
+
+
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     if not any((folder / name).exists() for name in _FILES):
         return None
@@ -70,9 +96,10 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     from transformers import AutoTokenizer  # slow to import
 
     try:
-        return Tokenizer(
-            AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-        )
+        with _in_plain_utf8(folder) as plain:
+            return Tokenizer(
+                AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
+            )
     except Exception as error:  # the tokenizers library raises plain Exception
         raise CheckpointError(
             f"The tokenizer in {folder} does not load ({summary(error)}). It needs an intact "

@@ -15,7 +15,7 @@ from specjax.drafters.protocol import DraftContext, Drafter, Proposal
 MAX_LOOKUP = 64
 
 # For each place in the history, how many of the tokens before it equal those that end a node.
-Matches = Int[Array, "batch rows context"]
+Matches = Int[Array, "batch _ context"]
 
 
 def _extend(matches: Matches, history: Array, tokens: Int[Array, "batch rows"]) -> Matches:

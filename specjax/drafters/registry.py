@@ -34,7 +34,8 @@ class Draft:
             )
         self.source, self.options = source, options
         if source in NAMED:
-            known = inspect.getfullargspec(NAMED[str(source)].__init__).args[1:]
+            parameters = inspect.signature(NAMED[str(source)].__init__).parameters.values()
+            known = [each.name for each in parameters if each.default is not each.empty]
             check_names(options, known, f"the drafter {source!r}")
         else:
             check_names(options, ("dtype", "quantize", "revision"), "a draft model")

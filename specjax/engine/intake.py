@@ -21,11 +21,11 @@ def _eos_ids(checkpoint: Checkpoint) -> list[int]:
 
 class Intake:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, max_model_len: int) -> None:
+        self._eos_ids = frozenset(id for id in _eos_ids(checkpoint) if 0 <= id < vocab_size)
         self._tokenizer = checkpoint.tokenizer
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
         self._encoder = PromptEncoder(self._tokenizer, vocab_size, max_model_len)
         self._defaults = checkpoint_defaults(checkpoint.generation_config)
-        self._eos_ids = frozenset(id for id in _eos_ids(checkpoint) if 0 <= id < vocab_size)
 
     def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[Generation]:
         """All are checked before any runs."""

@@ -12,7 +12,7 @@ from specjax.core.platform import Heads, Live, Rows
 
 
 class DenseMatrix(struct.PyTreeNode):
-    values: Shaped[Array, "outputs inputs"]
+    values: Shaped[Any, "outputs inputs"]  # an array, or in an outline only its shape
     scales: Float[Array, "outputs"] | None
     dtype: Any = struct.field(pytree_node=False)  # of the product's operands
 
