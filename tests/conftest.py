@@ -19,7 +19,8 @@ DEVICE_CODE = [
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
     import specjax
 
-from tests.support.checkpoints import write_checkpoint  # noqa: E402
+from specjax.engine.programs import Programs  # noqa: E402
+from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -48,3 +49,18 @@ def plain(tiny):
 @pytest.fixture(scope="session")
 def engine(tiny, tiny_draft):
     return specjax.Engine(tiny, drafter=tiny_draft, max_num_seqs=4)
+
+
+@pytest.fixture(scope="session")
+def reciter(tmp_path_factory):
+    return write_reciter(tmp_path_factory.mktemp("reciter"), RECITAL)
+
+
+@pytest.fixture
+def no_compilation(monkeypatch):
+    """For bad input, which must be refused before anything is compiled."""
+
+    def refuse(*arguments):
+        pytest.fail("A program was compiled")
+
+    monkeypatch.setattr(Programs, "_lower", refuse)

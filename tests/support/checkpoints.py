@@ -15,6 +15,9 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<|turn|>{% endfor %}"
     "{% if add_generation_prompt %}{{ opening | default('a:') }}{% endif %}"
 )
+# What the reciter says after a colon, with which the template ends.
+RECITED = "abc é🙂\x1bxyz"
+RECITAL = [*f":{RECITED}".encode(), TURN, *b"012", EOS, *b"3456789"]
 CONFIG = {
     "vocab_size": VOCAB,
     "hidden_size": 72,

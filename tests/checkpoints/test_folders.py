@@ -1,0 +1,125 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from specjax import Engine, SpecjaxError
+from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.passes import Model
+
+pytestmark = pytest.mark.usefixtures("no_compilation")
+NORM, EMBEDDING, HEAD = "model.norm.weight", "model.embed_tokens.weight", "lm_head.weight"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "copy")
+
+
+def check_refused(source, message):
+    with pytest.raises(SpecjaxError, match=message):
+        Engine(source)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM.*Qwen3"),
+        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"hidden_size": None}, "'hidden_size' must be an integer .* missing"),
+        ({"hidden_size": "72"}, "'hidden_size' must be an integer .* '72'"),
+        ({"intermediate_size": 99}, r"has shape \(100, 72\), but the config implies \(99, 72\)"),
+        ({"num_hidden_layers": 1}, "unknown tensors: 'model.layers.1"),
+        ({"num_hidden_layers": 3}, "lacks the tensors 'model.layers.2"),
+        ({"num_hidden_layers": 10**9}, "from 1 to 1024"),
+        ({"num_key_value_heads": 4}, "a divisor"),
+        ({"hidden_act": "gelu"}, "'hidden_act' must be"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"eos_token_id": "</s>"}, "a token id"),
+    ],
+    ids=str,
+)
+def test_a_bad_config(folder, changes, message):
+    edit_json(folder / "config.json", **changes)
+    check_refused(folder, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.update(extra=t[NORM]), "unknown tensors: 'extra'"),
+        (lambda t: t.pop(HEAD), f"lacks the tensors '{HEAD}'"),
+        (lambda t: t.update({HEAD: t[HEAD].astype(np.int8)}), "already quantised"),
+    ],
+)
+def test_bad_tensors(folder, change, message):
+    edit_tensors(folder, change)
+    check_refused(folder, message)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("model.safetensors", "truncated"),
+        ("config.json", "cannot be read as JSON"),
+        ("tokenizer.json", "tokenizer .* does not load"),
+    ],
+)
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_a_truncated_file(folder, name, message, kept):
+    (folder / name).write_bytes((folder / name).read_bytes()[:kept])
+    check_refused(folder, message)
+
+
+def test_missing_files(folder):
+    check_refused(folder / "absent", "does not exist")
+    check_refused(folder / "model.safetensors", "Give the folder")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    check_refused(folder, "reads only safetensors")
+    (folder / "config.json").unlink()
+    check_refused(folder, "no config.json")
+
+
+def test_bad_shards(tmp_path):
+    write_checkpoint(tmp_path, shards=2)
+    (tmp_path / "model-00002-of-00002.safetensors").unlink()
+    check_refused(tmp_path, "00002-of-00002.safetensors is missing")
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map={NORM: "../other.safetensors"})
+    check_refused(tmp_path, "files in the same folder")
+
+
+def test_a_bad_generation_config(folder):
+    edit_json(folder / "generation_config.json", top_p=7)
+    check_refused(folder, "generation_config.json: top_p must")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_editors_save_it(folder, encoding):
+    for path in folder.glob("*.json"):
+        text = json.dumps(json.loads(path.read_bytes()), indent=2, ensure_ascii=False)
+        path.write_text(text, encoding=encoding, newline="\r\n")
+    assert Engine(folder).max_model_len == 400
+
+
+def test_a_checkpoints_own_code_is_never_run(folder, tmp_path):
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Config"})
+    edit_json(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.A", "own.B"]})
+    Engine(folder)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda tensors: tensors.update({HEAD: tensors[EMBEDDING]}),
+        lambda tensors: tensors.update({HEAD: tensors.pop(EMBEDDING)}),
+        lambda tensors: tensors.update({"model.rotary_emb.inv_freq": tensors[NORM]}),
+    ],
+    ids=["tied twice", "tied as the head", "a stored RoPE table"],
+)
+def test_harmless_ways_to_store_a_model(tmp_path, store):
+    expected = Model(write_checkpoint(tmp_path, tie_word_embeddings=True)).logits([1, 2])
+    edit_tensors(tmp_path, store)
+    np.testing.assert_array_equal(Model(tmp_path).logits([1, 2]), expected)

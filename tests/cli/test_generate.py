@@ -1,0 +1,106 @@
+import io
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+from specjax.cli.main import build_parser, main
+from specjax.engine.engine import ENGINE_OPTIONS
+from specjax.engine.options import OPTION_NAMES
+from tests.support.checkpoints import RECITED, write_checkpoint
+
+
+@pytest.fixture
+def run(reciter, capsys, monkeypatch):
+    logger = logging.getLogger("specjax")
+    for owner, name in ((logger, "handlers"), (logger, "propagate"), (warnings, "showwarning")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+
+    def run(*arguments):
+        status = main(["generate", "--model", str(reciter), *arguments])
+        return status, *capsys.readouterr()
+
+    yield run
+    logger.setLevel(logging.NOTSET)
+
+
+def start(model, *arguments, **environment):
+    command = [sys.executable, "-m", "specjax", "generate", "--model", model, *arguments]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command, env=os.environ | environment, **pipes)
+
+
+def test_the_answer_alone_goes_to_standard_output(run):
+    status, out, err = run("Hi")
+    assert (status, out) == (0, RECITED + "012\n")
+    *progress, closing = err.splitlines()
+    assert {line.split()[0] for line in progress} == {"Loading", "Compiling"}
+    assert re.fullmatch(
+        r"19 tokens, [\d.]+ tokens/s, 1.00 tokens per round, .*CPU kernels.*", closing
+    )
+
+
+def test_flags_reach_the_engine(run, reciter):
+    flags = ["--drafter", str(reciter), "--tree", "{0: [1, 2], 1: [3]}", "--stop", "1", "--raw"]
+    _, out, err = run("x", *flags, "--no-skip-special-tokens", "--logit-bias", '{"5": -1}')
+    assert out == "yz<|turn|>0\n"
+    assert "2.50 tokens per round" in err
+
+
+def test_a_terminal_gets_no_control_characters(run, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert run("Hi")[1] == RECITED.replace("\x1b", r"\x1b") + "012\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_prompt_from_standard_input(run, monkeypatch, encoding):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é0".encode(encoding))))
+    assert run("-", "--raw", "--max-model-len", "5")[1] == "1\n"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[""], ["Hi", "--top-p", "2"], ["Hi", "--model", "./\x1b[2J"], ["Hi", "--tree", "[("]],
+)
+def test_an_error_is_one_line(run, no_compilation, arguments):
+    status, out, err = run(*arguments)
+    assert (status, out) == (1, "")
+    assert re.fullmatch("specjax: error: [ -~]+\n", err)
+
+
+def test_every_option_has_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        build_parser().parse_args(["generate", "--help"])
+    flags = set(re.findall(r"--([\w-]+)", capsys.readouterr().out))
+    missing = {
+        name for name in (*ENGINE_OPTIONS, *OPTION_NAMES) if name.replace("_", "-") not in flags
+    }
+    assert missing == {"n", "logprobs", "chat"}  # the command prints one answer's text; --raw
+
+
+@pytest.mark.slow
+def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
+    (tmp_path / "file").touch()
+    process = start(reciter, "Hi", XDG_CACHE_HOME=str(tmp_path / "file"), PYTHONIOENCODING="ascii")
+    out, err = process.communicate()
+    assert (process.returncode, out) == (0, f"{RECITED}012\n".encode("ascii", "backslashreplace"))
+    assert re.findall(rb"(?i)warning: (.{21})", err) == [b"The compilation cache"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("status", [130, 141], ids=["interrupt", "closed pipe"])
+def test_stopping_early_leaves_no_traceback(tmp_path, status):
+    model = write_checkpoint(tmp_path, max_position_embeddings=100_000)
+    with start(model, "Hi", "--ignore-eos") as process:
+        process.stdout.read(1)
+        if status == 130:
+            process.send_signal(signal.SIGINT)
+            process.stdout.read()
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == status

@@ -1,0 +1,46 @@
+"""The round as the compiler sees it."""
+
+import re
+
+import pytest
+
+from specjax import Engine
+from tests.support.passes import PLATFORMS
+
+TREE = {0: [1, 2], 1: [3]}
+FORBIDDEN = {"sort", "top_k", "case", "if", "rng", "rng_bit_generator", "custom_call"}
+
+
+def lowered_round(*arguments, **options):
+    return Engine(*arguments, **options)._scheduler.runner.programs.lower_round(2, 64)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options"),
+    [
+        ("ngram", {"tree": TREE}),
+        ("model", {"tree": TREE}),
+        ("model", {"tree": TREE, "acceptance": "rejection"}),
+        ("model", {"acceptance": "block"}),
+    ],
+    ids=str,
+)
+def test_the_reference_round_has_no_sort_conditional_or_generator(tiny, drafter, options):
+    drafter = tiny if drafter == "model" else drafter
+    text = lowered_round(tiny, drafter=drafter, platform="reference", **options).as_text()
+    operations = set(re.findall(r"\b(?:stablehlo|chlo|mhlo)\.(\w+)", text))
+    assert "dot_general" in operations
+    assert not operations & FORBIDDEN
+    assert "threefry" not in text
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_cache_is_updated_in_place(tiny, platform, dtype):
+    options = {"drafter": tiny, "tree": TREE, "platform": platform, "dtype": dtype}
+    small, large = (
+        lowered_round(tiny, max_num_seqs=count, **options).compile().memory_analysis()
+        for count in (2, 64)
+    )
+    assert large.alias_size_in_bytes > 20 * small.alias_size_in_bytes
+    assert large.temp_size_in_bytes == small.temp_size_in_bytes

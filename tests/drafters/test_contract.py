@@ -1,0 +1,116 @@
+"""What holds for every drafter: the answer is that of plain decoding."""
+
+import jax.numpy as jnp
+import pytest
+
+import specjax
+from specjax import Engine, Request
+from specjax.core.tree import Tree
+from specjax.drafters import Proposal
+from specjax.drafters.registry import NAMED
+from tests.support.checkpoints import VOCAB
+from tests.support.drafters import Oracle, texts_of
+from tests.support.passes import PLATFORMS, random_text
+
+TREE = "[(0,), (1,), (2,), (0, 0), (1, 0), (1, 1), (1, 1, 0)]"
+FEW_TOKENS = dict.fromkeys(range(5), 9.0)  # so that the text repeats, and lookup has work
+PROMPTS_AND_OPTIONS = [
+    (1, {}),
+    (31, {"logit_bias": FEW_TOKENS, "max_new_tokens": 70}),
+    (140, {"temperature": 0.8, "max_new_tokens": 17}),
+    (129, {"temperature": 1.0, "top_k": 4, "logit_bias": FEW_TOKENS}),
+    (2, {"temperature": 0.6, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.4}),
+    (64, {"frequency_penalty": 0.3, "presence_penalty": 0.5, "logit_bias": FEW_TOKENS}),
+]
+# Log-probabilities of the whole vocabulary show any change in any logit.
+SHARED = {"max_new_tokens": 41, "ignore_eos": True, "logprobs": VOCAB}
+REQUESTS = [
+    Request(random_text(length, seed), seed=seed, **(SHARED | options))
+    for seed, (length, options) in enumerate(PROMPTS_AND_OPTIONS)
+]
+
+
+class Unruly(specjax.Drafter):
+    """Breaks every rule of trees."""
+
+    def propose(self, state, context):
+        lengths = context.sequences.lengths
+        junk = lengths[:, None] * (jnp.arange(context.shape.size) + 3) ** 2
+        return Proposal(Tree(junk % 290 - 10, junk % 11 - 2, lengths % 13 - 2)), state
+
+
+def check_same_answers(engine, expected, bitwise):
+    together = engine.generate(REQUESTS)
+    for results in (together, [engine.generate(request) for request in REQUESTS]):
+        assert [r.token_ids for r in results] == [r.token_ids for r in expected]
+        assert [r.text for r in results] == [r.text for r in expected]
+        if bitwise:
+            same = [a.logprobs == b.logprobs for a, b in zip(results, expected, strict=True)]
+            assert all(same)
+    return [result.stats for result in together]
+
+
+@pytest.fixture(scope="module")
+def expected(plain):
+    return [plain.generate(request) for request in REQUESTS]
+
+
+@pytest.mark.parametrize(
+    ("platform", "shape"),
+    [
+        ("cpu", {"num_speculative_tokens": 3}),
+        ("cpu", {"tree": TREE}),
+        ("reference", {"tree": TREE}),
+    ],
+    ids=["chain", "tree", "tree on the reference"],
+)
+@pytest.mark.parametrize(
+    "name", [*sorted(NAMED.keys() - {"none", "auto"}), "model", "right", "wrong", "unruly"]
+)
+def test_the_answer_is_that_of_plain_decoding(name, platform, shape, tiny, tiny_draft, expected):
+    drafter = {
+        "model": tiny_draft,
+        "right": Oracle(texts_of(expected), VOCAB),
+        "wrong": Oracle(texts_of(expected), VOCAB, right=False),
+        "unruly": Unruly(),
+    }.get(name, name)
+    engine = Engine(tiny, drafter=drafter, platform=platform, max_num_seqs=3, **shape)
+    stats = check_same_answers(engine, expected, bitwise=platform == "cpu")
+
+    accepted, drafted = sum(s.accepted for s in stats), sum(s.drafted for s in stats)
+    if name == "right":
+        assert [s.rounds for s in stats] == [-(-len(r.token_ids) // 4) for r in expected]
+    elif name == "wrong":
+        assert accepted == 0 < drafted
+    elif name != "unruly":
+        assert 20 < accepted < drafted
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
+    engine = Engine(tiny, drafter=None, platform=platform)
+    stats = check_same_answers(engine, expected, bitwise=platform == "cpu")
+    assert {(s.tokens_per_round, s.drafted) for s in stats} == {(1.0, 0)}
+
+
+@pytest.mark.parametrize(
+    "precision", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str
+)
+def test_logits_are_bitwise_equal_with_fewer_bits(tiny, tiny_draft, precision):
+    expected = Engine(tiny, drafter=None, max_num_seqs=1, **precision).generate(REQUESTS)
+    engine = Engine(tiny, drafter=tiny_draft, tree=TREE, **precision)
+    assert all(stats.accepted for stats in check_same_answers(engine, expected, bitwise=True))
+
+
+@pytest.mark.parametrize("rule", ["rejection", "block"])
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_other_rules_keep_greedy_answers_and_repeat_sampled_ones(
+    rule, platform, tiny, tiny_draft, expected
+):
+    shape = {"tree": TREE} if rule == "rejection" else {}
+    engine = Engine(tiny, drafter=tiny_draft, acceptance=rule, platform=platform, **shape)
+    results = engine.generate(REQUESTS)
+    for request, result, plain in zip(REQUESTS, results, expected, strict=True):
+        same = engine.generate(request) if request.options.get("temperature") else plain
+        assert result.token_ids == same.token_ids
+        assert result.stats.accepted > 0

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+
+from specjax import Draft, Engine, SpecjaxError
+from specjax.engine.shapes import parse_tree
+from tests.support.checkpoints import (
+    VOCAB,
+    edit_json,
+    edit_tensors,
+    write_checkpoint,
+    write_tokenizer,
+)
+from tests.support.passes import random_text
+
+PROMPT, LENGTH = random_text(140), 61
+
+
+@pytest.mark.parametrize("rule", ["match", "rejection", "block"])
+def test_a_model_that_drafts_for_itself_is_always_right(tiny, rule):
+    """A stale cache entry, or noise or options that differ from the target's, would show here."""
+    engine = Engine(tiny, drafter=tiny, num_speculative_tokens=3, acceptance=rule)
+    sampled = {"temperature": 0.9, "top_p": 0.8, "frequency_penalty": 0.5, "seed": 1}
+    for options in ({}, sampled):
+        stats = engine.generate(PROMPT, max_new_tokens=60, ignore_eos=True, **options).stats
+        assert (stats.rounds, stats.accepted, stats.drafted) == (15, 45, 45)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "tree",
+    ["[(0,), (0, 0), (0, 0, 0)]", "[(0,), (2,), (0, 0), (0, 1), (2, 0), (0, 0, 0), (0, 1, 0)]"],
+)
+def test_each_round_accepts_what_transformers_would_draft(tiny, tiny_draft, tree):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    engine = Engine(tiny, drafter=tiny_draft, tree=tree)
+    pieces = list(engine.stream(PROMPT, max_new_tokens=250, ignore_eos=True))
+    text = PROMPT + pieces[-1].result.token_ids
+    logits = AutoModelForCausalLM.from_pretrained(tiny_draft)(torch.tensor([text])).logits[0]
+    ranks = [
+        int((logits[i - 1] > logits[i - 1, text[i]]).sum()) for i in range(len(PROMPT), len(text))
+    ]
+
+    expected, paths = [], parse_tree(tree).paths
+    while ranks:
+        expected.append(1 + max(len(p) for p in paths if p == tuple(ranks[:-1][: len(p)])))
+        ranks = ranks[expected[-1] :]
+    assert [len(piece.token_ids) for piece in pieces] == expected
+    assert {1, 2, 3, 4} <= set(expected)
+
+
+@pytest.fixture(scope="module")
+def padded(tmp_path_factory):
+    def pad(tensors):
+        for name in ("model.embed_tokens.weight", "lm_head.weight"):
+            tensors[name] = np.concatenate([tensors[name], 1.1 * tensors[name][:29]])
+
+    folder = write_checkpoint(tmp_path_factory.mktemp("padded"))
+    edit_tensors(folder, pad)
+    edit_json(folder / "config.json", vocab_size=VOCAB + 29)
+    return folder
+
+
+def test_vocabularies_may_differ_by_padding(tiny, padded):
+    options = {"max_new_tokens": LENGTH, "ignore_eos": True}
+    for target, draft in ((tiny, padded), (padded, tiny)):
+        expected = Engine(target, drafter=None).generate(PROMPT, **options)
+        result = Engine(target, drafter=draft).generate(PROMPT, **options)
+        assert result.token_ids == expected.token_ids
+        assert result.stats.tokens_per_round > 1.5
+    assert max(result.token_ids) >= VOCAB  # the draft model was fed ids that it lacks
+
+
+def test_a_draft_model_has_options_of_its_own(tiny, caplog):
+    with caplog.at_level("INFO", "specjax"):
+        Engine(tiny, drafter=Draft(tiny, quantize="int8"), dtype="float16")
+    assert caplog.messages == [f"Loading {tiny} (int8)", f"Loading {tiny} (float16)"]
+
+
+def test_another_tokenizer_is_refused(tiny, tmp_path):
+    write_tokenizer(write_checkpoint(tmp_path), turn="<|other|>")
+    with pytest.raises(SpecjaxError, match="different tokenizers"):
+        Engine(tiny, drafter=tmp_path)

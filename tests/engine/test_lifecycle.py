@@ -1,0 +1,157 @@
+"""An engine that is shared, interrupted or given up on goes on giving the right answers."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import specjax
+from specjax import Engine, Request, SpecjaxError
+from specjax.engine import convenience
+from specjax.engine.generation import Generation
+from specjax.engine.runner import Runner
+from tests.support.checkpoints import RECITAL, edit_tensors, write_reciter
+from tests.support.passes import PLATFORMS, random_text
+
+PROMPTS = [random_text(length, seed=length) for length in (150, 3, 40, 9, 70, 21)]
+OPTIONS = {"max_new_tokens": 30, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def answers(plain):
+    return [result.token_ids for result in plain.generate(PROMPTS, **OPTIONS)]
+
+
+def check_idle_and_sound(engine, answers):
+    scheduler = engine._scheduler
+    assert sorted(scheduler.allocator.free_pages) == list(range(1, scheduler.capacity.pages))
+    assert sorted(scheduler.allocator.free_seats) == list(range(1, scheduler.capacity.seats))
+    assert [result.token_ids for result in engine.generate(PROMPTS, **OPTIONS)] == answers
+
+
+def tokens_of(pieces):
+    return [token for piece in pieces for token in piece.token_ids]
+
+
+def test_abandoned_streams_leak_nothing(engine, answers):
+    closed, dropped, unread = (engine.stream(prompt, **OPTIONS) for prompt in PROMPTS[:3])
+    next(closed), next(dropped)
+    closed.close()
+    del dropped
+    check_idle_and_sound(engine, answers)
+    assert tokens_of(unread) == answers[2]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"), [(Runner, "prefill_chunk"), (Runner, "run_round"), (Generation, "_append")]
+)
+def test_an_interruption_loses_only_its_own_call(engine, answers, monkeypatch, owner, method):
+    bystander = engine.stream(PROMPTS[1], **OPTIONS)
+    first, real = next(bystander), getattr(owner, method)
+
+    def interrupted(self, *arguments):
+        result = real(self, *arguments)
+        if owner is Runner or self.prompt == PROMPTS[0]:
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, method, interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            list(engine.stream(PROMPTS[0], **OPTIONS))
+    assert tokens_of([first, *bystander]) == answers[1]
+    check_idle_and_sound(engine, answers)
+
+
+@pytest.mark.parametrize("seats", [1, 4])
+def test_generate_while_a_stream_is_open(tiny, answers, seats):
+    engine = Engine(tiny, max_num_seqs=seats)
+    stream = engine.stream(PROMPTS[0], **OPTIONS)
+    first = next(stream)
+    assert engine.generate(PROMPTS[1], **OPTIONS).token_ids == answers[1]
+    assert tokens_of([first, *stream]) == answers[0]
+
+
+def test_threads_share_an_engine(engine, answers):
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda p: tokens_of(engine.stream(p, **OPTIONS)), PROMPTS)) == answers
+
+
+def test_prompts_wait_for_pages_and_join_a_running_batch(tiny, answers, monkeypatch):
+    engine, batches, real = Engine(tiny, drafter=None, cache_bytes=270_000), [], Runner.run_round
+
+    def run_round(self, leases):
+        batches.append({PROMPTS.index(lease.generation.prompt) for lease in leases})
+        return real(self, leases)
+
+    monkeypatch.setattr(Runner, "run_round", run_round)
+    requests = [Request(PROMPTS[0], max_new_tokens=5), *PROMPTS[1:]]
+    assert [r.token_ids for r in engine.generate(requests, **OPTIONS)][1:] == answers[1:]
+    assert (batches[0], batches[5]) == ({0, 1}, {1, 2, 3})
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_logits_that_are_not_finite_fail_one_request(tmp_path, platform):
+    def poison(tensors):
+        tensors["model.embed_tokens.weight"][ord("c")] = np.nan
+
+    edit_tensors(write_reciter(tmp_path, RECITAL), poison)
+    engine = Engine(tmp_path, drafter=tmp_path, platform=platform, max_num_seqs=2)
+    # Later prompts inherit the pages that the failed ones leave behind.
+    results = engine.generate([":", "x", "c" * 40, "0", "x", "0"], max_new_tokens=4, logprobs=1)
+    assert [result.text for result in results] == ["abc", "yz0", "", "12", "yz0", "12"]
+    reasons = ["error", "length", "error", "stop", "length", "stop"]
+    assert [result.finish_reason for result in results] == reasons
+    assert "not finite" in results[0].error
+    assert len(results[0].logprobs) == 3
+
+
+def test_nothing_is_compiled_after_warmup(tiny):
+    engine, events = Engine(tiny, max_num_seqs=4), []
+
+    def listen(event, seconds, **details):
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        engine.warmup()
+        assert any("compile" in event for event in events)
+        events.clear()
+        engine.generate(PROMPTS, **OPTIONS)
+        engine.generate(PROMPTS[:2], temperature=0.5, top_p=0.5, logit_bias={1: 2}, logprobs=2)
+        list(engine.stream("Hi", top_k=3, temperature=2, stop="x", repetition_penalty=2))
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert events == []
+
+
+def test_closing_frees_the_model(tiny):
+    with Engine(tiny) as engine:
+        programs, stream = weakref.ref(engine._scheduler.runner.programs), engine.stream("Hi")
+    gc.collect()
+    assert programs() is None
+    for call in (lambda: engine.generate("Hi"), lambda: next(stream), engine.warmup):
+        with pytest.raises(SpecjaxError, match="closed"):
+            call()
+
+
+def test_generate_keeps_its_last_engine(tiny, answers, caplog, monkeypatch):
+    monkeypatch.setattr(convenience, "_last", None)
+    assert specjax.generate(tiny, PROMPTS[1], drafter=None, **OPTIONS).token_ids == answers[1]
+    first = weakref.ref(convenience._last[1])
+    with caplog.at_level("INFO", "specjax"):
+        specjax.generate(str(tiny), "Hi", drafter=None, acceptance="match", max_new_tokens=1)
+    assert caplog.messages == []
+
+    real = Engine.__init__
+
+    def after_the_first_is_freed(self, *arguments, **options):
+        assert first() is None
+        real(self, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "__init__", after_the_first_is_freed)
+    assert specjax.generate(tiny, PROMPTS[1], **OPTIONS).stats.rounds > 0
+    assert convenience._last[1] is not first()

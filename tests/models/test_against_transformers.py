@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+
+import specjax
+from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.passes import PLATFORMS, Model, random_text
+
+pytestmark = pytest.mark.torch
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0}
+SHORT = {"original_max_position_embeddings": 100}
+SLIDING = {"use_sliding_window": True, "sliding_window": 9}
+MODELS = {
+    "llama": {},
+    "tied": {"tie_word_embeddings": True, "rope_theta": 500.0},
+    "biased and sharded": {"attention_bias": True, "mlp_bias": True, "shards": 3},
+    "stored as bfloat16": {"dtype": "bfloat16"},
+    "stored as float16": {"dtype": "float16", "num_key_value_heads": 6},
+    "linear, oldest spelling": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "llama3, old spelling": {"rope_scaling": LLAMA3 | SHORT, "rope_theta": 5e3},
+    "llama3, new spelling": {"rope_parameters": LLAMA3 | SHORT | {"rope_theta": 5e3}},
+    "yarn": {"rope_scaling": YARN | SHORT},
+    "yarn, tuned": {
+        "rope_parameters": YARN
+        | SHORT
+        | {"rope_theta": 300.0, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False}
+        | {"mscale": 1.0, "mscale_all_dim": 0.5}
+    },
+    "yarn, own gain": {"rope_scaling": YARN | SHORT | {"attention_factor": 1.3}},
+    "mistral": {"family": "Mistral", "sliding_window": 9},
+    "mistral, no window": {"family": "Mistral", "sliding_window": None},
+    "qwen2": {"family": "Qwen2", "sliding_window": 9, "use_sliding_window": False},
+    "qwen2, sliding": {"family": "Qwen2", "max_window_layers": 1, **SLIDING},
+    "qwen3": {"family": "Qwen3", "head_dim": 32, "tie_word_embeddings": True},
+    "qwen3, layer types": {
+        "family": "Qwen3",
+        "layer_types": ["sliding_attention", "full_attention"],
+        **SLIDING,
+    },
+}
+
+
+def theirs(source):
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(source, dtype="float32").requires_grad_(False)
+
+
+def tensor(tokens):
+    import torch
+
+    return torch.tensor([tokens])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_taps(name, tmp_path):
+    folder, text = write_checkpoint(tmp_path, **MODELS[name]), random_text(90)
+    output = theirs(folder)(tensor(text), output_hidden_states=True)
+    for platform in PLATFORMS:
+        found = Model(folder, platform).read([text], chunk=40, taps=(0, 1))
+        for ours, expected in zip(found, (output.logits, *output.hidden_states[:2]), strict=True):
+            np.testing.assert_allclose(ours, expected.numpy(), atol=2e-4, err_msg=platform)
+
+
+def test_a_checkpoint_as_transformers_saves_it(tmp_path):
+    model, text = theirs(write_checkpoint(tmp_path / "in", **MODELS["qwen3"])), random_text(20)
+    model.save_pretrained(tmp_path / "out", max_shard_size="100KB")
+    expected = model(tensor(text)).logits[0].numpy()
+    np.testing.assert_allclose(Model(tmp_path / "out").logits(text), expected, atol=2e-4)
+
+
+def test_the_generation_config_is_followed(tmp_path):
+    folder, prompt = write_checkpoint(tmp_path), [1, 2, 3]
+    options = {"repetition_penalty": 1.5, "min_new_tokens": 9, "max_new_tokens": 60}
+    edit_json(folder / "generation_config.json", eos_token_id=list(range(0, 256, 6)), **options)
+    expected = theirs(folder).generate(tensor(prompt))[0, 3:].tolist()
+    assert 9 < len(expected) < 60
+    assert specjax.Engine(folder).generate(prompt).token_ids == expected
+
+
+@pytest.mark.slow
+def test_greedy_text_of_a_real_model():
+    from transformers import AutoTokenizer
+
+    questions = ["Why is the sky blue?", "Repeat three times: « déjà vu 🙂 »", "Sort [3, 1] in C."]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    results = specjax.Engine(SMOL, dtype="float32").generate(chats, max_new_tokens=48)
+    assert sum(result.stats.accepted for result in results) > 0
+
+    model, tokenizer = theirs(SMOL), AutoTokenizer.from_pretrained(SMOL)
+    for chat, result in zip(chats, results, strict=True):
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        answer = model.generate(tensor(prompt), max_new_tokens=48)[0, len(prompt) :].tolist()
+        assert (result.prompt_token_ids, result.token_ids) == (prompt, answer)
+        assert result.text == tokenizer.decode(answer, skip_special_tokens=True)
