@@ -1,5 +1,5 @@
 import sys
 
-from specjax.cli.main import main
+from specjax.cli.main import program
 
-sys.exit(main())
+sys.exit(program())

@@ -50,3 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         report(f"specjax: error: {error}")
         return 1
     return 0
+
+
+def program() -> int:
+    """`main`, in a process of its own."""
+    # Where PyTorch is installed, transformers would take seconds to import it for a tokenizer.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    return main()
