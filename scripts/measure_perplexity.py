@@ -1,6 +1,6 @@
 """Perplexity in each precision, on the platform's own kernels.
 
-    python scripts/measure_perplexity.py [--text FILE]
+python scripts/measure_perplexity.py [--text FILE]
 """
 
 import argparse
