@@ -1,12 +1,37 @@
 """Speculative decoding in JAX: the target model's own text, sooner."""
 
-from specjax.core.errors import SpecjaxError
-from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import Draft
-from specjax.engine.convenience import generate
-from specjax.engine.engine import Engine
-from specjax.engine.prompts import Request
-from specjax.engine.results import Result
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from specjax.core.errors import SpecjaxError as SpecjaxError
+    from specjax.drafters.protocol import Drafter as Drafter
+    from specjax.drafters.registry import Draft as Draft
+    from specjax.engine.convenience import generate as generate
+    from specjax.engine.engine import Engine as Engine
+    from specjax.engine.prompts import Request as Request
+    from specjax.engine.results import Result as Result
+
+# Imported on first use, so that the command can prepare its process before JAX loads.
+_HOMES = {
+    "SpecjaxError": "core.errors",
+    "Drafter": "drafters.protocol",
+    "Draft": "drafters.registry",
+    "generate": "engine.convenience",
+    "Engine": "engine.engine",
+    "Request": "engine.prompts",
+    "Result": "engine.results",
+}
 
 __version__ = "0.1.0"
-__all__ = ["Draft", "Drafter", "Engine", "Request", "Result", "SpecjaxError", "generate"]
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"specjax.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

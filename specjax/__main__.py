@@ -1,5 +1,24 @@
+"""The command, in a process of its own."""
+
+import gc
+import signal
 import sys
 
-from specjax.cli.main import program
 
-sys.exit(program())
+def program() -> int:
+    # Where PyTorch is installed, transformers would take seconds to import it for a tokenizer.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+    # Imports leave nothing to tidy after Ctrl-C, and nothing for the garbage collector.
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    gc.disable()
+    from specjax.cli.main import main
+
+    gc.freeze()
+    gc.enable()
+    signal.signal(signal.SIGINT, handler)
+    return main()
+
+
+if __name__ == "__main__":
+    sys.exit(program())

@@ -17,7 +17,7 @@ DEVICE_CODE = [
     *("specjax.decode.acceptance", "specjax.ops.reference"),
 ]
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
-    import specjax
+    import specjax.engine.engine
 
 from specjax.engine.programs import Programs  # noqa: E402
 from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402

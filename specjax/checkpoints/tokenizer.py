@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from specjax.core.errors import CheckpointError, PromptError, summary
+from specjax.core.errors import CheckpointError, PromptError, show, summary
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
@@ -28,6 +28,10 @@ class Tokenizer:
 
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab()
+
+    def special_ids(self) -> dict[str, int]:
+        added = self._backend.added_tokens_decoder
+        return {token.content: id for id, token in added.items() if token.special}
 
     @functools.cached_property
     def longest_token(self) -> int:
@@ -51,6 +55,11 @@ class Tokenizer:
         self, messages: list[dict[str, Any]], template: str | None, variables: Mapping[str, Any]
     ) -> str:
         """Templates run in Jinja's sandbox."""
+        named = self._backend.chat_template if isinstance(self._backend.chat_template, dict) else {}
+        if template and "{" not in template and template not in named:
+            raise PromptError(
+                f"chat_template must be the text of a Jinja template, but got {show(template)}."
+            )
         opens_reply = not variables.get("continue_final_message")
         options = {"add_generation_prompt": opens_reply, **variables, "tokenize": False}
         try:

@@ -44,7 +44,7 @@ def run(prompt: str, model: str, raw: bool, **options: Any) -> None:
 
 
 def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
     if len(data) > MAX_INPUT_BYTES:
         raise PromptError(f"The prompt is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -61,5 +61,5 @@ def _closing_line(result: Result, kernels: str) -> str:
     cut = " (length limit reached)" if result.finish_reason == "length" else ""
     return (
         f"{count} token{'s' * (count != 1)}{cut}, {count / stats.decode_seconds:.1f} tokens/s, "
-        f"{stats.tokens_per_round:.2f} tokens per round, {kernels}"
+        f"{stats.tokens_per_round:.2f} tokens per round, seed {result.seed}, {kernels}"
     )

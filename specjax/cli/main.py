@@ -1,22 +1,36 @@
 """Parses the command line, and turns errors into one message and an exit status."""
 
 import argparse
+import difflib
 import os
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import specjax
 from specjax.cli import generate
 from specjax.cli.terminal import report, show_progress
-from specjax.core.errors import SpecjaxError
+from specjax.core.errors import SpecjaxError, show
 
 COMMANDS = {"generate": generate}
+
+
+class _CommandParser(argparse.ArgumentParser):
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, extra = super().parse_known_args(args, namespace)
+        if extra:
+            close = difflib.get_close_matches(extra[0], self._option_string_actions, n=1)
+            hint = f"Did you mean {close[0]}?" if close else "See --help."
+            if not extra[0].startswith("-"):
+                hint = "Put quotes around text that has spaces."
+            self.exit(2, f"{self.prog}: error: {show(extra[0])} was not expected. {hint}\n")
+        return namespace, extra
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="specjax", description=specjax.__doc__)
     parser.add_argument("--version", action="version", version=f"specjax {specjax.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=_CommandParser)
     for name, command in COMMANDS.items():
         # An abbreviation that works today would break when a similar flag is added.
         command.add_arguments(
@@ -50,10 +64,3 @@ def main(argv: Sequence[str] | None = None) -> int:
         report(f"specjax: error: {error}")
         return 1
     return 0
-
-
-def program() -> int:
-    """`main`, in a process of its own."""
-    # Where PyTorch is installed, transformers would take seconds to import it for a tokenizer.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    return main()

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import take
-from specjax.core.errors import OptionError
 from specjax.core.platform import Logits, Sampler
 from specjax.core.sequences import Sequences
 from specjax.core.shape import TreeShape
 from specjax.core.span import Span
-from specjax.core.tree import Tree
+from specjax.decode import guard
 from specjax.decode.acceptance import Rule, match
 from specjax.drafters.protocol import DraftContext, Drafter, Observation
 from specjax.models.target import Capacity, Target
@@ -69,8 +68,11 @@ def prefill(
     count = jnp.minimum(sequences.root_positions - start, rows)
     span = Span.causal(sequences.page_table, start, count, rows)
     final, taps, cache = target(target.embed(tokens), span, state.cache, drafter.taps())
-    seen = Observation(tokens, start, count, final, taps)
-    return State(cache, drafter.observe(state.drafter, seen, method.lend(target, cache, sequences)))
+    seen, context = (
+        Observation(tokens, start, count, final, taps),
+        method.lend(target, cache, sequences),
+    )
+    return State(cache, guard.observe(drafter, state.drafter, seen, context))
 
 
 def decode_round(
@@ -78,15 +80,15 @@ def decode_round(
 ) -> tuple[State, Sequences, Outcome]:
     """Proposes a tree, runs the target on it once, accepts a path and commits it."""
     target, drafter = models
-    proposal, drafter_state = drafter.propose(
-        state.drafter, method.lend(target, state.cache, sequences)
+    proposal, drafter_state = guard.propose(
+        drafter, state.drafter, method.lend(target, state.cache, sequences)
     )
-    tree = _make_safe(proposal.tree, method.shape, sequences, target.vocab_size)
+    tree = proposal.tree
 
     span = tree.span(sequences)
     final, taps, cache = target(target.embed(tree.tokens), span, state.cache, drafter.taps())
     logits = target.logits(final, span.live)
-    node, token = method.rule(logits, proposal._replace(tree=tree), sequences, method.sampler)
+    node, token = method.rule(logits, proposal, sequences, method.sampler)
 
     path, accepted = tree.path_to(node, method.shape.depth + 1), take(tree.depths, node)
     cache = target.commit(cache, span, path)
@@ -97,24 +99,8 @@ def decode_round(
     seen = Observation(kept, sequences.root_positions, count, final, taps)
     sequences = sequences.extend(emitted, count)
 
-    drafter_state = drafter.observe(drafter_state, seen, method.lend(target, cache, sequences))
+    drafter_state = guard.observe(
+        drafter, drafter_state, seen, method.lend(target, cache, sequences)
+    )
     outcome = Outcome(emitted, accepted, tree.count - 1, path, logits)
     return State(cache, drafter_state), sequences, outcome
-
-
-def _make_safe(tree: Tree, shape: TreeShape, sequences: Sequences, vocab_size: int) -> Tree:
-    """Whatever a drafter proposes, the target sees a true tree under the true root."""
-    expected = (len(sequences.lengths), shape.size)
-    if tree.tokens.shape != expected or tree.parents.shape != expected:
-        raise OptionError(
-            f"The drafter must give a tree of shape {expected}, but gave {tree.tokens.shape}."
-        )
-    nodes = jnp.arange(shape.size)
-    tree = Tree(
-        tokens=jnp.where(nodes == 0, sequences.roots[:, None], tree.tokens.astype(jnp.int32)),
-        parents=jnp.clip(tree.parents, 0, jnp.maximum(nodes - 1, 0)),
-        count=jnp.clip(tree.count, 1, shape.size) * sequences.active,
-    )
-    return tree.cut_at(
-        (tree.tokens < 0) | (tree.tokens >= vocab_size) | (tree.depths > shape.depth)
-    )

@@ -5,7 +5,14 @@ from collections.abc import Generator
 from typing import Any, Self
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, SpecjaxError, check_choice, check_integer, check_names
+from specjax.core.errors import (
+    OptionError,
+    SpecjaxError,
+    check_choice,
+    check_integer,
+    check_names,
+    show,
+)
 from specjax.core.shape import TreeShape
 from specjax.decode.acceptance import RULES
 from specjax.decode.round import Method, Models
@@ -14,7 +21,7 @@ from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.generation import Generation
 from specjax.engine.intake import Intake
-from specjax.engine.options import check_options
+from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.programs import Programs
 from specjax.engine.prompts import as_requests
 from specjax.engine.results import Piece
@@ -59,6 +66,10 @@ class Engine:
         revision: str | None = None,
         **unknown: Any,
     ) -> None:
+        for name in unknown.keys() & set(OPTION_NAMES):
+            raise OptionError(
+                f"{name!r} is an option of generate(...), not of Engine. Give it there."
+            )
         check_names(unknown, ENGINE_OPTIONS, "Engine")
         rule = RULES[check_choice("acceptance", acceptance, RULES)]
         shape = read_shape(num_speculative_tokens, tree)
@@ -165,6 +176,8 @@ def _settle_drafting(
     drafter: Drafter, shape: TreeShape | None, depth: int
 ) -> tuple[Drafter, TreeShape]:
     shape = shape or drafter.default_shape()
+    if not isinstance(shape, TreeShape):
+        raise OptionError(f"default_shape must return a TreeShape, but returned {show(shape)}.")
     if isinstance(drafter, NoDrafter) and shape.size > 1:
         raise OptionError(
             "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."

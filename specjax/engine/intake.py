@@ -23,6 +23,7 @@ class Intake:
     def __init__(self, checkpoint: Checkpoint, vocab_size: int, max_model_len: int) -> None:
         self._eos_ids = frozenset(id for id in _eos_ids(checkpoint) if 0 <= id < vocab_size)
         self._tokenizer = checkpoint.tokenizer
+        self._special_ids = self._tokenizer.special_ids() if self._tokenizer else {}
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
         self._encoder = PromptEncoder(self._tokenizer, vocab_size, max_model_len)
         self._defaults = checkpoint_defaults(checkpoint.generation_config)
@@ -34,7 +35,9 @@ class Intake:
         for index, request in enumerate(requests):
             try:
                 given = {**shared, **request.options}
-                options = settle_options(self._defaults, given, self._eos_ids, self._vocab_size)
+                options = settle_options(
+                    self._defaults, given, self._eos_ids, self._special_ids, self._vocab_size
+                )
                 prompt = self._encoder.encode(request.prompt, options)
                 if options.stop:
                     self._encoder.needs_tokenizer("a stop string")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -25,6 +26,12 @@ from specjax.core.sequences import MAX_BIASED_TOKENS, MAX_STOP_IDS
 MAX_SAMPLES = 65536
 # A lower temperature is greedy, as in vLLM; dividing by it would overflow.
 MIN_TEMPERATURE = 1e-5
+# Settings of transformers that change an answer, with the values at which they do not.
+_UNREAD_SETTINGS = {
+    **dict.fromkeys(("num_beams", "typical_p"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "sequence_bias"), 0),
+    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), 0),
+}
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -124,6 +131,8 @@ OPTION_NAMES = tuple(_CHECKS)
 
 def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
     """The options that are set, each checked on its own. None means unset."""
+    if "do_sample" in given:
+        raise OptionError("There is no do_sample: a temperature above 0 samples, and 0 is greedy.")
     check_names(given, OPTION_NAMES, owner)
     return {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
 
@@ -132,6 +141,12 @@ def checkpoint_defaults(config: Settings) -> dict[str, Any]:
     """Reads generation_config.json. As in transformers, only `do_sample` turns sampling on."""
     names = ("max_new_tokens", "min_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty")
     defaults = {name: config.get(name) for name in names} | {"stop": config.get("stop_strings")}
+    if unread := [
+        name for name, off in _UNREAD_SETTINGS.items() if (config.get(name) or off) != off
+    ]:
+        warnings.warn(
+            f"{config.origin} sets {', '.join(unread)}, which specjax does not apply.", stacklevel=2
+        )
     if config.flag("do_sample"):
         defaults["temperature"] = config.get("temperature", 1.0)
     try:
@@ -141,7 +156,11 @@ def checkpoint_defaults(config: Settings) -> dict[str, Any]:
 
 
 def settle_options(
-    defaults: Mapping[str, Any], given: Mapping[str, Any], eos_ids: frozenset[int], vocab_size: int
+    defaults: Mapping[str, Any],
+    given: Mapping[str, Any],
+    eos_ids: frozenset[int],
+    special_ids: Mapping[str, int],
+    vocab_size: int,
 ) -> Options:
     """Checks the options against each other and the model, and adds its EOS to the stop ids."""
     options = Options(**{**defaults, **given})
@@ -157,6 +176,8 @@ def settle_options(
     check_integer("For this vocabulary, logprobs", options.logprobs or 0, 0, vocab_size)
 
     stop_ids = {*options.stop_token_ids, *(() if options.ignore_eos else eos_ids)}
+    if options.skip_special_tokens:  # they never reach the text in which stop strings are sought
+        stop_ids |= {special_ids[text] for text in options.stop if text in special_ids}
     if len(stop_ids) > MAX_STOP_IDS:
         raise OptionError(
             f"There are {len(stop_ids)} stop token ids, but the limit is {MAX_STOP_IDS}."

@@ -68,6 +68,7 @@ class Programs:
                 self.round(batch, context)
 
     @cached_property
+    @jax.enable_x64(False)
     def _state_shapes(self) -> State:
         models = jax.tree.unflatten(self._structure, self._weights)
         return jax.eval_shape(partial(initial_state, models, self._capacity))
@@ -75,6 +76,7 @@ class Programs:
     def _padding(self, batch: int, context: int) -> Any:
         return build_batch([], batch, context, self._capacity.page_size)
 
+    @jax.enable_x64(False)  # the caller's program may have turned it on
     def _lower(
         self, step: Callable[..., Any], arguments: tuple[Any, ...], donated: tuple[int, ...]
     ) -> Any:

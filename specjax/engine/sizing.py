@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 
-from specjax.core.errors import OptionError, check_integer
+from specjax.core.errors import OptionError, check_integer, check_number
 from specjax.core.platform import Platform
 from specjax.decode.round import Models, initial_state
 from specjax.models.target import Capacity
@@ -32,9 +32,10 @@ class Limits:
         if self.max_num_seqs is not None:
             check_integer("max_num_seqs", self.max_num_seqs, 1, MAX_SEQUENCES)
         if self.cache_bytes is not None:
-            check_integer("cache_bytes", self.cache_bytes, 1, 2**62)
+            check_number("cache_bytes", self.cache_bytes, 1, 1e18)
 
 
+@jax.enable_x64(False)
 def state_bytes(models: Models, capacity: Capacity) -> int:
     state = jax.eval_shape(partial(initial_state, models, capacity))
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
@@ -69,10 +70,11 @@ def plan_cache(
     pages_each = -(-(length + nodes) // page_size)
     needed = spare + pages_each * page_bytes
     if pages < pages_each and (limits.cache_bytes or needed > free):
+        advice = "Lower max_model_len, or give" if limits.max_model_len else "Give"
         raise OptionError(
             f"The cache for one sequence of {length} tokens needs {_amount(needed)}, but there is "
-            f"room for only {_amount(limits.cache_bytes or free)}. Lower max_model_len, or give "
-            "the cache more memory (cache_bytes)."
+            f"room for only {_amount(limits.cache_bytes or free)}. {advice} the cache more memory "
+            "(cache_bytes)."
         )
     pages = min(max(pages, pages_each), sequences * pages_each)
     return Capacity(pages + 1, page_size, sequences + 1), length

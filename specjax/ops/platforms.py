@@ -67,10 +67,10 @@ def choose_platform(name: str | Platform) -> Platform:
     check_choice("platform", name, NAMES)
     try:
         device = jax.local_devices(backend=None if name in ("auto", "reference") else name)[0]
-    except RuntimeError as error:
-        extra = {"gpu": " Install specjax[cuda] for NVIDIA GPUs.", "tpu": " Install specjax[tpu]."}
+    except (RuntimeError, AssertionError) as error:  # the latter for JAX_PLATFORMS without a plugin
         raise OptionError(
-            f"platform={name!r} found no device ({summary(error)}).{extra.get(name, '')}"
+            f"platform={name!r} found no device ({summary(error)}). Check JAX_PLATFORMS, and "
+            "install specjax[cuda] for NVIDIA GPUs or specjax[tpu] for TPUs."
         ) from error
     if name == "reference":
         return xla_platform(device, branches=False)

@@ -94,6 +94,12 @@ def test_a_bad_generation_config(folder):
     check_refused(folder, "generation_config.json: top_p must")
 
 
+def test_generation_settings_that_are_not_applied_give_a_warning(folder):
+    edit_json(folder / "generation_config.json", num_beams=1, suppress_tokens=[5], bad_words_ids=[])
+    with pytest.warns(UserWarning, match="sets suppress_tokens, which"):
+        Engine(folder)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_windows_editors_save_it(folder, encoding):
     for path in folder.glob("*.json"):

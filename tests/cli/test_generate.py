@@ -73,6 +73,15 @@ def test_an_error_is_one_line(run, no_compilation, arguments):
     assert re.fullmatch("specjax: error: [ -~]+\n", err)
 
 
+@pytest.mark.parametrize(
+    ("extra", "hint"), [("--max-new-token", "mean --max-new-tokens?"), ("there", "Put quotes")]
+)
+def test_an_unexpected_argument_gets_a_hint(run, capsys, extra, hint):
+    with pytest.raises(SystemExit, match="2"):
+        run("Hi", extra)
+    assert hint in capsys.readouterr().err
+
+
 def test_every_option_has_a_flag(capsys):
     with pytest.raises(SystemExit):
         build_parser().parse_args(["generate", "--help"])

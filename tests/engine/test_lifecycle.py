@@ -128,6 +128,11 @@ def test_nothing_is_compiled_after_warmup(tiny):
     assert events == []
 
 
+def test_jax_in_64_bit_mode(tiny, answers):
+    with jax.enable_x64():
+        assert Engine(tiny).generate(PROMPTS[0], **OPTIONS).token_ids == answers[0]
+
+
 def test_closing_frees_the_model(tiny):
     with Engine(tiny) as engine:
         programs, stream = weakref.ref(engine._scheduler.runner.programs), engine.stream("Hi")

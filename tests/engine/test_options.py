@@ -52,6 +52,9 @@ def test_misspelt_and_misplaced_options(plain, tiny):
         (lambda: Draft("ngram", lookup_max=3), "Did you mean 'prompt_lookup_max'"),
         (lambda: plain.generate("Hi", drafter=None), r"an option of Engine\(...\)"),
         (lambda: plain.generate("Hi", min_new_tokens=3, max_new_tokens=2), "exceeds"),
+        (lambda: Engine(tiny, temperature=1), r"an option of generate\(...\)"),
+        (lambda: plain.generate("Hi", do_sample=True), "a temperature above 0 samples"),
+        (lambda: plain.generate("Hi", chat=True, chat_template="chatml"), "a Jinja template"),
         (lambda: plain.stream("Hi", n=2), "one answer"),
     ]:
         with pytest.raises(SpecjaxError, match=message):

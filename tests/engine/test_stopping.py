@@ -65,6 +65,12 @@ def test_ignore_eos_and_special_tokens(reciting):
     assert shown.text == RECITED + "<|turn|>012</s>34"
 
 
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_stop_string_that_is_a_special_token(reciting, skip):
+    result = reciting.generate(":", stop="<|turn|>", skip_special_tokens=skip)
+    assert (result.text, result.token_ids[-1], result.finish_reason) == (RECITED, TURN, "stop")
+
+
 def test_the_minimum_length_counts_drafts(reciting):
     options = {"stop_token_ids": [TURN], "max_new_tokens": 30}
     before = SAID.index(TURN)

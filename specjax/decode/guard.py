@@ -1,0 +1,56 @@
+"""Calls to a drafter, which may be anyone's code. Whatever it gives, the target is safe."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.core.errors import OptionError, show
+from specjax.core.tree import Tree
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+
+
+def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
+    given = drafter.propose(state, context)
+    proposal, new_state = given if isinstance(given, tuple) and len(given) == 2 else (None, None)
+    if not isinstance(proposal, Proposal) or not isinstance(proposal.tree, Tree):
+        raise OptionError(
+            f"{type(drafter).__name__}.propose must return (Proposal(tree), state), "
+            f"but returned {show(given)}."
+        )
+    tree = _repair(proposal.tree, context)
+    return proposal._replace(tree=tree), _same_form(drafter, "propose", state, new_state)
+
+
+def observe(drafter: Drafter, state: Any, seen: Observation, context: DraftContext) -> Any:
+    return _same_form(drafter, "observe", state, drafter.observe(state, seen, context))
+
+
+def _same_form(drafter: Drafter, method: str, before: Any, after: Any) -> Any:
+    def form(state: Any) -> Any:
+        return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", state)
+
+    if form(after) != form(before):
+        raise OptionError(
+            f"{type(drafter).__name__}.{method} must return a state of the form it was given, "
+            f"{show(form(before))}, but returned {show(form(after))}."
+        )
+    return after
+
+
+def _repair(tree: Tree, context: DraftContext) -> Tree:
+    """A true tree under the true root."""
+    shape, sequences = context.shape, context.sequences
+    expected = (len(sequences.lengths), shape.size)
+    if tree.tokens.shape != expected or tree.parents.shape != expected:
+        raise OptionError(
+            f"The drafter must give a tree of shape {expected}, but gave {tree.tokens.shape}."
+        )
+    nodes = jnp.arange(shape.size)
+    tree = Tree(
+        tokens=jnp.where(nodes == 0, sequences.roots[:, None], tree.tokens.astype(jnp.int32)),
+        parents=jnp.clip(tree.parents, 0, jnp.maximum(nodes - 1, 0)),
+        count=jnp.clip(tree.count, 1, shape.size) * sequences.active,
+    )
+    unknown = (tree.tokens < 0) | (tree.tokens >= context.target.vocab_size)
+    return tree.cut_at(unknown | (tree.depths > shape.depth))
