@@ -14,26 +14,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import jax.numpy as jnp
 import llama_cpp
-from llama_cpp_peer import LlamaCpp, export_gguf
+from llama_cpp_peer import FORMATS, LlamaCpp, export_gguf
+from measure_worst_cases import WrongDrafter
 from sample_text import sample_tokens
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters import DraftContext, Proposal
 from specjax.ops.cpu.library import library
 
 PASS_SIZES, PASSES = (1, 4, 8), 12
-FORMATS = {"bfloat16": ("bf16", None), "int8": ("q8_0", "int8")}
-
-
-class WrongDrafter(specjax.Drafter):
-    """Fills the whole chain, so that each round is a full pass that yields one token."""
-
-    def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
-        shape = len(context.sequences.lengths), context.shape.size - 1
-        return Proposal(context.tree(jnp.full(shape, 7))), state
 
 
 def our_pass(engine: specjax.Engine, prompt: list[int]) -> float:
@@ -87,7 +77,7 @@ def compare(arguments: argparse.Namespace, name: str, folder: Path) -> None:
             LlamaCpp(folder / kind, library().threads, flash, room) for _ in range(2)
         )
         decoder.run(context, 0, all_logits=False)
-        theirs = decoder.best_token(checkpoint.config.integer("vocab_size"))
+        theirs = decoder.best_token()
         if [theirs] != engines[1].generate(context, max_new_tokens=1, temperature=0).token_ids:
             print("Warning: the two disagree on the next token, so their weights may differ.")
         runs[flash, "prefill"] = partial(reader.run, prompt, 0, all_logits=False)

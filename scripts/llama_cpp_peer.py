@@ -1,5 +1,7 @@
 """llama.cpp as a peer: the same weights as a GGUF file, and timed passes over token ids."""
 
+import itertools
+import operator
 import time
 from pathlib import Path
 
@@ -9,6 +11,9 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.models.config import read_decoder_config
+
+# By our format: theirs, and our `quantize`.
+FORMATS = {"bfloat16": ("bf16", None), "int8": ("q8_0", "int8")}
 
 
 def export_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
@@ -62,10 +67,12 @@ class LlamaCpp:
         options.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(self._model, options)
         self._batch = llama_cpp.llama_batch_init(self.BATCH, 0, 1)
+        self._tokens: list[int] = []
 
     def run(self, tokens: list[int], start: int, all_logits: bool) -> float:
         """Seconds to process `tokens` from position `start`, in place of whatever was there."""
         llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, start, -1)
+        self._tokens[start:] = tokens
         batch, seconds = self._batch, 0.0
         for offset in range(0, len(tokens), self.BATCH):
             batch.n_tokens = min(self.BATCH, len(tokens) - offset)
@@ -80,9 +87,15 @@ class LlamaCpp:
             seconds += time.perf_counter() - began
         return seconds
 
-    def best_token(self, vocab_size: int) -> int:
-        logits = llama_cpp.llama_get_logits_ith(self._context, -1)
-        return int(np.ctypeslib.as_array(logits, (vocab_size,)).argmax())
+    def catch_up(self, tokens: list[int]) -> float:
+        """Runs the tokens that are not cached yet, and at least the last."""
+        cached = sum(itertools.takewhile(bool, map(operator.eq, self._tokens, tokens[:-1])))
+        return self.run(tokens[cached:], cached, all_logits=False)
+
+    def best_token(self, row: int = -1) -> int:
+        size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
+        logits = llama_cpp.llama_get_logits_ith(self._context, row)
+        return int(np.ctypeslib.as_array(logits, (size,)).argmax())
 
 
 @llama_cpp.llama_log_callback

@@ -5,22 +5,26 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from specjax.core.errors import SpecjaxError as SpecjaxError
+    from specjax.core.shape import DynamicTree as DynamicTree
     from specjax.drafters.protocol import Drafter as Drafter
     from specjax.drafters.registry import Draft as Draft
     from specjax.engine.convenience import generate as generate
     from specjax.engine.engine import Engine as Engine
     from specjax.engine.prompts import Request as Request
     from specjax.engine.results import Result as Result
+    from specjax.jobs.bench.run import bench as bench
 
 # Imported on first use, so that the command can prepare its process before JAX loads.
 _HOMES = {
     "SpecjaxError": "core.errors",
+    "DynamicTree": "core.shape",
     "Drafter": "drafters.protocol",
     "Draft": "drafters.registry",
     "generate": "engine.convenience",
     "Engine": "engine.engine",
     "Request": "engine.prompts",
     "Result": "engine.results",
+    "bench": "jobs.bench.run",
 }
 
 __version__ = "0.1.0"

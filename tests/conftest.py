@@ -1,4 +1,6 @@
+import logging
 import os
+import warnings
 
 import pytest
 from hypothesis import settings
@@ -11,10 +13,10 @@ settings.load_profile("seeded")
 
 # Shape annotations are enforced in the device code.
 DEVICE_CODE = [
-    *(f"specjax.core.{name}" for name in ("arrays", "noise")),
-    *(f"specjax.drafters.{name}" for name in ("growth", "ngram")),
+    *(f"specjax.core.{name}" for name in ("arrays", "noise", "ranking")),
+    *(f"specjax.drafters.{name}" for name in ("growth", "ngram", "recycle")),
     *(f"specjax.ops.cpu.{name}" for name in ("kernels", "sampler")),
-    *("specjax.decode.acceptance", "specjax.ops.reference"),
+    *("specjax.decode.acceptance", "specjax.decode.budget", "specjax.ops.reference"),
 ]
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
     import specjax.engine.engine
@@ -48,7 +50,7 @@ def plain(tiny):
 
 @pytest.fixture(scope="session")
 def engine(tiny, tiny_draft):
-    return specjax.Engine(tiny, drafter=tiny_draft, max_num_seqs=4)
+    return specjax.Engine(tiny, drafter=tiny_draft, num_speculative_tokens=3, max_num_seqs=4)
 
 
 @pytest.fixture(scope="session")
@@ -63,4 +65,14 @@ def no_compilation(monkeypatch):
     def refuse(*arguments):
         pytest.fail("A program was compiled")
 
-    monkeypatch.setattr(Programs, "_lower", refuse)
+    monkeypatch.setattr(Programs, "lower", refuse)
+
+
+@pytest.fixture
+def command_line(monkeypatch):
+    """Undoes what the command does to logging and warnings."""
+    logger = logging.getLogger("specjax")
+    for owner, name in ((logger, "handlers"), (logger, "propagate"), (warnings, "showwarning")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))
+    yield
+    logger.setLevel(logging.NOTSET)

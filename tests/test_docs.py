@@ -19,7 +19,8 @@ def blocks(name, language):
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
-def test_python_examples_run(name, tiny):
+def test_python_examples_run(name, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for code in blocks(name, "python"):
         exec(re.sub(r'"HuggingFaceTB/[\w.-]+"', lambda _: repr(str(tiny)), code), {})
 

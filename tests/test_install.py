@@ -43,13 +43,24 @@ def test_without_a_compiler_there_is_one_warning_and_the_same_answer(source, rec
     python(build, source, CC="no-such-compiler", CXX="no-such-compiler")
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
         assert not [name for name in wheel.namelist() if name.startswith("_specjax_cpu")]
+        assert "specjax/jobs/bench/prompts.jsonl" in wheel.namelist()
         wheel.extractall(source / "installed")
 
     # The kernels of the installation under test must not be found instead.
     run = (
         "import sys; sys.modules['_specjax_cpu'] = None; import specjax.__main__ as m; m.program()"
     )
-    done = python(run, source / "installed", "generate", "Hi", "--model", reciter, PYTHONUTF8="1")
+    done = python(
+        run,
+        source / "installed",
+        "generate",
+        "Hi",
+        "--model",
+        reciter,
+        "--drafter",
+        "none",
+        PYTHONUTF8="1",
+    )
     assert done.stdout.decode() == RECITED + "012\n"
     assert done.stderr.count(b"warning") == done.stderr.count(b"XLA is used, which is slower") == 1
     assert done.stderr.endswith(b"XLA on cpu\n")

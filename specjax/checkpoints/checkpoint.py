@@ -3,6 +3,7 @@
 import functools
 import os
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from specjax.checkpoints import hub
 from specjax.checkpoints.settings import Settings
@@ -24,6 +25,7 @@ class Checkpoint:
                 f"revision must be a branch, tag or commit, but got {show(revision)}."
             )
         self.name = os.fspath(source)
+        self.models: dict[Any, Any] = {}  # those loaded from it, by platform and precision
         local = os.path.expanduser(self.name)
         self._on_hub = not os.path.isdir(local)
         if self._on_hub and os.path.isfile(local):

@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import os
 from typing import Any
 
 from specjax.core.errors import show
 from specjax.decode.acceptance import RULES
+from specjax.drafters.registry import NAMED
 from specjax.ops.platforms import NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFTERS = f"{', '.join(NAMED)}, or a draft model's hub id or folder; A+B joins two (default: auto)"
+TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
 
 
 def _json_object(text: str) -> Any:
@@ -18,30 +22,38 @@ def _json_object(text: str) -> Any:
         raise argparse.ArgumentTypeError(f"expected a JSON object, but got {show(text)}") from None
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model and drafter").add_argument
+def drafter_names(text: str) -> str | list[str]:
+    return text.split("+") if "+" in text and not os.path.exists(text) else text
+
+
+def add_drafting_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("drafting").add_argument
+    add("--drafter", type=drafter_names, help=DRAFTERS)
+    add("--num-speculative-tokens", type=int, metavar="K", help="draft a chain of K tokens")
+    add("--tree", help=TREES)
+    add("--acceptance", help=f"{', '.join(RULES)} (default: match)")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> Any:
+    group = parser.add_argument_group("model")
+    add = group.add_argument
     add("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
     add("--revision", help="the model's branch, tag or commit on the hub")
-    add("--drafter", help="auto (default), none, ngram, or a draft model's hub id or folder")
-    add("--num-speculative-tokens", type=int, metavar="K", help="draft a chain of K tokens")
-    add("--tree", help="draft a tree, such as '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'")
-    add("--acceptance", help=f"{', '.join(RULES)} (default: match)")
     add("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
     add("--quantize", metavar="int8", help="hold the weights in 8 bits")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and answer together")
-    add("--max-num-seqs", type=int, metavar="N", help="most sequences in a batch")
     add("--cache-bytes", type=int, metavar="N", help="most memory for the cache")
     add("--platform", help=f"{', '.join(NAMES)} (default: auto)")
+    return group
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group(
         "sampling", "Defaults come from the model's generation config."
     )
     add = group.add_argument
     add("--max-new-tokens", type=int, metavar="N", help="stop after N tokens")
     add("--min-new-tokens", type=int, metavar="N", help="do not stop before N tokens")
-    add("--temperature", type=float, metavar="T", help="0 is greedy")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 or -1 is off")
     add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
     add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
@@ -53,8 +65,8 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
     add("--stop-token-ids", type=int, nargs="+", metavar="ID", help="stop at these tokens too")
     add("--ignore-eos", action="store_true", help="go on past the model's end of text")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="on by default")
-    add("--seed", type=int, help="makes sampling repeatable")
     add("--chat-template", metavar="JINJA", help="replaces the model's template")
     add(
         "--chat-template-kwargs", type=_json_object, metavar="JSON", help="the template's variables"
     )
+    return group

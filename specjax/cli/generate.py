@@ -1,41 +1,47 @@
 """`specjax generate`: streams one answer to standard output."""
 
 import argparse
-import codecs
-import io
+import itertools
 import sys
 from typing import Any
 
-from specjax.cli.flags import add_engine_flags, add_sampling_flags
-from specjax.cli.terminal import defuse, report
+from specjax.cli.flags import add_drafting_flags, add_model_flags, add_sampling_flags
+from specjax.cli.terminal import highlight, report
 from specjax.core.errors import PromptError, SpecjaxError
+from specjax.core.text import defuse, read_text
 from specjax.engine.engine import ENGINE_OPTIONS, Engine
 from specjax.engine.options import check_options
-from specjax.engine.results import Result
+from specjax.engine.results import Piece, Result
 
 HELP = "stream the answer to one prompt"
-MAX_INPUT_BYTES = 64 << 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help="the prompt, or - to read it from standard input")
     parser.add_argument("--raw", action="store_true", default=False, help="apply no chat template")
-    add_engine_flags(parser)
-    add_sampling_flags(parser)
+    parser.add_argument(
+        "--show-drafts", action="store_true", default=False, help="colour the drafted tokens"
+    )
+    add_model_flags(parser).add_argument(
+        "--max-num-seqs", type=int, metavar="N", help="most sequences in a batch"
+    )
+    add_drafting_flags(parser)
+    sampling = add_sampling_flags(parser)
+    sampling.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    sampling.add_argument("--seed", type=int, help="makes sampling repeatable")
 
 
-def run(prompt: str, model: str, raw: bool, **options: Any) -> None:
+def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -> None:
     engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
     check_options(options, "specjax generate")
-    prompt = _read_standard_input() if prompt == "-" else prompt
+    if prompt == "-":
+        prompt = read_text(sys.stdin.buffer, "The prompt") if sys.stdin else ""
     if not prompt:
         raise PromptError("The prompt is empty. Give some text.")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
 
     with Engine(model, **engine_options) as engine:
         for piece in engine.stream(prompt, chat=not raw, **options):
-            print(defuse(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
+            print(_shown(piece, show_drafts), end="", flush=True)
             if piece.result:
                 print(flush=True)
                 if piece.result.error:
@@ -43,17 +49,12 @@ def run(prompt: str, model: str, raw: bool, **options: Any) -> None:
                 report(_closing_line(piece.result, engine.kernels))
 
 
-def _read_standard_input() -> str:
-    data = sys.stdin.buffer.read(MAX_INPUT_BYTES + 1) if sys.stdin else b""
-    if len(data) > MAX_INPUT_BYTES:
-        raise PromptError(f"The prompt is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PromptError(
-            f"The prompt is not text at byte {error.start}. Save it as UTF-8."
-        ) from error
+def _shown(piece: Piece, show_drafts: bool) -> str:
+    if not show_drafts:
+        return defuse(piece.text) if sys.stdout.isatty() else piece.text
+    edges = [0, *(edge for stretch in piece.drafted for edge in stretch), len(piece.text)]
+    parts = [defuse(piece.text[start:end]) for start, end in itertools.pairwise(edges)]
+    return "".join(highlight(part) if index % 2 else part for index, part in enumerate(parts))
 
 
 def _closing_line(result: Result, kernels: str) -> str:

@@ -2,17 +2,18 @@
 
 import argparse
 import difflib
+import io
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import specjax
-from specjax.cli import generate
+from specjax.cli import bench, generate
 from specjax.cli.terminal import report, show_progress
 from specjax.core.errors import SpecjaxError, show
 
-COMMANDS = {"generate": generate}
+COMMANDS = {"generate": generate, "bench": bench}
 
 
 class _CommandParser(argparse.ArgumentParser):
@@ -48,6 +49,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(build_parser().parse_args(argv))
     show_progress()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         COMMANDS[arguments.pop("command")].run(**arguments)
     except SpecjaxError as error:

@@ -1,17 +1,14 @@
 """Writing to a terminal."""
 
 import logging
-import re
 import sys
 import warnings
 
-# Every control character but tab and line feed; a carriage return only where it ends no line.
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+from specjax.core.text import defuse
 
 
-def defuse(text: str) -> str:
-    """Spells out the characters that a terminal would obey instead of showing."""
-    return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)
+def highlight(text: str) -> str:
+    return f"\x1b[32m{text}\x1b[0m"
 
 
 def report(message: str) -> None:

@@ -23,7 +23,7 @@ def _xor(a: Array, b: Array) -> Array:
     return a + b - 2 * (a & b)
 
 
-def _mix(x: Array) -> Array:
+def mix(x: Array) -> Array:
     """A bijection on 32 bits; the constants are those of Wellons's lowbias32."""
     x = _xor(x, x >> 16) * jnp.uint32(0x7FEB352D)
     x = _xor(x, x >> 15) * jnp.uint32(0x846CA68B)
@@ -39,19 +39,29 @@ def make_keys(
     """Keys for the tokens at `positions`; `nodes` tells apart several draws at one position."""
     low, high = seeds[:, :1], seeds[:, 1:]
     for word in (int(stream), positions, nodes):
-        low = _mix(low + _mix(high + jnp.uint32(0x9E3779B9)) + jnp.asarray(word, jnp.uint32))
-        high = _mix(high + low)
+        low = mix(low + mix(high + jnp.uint32(0x9E3779B9)) + jnp.asarray(word, jnp.uint32))
+        high = mix(high + low)
     return jnp.stack([low, high], axis=-1)
+
+
+def _uniform_at(keys: Array, indices: Array) -> Array:
+    bits = mix(mix(indices.astype(jnp.uint32) + keys[..., :1]) + keys[..., 1:])
+    return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def uniform(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
     """Numbers strictly between 0 and 1, finest near 0."""
-    bits = _mix(_mix(jnp.arange(count, dtype=jnp.uint32) + keys[..., :1]) + keys[..., 1:])
-    return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return _uniform_at(keys, jnp.arange(count))
 
 
 def gumbel(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
-    u = uniform(keys, count)
+    return gumbel_at(keys, jnp.arange(count))
+
+
+def gumbel_at(
+    keys: UInt32[Array, "*lead 2"], tokens: Int[Array, "... some"]
+) -> Float[Array, "*lead some"]:
+    u = _uniform_at(keys, tokens)
     # The winning draws are those with tiny u, where log(1 - u) would lose every digit.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
     return -jnp.log(jnp.where(u < 1 / 32, series, -jnp.log(1 - u)))

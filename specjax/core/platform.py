@@ -1,7 +1,7 @@
 """A platform is a value: its kernels, its sampler and the shapes it compiles."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -16,6 +16,13 @@ Rows = Float[Array, "batch rows _"]
 Heads = Float[Array, "batch rows _ dim"]
 Logits = Float[Array, "batch rows vocab"]
 Keys = UInt32[Array, "batch rows 2"]
+
+
+class Picks(NamedTuple):
+    """Candidates for the next token, along the last axis."""
+
+    tokens: Int[Array, "*lead count"]
+    chances: Float[Array, "*lead count"]
 
 
 class Kernels(Protocol):
@@ -39,7 +46,8 @@ class Kernels(Protocol):
     def swiglu(self, x: Rows, live: Live, /) -> Rows:
         """silu(first half) * second half."""
 
-    def rotate(self, x: Heads, cos: Rows, sin: Rows, live: Live, /) -> Heads: ...
+    def rotate(self, x: Heads, cos: Rows, sin: Rows, live: Live, heads: range, /) -> Heads:
+        """Takes some heads of `x`, and turns as many pairs of each as there are angles."""
 
     def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any, /) -> Array:
         """One layer's keys and values."""
@@ -66,9 +74,12 @@ class Sampler(Protocol):
         """
 
     def pick(
-        self, scores: Logits, temperature: Array, keys: Keys, count: int, /
-    ) -> Int[Array, "batch rows count"]:
-        """Draws without replacement by Gumbel-max; at temperature 0, takes the best."""
+        self, scores: Logits, live: Live, temperature: Array, keys: Keys, count: int, /
+    ) -> Picks:
+        """Draws without replacement by Gumbel-max; at temperature 0, takes the best.
+
+        The chances are the softmax of the scores with their noise.
+        """
 
     def sample(
         self, logits: Logits, tree: Tree, sequences: Sequences, keys: Keys, /
@@ -92,3 +103,4 @@ class Platform:
     chunk_buckets: tuple[int, ...]
     context_buckets: tuple[int, ...]
     default_max_num_seqs: int
+    skips_padding: bool  # whether a pass pays only for its live rows

@@ -13,7 +13,7 @@ class Span(struct.PyTreeNode):
 
     The pass computes the last `rows` of the nodes; earlier passes have written the others. A row
     sees the prefix and the nodes that `mask` allows. Rows that are not `live` are padding: they
-    are not cached, and what they compute is unspecified.
+    are not cached, and what they hold is unspecified, even NaN.
     """
 
     page_table: Int[Array, "batch pages"]

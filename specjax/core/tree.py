@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.arrays import first_true, take
+from specjax.core.arrays import NO_TOKEN, first_true, take
 from specjax.core.sequences import Sequences
 from specjax.core.span import Span
 
@@ -18,6 +18,18 @@ class Tree(struct.PyTreeNode):
     tokens: Int[Array, "batch nodes"]
     parents: Int[Array, "batch nodes"]
     count: Int[Array, "batch"]
+
+    @classmethod
+    def trimmed(
+        cls,
+        tokens: Int[Array, "batch nodes"],
+        parents: Int[Array, "batch nodes"],
+        active: Bool[Array, "batch"],
+    ) -> "Tree":
+        """Leaves out the trailing `NO_TOKEN`s; others become token 0."""
+        present = tokens != NO_TOKEN
+        count = jnp.max(jnp.where(present, jnp.arange(1, tokens.shape[1] + 1), 0), axis=1)
+        return cls(jnp.where(present, tokens, 0), parents, count * active)
 
     @property
     def size(self) -> int:
@@ -41,6 +53,11 @@ class Tree(struct.PyTreeNode):
     @property
     def depths(self) -> Int[Array, "batch nodes"]:
         return self.ancestors.sum(axis=-1, dtype=jnp.int32) - 1
+
+    def along_paths(self, chances: Float[Array, "batch nodes"]) -> Float[Array, "batch nodes"]:
+        """The product of the chances from each node up to, but not including, the root."""
+        drafted = self.ancestors & (jnp.arange(self.size) > 0)
+        return jnp.where(drafted, chances[:, None], 1).prod(axis=-1)
 
     def path_to(self, node: Int[Array, "batch"], length: int) -> Int[Array, "batch length"]:
         """The nodes from the root to `node`, padded with 0."""

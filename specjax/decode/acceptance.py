@@ -47,7 +47,7 @@ def rejection(
     logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler
 ) -> Verdict:
     """Rejection sampling (Leviathan et al. 2023), applied to a node's children in turn."""
-    tree, drafts = proposal
+    tree, drafts = proposal.tree, proposal.probabilities
     if drafts is None:  # for fixed choices, the two rules are the same
         return match(logits, proposal, sequences, sampler)
     targets, finite = _target_probabilities(logits, tree, sequences, sampler), all_finite(logits)
@@ -82,7 +82,7 @@ def rejection(
 
 def block(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler) -> Verdict:
     """Block verification of a chain (Sun et al. 2024, arXiv 2403.10444)."""
-    tree, drafts = proposal
+    tree, drafts = proposal.tree, proposal.probabilities
     if drafts is None:  # fixed choices gain nothing from it
         return match(logits, proposal, sequences, sampler)
     nodes, finite = jnp.arange(tree.size), all_finite(logits)
@@ -132,4 +132,5 @@ def _draw(
 ) -> Int[Array, "batch"]:
     keys = make_keys(sequences.sampling.seed, Stream.CORRECT, sequences.lengths[:, None])
     scores = jnp.where(distribution > 0, jnp.log(distribution), MASKED)
-    return sampler.pick(scores[:, None], sequences.sampling.temperature, keys, 1)[:, 0, 0]
+    live, temperature = sequences.active[:, None], sequences.sampling.temperature
+    return sampler.pick(scores[:, None], live, temperature, keys, 1).tokens[:, 0, 0]

@@ -1,4 +1,4 @@
-"""The two steps that an engine compiles. Neither asks which drafter, target or platform it has."""
+"""The steps that an engine compiles. None asks which drafter, target or platform it has."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +10,19 @@ from jaxtyping import Array, Int
 from specjax.core.arrays import take
 from specjax.core.platform import Logits, Sampler
 from specjax.core.sequences import Sequences
-from specjax.core.shape import TreeShape
+from specjax.core.shape import Shape
 from specjax.core.span import Span
-from specjax.decode import guard
+from specjax.decode import budget
 from specjax.decode.acceptance import Rule, match
-from specjax.drafters.protocol import DraftContext, Drafter, Observation
+from specjax.drafters import guard
+from specjax.drafters.protocol import (
+    Checked,
+    DraftContext,
+    Drafter,
+    NoDrafter,
+    Observation,
+    Proposal,
+)
 from specjax.models.target import Capacity, Target
 
 
@@ -28,6 +36,7 @@ class State(NamedTuple):
 
     cache: Any
     drafter: Any
+    record: budget.Record
 
 
 class Outcome(NamedTuple):
@@ -40,18 +49,26 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Method:
-    """The static choices of an engine."""
+    """The static choices of a round."""
 
-    shape: TreeShape
+    shape: Shape
     rule: Rule
     sampler: Sampler
 
-    def lend(self, target: Target, cache: Any, sequences: Sequences) -> DraftContext:
-        return DraftContext(sequences, self.shape, target, cache, self.sampler, self.rule is match)
+    def drafter(self, models: Models) -> Drafter:
+        """A round that drafts nothing leaves the drafter suspended."""
+        return models.drafter if self.shape.size > 1 else NoDrafter()
+
+    def lend(self, models: Models, state: State, sequences: Sequences) -> DraftContext:
+        shares_noise = self.rule is match
+        return DraftContext(
+            sequences, self.shape, models.target, state.cache, self.sampler, shares_noise
+        )
 
 
 def initial_state(models: Models, capacity: Capacity) -> State:
-    return State(models.target.empty_cache(capacity), models.drafter.init_state(capacity))
+    target, drafter = models
+    return State(target.empty_cache(capacity), drafter.init_state(capacity), budget.Record.empty())
 
 
 def prefill(
@@ -68,27 +85,47 @@ def prefill(
     count = jnp.minimum(sequences.root_positions - start, rows)
     span = Span.causal(sequences.page_table, start, count, rows)
     final, taps, cache = target(target.embed(tokens), span, state.cache, drafter.taps())
-    seen, context = (
-        Observation(tokens, start, count, final, taps),
-        method.lend(target, cache, sequences),
-    )
-    return State(cache, guard.observe(drafter, state.drafter, seen, context))
+    seen = Observation(tokens, start, count, final, taps, checked=None)
+    return observe(method, models, state._replace(cache=cache), sequences, seen)
 
 
 def decode_round(
-    method: Method, models: Models, state: State, sequences: Sequences
+    method: Method, models: Models, state: State, sequences: Sequences, costs: budget.Costs | None
 ) -> tuple[State, Sequences, Outcome]:
-    """Proposes a tree, runs the target on it once, accepts a path and commits it."""
-    target, drafter = models
-    proposal, drafter_state = guard.propose(
-        drafter, state.drafter, method.lend(target, state.cache, sequences)
-    )
-    tree = proposal.tree
+    state, proposal = propose(method, models, state, sequences)
+    state, sequences, outcome, seen = verify(method, models, state, sequences, proposal, costs)
+    return observe(method, models, state, sequences, seen), sequences, outcome
+
+
+def propose(
+    method: Method, models: Models, state: State, sequences: Sequences
+) -> tuple[State, Proposal]:
+    context = method.lend(models, state, sequences)
+    proposal, drafter_state = guard.propose(method.drafter(models), state.drafter, context)
+    if method.rule is match:
+        proposal = proposal._replace(probabilities=None)
+    return state._replace(drafter=drafter_state), proposal
+
+
+def verify(
+    method: Method,
+    models: Models,
+    state: State,
+    sequences: Sequences,
+    proposal: Proposal,
+    costs: budget.Costs | None,
+) -> tuple[State, Sequences, Outcome, Observation]:
+    """Runs the target on the tree once, accepts a path and commits it. `costs` trims the tree."""
+    target, record = models.target, state.record
+    tree = proposal.tree if costs is None else budget.trim(proposal, record, costs, sequences)
 
     span = tree.span(sequences)
-    final, taps, cache = target(target.embed(tree.tokens), span, state.cache, drafter.taps())
+    x = target.embed(tree.tokens)
+    final, taps, cache = target(x, span, state.cache, method.drafter(models).taps())
     logits = target.logits(final, span.live)
-    node, token = method.rule(logits, proposal, sequences, method.sampler)
+    node, token = method.rule(
+        logits, Proposal(tree, proposal.probabilities), sequences, method.sampler
+    )
 
     path, accepted = tree.path_to(node, method.shape.depth + 1), take(tree.depths, node)
     cache = target.commit(cache, span, path)
@@ -96,11 +133,27 @@ def decode_round(
     count = (accepted + 1) * sequences.active
     is_draft = jnp.arange(path.shape[1]) < accepted[:, None]
     emitted = jnp.where(is_draft, jnp.roll(kept, -1, axis=1), token[:, None])
-    seen = Observation(kept, sequences.root_positions, count, final, taps)
-    sequences = sequences.extend(emitted, count)
 
-    drafter_state = guard.observe(
-        drafter, drafter_state, seen, method.lend(target, cache, sequences)
+    if costs is not None:
+        record = budget.learn(record, proposal, sequences, emitted, count)
+    seen = Observation(
+        kept, sequences.root_positions, count, final, taps, Checked(tree, logits, path)
     )
     outcome = Outcome(emitted, accepted, tree.count - 1, path, logits)
-    return State(cache, drafter_state), sequences, outcome
+    return State(cache, state.drafter, record), sequences.extend(emitted, count), outcome, seen
+
+
+def observe(
+    method: Method, models: Models, state: State, sequences: Sequences, seen: Observation
+) -> State:
+    context = method.lend(models, state, sequences)
+    return state._replace(
+        drafter=guard.observe(method.drafter(models), state.drafter, seen, context)
+    )
+
+
+def resume(
+    method: Method, models: Models, state: State, sequences: Sequences, missed: Int[Array, "batch"]
+) -> State:
+    context = method.lend(models, state, sequences)
+    return state._replace(drafter=guard.resume(models.drafter, state.drafter, missed, context))

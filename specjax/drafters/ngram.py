@@ -1,21 +1,29 @@
 """Prompt lookup (Saxena 2023): what followed the current ending before will follow it again."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import NO_TOKEN, take
 from specjax.core.errors import OptionError, check_integer
+from specjax.core.platform import Picks
 from specjax.core.sequences import Sequences
+from specjax.core.shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.core.tree import Tree
-from specjax.drafters.growth import Candidates, grow_tree
+from specjax.drafters.growth.levels import grow_by_levels
 from specjax.drafters.protocol import DraftContext, Drafter, Proposal
 
 MAX_LOOKUP = 64
 
 # For each place in the history, how many of the tokens before it equal those that end a node.
 Matches = Int[Array, "batch _ context"]
+
+
+class Level(NamedTuple):
+    matches: Matches
+    start: int  # the number of its first node
 
 
 def _extend(matches: Matches, history: Array, tokens: Int[Array, "batch rows"]) -> Matches:
@@ -29,6 +37,8 @@ class NgramDrafter(Drafter):
     Each drafted token extends the match, so a loop in the text is continued past its last copy.
     """
 
+    name, fixed_cost = "ngram", True
+
     def __init__(
         self, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None
     ) -> None:
@@ -40,17 +50,22 @@ class NgramDrafter(Drafter):
             raise OptionError(f"prompt_lookup_min={low} exceeds prompt_lookup_max={high}.")
         self.shortest, self.longest = min(low, high), high
 
+    def default_shapes(self) -> tuple[Shape, ...]:
+        return tuple(map(TreeShape.chain, (2, 5, 11)))
+
+    def dynamic_shape(self, tree: DynamicTree) -> Shape:
+        return GrownShape.of(tree, depth=12, width=2)
+
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
-        sequences, shape = context.sequences, context.shape
+        sequences = context.sequences
 
-        def expand(above: Matches, tree: Tree, level: range, fanout: int) -> tuple[Matches, Array]:
-            parents = np.array(shape.parents[level.start : level.stop])
-            rows = parents - shape.level(len(shape.paths[parents[0]])).start
-            matches = _extend(above[:, rows], sequences.tokens, tree.tokens[:, level.start :])
-            return matches, self._continuations(matches, sequences, fanout)
+        def expand(above: Level, tree: Tree, level: range, fanout: int) -> tuple[Level, Picks]:
+            inherited = take(above.matches, tree.parents[:, level.start :] - above.start)
+            matches = _extend(inherited, sequences.tokens, tree.tokens[:, level.start :])
+            return Level(matches, level.start), self._continuations(matches, sequences, fanout)
 
-        _, tree = grow_tree(context, expand, self._matches_before_root(sequences))
-        return Proposal(tree), state
+        before_root = Level(self._matches_before_root(sequences), 0)
+        return grow_by_levels(context, expand, before_root)[1], state
 
     def _matches_before_root(self, sequences: Sequences) -> Matches:
         matches = jnp.zeros_like(sequences.tokens)[:, None]
@@ -60,14 +75,19 @@ class NgramDrafter(Drafter):
             matches = _extend(matches, sequences.tokens, token)
         return matches
 
-    def _continuations(self, matches: Matches, sequences: Sequences, fanout: int) -> Candidates:
+    def _continuations(self, matches: Matches, sequences: Sequences, fanout: int) -> Picks:
         width = matches.shape[-1]
         places = jnp.arange(width)
         usable = (matches >= self.shortest) & (places < sequences.lengths[:, None, None])
-        tokens = []
-        for _ in range(fanout):
+        tokens, chances = [], []
+        for rank in range(fanout):
             best = jnp.max(jnp.where(usable, matches * width + places, 0), axis=-1)
-            place = best - width * jax.lax.div(best, jnp.int32(width))
-            tokens.append(jnp.where(best > 0, take(sequences.tokens, place), NO_TOKEN))
+            length = jax.lax.div(best, jnp.int32(width))
+            tokens.append(
+                jnp.where(best > 0, take(sequences.tokens, best - width * length), NO_TOKEN)
+            )
+            chances.append(
+                length / (length + 2) / 4 ** min(rank, 8)
+            )  # rough; the engine calibrates it
             usable &= sequences.tokens[:, None] != tokens[-1][..., None]
-        return jnp.stack(tokens, axis=-1)
+        return Picks(jnp.stack(tokens, axis=-1), jnp.stack(chances, axis=-1))

@@ -1,36 +1,58 @@
-"""What a drafter is: three pure functions, traced into the round."""
+"""What a drafter is: a few pure functions, traced into the round."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from flax import nnx
+from flax import nnx, struct
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import NO_TOKEN
+from specjax.core.arrays import take
 from specjax.core.errors import OptionError
 from specjax.core.noise import Stream, make_keys
-from specjax.core.platform import Keys, Sampler
+from specjax.core.platform import Keys, Logits, Picks, Sampler
 from specjax.core.sequences import Sequences
-from specjax.core.shape import TreeShape
+from specjax.core.shape import DynamicTree, Shape, TreeShape
 from specjax.core.tree import Tree
 from specjax.models.target import Capacity, States, Target
+
+# After a suspension, reading more than this would cost more than the drafts can earn.
+CATCH_UP_TOKENS = 32
 
 
 class Proposal(NamedTuple):
     """With `probabilities`, each node's children were drawn from its row without replacement, in
     the order of the tree. Without, they count as fixed choices, which is always safe.
+
+    `confidences` estimate the chance that each node, and so its whole path, is accepted.
     """
 
     tree: Tree
     probabilities: Float[Array, "batch nodes vocab"] | None = None
+    confidences: Float[Array, "batch nodes"] | None = None
+
+    @property
+    def chances(self) -> Float[Array, "batch nodes"]:
+        """That a node is accepted if its parent is; a half where the drafter does not say."""
+        if self.confidences is None:
+            return jnp.full(self.tree.tokens.shape, 0.5)
+        chances = self.confidences / take(self.confidences.at[:, 0].set(1), self.tree.parents)
+        return jnp.where(chances > 0, jnp.minimum(chances, 1), 0)
 
 
-@dataclass(frozen=True)
-class Observation:
+class Checked(NamedTuple):
+    """All that the target computed in a round, at rejected nodes too."""
+
+    tree: Tree
+    logits: Logits
+    path: Int[Array, "batch path"]  # the accepted nodes, padded with the root
+
+
+class Observation(struct.PyTreeNode):
     """`count` tokens from position `start` that the target has just processed and kept.
 
-    The tokens that follow them, at least one, are already in the context's sequences.
+    The tokens that follow them, at least one, are already in the context's sequences. Later rows
+    are padding, and may hold anything.
     """
 
     tokens: Int[Array, "batch rows"]
@@ -38,6 +60,7 @@ class Observation:
     count: Int[Array, "batch"]
     final: States
     taps: tuple[States, ...]
+    checked: Checked | None  # None for a chunk of a prompt
 
 
 @dataclass(frozen=True)
@@ -45,7 +68,7 @@ class DraftContext:
     """What the round lends a drafter for one call."""
 
     sequences: Sequences
-    shape: TreeShape
+    shape: Shape
     target: Target
     target_cache: Any
     sampler: Sampler
@@ -53,6 +76,8 @@ class DraftContext:
 
     def tree(self, drafts: Int[Array, "batch _"]) -> Tree:
         """The shape's tree with these tokens after its root. Trailing `NO_TOKEN`s are left out."""
+        if not isinstance(self.shape, TreeShape):
+            raise OptionError("context.tree fills static shapes only. Build a Tree for this one.")
         batch, size = len(self.sequences.lengths), self.shape.size
         if drafts.shape != (batch, size - 1):
             raise OptionError(
@@ -60,10 +85,15 @@ class DraftContext:
                 f"context.shape.size - 1), but gave {drafts.shape}."
             )
         tokens = jnp.concatenate([self.sequences.roots[:, None], drafts.astype(jnp.int32)], axis=1)
-        present = tokens != NO_TOKEN
-        count = jnp.max(jnp.where(present, jnp.arange(1, size + 1), 0), axis=1)
         parents = jnp.broadcast_to(jnp.array(self.shape.parents, jnp.int32), tokens.shape)
-        return Tree(jnp.where(present, tokens, 0), parents, count * self.sequences.active)
+        return Tree.trimmed(tokens, parents, self.sequences.active)
+
+    def top_predictions(self, checked: Checked, count: int) -> Picks:
+        """The target's likeliest tokens after each live node, before any sampling option."""
+        greedy = jnp.zeros(len(checked.logits))
+        keys = jnp.zeros((*checked.tree.tokens.shape, 2), jnp.uint32)
+        tokens, chances = self.sampler.pick(checked.logits, checked.tree.live, greedy, keys, count)
+        return Picks(tokens, jnp.where(chances > 0, jnp.minimum(chances, 1), 0))
 
     def keys(self, tree: Tree, first: int) -> Keys:
         """Noise with which to draw the children of the nodes from `first` on.
@@ -83,18 +113,34 @@ class Drafter(nnx.Module):
     a pytree of fixed shapes, in which an array may be indexed by seat, by page, or not at all.
     """
 
+    # Whether a larger draft costs the drafter next to nothing more.
+    fixed_cost = False
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
     def taps(self) -> tuple[int, ...]:
         """The target's layers whose input `observe` wants."""
         return ()
 
-    def default_shape(self) -> TreeShape:
-        return TreeShape.chain(4)
+    def default_shapes(self) -> tuple[Shape, ...]:
+        """What the engine chooses among, each an extension of the one before."""
+        return tuple(map(TreeShape.chain, (1, 3, 6)))
+
+    def dynamic_shape(self, tree: DynamicTree) -> Shape | None:
+        """None if the drafter has no scores to grow a tree by."""
+        return None
 
     def init_state(self, capacity: Capacity) -> Any:
         return None
 
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
         """Called after each chunk of a prompt and each round. A `start` of 0 is a new sequence."""
+        return state
+
+    def resume(self, state: Any, missed: Int[Array, "batch"], context: DraftContext) -> Any:
+        """Called when drafting starts again: each sequence grew by `missed` unobserved tokens."""
         return state
 
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
@@ -105,8 +151,7 @@ class Drafter(nnx.Module):
 class NoDrafter(Drafter):
     """Plain decoding: the tree of one node."""
 
-    def default_shape(self) -> TreeShape:
-        return TreeShape.chain(0)
+    name = "none"
 
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
         nothing = jnp.zeros((len(context.sequences.lengths), 0), jnp.int32)

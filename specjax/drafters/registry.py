@@ -8,13 +8,17 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_names, show
 from specjax.core.platform import Platform
 from specjax.drafters import draft_model
+from specjax.drafters.composite import Composite
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
+from specjax.drafters.recycle import Recycle
 from specjax.models.loading import Precision
 
+MAX_MEMBERS = 8
 # Drafters without weights, by name. Their arguments are their options.
 NAMED: dict[str, type[Drafter]] = {
-    "auto": NgramDrafter,
+    "auto": Recycle,
+    "recycle": Recycle,
     "ngram": NgramDrafter,
     "none": NoDrafter,
 }
@@ -46,17 +50,29 @@ class Draft:
         return f"Draft({self.source!r}{options})"
 
 
+DrafterChoice = str | os.PathLike[str] | Draft | Drafter | None
+
+
 def make_drafter(
     choice: object, target: Checkpoint, platform: Platform, precision: Precision
 ) -> Drafter:
     if isinstance(choice, Drafter):
         return choice
+    if isinstance(choice, list | tuple):
+        if not 0 < len(choice) <= MAX_MEMBERS or any(isinstance(c, list | tuple) for c in choice):
+            raise OptionError(
+                f"A list of drafters must be flat and have 1 to {MAX_MEMBERS}, "
+                f"but got {show(choice)}."
+            )
+        made = [make_drafter(each, target, platform, precision) for each in choice]
+        members = [member for member in made if not isinstance(member, NoDrafter)] or made[:1]
+        return members[0] if len(members) == 1 else Composite(members)
     if choice is None or isinstance(choice, str | os.PathLike):
         choice = Draft("none" if choice is None else choice)
     if not isinstance(choice, Draft):
         raise OptionError(
-            "drafter must be None, a name, a hub id, a folder, a Draft or an instance of Drafter, "
-            f"but got {show(choice)}."
+            "drafter must be None, a name, a hub id, a folder, a Draft, an instance of Drafter or "
+            f"a list of these, but got {show(choice)}."
         )
     source, options = choice.source, choice.options
     if source in NAMED:

@@ -7,6 +7,7 @@ from typing import Any
 
 from specjax.core.errors import check_names
 from specjax.drafters.protocol import Drafter
+from specjax.drafters.registry import MAX_MEMBERS
 from specjax.engine.engine import ENGINE_OPTIONS, Engine
 from specjax.engine.options import OPTION_NAMES, check_options
 
@@ -42,6 +43,8 @@ def _identity(model: Any, options: dict[str, Any]) -> Any:
     def snapshot(value: Any) -> Any:
         if isinstance(value, Drafter):
             return value
+        if isinstance(value, list | tuple) and len(value) <= MAX_MEMBERS:
+            return [repr(x) if isinstance(x, list | tuple) else snapshot(x) for x in value]
         is_folder = isinstance(value, str | os.PathLike) and os.path.isdir(value)
         return os.path.realpath(value) if is_folder else repr(value)
 

@@ -1,7 +1,8 @@
 """The engine: a model, a drafter and a cache, ready to generate."""
 
+import logging
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, Self
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -9,18 +10,15 @@ from specjax.core.errors import (
     OptionError,
     SpecjaxError,
     check_choice,
-    check_integer,
     check_names,
-    show,
 )
-from specjax.core.shape import TreeShape
 from specjax.decode.acceptance import RULES
-from specjax.decode.round import Method, Models
-from specjax.drafters.protocol import Drafter, NoDrafter
-from specjax.drafters.registry import Draft, make_drafter
+from specjax.decode.round import Models
+from specjax.drafters.registry import DrafterChoice, make_drafter
 from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.generation import Generation
 from specjax.engine.intake import Intake
+from specjax.engine.menu import settle_drafting
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.programs import Programs
 from specjax.engine.prompts import as_requests
@@ -31,6 +29,8 @@ from specjax.engine.shapes import check_rule_fits, read_shape
 from specjax.engine.sizing import Limits, plan_cache
 from specjax.models.loading import Precision, load_model, outline_model
 from specjax.ops.platforms import choose_platform
+
+logger = logging.getLogger("specjax")
 
 ENGINE_OPTIONS = (
     *("drafter", "num_speculative_tokens", "tree", "acceptance", "dtype", "quantize"),
@@ -47,13 +47,14 @@ class Engine:
     Attributes:
         max_model_len: The most tokens that a prompt and its answer may have together.
         kernels: What runs the model, in words.
+        drafter: What drafts, in words; "auto" is resolved.
     """
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Checkpoint,
         *,
-        drafter: str | os.PathLike[str] | Draft | Drafter | None = "auto",
+        drafter: DrafterChoice | Sequence[DrafterChoice] = "auto",
         num_speculative_tokens: int | None = None,
         tree: Any = None,
         acceptance: str = "match",
@@ -73,26 +74,24 @@ class Engine:
         check_names(unknown, ENGINE_OPTIONS, "Engine")
         rule = RULES[check_choice("acceptance", acceptance, RULES)]
         shape = read_shape(num_speculative_tokens, tree)
-        check_rule_fits(acceptance, shape or TreeShape.chain(0))
+        check_rule_fits(acceptance, shape)
         precision = Precision.from_options(dtype, quantize)
         limits = Limits(max_model_len, max_num_seqs, cache_bytes)
         chosen = choose_platform(platform)
 
-        checkpoint = Checkpoint(model, revision)
+        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model, revision)
         outline, _ = outline_model(checkpoint.config)
         made = make_drafter(drafter, checkpoint, chosen, precision)
-        made, shape = _settle_drafting(made, shape, outline.depth)
-        check_rule_fits(acceptance, shape)
+        made, menu = settle_drafting(made, shape, rule, chosen, outline.depth)
         models = Models(load_model(checkpoint, chosen, precision), made)
+        logger.info("Using the drafter %r", made.name)
 
-        capacity, self.max_model_len = plan_cache(models, chosen, limits, shape.size)
-        self.kernels = chosen.description
+        capacity, self.max_model_len = plan_cache(models, chosen, limits, menu.slots)
+        self.kernels, self.drafter = chosen.description, made.name
         self._intake = Intake(checkpoint, outline.vocab_size, self.max_model_len)
         enable_compile_cache()
-        method = Method(shape, rule, chosen.sampler)
-        programs = Programs(models, method, chosen, capacity, self.max_model_len + shape.size)
-        runner = Runner(programs, chosen.device, capacity.page_size, shape.size)
-        self._open_scheduler: Scheduler | None = Scheduler(runner, capacity)
+        programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len + menu.slots)
+        self._open_scheduler: Scheduler | None = Scheduler(Runner(programs, menu, chosen), capacity)
 
     def generate(self, prompts: Any, **options: Any) -> Any:
         """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""
@@ -160,7 +159,8 @@ class Engine:
             while True:
                 with self._scheduler.lock:  # another thread may be in the middle of a round
                     result, text = generation.result, generation.text.ready
-                    piece = Piece(text[characters:], generation.tokens[tokens:], result)
+                    drafted = generation.drafted_text(characters, len(text))
+                    piece = Piece(text[characters:], generation.tokens[tokens:], drafted, result)
                 if piece.token_ids or result:
                     characters, tokens = len(text), tokens + len(piece.token_ids)
                     yield piece
@@ -170,18 +170,3 @@ class Engine:
                     self._scheduler.step()
         finally:
             self._cancel([generation])
-
-
-def _settle_drafting(
-    drafter: Drafter, shape: TreeShape | None, depth: int
-) -> tuple[Drafter, TreeShape]:
-    shape = shape or drafter.default_shape()
-    if not isinstance(shape, TreeShape):
-        raise OptionError(f"default_shape must return a TreeShape, but returned {show(shape)}.")
-    if isinstance(drafter, NoDrafter) and shape.size > 1:
-        raise OptionError(
-            "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
-        )
-    for tap in drafter.taps():
-        check_integer("For this model, each of the drafter's taps", tap, 0, depth)
-    return (drafter if shape.size > 1 else NoDrafter()), shape

@@ -1,5 +1,6 @@
 """One answer in the making: it takes each round's tokens and decides when to stop."""
 
+import bisect
 import dataclasses
 from functools import partial
 from typing import NamedTuple
@@ -23,6 +24,7 @@ class Advance(NamedTuple):
 
     tokens: list[int]  # the accepted drafts, then the target's own token
     drafted: int
+    nodes: list[int]  # the numbers of the accepted drafts in their tree
     logits: np.ndarray | None  # a row per token, if log-probabilities are wanted
     seconds: float
 
@@ -52,6 +54,7 @@ class Generation:
         self.stats = Stats()
         self.result: Result | None = None
         self.cancelled = False
+        self._drafted: list[tuple[int, int]] = []  # each accepted draft's place in the text
         self._logprobs: list[TokenLogprob] = []
         skip = options.skip_special_tokens
         decode = partial(tokenizer.decode, skip_special_tokens=skip) if tokenizer else lambda _: ""
@@ -73,14 +76,24 @@ class Generation:
         for index, token in enumerate(step.tokens):
             if token == NO_TOKEN:
                 return self.finish("error", _NOT_FINITE)
-            self.stats.accepted += index < len(step.tokens) - 1
+            is_draft, before = index < len(step.tokens) - 1, self.text.length
+            self.stats.accepted += is_draft
             if step.logits is not None:
                 self._logprobs.append(
                     _logprob(step.logits[index], token, self.options.logprobs or 0)
                 )
-            if reason := self._append(token):
+            reason = self._append(token)
+            if is_draft:
+                self._drafted.append((before, self.text.length))
+            if reason:
                 return self.finish(reason)
         return None
+
+    def drafted_text(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The drafted stretches of the text from `start` to `end`, counted from `start`."""
+        recent = self._drafted[bisect.bisect(self._drafted, start, key=max) :]
+        clipped = [(max(a, start) - start, min(b, end) - start) for a, b in recent]
+        return [(a, b) for a, b in clipped if a < b]
 
     def _append(self, token: int) -> FinishReason | None:
         may_stop = len(self.tokens) >= self.options.min_new_tokens

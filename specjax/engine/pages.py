@@ -18,6 +18,7 @@ class Lease:
     pages: list[int]
     cached: int = 0  # tokens prefilled so far
     prefilled: bool = False
+    unobserved: int = 0  # tokens that came while the drafter was suspended
 
 
 class Allocator:

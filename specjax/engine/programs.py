@@ -1,19 +1,26 @@
-"""The steps of decode/round.py, compiled for each shape when it is first needed."""
+"""The steps of decode/round.py, compiled for each size of batch and context when first needed."""
 
 import logging
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from specjax.core.platform import Platform
-from specjax.decode.round import Method, Models, State, decode_round, initial_state, prefill
+from specjax.core.shape import Shape
+from specjax.decode.acceptance import Rule
+from specjax.decode.round import Method, Models, State, decode_round, initial_state, prefill, resume
 from specjax.engine.batch import build_batch
+from specjax.engine.menu import Menu
 from specjax.models.target import Capacity
 
 logger = logging.getLogger("specjax")
+
+Program = Callable[..., Any]
 
 
 class Buckets:
@@ -26,38 +33,68 @@ class Buckets:
         return next((bucket for bucket in self.sizes if bucket >= size), self.sizes[-1])
 
 
+class Rounds(NamedTuple):
+    """All that a batch may need is compiled together, so that changing shapes never stalls."""
+
+    by_shape: dict[Shape, Program]
+    resume: Program | None
+
+
 class Programs:
     def __init__(
-        self, models: Models, method: Method, platform: Platform, capacity: Capacity, max_slots: int
+        self,
+        models: Models,
+        menu: Menu,
+        rule: Rule,
+        platform: Platform,
+        capacity: Capacity,
+        max_slots: int,
     ) -> None:
         # Flattening modules is slow, so it is done once and they are rebuilt inside each trace.
         weights, self._structure = jax.tree.flatten(models)
         self._weights = jax.device_put(weights, platform.device)
-        self._method, self._capacity = method, capacity
+        self._menu, self._capacity = menu, capacity
+        self.method = partial(Method, rule=rule, sampler=platform.sampler)
         self._placement = jax.sharding.SingleDeviceSharding(platform.device)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._compiled: dict[tuple[Any, ...], list[Program]] = {}
         self.batches = Buckets(platform.batch_buckets, capacity.seats - 1)
         self.chunks = Buckets(platform.chunk_buckets, min(platform.chunk_buckets[-1], max_slots))
         self.contexts = Buckets(platform.context_buckets, max_slots)
+        self.compile_seconds = 0.0
 
-    def initial_state(self) -> Callable[[], State]:
+    @property
+    def models(self) -> Models:
+        return jax.tree.unflatten(self._structure, self._weights)
+
+    def initial_state(self) -> Program:
         step = partial(initial_state, capacity=self._capacity)
-        return self._get(("state",), None, lambda: self._lower(step, (), ()))
+        return self.get(("state",), None, lambda: [self.lower(step, (), ())])[0]
 
-    def prefill(self, rows: int, context: int) -> Callable[..., State]:
-        def lower() -> Any:
-            arguments = self._state_shapes, self._padding(1, context), np.zeros(1, np.int32)
-            return self._lower(partial(prefill, self._method, rows), arguments, donated=(1,))
+    def prefill(self, rows: int, context: int) -> Program:
+        def lower() -> Iterable[Any]:
+            step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
+            yield self.lower(step, (*self.blanks(1, context), np.zeros(1, np.int32)), donated=(1,))
 
-        return self._get(("prefill", rows, context), f"prefill for {rows} tokens at a time", lower)
+        return self.get(("prefill", rows, context), f"prefill for {rows} tokens at a time", lower)[
+            0
+        ]
 
-    def round(self, batch: int, context: int) -> Callable[..., Any]:
-        lower = partial(self.lower_round, batch, context)
-        return self._get(("round", batch, context), f"the round for a batch of {batch}", lower)
+    def rounds(self, batch: int, context: int) -> Rounds:
+        shapes = self._menu.for_batch(batch)
 
-    def lower_round(self, batch: int, context: int) -> Any:
-        arguments = self._state_shapes, self._padding(batch, context)
-        return self._lower(partial(decode_round, self._method), arguments, donated=(1, 2))
+        def lower() -> Iterable[Any]:
+            yield from (self.lower_round(shape, batch, context) for shape in reversed(shapes))
+            if len(shapes) > 1:
+                arguments = *self.blanks(batch, context), np.zeros(batch, np.int32)
+                yield self.lower(partial(resume, self.method(shapes[-1])), arguments, donated=(1,))
+
+        programs = self.get(("rounds", batch, context), f"the round for a batch of {batch}", lower)
+        by_shape = dict(zip(reversed(shapes), programs, strict=False))
+        return Rounds(by_shape, programs[-1] if len(shapes) > 1 else None)
+
+    def lower_round(self, shape: Shape, batch: int, context: int) -> Any:
+        arguments = *self.blanks(batch, context), self.blank_costs(shape, batch)
+        return self.lower(partial(decode_round, self.method(shape)), arguments, donated=(1, 2))
 
     def compile_all(self) -> None:
         self.initial_state()
@@ -65,21 +102,24 @@ class Programs:
             for rows in self.chunks.sizes:
                 self.prefill(rows, context)
             for batch in self.batches.sizes:
-                self.round(batch, context)
+                self.rounds(batch, context)
+
+    def blanks(self, batch: int, context: int) -> tuple[State, Any]:
+        """A state and a batch of the right shapes."""
+        return self._state_shapes, build_batch([], batch, context, self._capacity.page_size)
+
+    def blank_costs(self, shape: Shape, batch: int) -> np.ndarray | None:
+        trims = self._menu.trims and shape.size > 1
+        return np.ones(batch * (shape.size - 1) + 1, np.float32) if trims else None
 
     @cached_property
     @jax.enable_x64(False)
     def _state_shapes(self) -> State:
-        models = jax.tree.unflatten(self._structure, self._weights)
-        return jax.eval_shape(partial(initial_state, models, self._capacity))
-
-    def _padding(self, batch: int, context: int) -> Any:
-        return build_batch([], batch, context, self._capacity.page_size)
+        return jax.eval_shape(partial(initial_state, self.models, self._capacity))
 
     @jax.enable_x64(False)  # the caller's program may have turned it on
-    def _lower(
-        self, step: Callable[..., Any], arguments: tuple[Any, ...], donated: tuple[int, ...]
-    ) -> Any:
+    def lower(self, step: Program, arguments: tuple[Any, ...], donated: tuple[int, ...]) -> Any:
+        """`step` takes the models, then `arguments`."""
         structure = self._structure
 
         def program(weights: list[Any], *rest: Any) -> Any:
@@ -88,9 +128,16 @@ class Programs:
         jitted = jax.jit(program, donate_argnums=donated, out_shardings=self._placement)
         return jitted.lower(self._weights, *arguments)
 
-    def _get(self, key: tuple[Any, ...], title: str | None, lower: Callable[[], Any]) -> Any:
+    def get(
+        self, key: tuple[Any, ...], title: str | None, lower: Callable[[], Iterable[Any]]
+    ) -> list[Program]:
+        """Each program compiles while the next is traced."""
         if key not in self._compiled:
             if title:
                 logger.info("Compiling %s", title)
-            self._compiled[key] = partial(lower().compile(), self._weights)
+            began = time.perf_counter()
+            with ThreadPoolExecutor() as pool:
+                compiled = pool.map(lambda lowered: lowered.compile(), lower())
+                self._compiled[key] = [partial(program, self._weights) for program in compiled]
+            self.compile_seconds += time.perf_counter() - began
         return self._compiled[key]

@@ -44,4 +44,5 @@ class Piece:
 
     text: str
     token_ids: list[int]
+    drafted: list[tuple[int, int]]  # the (start, end) of each stretch of `text` that was drafted
     result: Result | None = None

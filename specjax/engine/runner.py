@@ -7,22 +7,25 @@ from typing import Any
 import jax
 import numpy as np
 
+from specjax.core.platform import Platform
 from specjax.core.sequences import Sequences
-from specjax.decode.round import State
+from specjax.decode.round import Outcome, State
 from specjax.engine.batch import build_batch
 from specjax.engine.generation import Advance
+from specjax.engine.menu import Menu
 from specjax.engine.pages import Lease
-from specjax.engine.programs import Programs
+from specjax.engine.policy import Plan, Policy
+from specjax.engine.programs import Programs, Rounds
 
 
 class Runner:
-    def __init__(self, programs: Programs, device: Any, page_size: int, nodes: int) -> None:
-        self.programs, self.nodes = programs, nodes
-        self._device, self._page_size = device, page_size
+    def __init__(self, programs: Programs, menu: Menu, platform: Platform) -> None:
+        self.programs, self.menu, self.platform, self.slots = programs, menu, platform, menu.slots
         self.reset()
 
     def reset(self) -> None:
-        """Forgets everything on the device; the next step starts from an empty cache."""
+        """Forgets all that is cached or learned; the next step starts afresh."""
+        self.policy = Policy(self.menu)
         self._state: State | None = None
         self._resident: tuple[Any, Sequences] | None = None
 
@@ -41,25 +44,42 @@ class Runner:
 
     def run_round(self, leases: Sequence[Lease]) -> list[Advance]:
         size, context = self.programs.batches.fit(len(leases)), self._context_for(leases)
-        program, state = self.programs.round(size, context), self._current_state()
+        rounds, state = self.programs.rounds(size, context), self._current_state()
 
-        began = time.perf_counter()
-        self._state, sequences, outcome = program(state, self._batch(leases, size, context))
+        began, sequences = time.perf_counter(), self._batch(leases, size, context)
+        plan = self.policy.plan([lease.generation.length for lease in leases], size)
+        suspended, resuming = plan.shape.size == 1, 0.0
+        if rounds.resume and not suspended and any(lease.unobserved for lease in leases):
+            missed = [lease.unobserved for lease in leases] + [0] * (size - len(leases))
+            state = jax.block_until_ready(
+                rounds.resume(state, sequences, np.array(missed, np.int32))
+            )
+            resuming = time.perf_counter() - began
+        self._state, sequences, outcome = self._execute(rounds, plan, state, sequences)
         self._resident = (tuple(leases), context), sequences
-        tokens, accepted, drafted = (np.asarray(array).tolist() for array in outcome[:3])
+        tokens, accepted, drafted, paths = (np.asarray(array).tolist() for array in outcome[:4])
         seconds = time.perf_counter() - began
 
         advances = []
         for row, lease in enumerate(leases):
-            count, logits = accepted[row] + 1, None
+            path, logits = paths[row][: accepted[row] + 1], None
+            lease.unobserved = lease.unobserved + 1 if suspended else 0
             if lease.generation.options.logprobs is not None:
-                logits = np.asarray(outcome.logits)[row, np.asarray(outcome.path)[row, :count]]
-            advances.append(Advance(tokens[row][:count], drafted[row], logits, seconds))
+                logits = np.asarray(outcome.logits)[row, path]
+            advances.append(
+                Advance(tokens[row][: len(path)], drafted[row], path[1:], logits, seconds)
+            )
+        self.policy.record(advances, seconds - resuming, resuming)
         return advances
+
+    def _execute(
+        self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences
+    ) -> tuple[State, Sequences, Outcome]:
+        return rounds.by_shape[plan.shape](state, sequences, plan.costs)
 
     def _context_for(self, leases: Sequence[Lease]) -> int:
         longest = max(lease.generation.length for lease in leases)
-        return self.programs.contexts.fit(longest + self.nodes)
+        return self.programs.contexts.fit(longest + self.slots)
 
     def _current_state(self) -> State:
         return self.programs.initial_state()() if self._state is None else self._state
@@ -68,6 +88,6 @@ class Runner:
         """The batch stays on the device for as long as its members do."""
         key = tuple(leases), context
         if self._resident is None or self._resident[0] != key:
-            batch = build_batch(leases, size, context, self._page_size)
-            self._resident = key, jax.device_put(batch, self._device, may_alias=False)
+            batch = build_batch(leases, size, context, self.platform.page_size)
+            self._resident = key, jax.device_put(batch, self.platform.device, may_alias=False)
         return self._resident[1]

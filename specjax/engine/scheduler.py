@@ -54,7 +54,7 @@ class Scheduler:
         while self.waiting:
             generation = self.waiting[0]
             if not generation.over:
-                lease = self.allocator.lease(generation, generation.max_length + self.runner.nodes)
+                lease = self.allocator.lease(generation, generation.max_length + self.runner.slots)
                 if lease is None:
                     return
                 self.running.append(lease)

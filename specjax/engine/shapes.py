@@ -1,16 +1,17 @@
-"""Reads `num_speculative_tokens` and `tree`, in either of its notations."""
+"""Reads `num_speculative_tokens` and `tree`, in any of its notations."""
 
 import ast
+import re
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 from specjax.core.errors import OptionError, check_integer, is_integer, show
-from specjax.core.shape import MAX_DRAFT_NODES, Path, TreeShape
+from specjax.core.shape import MAX_DRAFT_NODES, DynamicTree, Path, TreeShape
 
 MAX_TREE_CHARACTERS = 100_000
 
 
-def read_shape(num_speculative_tokens: int | None, tree: Any) -> TreeShape | None:
+def read_shape(num_speculative_tokens: int | None, tree: Any) -> TreeShape | DynamicTree | None:
     if tree is None and num_speculative_tokens is None:
         return None
     if tree is None:
@@ -18,15 +19,21 @@ def read_shape(num_speculative_tokens: int | None, tree: Any) -> TreeShape | Non
         return TreeShape.chain(length)
     if num_speculative_tokens is not None:
         raise OptionError("Both num_speculative_tokens and tree set the draft's shape. Give one.")
-    return parse_tree(tree)
+    if isinstance(tree, str) and tree.strip().lower().startswith("dynamic"):
+        if not re.fullmatch(r"dynamic(:[0-9]{1,9}){1,3}", tree.strip()):
+            raise OptionError(
+                f"Write a dynamic tree as dynamic:NODES[:DEPTH[:TOP_K]], not {show(tree)}."
+            )
+        return DynamicTree(*map(int, tree.split(":")[1:]))
+    return tree if isinstance(tree, DynamicTree) else parse_tree(tree)
 
 
-def check_rule_fits(acceptance: str, shape: TreeShape) -> None:
-    if acceptance == "block" and not shape.is_chain:
+def check_rule_fits(acceptance: str, shape: TreeShape | DynamicTree | None) -> None:
+    if acceptance == "block" and shape and not (isinstance(shape, TreeShape) and shape.is_chain):
         raise OptionError(
             "acceptance='block' verifies chains only. Use num_speculative_tokens, or another rule."
         )
-    if acceptance == "rejection" and shape.skips_ranks:
+    if acceptance == "rejection" and isinstance(shape, TreeShape) and shape.skips_ranks:
         raise OptionError(
             "acceptance='rejection' needs each node's children to have the ranks 0, 1, 2... with "
             "none left out. Change the tree, or use acceptance='match'."
@@ -36,7 +43,7 @@ def check_rule_fits(acceptance: str, shape: TreeShape) -> None:
 def _refuse(fault: str) -> NoReturn:
     raise OptionError(
         f"The tree is invalid: {fault}. Give each parent's children, as in {{0: [1, 2], 1: [3]}}, "
-        "or each node's path of ranks, as in [(0,), (1,), (0, 0)]."
+        "each node's path of ranks, as in [(0,), (1,), (0, 0)], or a dynamic tree, as in dynamic:7."
     )
 
 

@@ -41,6 +41,11 @@ def state_bytes(models: Models, capacity: Capacity) -> int:
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
 
 
+def bytes_per_page(models: Models, page_size: int) -> int:
+    one, two = (state_bytes(models, Capacity(pages, page_size, 1)) for pages in (1, 2))
+    return two - one
+
+
 def _amount(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
@@ -62,8 +67,10 @@ def plan_cache(
         )
     share = _HOST_SHARE if platform.device.platform == "cpu" else _ACCELERATOR_SHARE
     budget = int(limits.cache_bytes or free * share)
-    spare, with_one = (state_bytes(models, Capacity(n, page_size, sequences + 1)) for n in (1, 2))
-    page_bytes = with_one - spare
+    page_bytes = bytes_per_page(models, page_size)
+    # What a drafter holds for the whole engine is no part of the cache.
+    spare = state_bytes(models, Capacity(1, page_size, sequences + 1))
+    spare -= state_bytes(models, Capacity(1, page_size, 1)) - page_bytes
     pages = (budget - spare) // page_bytes
 
     length = int(limits.max_model_len or max(min(context, pages * page_size - nodes), 2))

@@ -52,6 +52,10 @@ class TextBuilder:
         self._text, self._pending = text[: min(place for place in found if place >= 0)], []
         return True
 
+    @property
+    def length(self) -> int:
+        return len(self._text)
+
     def close(self) -> str:
         if self._pending:
             self._text += self._pending_text()

@@ -34,6 +34,11 @@ class Decoder(nnx.Module):
         )
         self.norm = RMSNorm(parts, "model.norm", config.hidden_size, config.norm_epsilon)
 
+    @property
+    def bytes_per_pass(self) -> int:
+        read = self.layers, self.norm, self.embed_tokens if self.lm_head is None else self.lm_head
+        return sum(array.nbytes for array in jax.tree.leaves(read))
+
     def empty_cache(self, capacity: Capacity) -> Pools:
         return tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
 

@@ -1,10 +1,10 @@
 """Layers that the families share. Every reduction goes through the platform's kernels."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
@@ -74,10 +74,14 @@ class Attention(nnx.Module):
         self.o_proj = Linear(
             parts, {f"{name}.o_proj": embed}, wide, ("embed", "heads"), config.output_bias
         )
-        self.qk_norm = config.qk_norm
-        if config.qk_norm:
-            self.q_norm = RMSNorm(parts, f"{name}.q_norm", config.head_dim, config.norm_epsilon)
-            self.k_norm = RMSNorm(parts, f"{name}.k_norm", config.head_dim, config.norm_epsilon)
+        self.q_norm, self.k_norm = (
+            nnx.data(
+                RMSNorm(parts, f"{name}.{norm}", self.head_dim, config.norm_epsilon)
+                if config.qk_norm
+                else None
+            )
+            for norm in ("q_norm", "k_norm")
+        )
 
     def empty_pool(self, capacity: Capacity) -> Array:
         return self.kernels.empty_pool(
@@ -89,10 +93,19 @@ class Attention(nnx.Module):
     ) -> tuple[States, Array]:
         kernels, live = self.kernels, span.live
         heads = self.qkv_proj(x, live).reshape(*live.shape, -1, self.head_dim)
-        q, k, v = jnp.split(heads, [self.heads, self.heads + self.kv_heads], axis=2)
-        if self.qk_norm:
-            q, k = self.q_norm(q, live), self.k_norm(k, live)
-        q, k = kernels.rotate(q, *angles, live), kernels.rotate(k, *angles, live)
+        edges = itertools.accumulate((0, self.heads, self.kv_heads, self.kv_heads))
+        q_heads, k_heads, v_heads = itertools.starmap(range, itertools.pairwise(edges))
+        # Slicing in the kernel leaves padding rows alone, which XLA would copy.
+        unturned = angles[0][..., :0], angles[1][..., :0]
+
+        def turned(which: range, norm: RMSNorm | None) -> Array:
+            if norm is None:
+                return kernels.rotate(heads, *angles, live, which)
+            normed = norm(kernels.rotate(heads, *unturned, live, which), live)
+            return kernels.rotate(normed, *angles, live, range(len(which)))
+
+        q, k = turned(q_heads, self.q_norm), turned(k_heads, self.k_norm)
+        v = kernels.rotate(heads, *unturned, live, v_heads)
         pool = kernels.write(pool, k, v, span)
         mixed = kernels.attend(q, pool, span, self.head_dim**-0.5, self.window)
         return self.o_proj(mixed.reshape(*live.shape, -1), live, residual), pool

@@ -92,6 +92,14 @@ def outline_model(config: Settings, dtype: Any = jnp.float32) -> tuple[Target, B
 
 
 def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
+    """Those who share a `Checkpoint` share its weights."""
+    key = platform.description, precision
+    if key not in checkpoint.models:
+        checkpoint.models[key] = _load(checkpoint, platform, precision)
+    return checkpoint.models[key]
+
+
+def _load(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
     outline_model(checkpoint.config)  # refuses a bad config before the download
     config, tensors = _settle_tied_head(checkpoint)
     _, blueprint = outline_model(config)

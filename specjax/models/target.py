@@ -41,6 +41,10 @@ class Target(Protocol):
     @property
     def context_length(self) -> int: ...
 
+    @property
+    def bytes_per_pass(self) -> int:
+        """The weights that a round reads."""
+
     def empty_cache(self, capacity: Capacity) -> Any: ...
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States: ...

@@ -31,6 +31,7 @@ def xla_platform(device: Any, branches: bool = True) -> Platform:
         chunk_buckets=(32, 128) if on_cpu else (128, 512),
         context_buckets=tuple(512 * 4**power for power in range(6)),
         default_max_num_seqs=4 if on_cpu else 32,
+        skips_padding=False,
     )
 
 
@@ -48,6 +49,7 @@ def cpu_platform(device: Any) -> Platform:
         chunk_buckets=(128,),
         context_buckets=(16384, 131072),
         default_max_num_seqs=16,
+        skips_padding=True,
     )
 
 

@@ -1,11 +1,9 @@
 import io
-import logging
 import os
 import re
 import signal
 import subprocess
 import sys
-import warnings
 
 import pytest
 
@@ -16,17 +14,12 @@ from tests.support.checkpoints import RECITED, write_checkpoint
 
 
 @pytest.fixture
-def run(reciter, capsys, monkeypatch):
-    logger = logging.getLogger("specjax")
-    for owner, name in ((logger, "handlers"), (logger, "propagate"), (warnings, "showwarning")):
-        monkeypatch.setattr(owner, name, getattr(owner, name))
-
+def run(reciter, capsys, command_line):
     def run(*arguments):
         status = main(["generate", "--model", str(reciter), *arguments])
         return status, *capsys.readouterr()
 
-    yield run
-    logger.setLevel(logging.NOTSET)
+    return run
 
 
 def start(model, *arguments, **environment):
@@ -39,9 +32,10 @@ def test_the_answer_alone_goes_to_standard_output(run):
     status, out, err = run("Hi")
     assert (status, out) == (0, RECITED + "012\n")
     *progress, closing = err.splitlines()
-    assert {line.split()[0] for line in progress} == {"Loading", "Compiling"}
+    assert {line.split()[0] for line in progress} == {"Loading", "Using", "Compiling"}
+    assert "Using the drafter 'recycle' ..." in progress
     assert re.fullmatch(
-        r"19 tokens, [\d.]+ tokens/s, 1.00 tokens per round, .*CPU kernels.*", closing
+        r"19 tokens, [\d.]+ tokens/s, 1\.\d\d tokens per round, .*CPU kernels.*", closing
     )
 
 
@@ -52,15 +46,23 @@ def test_flags_reach_the_engine(run, reciter):
     assert "2.50 tokens per round" in err
 
 
+def test_show_drafts_colours_the_drafted_text(run, reciter):
+    _, out, _ = run(
+        "Hi", "--drafter", str(reciter), "--num-speculative-tokens", "2", "--show-drafts"
+    )
+    marked = out.replace("\x1b[0m\x1b[32m", "").replace("\x1b[32m", "[").replace("\x1b[0m", "]")
+    assert marked == "[ab]c[ ]é[🙂\\x1b]x[yz01]2\n"
+
+
 def test_a_terminal_gets_no_control_characters(run, monkeypatch):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    assert run("Hi")[1] == RECITED.replace("\x1b", r"\x1b") + "012\n"
+    assert run("Hi", "--drafter", "none")[1] == RECITED.replace("\x1b", r"\x1b") + "012\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_prompt_from_standard_input(run, monkeypatch, encoding):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("é0".encode(encoding))))
-    assert run("-", "--raw", "--max-model-len", "5")[1] == "1\n"
+    assert run("-", "--raw", "--drafter", "none", "--max-model-len", "5")[1] == "1\n"
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,14 @@ def test_every_option_has_a_flag(capsys):
 @pytest.mark.slow
 def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
     (tmp_path / "file").touch()
-    process = start(reciter, "Hi", XDG_CACHE_HOME=str(tmp_path / "file"), PYTHONIOENCODING="ascii")
+    process = start(
+        reciter,
+        "Hi",
+        "--drafter",
+        "none",
+        XDG_CACHE_HOME=str(tmp_path / "file"),
+        PYTHONIOENCODING="ascii",
+    )
     out, err = process.communicate()
     assert (process.returncode, out) == (0, f"{RECITED}012\n".encode("ascii", "backslashreplace"))
     assert re.findall(rb"(?i)warning: (.{21})", err) == [b"The compilation cache"]
@@ -105,7 +114,7 @@ def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
 @pytest.mark.parametrize("status", [130, 141], ids=["interrupt", "closed pipe"])
 def test_stopping_early_leaves_no_traceback(tmp_path, status):
     model = write_checkpoint(tmp_path, max_position_embeddings=100_000)
-    with start(model, "Hi", "--ignore-eos") as process:
+    with start(model, "Hi", "--ignore-eos", "--drafter", "none") as process:
         process.stdout.read(1)
         if status == 130:
             process.send_signal(signal.SIGINT)

@@ -10,7 +10,7 @@ from specjax import Engine
 from specjax.core.noise import Stream
 from specjax.decode import acceptance
 from tests.support.checkpoints import write_checkpoint
-from tests.support.passes import Model
+from tests.support.passes import Model, one_bucket
 from tests.support.sampling import distribution, fit
 
 VOCAB, LENGTH, SAMPLES, PROMPT = 4, 4, 4000, [2]
@@ -32,7 +32,7 @@ def goodness_of_fit(tmp_path_factory):
 
     def measure(rule, shape):
         options = {"acceptance": rule, "max_model_len": 8, "max_num_seqs": 64, **SHAPES[shape]}
-        engine = Engine(target, drafter=draft, **options)
+        engine = Engine(target, drafter=draft, platform=one_bucket("cpu"), **options)
         results = engine.generate(PROMPT, n=SAMPLES, seed=0, max_new_tokens=LENGTH, **OPTIONS)
         assert {1, 2} < {result.stats.accepted for result in results}
         return fit([answers.index(tuple(result.token_ids)) for result in results], chances)

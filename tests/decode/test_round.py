@@ -12,14 +12,16 @@ FORBIDDEN = {"sort", "top_k", "case", "if", "rng", "rng_bit_generator", "custom_
 
 
 def lowered_round(*arguments, **options):
-    return Engine(*arguments, **options)._scheduler.runner.programs.lower_round(2, 64)
+    runner = Engine(*arguments, **options)._scheduler.runner
+    return runner.programs.lower_round(runner.menu.shapes[-1], 2, 64)
 
 
 @pytest.mark.parametrize(
     ("drafter", "options"),
     [
         ("ngram", {"tree": TREE}),
-        ("model", {"tree": TREE}),
+        ("recycle", {}),
+        ("model", {"tree": "dynamic:4:2"}),
         ("model", {"tree": TREE, "acceptance": "rejection"}),
         ("model", {"acceptance": "block"}),
     ],
@@ -37,10 +39,15 @@ def test_the_reference_round_has_no_sort_conditional_or_generator(tiny, drafter,
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_cache_is_updated_in_place(tiny, platform, dtype):
-    options = {"drafter": tiny, "tree": TREE, "platform": platform, "dtype": dtype}
+    options = {"drafter": tiny, "tree": [(0,), (1,)], "platform": platform, "dtype": dtype}
     small, large = (
         lowered_round(tiny, max_num_seqs=count, **options).compile().memory_analysis()
         for count in (2, 64)
     )
     assert large.alias_size_in_bytes > 20 * small.alias_size_in_bytes
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
+
+
+def test_the_recycled_table_is_updated_in_place(tiny):
+    memory = lowered_round(tiny, drafter="recycle").compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 50

@@ -1,5 +1,7 @@
 """What holds for every drafter: the answer is that of plain decoding."""
 
+import itertools
+
 import jax.numpy as jnp
 import pytest
 
@@ -9,8 +11,8 @@ from specjax.core.tree import Tree
 from specjax.drafters import Proposal
 from specjax.drafters.registry import NAMED
 from tests.support.checkpoints import VOCAB
-from tests.support.drafters import Oracle, texts_of
-from tests.support.passes import PLATFORMS, random_text
+from tests.support.drafters import Oracle, switch_at_random, texts_of
+from tests.support.passes import PLATFORMS, one_bucket, random_text
 
 TREE = "[(0,), (1,), (2,), (0, 0), (1, 0), (1, 1), (1, 1, 0)]"
 FEW_TOKENS = dict.fromkeys(range(5), 9.0)  # so that the text repeats, and lookup has work
@@ -36,7 +38,8 @@ class Unruly(specjax.Drafter):
     def propose(self, state, context):
         lengths = context.sequences.lengths
         junk = lengths[:, None] * (jnp.arange(context.shape.size) + 3) ** 2
-        return Proposal(Tree(junk % 290 - 10, junk % 11 - 2, lengths % 13 - 2)), state
+        tree = Tree(junk % 290 - 10, junk % 11 - 2, lengths % 13 - 2)
+        return Proposal(tree, confidences=(junk % 7 - 2) / (junk % 5)), state
 
 
 def check_same_answers(engine, expected, bitwise):
@@ -55,30 +58,44 @@ def expected(plain):
     return [plain.generate(request) for request in REQUESTS]
 
 
+SHAPES = {
+    "chain": {"num_speculative_tokens": 3},
+    "tree": {"tree": TREE},
+    "tree on the reference": {"tree": TREE},
+    "dynamic": {"tree": specjax.DynamicTree(6, depth=3)},
+    "policy": {},
+    "policy on the reference": {},
+}
+SCORED = [*sorted(NAMED.keys() - {"none", "auto"}), "model"]
+
+
 @pytest.mark.parametrize(
-    ("platform", "shape"),
+    ("name", "shape"),
     [
-        ("cpu", {"num_speculative_tokens": 3}),
-        ("cpu", {"tree": TREE}),
-        ("reference", {"tree": TREE}),
+        *itertools.product([*SCORED, "right", "wrong", "unruly"], ["chain", "tree"]),
+        *itertools.product([*SCORED, "joined"], ["dynamic"]),
+        *itertools.product(["recycle", "model", "right", "unruly", "joined"], ["policy"]),
+        *itertools.product(["model", "unruly"], ["tree on the reference"]),
+        ("recycle", "policy on the reference"),
     ],
-    ids=["chain", "tree", "tree on the reference"],
 )
-@pytest.mark.parametrize(
-    "name", [*sorted(NAMED.keys() - {"none", "auto"}), "model", "right", "wrong", "unruly"]
-)
-def test_the_answer_is_that_of_plain_decoding(name, platform, shape, tiny, tiny_draft, expected):
+def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, expected, monkeypatch):
     drafter = {
         "model": tiny_draft,
+        "joined": [tiny_draft, "ngram"],
         "right": Oracle(texts_of(expected), VOCAB),
         "wrong": Oracle(texts_of(expected), VOCAB, right=False),
         "unruly": Unruly(),
     }.get(name, name)
-    engine = Engine(tiny, drafter=drafter, platform=platform, max_num_seqs=3, **shape)
-    stats = check_same_answers(engine, expected, bitwise=platform == "cpu")
+    switch_at_random(monkeypatch)
+    platform = (
+        "cpu" if shape == "tree" else one_bucket("reference" if "reference" in shape else "cpu")
+    )
+    engine = Engine(tiny, drafter=drafter, platform=platform, max_num_seqs=3, **SHAPES[shape])
+    stats = check_same_answers(engine, expected, bitwise="reference" not in shape)
 
     accepted, drafted = sum(s.accepted for s in stats), sum(s.drafted for s in stats)
-    if name == "right":
+    if name == "right" and shape != "policy":
         assert [s.rounds for s in stats] == [-(-len(r.token_ids) // 4) for r in expected]
     elif name == "wrong":
         assert accepted == 0 < drafted
@@ -88,7 +105,7 @@ def test_the_answer_is_that_of_plain_decoding(name, platform, shape, tiny, tiny_
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
-    engine = Engine(tiny, drafter=None, platform=platform)
+    engine = Engine(tiny, drafter=None, platform=platform, max_num_seqs=4)
     stats = check_same_answers(engine, expected, bitwise=platform == "cpu")
     assert {(s.tokens_per_round, s.drafted) for s in stats} == {(1.0, 0)}
 
@@ -98,7 +115,7 @@ def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
 )
 def test_logits_are_bitwise_equal_with_fewer_bits(tiny, tiny_draft, precision):
     expected = Engine(tiny, drafter=None, max_num_seqs=1, **precision).generate(REQUESTS)
-    engine = Engine(tiny, drafter=tiny_draft, tree=TREE, **precision)
+    engine = Engine(tiny, drafter=tiny_draft, tree=TREE, max_num_seqs=3, **precision)
     assert all(stats.accepted for stats in check_same_answers(engine, expected, bitwise=True))
 
 
@@ -108,7 +125,14 @@ def test_other_rules_keep_greedy_answers_and_repeat_sampled_ones(
     rule, platform, tiny, tiny_draft, expected
 ):
     shape = {"tree": TREE} if rule == "rejection" else {}
-    engine = Engine(tiny, drafter=tiny_draft, acceptance=rule, platform=platform, **shape)
+    engine = Engine(
+        tiny,
+        drafter=tiny_draft,
+        acceptance=rule,
+        platform=one_bucket(platform),
+        max_num_seqs=3,
+        **shape,
+    )
     results = engine.generate(REQUESTS)
     for request, result, plain in zip(REQUESTS, results, expected, strict=True):
         same = engine.generate(request) if request.options.get("temperature") else plain

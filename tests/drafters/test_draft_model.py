@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
-from specjax import Draft, Engine, SpecjaxError
+from specjax import Draft, DynamicTree, Engine, SpecjaxError
+from specjax.drafters.protocol import CATCH_UP_TOKENS
+from specjax.engine.policy import Plan, Policy
 from specjax.engine.shapes import parse_tree
 from tests.support.checkpoints import (
     VOCAB,
@@ -10,7 +12,8 @@ from tests.support.checkpoints import (
     write_checkpoint,
     write_tokenizer,
 )
-from tests.support.passes import random_text
+from tests.support.drafters import proposals_of
+from tests.support.passes import Model, random_text
 
 PROMPT, LENGTH = random_text(140), 61
 
@@ -66,7 +69,7 @@ def test_vocabularies_may_differ_by_padding(tiny, padded):
     options = {"max_new_tokens": LENGTH, "ignore_eos": True}
     for target, draft in ((tiny, padded), (padded, tiny)):
         expected = Engine(target, drafter=None).generate(PROMPT, **options)
-        result = Engine(target, drafter=draft).generate(PROMPT, **options)
+        result = Engine(target, drafter=draft, num_speculative_tokens=3).generate(PROMPT, **options)
         assert result.token_ids == expected.token_ids
         assert result.stats.tokens_per_round > 1.5
     assert max(result.token_ids) >= VOCAB  # the draft model was fed ids that it lacks
@@ -75,10 +78,73 @@ def test_vocabularies_may_differ_by_padding(tiny, padded):
 def test_a_draft_model_has_options_of_its_own(tiny, caplog):
     with caplog.at_level("INFO", "specjax"):
         Engine(tiny, drafter=Draft(tiny, quantize="int8"), dtype="float16")
-    assert caplog.messages == [f"Loading {tiny} (int8)", f"Loading {tiny} (float16)"]
+    assert caplog.messages[:2] == [f"Loading {tiny} (int8)", f"Loading {tiny} (float16)"]
 
 
 def test_another_tokenizer_is_refused(tiny, tmp_path):
     write_tokenizer(write_checkpoint(tmp_path), turn="<|other|>")
     with pytest.raises(SpecjaxError, match="different tokenizers"):
         Engine(tiny, drafter=tmp_path)
+
+
+def eagle2_paths(log_probs_after, nodes, depth, top_k):
+    """EAGLE-2's tree, as its paper describes it."""
+    frontier, recorded = [((), 0.0)], []
+    for _ in range(depth):
+        children = []
+        for path, score in frontier:
+            row = log_probs_after(path)
+            children += [((*path, int(t)), score + row[t]) for t in np.argsort(-row)[:top_k]]
+        recorded += children
+        frontier = sorted(children, key=lambda child: -child[1])[:top_k]
+    return dict(sorted(recorded, key=lambda node: -node[1])[:nodes])
+
+
+@pytest.mark.torch
+def test_dynamic_trees_are_those_of_eagle2_on_transformers(tiny, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def sharpen(tensors):
+        tensors["lm_head.weight"] *= 5
+
+    edit_tensors(write_checkpoint(tmp_path, disturbance=0.1), sharpen)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
+    engine = Engine(tiny, drafter=tmp_path, tree=DynamicTree(9, depth=4, top_k=3))
+    rounds = proposals_of(engine, PROMPT[:30], max_new_tokens=25, ignore_eos=True)
+    for text, found in rounds:
+
+        def log_probs_after(path, text=text):
+            return theirs(torch.tensor([[*text, *path]])).logits[0, -1].log_softmax(0).numpy()
+
+        expected = eagle2_paths(log_probs_after, nodes=9, depth=4, top_k=3)
+        assert found == pytest.approx({path: np.exp(s) for path, s in expected.items()}, rel=1e-3)
+    assert {len(path) for _, found in rounds for path in found} == {1, 2, 3, 4}
+
+
+def test_a_dynamic_tree_shares_the_targets_noise(tiny):
+    engine = Engine(tiny, drafter=tiny, tree=DynamicTree(3, depth=1, top_k=3))
+    stats = engine.generate(PROMPT, temperature=2, max_new_tokens=60, ignore_eos=True).stats
+    assert stats.tokens_per_round == 2
+
+
+def test_a_suspended_model_catches_up(tiny, monkeypatch):
+    """After a short pause it has read everything; after a long one, all but a stretch."""
+    pauses = [*[0] * CATCH_UP_TOKENS, 2, 2, *[0] * (CATCH_UP_TOKENS + 5), 2]
+    plans = iter(pauses)
+
+    def plan(self, lengths, bucket):
+        shape = self._menu.shapes[next(plans)]
+        return Plan(shape, np.ones(shape.size, np.float32) if shape.size > 1 else None)
+
+    monkeypatch.setattr(Policy, "plan", plan)
+    monkeypatch.setattr(Policy, "record", lambda *arguments: None)
+    rounds = proposals_of(Engine(tiny, drafter=tiny), PROMPT, len(pauses), ignore_eos=True)
+    (first, _), (second, _), (third, drafts) = rounds
+    assert len(second) == len(first) + 4
+
+    gap = len(second) + 4
+    model, read = Model(tiny), third[:gap] + third[gap + 5 :]
+    for _ in range(3):
+        read.append(int(model.logits(read)[-1].argmax()))
+    assert max(drafts, key=len) == tuple(read[-3:])

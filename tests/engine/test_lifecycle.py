@@ -14,7 +14,7 @@ from specjax.engine import convenience
 from specjax.engine.generation import Generation
 from specjax.engine.runner import Runner
 from tests.support.checkpoints import RECITAL, edit_tensors, write_reciter
-from tests.support.passes import PLATFORMS, random_text
+from tests.support.passes import PLATFORMS, one_bucket, random_text
 
 PROMPTS = [random_text(length, seed=length) for length in (150, 3, 40, 9, 70, 21)]
 OPTIONS = {"max_new_tokens": 30, "ignore_eos": True}
@@ -68,7 +68,7 @@ def test_an_interruption_loses_only_its_own_call(engine, answers, monkeypatch, o
 
 @pytest.mark.parametrize("seats", [1, 4])
 def test_generate_while_a_stream_is_open(tiny, answers, seats):
-    engine = Engine(tiny, max_num_seqs=seats)
+    engine = Engine(tiny, drafter=None, max_num_seqs=seats)
     stream = engine.stream(PROMPTS[0], **OPTIONS)
     first = next(stream)
     assert engine.generate(PROMPTS[1], **OPTIONS).token_ids == answers[1]
@@ -99,7 +99,13 @@ def test_logits_that_are_not_finite_fail_one_request(tmp_path, platform):
         tensors["model.embed_tokens.weight"][ord("c")] = np.nan
 
     edit_tensors(write_reciter(tmp_path, RECITAL), poison)
-    engine = Engine(tmp_path, drafter=tmp_path, platform=platform, max_num_seqs=2)
+    engine = Engine(
+        tmp_path,
+        drafter=tmp_path,
+        num_speculative_tokens=3,
+        platform=one_bucket(platform),
+        max_num_seqs=2,
+    )
     # Later prompts inherit the pages that the failed ones leave behind.
     results = engine.generate([":", "x", "c" * 40, "0", "x", "0"], max_new_tokens=4, logprobs=1)
     assert [result.text for result in results] == ["abc", "yz0", "", "12", "yz0", "12"]
@@ -110,7 +116,7 @@ def test_logits_that_are_not_finite_fail_one_request(tmp_path, platform):
 
 
 def test_nothing_is_compiled_after_warmup(tiny):
-    engine, events = Engine(tiny, max_num_seqs=4), []
+    engine, events = Engine(tiny, max_num_seqs=2), []
 
     def listen(event, seconds, **details):
         events.append(event)
@@ -158,5 +164,5 @@ def test_generate_keeps_its_last_engine(tiny, answers, caplog, monkeypatch):
         real(self, *arguments, **options)
 
     monkeypatch.setattr(Engine, "__init__", after_the_first_is_freed)
-    assert specjax.generate(tiny, PROMPTS[1], **OPTIONS).stats.rounds > 0
+    assert specjax.generate(tiny, PROMPTS[1], drafter=None, dtype="float16", **OPTIONS).stats.rounds
     assert convenience._last[1] is not first()

@@ -99,7 +99,7 @@ def test_seeds(engine):
 def test_unset_options_follow_the_checkpoint(tmp_path, plain):
     own = {"temperature": 0.7, "top_k": 9, "top_p": 0.9, "max_new_tokens": 12}
     edit_json(write_checkpoint(tmp_path) / "generation_config.json", do_sample=True, **own)
-    engine, prompt = Engine(tmp_path, drafter=None), random_text(9)
+    engine, prompt = Engine(tmp_path, drafter=None, max_num_seqs=1), random_text(9)
     for given in ({}, {"temperature": 0}, {"top_k": 0, "max_new_tokens": 20}):
         expected = plain.generate(prompt, seed=1, **own | given)
         assert engine.generate(prompt, seed=1, **given).token_ids == expected.token_ids

@@ -4,7 +4,7 @@ import pytest
 
 from specjax import Engine
 from tests.support.checkpoints import CONTEXT, EOS, RECITAL, RECITED, TURN
-from tests.support.passes import PLATFORMS, random_text
+from tests.support.passes import PLATFORMS, one_bucket, random_text
 
 SAID = RECITAL[1 : RECITAL.index(EOS) + 1]
 
@@ -81,7 +81,9 @@ def test_the_minimum_length_counts_drafts(reciting):
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_generation_reaches_the_last_position(tiny, plain, platform):
-    engine = Engine(tiny, drafter=tiny, num_speculative_tokens=3, platform=platform)
+    engine = Engine(
+        tiny, drafter=tiny, num_speculative_tokens=3, platform=one_bucket(platform), max_num_seqs=1
+    )
     for room in (1, 2, 3, 4, 5, 10):
         prompt = random_text(CONTEXT - room)
         result = engine.generate(prompt, ignore_eos=True)

@@ -86,7 +86,9 @@ def test_greedy_text_of_a_real_model():
 
     questions = ["Why is the sky blue?", "Repeat three times: « déjà vu 🙂 »", "Sort [3, 1] in C."]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    results = specjax.Engine(SMOL, dtype="float32").generate(chats, max_new_tokens=48)
+    results = specjax.Engine(SMOL, dtype="float32", tree="dynamic:4").generate(
+        chats, max_new_tokens=48
+    )
     assert sum(result.stats.accepted for result in results) > 0
 
     model, tokenizer = theirs(SMOL), AutoTokenizer.from_pretrained(SMOL)

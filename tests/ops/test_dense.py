@@ -77,12 +77,14 @@ def test_what_is_not_finite_stays_so(name, fault):
 @pytest.mark.parametrize("width", [2, 64, 70])
 def test_rowwise_kernels_agree_with_the_reference(width):
     x, heads, angles = 30 * normal(2, 3, width), normal(2, 3, 4, width), normal(2, 3, width // 2)
+    live = all_live(x)
     calls = [
-        ("rms_norm", x, normal(width), 1e-5),
-        ("rms_norm", heads / 1e3, normal(width), 1e-5),
-        ("swiglu", x),
-        ("rotate", heads, jnp.cos(angles), jnp.sin(angles)),
+        ("rms_norm", x, normal(width), 1e-5, live),
+        ("rms_norm", heads / 1e3, normal(width), 1e-5, live),
+        ("swiglu", x, live),
+        ("rotate", heads, jnp.cos(angles), jnp.sin(angles), live, range(1, 3)),
+        ("rotate", heads, angles[..., :0], angles[..., :0], live, range(3, 4)),
     ]
     for name, *arguments in calls:
-        found, expected = (getattr(k, name)(*arguments, all_live(x)) for k in (kernels, reference))
+        found, expected = (getattr(k, name)(*arguments) for k in (kernels, reference))
         np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-6, err_msg=name)

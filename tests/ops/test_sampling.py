@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import special
 
 from specjax.core.arrays import NO_TOKEN, to_probabilities
-from specjax.core.noise import Stream, make_keys
+from specjax.core.noise import Stream, gumbel, make_keys
 from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.reference.sampling import XlaSampler
 from tests.support.passes import lineage, make_sequences, make_tree
@@ -67,10 +68,27 @@ def test_tokens_that_tie_at_a_cut_are_all_kept(name, options):
 
 
 @each_sampler
+@pytest.mark.parametrize("vocab", [7, 256, 9001])
+def test_picks_are_the_best_with_their_chances(name, vocab, instruction_set):
+    scores = np.random.default_rng(0).normal(0, 6, (2, 1, vocab)).astype(np.float32)
+    scores[0, 0, [2, -1]] = scores.max()
+    keys, temperature = keys_of(make_sequences([[0]] * 2)), jnp.array([0.0, 1.0])
+    picks = SAMPLERS[name].pick(jnp.array(scores), jnp.ones((2, 1), bool), temperature, keys, 5)
+    scores[1] += np.asarray(gumbel(keys[1], vocab))
+    order = np.argsort(-scores, kind="stable")[..., :5]
+    np.testing.assert_array_equal(picks.tokens, order)
+    expected = np.take_along_axis(special.softmax(scores, axis=-1), order, axis=-1)
+    np.testing.assert_allclose(picks.chances, expected, rtol=1e-4)
+
+
+@each_sampler
 def test_two_picks_are_draws_without_replacement(name):
     chances, sequences = np.array([0.5, 0.3, 0.15, 0.05]), make_sequences([[0]] * 4000)
     scores = jnp.broadcast_to(jnp.log(chances / chances.max()), (4000, 1, 4))
-    first, second = SAMPLERS[name].pick(scores, jnp.ones(4000), keys_of(sequences), 2)[:, 0].T
+    live = jnp.ones((4000, 1), bool)
+    first, second = (
+        SAMPLERS[name].pick(scores, live, jnp.ones(4000), keys_of(sequences), 2).tokens[:, 0].T
+    )
     pairs = (chances / (1 - chances))[:, None] * chances * (1 - np.eye(4))
     assert fit(4 * first + second, pairs.ravel()) > 1e-3
 

@@ -1,11 +1,17 @@
-"""Drafters that know the answer."""
+"""Drafters that know the answer, and a policy that knows nothing."""
 
+import itertools
+from unittest import mock
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
 import specjax
-from specjax.drafters import Proposal
+from specjax.drafters import Proposal, guard
+from specjax.engine.policy import Plan, Policy
+from tests.support.passes import lineage
 
 
 class Oracle(specjax.Drafter):
@@ -31,3 +37,47 @@ class Oracle(specjax.Drafter):
 
 def texts_of(results):
     return [result.prompt_token_ids + result.token_ids for result in results]
+
+
+def switch_at_random(monkeypatch):
+    """The policy changes shape every few rounds, and its costs come from no clock."""
+    random = np.random.default_rng(0)
+
+    def plan(self, lengths, bucket):
+        shapes = self._menu.for_batch(bucket)
+        if not hasattr(self, "shape") or self.shape not in shapes or random.random() < 0.4:
+            self.shape = shapes[random.integers(len(shapes))]
+        drafts = np.arange(bucket * (self.shape.size - 1) + 1, dtype=np.float32)
+        trims = self._menu.trims and self.shape.size > 1
+        return Plan(self.shape, 1 + drafts * np.float32(random.random() / 20) if trims else None)
+
+    monkeypatch.setattr(Policy, "plan", plan)
+    monkeypatch.setattr(Policy, "record", lambda *arguments: None)
+
+
+def paths_of(tokens, parents, count, confidences):
+    """Each drafted node's confidence, by the tokens that lead to it."""
+    paths = [tuple(int(tokens[n]) for n in lineage(parents, node)[1:]) for node in range(1, count)]
+    assert len(set(paths)) == len(paths)
+    return dict(zip(paths, confidences[1:count].tolist(), strict=True))
+
+
+def proposals_of(engine, prompt, rounds=None, **options):
+    """The text before each round that drafted, and its proposal. The engine must be new."""
+    found, real = [], guard.propose
+
+    def note(text, length, *tree):
+        found.append((text[:length].tolist(), paths_of(*tree)))
+
+    def propose(drafter, state, context):
+        proposal, state = real(drafter, state, context)
+        tree, sequences = proposal.tree, context.sequences
+        if tree.size > 1:
+            arrays = sequences.tokens, sequences.lengths, tree.tokens, tree.parents, tree.count
+            jax.debug.callback(note, *(array[0] for array in (*arrays, proposal.confidences)))
+        return proposal, state
+
+    with mock.patch.object(guard, "propose", propose):
+        list(itertools.islice(engine.stream(prompt, **options), rounds))
+    jax.effects_barrier()
+    return found

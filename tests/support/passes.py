@@ -1,5 +1,6 @@
 """Runs a model, or builds a batch, without an engine."""
 
+import dataclasses
 from functools import partial
 
 import jax
@@ -18,6 +19,11 @@ from specjax.models.target import Capacity
 from specjax.ops.platforms import choose_platform
 
 PLATFORMS = ("cpu", "reference")
+
+
+def one_bucket(platform):
+    """For tests that are not about buckets: every batch is padded, so less is compiled."""
+    return dataclasses.replace(choose_platform(platform), batch_buckets=(), chunk_buckets=(64,))
 
 
 @partial(jax.jit, static_argnames="taps")

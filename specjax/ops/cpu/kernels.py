@@ -64,8 +64,12 @@ def swiglu(x: Rows, live: Live) -> Rows:
     return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
 
 
-def rotate(x: Heads, cos: Rows, sin: Rows, live: Live) -> Heads:
-    return kernel("rotate", x.shape)(_floats(x), live, _floats(cos), _floats(sin))
+def rotate(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
+    return kernel("rotate", (*live.shape, len(heads), x.shape[-1]))(
+        *(_floats(x), live, _floats(cos), _floats(sin)),
+        first=np.int64(heads.start),
+        heads=np.int64(x.shape[2]),
+    )
 
 
 def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Keys, Logits
+from specjax.core.platform import Keys, Live, Logits, Picks
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.ops.cpu.library import kernel
@@ -28,13 +28,13 @@ def score(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
     return kernel("score", logits.shape)(*_operands(logits, tree, sequences))
 
 
-def pick(
-    scores: Logits, temperature: Array, keys: Keys, count: int
-) -> Int[Array, "batch rows count"]:
+def pick(scores: Logits, live: Live, temperature: Array, keys: Keys, count: int) -> Picks:
     rows = scores.shape[:2]
-    return kernel("pick", (*rows, count), jnp.int32)(
-        scores.astype(jnp.float32), temperature, jnp.broadcast_to(keys, (*rows, 2))
+    both = kernel("pick", (2, *rows, count), jnp.int32)(
+        *(scores.astype(jnp.float32), jnp.broadcast_to(live, rows).astype(bool)),
+        *(temperature, jnp.broadcast_to(keys, (*rows, 2))),
     )
+    return Picks(both[0], both[1].view(jnp.float32))
 
 
 def sample(

@@ -70,8 +70,8 @@ def swiglu(x: Rows, live: Live) -> Rows:
     return jax.nn.silu(gate) * values
 
 
-def rotate(x: Heads, cos: Rows, sin: Rows, live: Live) -> Heads:
+def rotate(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
     pairs = cos.shape[-1]
-    a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    a, b, rest = jnp.split(x[:, :, heads.start : heads.stop], [pairs, 2 * pairs], axis=-1)
     cos, sin = cos[:, :, None], sin[:, :, None]
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

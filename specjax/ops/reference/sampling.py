@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import MASKED, NO_TOKEN, all_finite, first_max
 from specjax.core.noise import gumbel
-from specjax.core.platform import Keys, Logits
+from specjax.core.platform import Keys, Live, Logits, Picks
 from specjax.core.sequences import Sampling, Sequences
 from specjax.core.tree import Tree
 
@@ -127,24 +127,26 @@ class XlaSampler:
         scores = self._if_any(options.temperature > 0, lambda x: self._filter(x, options), scores)
         return jnp.where(all_finite(logits)[..., None], scores, 0)
 
-    def pick(
-        self, scores: Logits, temperature: Array, keys: Keys, count: int
-    ) -> Int[Array, "batch rows count"]:
+    def pick(self, scores: Logits, live: Live, temperature: Array, keys: Keys, count: int) -> Picks:
         vocab = scores.shape[-1]
 
         def add_noise(x: Logits) -> Logits:
             return x + jnp.where(_column(temperature > 0), gumbel(keys, vocab), 0)
 
-        scores, picks = self._if_any(temperature > 0, add_noise, scores), []
+        scores, tokens, picked = self._if_any(temperature > 0, add_noise, scores), [], []
+        total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
         for _ in range(count):
-            picks.append(first_max(scores))
-            taken = jnp.arange(vocab) == picks[-1][..., None]
+            tokens.append(first_max(scores))
+            picked.append(scores.max(axis=-1))
+            taken = jnp.arange(vocab) == tokens[-1][..., None]
             scores = jnp.where(taken, jnp.finfo(jnp.float32).min, scores)
-        return jnp.stack(picks, axis=-1)
+        return Picks(jnp.stack(tokens, axis=-1), jnp.exp(jnp.stack(picked, axis=-1) - total))
 
     def sample(
         self, logits: Logits, tree: Tree, sequences: Sequences, keys: Keys
     ) -> Int[Array, "batch rows"]:
         scores = self.score(logits, tree, sequences)
-        tokens = self.pick(scores, sequences.sampling.temperature, keys, 1)[..., 0]
+        tokens = self.pick(scores, tree.live, sequences.sampling.temperature, keys, 1).tokens[
+            ..., 0
+        ]
         return jnp.where(all_finite(logits), tokens, NO_TOKEN)

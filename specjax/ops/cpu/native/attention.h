@@ -138,19 +138,14 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
 
 inline void attend(const AttentionArgs& args) {
   const Span& span = args.span;
-  const int64_t group = args.heads / args.pool.heads, width = group * args.pool.head_dim;
+  const int64_t group = args.heads / args.pool.heads;
   const int64_t block = most(kAttentionRows / group, 1), blocks = divide_up(span.queries, block);
   parallel_for(span.pages.batch * args.pool.heads * blocks, [&](int64_t task) {
     const int64_t first = task % blocks * block, head = task / blocks % args.pool.heads;
     const int64_t sequence = task / blocks / args.pool.heads;
     int64_t queries[kAttentionRows], count = 0;
     for (int64_t query = first; query < least(first + block, span.queries); ++query) {
-      const int64_t row = sequence * span.queries + query;
-      if (span.live[row]) {
-        queries[count++] = query;
-      } else {
-        __builtin_memset(args.out + (row * args.pool.heads + head) * width, 0, width * 4);
-      }
+      if (span.live[sequence * span.queries + query]) queries[count++] = query;
     }
     if (count == 0) return;
     with_float_type(args.pool.format, [&](auto type) {

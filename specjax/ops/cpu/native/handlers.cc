@@ -125,9 +125,11 @@ void rms_norm(const Kernels& kernels, Call& call) {
 void swiglu(const Kernels& kernels, Call& call) { kernels.swiglu(take_rows(call)); }
 
 void rotate(const Kernels& kernels, Call& call) {
-  const RowArgs rows = take_rows(call);
+  RowArgs rows = take_rows(call);
   const Array cos = call.next(), sin = call.next();
-  kernels.rotate(rows, cos, sin, call.out.dim(-1), cos.dim(-1));
+  const int64_t dim = call.out.dim(-1);
+  rows.x += call.integer("first") * dim;
+  kernels.rotate(rows, cos, sin, dim, cos.dim(-1), call.integer("heads") * dim);
 }
 
 // Leaves its result untouched, so that the system backs a page of it only once it is used.
@@ -160,9 +162,10 @@ void attend(const Kernels& kernels, Call& call) {
 void score(const Kernels& kernels, Call& call) { kernels.score(take_sampler(call), call.out); }
 
 void pick(const Kernels& kernels, Call& call) {
-  const Array scores = call.next(), temperature = call.next(), keys = call.next();
-  kernels.pick({scores, temperature, keys, call.out, scores.dim(0), scores.dim(1), scores.dim(2),
-                call.out.dim(2)});
+  const Array scores = call.next(), live = call.next();
+  const Array temperature = call.next(), keys = call.next();
+  kernels.pick({scores, live, temperature, keys, call.out, scores.dim(0), scores.dim(1),
+                scores.dim(2), call.out.dim(3)});
 }
 
 void sample(const Kernels& kernels, Call& call) {

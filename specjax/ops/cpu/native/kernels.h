@@ -76,9 +76,11 @@ struct SamplerArgs {
 };
 
 struct PickArgs {
-  const float *scores, *temperature;
+  const float* scores;
+  const bool* live;
+  const float* temperature;
   const uint32_t* keys;
-  int32_t* out;
+  int32_t* out;  // all the tokens, then the bits of all their chances
   int64_t batch, rows, vocab, count;
 };
 
@@ -89,7 +91,7 @@ struct Kernels {
   void (*rms_norm)(const RowArgs&, const float* weight, int64_t size, float epsilon);
   void (*swiglu)(const RowArgs&);
   void (*rotate)(const RowArgs&, const float* cos, const float* sin, int64_t head_dim,
-                 int64_t pairs);
+                 int64_t pairs, int64_t x_width);
   void (*write)(const Pool&, const Span&, const float* keys, const float* values);
   void (*keep)(const Pool&, const Pages&, const int32_t* path, int64_t depth);
   void (*attend)(const AttentionArgs&);

@@ -1,4 +1,4 @@
-// x times a packed matrix, for the live rows of x. Dead rows cost nothing and come out as zeros.
+// x times a packed matrix, for the live rows of x. Dead rows are neither read nor written.
 
 // Inputs per stretch, in chunks: it stays in L1, and its int8 x int16 sums fit in 32 bits.
 constexpr int64_t kStretchChunks = 8;
@@ -78,10 +78,7 @@ void linear_as(const LinearArgs& args) {
 
   int64_t block[kMaxBlockRows], count = 0;
   for (int64_t row = 0; row < args.rows; ++row) {
-    if (!args.live[row]) {
-      __builtin_memset(args.out + row * args.matrix.outputs, 0, args.matrix.outputs * 4);
-      continue;
-    }
+    if (!args.live[row]) continue;
     block[count++] = row;
     if (--live == 0 || count == block_rows) {
       linear_block<T>(args, block, count);

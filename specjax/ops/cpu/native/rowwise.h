@@ -1,13 +1,13 @@
-// Operations on one row at a time. Dead rows come out as zeros.
+// Operations on one row at a time. Dead rows are neither read nor written.
 
 template <typename Body>
 void for_live_rows(const RowArgs& args, const Body& body) {
   const auto visit = [&](int64_t row) {
-    float* const out = args.out + row * args.width;
-    if (args.live[row]) return body(row, out);
-    __builtin_memset(out, 0, args.width * sizeof(float));
+    if (args.live[row]) body(row, args.out + row * args.width);
   };
-  parallel_for(args.rows, visit, args.rows > 16);
+  int64_t live = 0;
+  for (int64_t row = 0; row < args.rows; ++row) live += args.live[row];
+  parallel_for(args.rows, visit, live > 16);
 }
 
 // Normalises each run of `size` values: a whole row, or one head of it.
@@ -46,9 +46,9 @@ inline void swiglu(const RowArgs& args) {
 
 // Turns the first 2 * pairs values of each head; value i is paired with value i + pairs.
 inline void rotate(const RowArgs& args, const float* cos, const float* sin, int64_t head_dim,
-                   int64_t pairs) {
+                   int64_t pairs, int64_t x_width) {
   for_live_rows(args, [&](int64_t row, float* out) {
-    const float* x = args.x + row * args.width;
+    const float* x = args.x + row * x_width;
     for (int64_t head = 0; head < args.width; head += head_dim) {
       for (int64_t i = 0; i < pairs; i += kLanes) {
         const int64_t left = pairs - i;

@@ -34,16 +34,49 @@ inline int32_t best_token(const float* row, int64_t size) {
   return best;
 }
 
-inline void pick(const PickArgs& args) {
-  parallel_for(args.batch * args.rows, [&](int64_t task) {
-    float* const row = padded_copy(args.scores + task * args.vocab, args.vocab);
-    const int64_t size = padded(args.vocab);
-    if (args.temperature[task / args.rows] > 0) add_noise(row, size, args.keys + 2 * task);
-    for (int64_t rank = 0; rank < args.count; ++rank) {
-      const int32_t token = least(best_token(row, size), args.vocab - 1);
-      args.out[task * args.count + rank] = token;
-      row[token] = -kInfinity;
+// A row is searched through the peaks of its blocks, so each further pick costs little.
+constexpr int64_t kPickBlock = 256;
+
+inline void pick_from(float* row, int64_t vocab, int64_t count, int32_t* tokens, int32_t* chances) {
+  const int64_t size = padded(vocab), blocks = divide_up(size, kPickBlock);
+  const auto width = [&](int64_t block) { return least(kPickBlock, size - block * kPickBlock); };
+  float* const peaks = row + size;
+  for (int64_t block = 0; block < padded(blocks); ++block) {
+    peaks[block] = block < blocks ? row_peak(row + block * kPickBlock, width(block)) : -kInfinity;
+  }
+
+  const float peak = row_peak(peaks, padded(blocks));
+  Floats sums{};
+  for (int64_t block = 0; block < blocks; ++block) {
+    if (peaks[block] < peak - 20) continue;  // too light to change a float32 sum
+    for (int64_t i = 0; i < width(block); i += kLanes) {
+      sums += exp_of_negative(load(row + block * kPickBlock + i) - peak);
     }
+  }
+  const float total = sum_lanes(sums);
+
+  for (int64_t rank = 0; rank < count; ++rank) {
+    const int64_t block = least(best_token(peaks, padded(blocks)), blocks - 1);
+    float* const values = row + block * kPickBlock;
+    const int64_t token = least(block * kPickBlock + best_token(values, width(block)), vocab - 1);
+    tokens[rank] = token;
+    store(chances + rank, __builtin_expf(row[token] - peak) / total);
+    row[token] = -kInfinity;
+    peaks[block] = row_peak(values, width(block));
+  }
+}
+
+inline void pick(const PickArgs& args) {
+  const int64_t rows = args.batch * args.rows;
+  __builtin_memset(args.out, 0, 2 * rows * args.count * sizeof(int32_t));
+  parallel_for(rows, [&](int64_t task) {
+    if (!args.live[task]) return;
+    float* const row = padded_copy(args.scores + task * args.vocab, args.vocab);
+    if (args.temperature[task / args.rows] > 0) {
+      add_noise(row, padded(args.vocab), args.keys + 2 * task);
+    }
+    int32_t* const tokens = args.out + task * args.count;
+    pick_from(row, args.vocab, args.count, tokens, tokens + rows * args.count);
   });
 }
 

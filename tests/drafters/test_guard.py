@@ -23,7 +23,7 @@ def tree_of(context):
         ),
         ("observe", lambda _, state, seen, c: None, "observe must return a state"),
         ("observe", lambda _, state, seen, c: state / 2, r"int32\[3\].*float32\[3\]"),
-        ("default_shape", lambda _: 4, "must return a TreeShape"),
+        ("default_shapes", lambda _: 4, "must return TreeShapes"),
     ],
 )
 def test_a_mistake_in_a_drafter_is_named(tiny, method, mistake, message):

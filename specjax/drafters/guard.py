@@ -6,8 +6,20 @@ import jax
 import jax.numpy as jnp
 
 from specjax.core.errors import OptionError, show
+from specjax.core.shape import MAX_DRAFT_NODES, Shape
 from specjax.core.tree import Tree
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+
+
+def shapes_of(drafter: Drafter) -> tuple[Shape, ...]:
+    shapes = drafter.default_shapes()
+    listed = isinstance(shapes, tuple | list) and all(isinstance(shape, Shape) for shape in shapes)
+    if not listed or not shapes or not all(1 < s.size <= MAX_DRAFT_NODES + 1 for s in shapes):
+        raise OptionError(
+            f"{type(drafter).__name__}.default_shapes must return TreeShapes of 1 to "
+            f"{MAX_DRAFT_NODES} drafted nodes, but returned {show(shapes)}."
+        )
+    return tuple(sorted(set(shapes), key=lambda shape: shape.size))
 
 
 def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
@@ -18,12 +30,21 @@ def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Propos
             f"{type(drafter).__name__}.propose must return (Proposal(tree), state), "
             f"but returned {show(given)}."
         )
-    tree = _repair(proposal.tree, context)
+    tree, confidences = _repair(proposal.tree, context), proposal.confidences
+    if confidences is not None and confidences.shape != tree.tokens.shape:
+        raise OptionError(
+            f"The drafter must give confidences of shape {tree.tokens.shape}, "
+            f"but gave {confidences.shape}."
+        )
     return proposal._replace(tree=tree), _same_form(drafter, "propose", state, new_state)
 
 
 def observe(drafter: Drafter, state: Any, seen: Observation, context: DraftContext) -> Any:
     return _same_form(drafter, "observe", state, drafter.observe(state, seen, context))
+
+
+def resume(drafter: Drafter, state: Any, missed: jax.Array, context: DraftContext) -> Any:
+    return _same_form(drafter, "resume", state, drafter.resume(state, missed, context))
 
 
 def _same_form(drafter: Drafter, method: str, before: Any, after: Any) -> Any:

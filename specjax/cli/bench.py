@@ -1,0 +1,42 @@
+"""`specjax bench`: a grid of ablations as a table, and optionally as files."""
+
+import argparse
+from typing import Any
+
+from specjax.cli.flags import DRAFTERS, TREES, add_model_flags, add_sampling_flags, drafter_names
+from specjax.cli.terminal import report
+from specjax.decode.acceptance import RULES
+from specjax.jobs.bench.run import bench
+
+HELP = "time drafters against plain decoding"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompts", metavar="FILE", help="JSON Lines, JSON or a prompt a line (default: built in)")
+    add("--limit", type=int, metavar="N", help="take N prompts, evenly spaced")
+    add("--output", metavar="FOLDER", help="write JSON, CSV and plots there")
+    add("--raw", action="store_true", default=False, help="apply no chat template")
+
+    grid = parser.add_argument_group("grid", "Each flag takes one value or several.")
+
+    def axis(*flags: str, **options: Any) -> None:
+        grid.add_argument(*flags, nargs="+", action="extend", **options)
+
+    axis("--drafters", "--drafter", type=drafter_names, metavar="NAME", help=DRAFTERS)
+    axis("--num-speculative-tokens", type=int, metavar="K", help="chains (default: the policy)")
+    axis("--trees", "--tree", metavar="TREE", help=TREES)
+    axis(
+        "--acceptances", "--acceptance", metavar="RULE", help=f"{', '.join(RULES)} (default: match)"
+    )
+    axis("--temperatures", "--temperature", type=float, metavar="T", help="default: 0")
+    axis("--seeds", "--seed", type=int, metavar="N", help="default: 0")
+    axis("--batch-sizes", "--batch-size", type=int, metavar="N", help="default: 1")
+    add_model_flags(parser)
+    add_sampling_flags(parser)
+
+
+def run(model: str, raw: bool, **options: Any) -> None:
+    print(bench(model, chat=not raw, **options))
+    if "output" in options:
+        report(f"The figures and plots are in {options['output']}")

@@ -1,0 +1,130 @@
+"""Lookup and Token Recycling (Luo et al. 2024, arXiv 2408.08696) in one table, with no training.
+
+For endings of several lengths, the table holds what followed them: the tokens of prompts, and the
+target's top predictions at every node that it has checked, accepted or not. It lasts as long as
+the engine. A node's candidates mix the endings that are found; longer ones, and those from the same
+request, weigh more.
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int, UInt32
+
+from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.noise import Stream, gumbel_at, make_keys, mix
+from specjax.core.platform import Picks
+from specjax.core.ranking import pool_equals
+from specjax.core.sequences import Sequences
+from specjax.core.shape import DynamicTree, GrownShape, Shape
+from specjax.drafters.growth.best_first import grow_best_first
+from specjax.drafters.memory import Memory
+from specjax.drafters.protocol import CATCH_UP_TOKENS, DraftContext, Drafter, Observation, Proposal
+from specjax.models.target import Capacity
+
+SLOTS, FOLLOWERS = 2**16, 4
+# The weights of endings by their length, against 1 for "none of these": those seen in any request,
+# and those seen in this one. docs/performance.md says how they were fitted.
+SHARED = {1: 0.25, 2: 0.35, 4: 0.7, 12: 3.0}
+OWN = {1: 1.0, 2: 1.7, 3: 1.7, 6: 4.5}
+# What follows a rejected node often follows the true token at the same position too.
+SAME_POSITION = 0.33
+WEIGHTS, WINDOW = (*SHARED.values(), *OWN.values(), SAME_POSITION), max(SHARED)
+# At accepted nodes, the token that did follow counts this much against the predictions.
+TRUTH = 0.4
+
+Windows = Int[Array, "batch rows window"]  # the tokens that end at a node, latest first
+
+
+class Recycle(Drafter):
+    name, fixed_cost = "recycle", True
+
+    def default_shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
+
+    def dynamic_shape(self, tree: DynamicTree) -> Shape:
+        return GrownShape.of(tree, depth=tree.nodes, width=1)
+
+    def init_state(self, capacity: Capacity) -> Memory:
+        return Memory.empty(len(WEIGHTS), SLOTS, FOLLOWERS)
+
+    def observe(self, memory: Memory, seen: Observation, context: DraftContext) -> Memory:
+        sequences, checked = context.sequences, seen.checked
+        if checked is None:
+            return _read_text(memory, sequences, seen.start, seen.count, seen.tokens.shape[1])
+
+        tree, depths = checked.tree, checked.tree.depths
+        positions = seen.start[:, None] + depths
+        wanted = depths[..., None] - jnp.arange(WINDOW)  # the depth of each token of each window
+        holds = tree.ancestors[:, :, None] & (depths[:, None, None] == wanted[..., None])
+        drafted = jnp.where(holds, tree.tokens[:, None, None], 0).sum(axis=-1)
+        windows = jnp.where(wanted > 0, drafted, _windows(sequences, positions))
+
+        top = context.top_predictions(checked, FOLLOWERS)
+        truth = TRUTH * (checked.path[..., None] == jnp.arange(tree.size)).any(axis=1)[..., None]
+        followers = Picks(
+            jnp.concatenate(
+                [take(sequences.tokens, positions + 1)[..., None], top.tokens], axis=-1
+            ),
+            jnp.concatenate([truth, (1 - truth) * top.chances], axis=-1),
+        )
+        return memory.record(_keys(windows, positions, sequences), followers, tree.live)
+
+    def resume(self, memory: Memory, missed: Array, context: DraftContext) -> Memory:
+        sequences, count = context.sequences, jnp.minimum(missed, CATCH_UP_TOKENS)
+        return _read_text(
+            memory, sequences, sequences.root_positions - count, count, CATCH_UP_TOKENS
+        )
+
+    def propose(self, memory: Memory, context: DraftContext) -> tuple[Proposal, Memory]:
+        sequences = context.sequences
+
+        def expand(above: tuple[Array, Array], token: Array) -> tuple[tuple[Array, Array], Picks]:
+            window = jnp.concatenate([token[:, None, None], above[0][..., :-1]], axis=-1)
+            position = above[1] + 1
+            sightings, (tokens, chances) = memory.recall(_keys(window, position, sequences)[:, 0])
+            trust = jnp.where(sightings > 0, jnp.array(WEIGHTS), 0)
+            tokens = tokens.reshape(len(token), -1)
+            votes = pool_equals(tokens, (trust[..., None] * chances).reshape(tokens.shape))
+            others = 1 + trust.sum(axis=1, keepdims=True) - votes.sum(axis=1, keepdims=True)
+            if context.shares_noise:
+                votes *= _luck(sequences, position + 1, tokens)
+            return (window, position), Picks(tokens, votes / (others + votes.sum(1, keepdims=True)))
+
+        before = sequences.root_positions[:, None] - 1
+        return grow_best_first(context, expand, (_windows(sequences, before), before)), memory
+
+
+def _windows(sequences: Sequences, positions: Int[Array, "batch rows"]) -> Windows:
+    places = positions[..., None] - jnp.arange(WINDOW)
+    return jnp.where(places < 0, NO_TOKEN, take(sequences.tokens, places))
+
+
+def _keys(
+    windows: Windows, positions: Int[Array, "batch rows"], sequences: Sequences
+) -> UInt32[Array, "batch rows kinds"]:
+    hashed = mix(mix(windows.astype(jnp.uint32)) + jnp.arange(1, WINDOW + 1, dtype=jnp.uint32))
+    within = np.arange(WINDOW) < np.array([*SHARED, *OWN])[:, None]
+    endings = jnp.where(within, hashed[..., None, :], 0).sum(axis=-1)
+    sequence = mix((sequences.seats + 4099 * sequences.prompt_lengths).astype(jnp.uint32))
+    own = jnp.concatenate(
+        [endings[..., len(SHARED) :], positions[..., None].astype(jnp.uint32)], -1
+    )
+    return jnp.concatenate([endings[..., : len(SHARED)], mix(own + sequence[:, None, None])], -1)
+
+
+def _read_text(
+    memory: Memory, sequences: Sequences, start: Array, count: Array, rows: int
+) -> Memory:
+    positions = start[:, None] + jnp.arange(rows)
+    following = sequences.read(start + 1, rows)[..., None]
+    keys = _keys(_windows(sequences, positions), positions, sequences)
+    live = jnp.arange(rows) < count[:, None]
+    return memory.record(keys, Picks(following, jnp.ones(following.shape)), live)
+
+
+def _luck(sequences: Sequences, position: Array, tokens: Array) -> Array:
+    """The factor by which the target's own noise will favour each token."""
+    keys = make_keys(sequences.sampling.seed, Stream.TARGET, position)[:, 0]
+    return jnp.where(
+        sequences.sampling.temperature[:, None] > 0, jnp.exp(gumbel_at(keys, tokens)), 1
+    )

@@ -1,0 +1,62 @@
+"""The shapes that an engine compiles, and among which its policy chooses."""
+
+from dataclasses import dataclass
+
+from specjax.core.errors import OptionError, check_integer
+from specjax.core.platform import Platform
+from specjax.core.shape import DynamicTree, Shape, TreeShape
+from specjax.decode.acceptance import Rule, match
+from specjax.drafters import guard
+from specjax.drafters.protocol import Drafter, NoDrafter
+
+PLAIN = TreeShape.chain(0)
+# Even kernels that skip padding rows move them about; up to this many, that is negligible.
+_FREE_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Menu:
+    shapes: tuple[Shape, ...]  # smallest first; a single one leaves nothing to choose
+    trims: bool = False  # whether the round can cut a draft down, and save by it
+    one_serves_all: bool = False  # whether trimming a large draft is as good as a small one
+
+    @property
+    def slots(self) -> int:
+        return max(shape.slots for shape in self.shapes)
+
+    def for_batch(self, size: int) -> tuple[Shape, ...]:
+        if not self.one_serves_all:
+            return self.shapes
+        fitting = [shape for shape in self.shapes[2:] if size * shape.size <= _FREE_ROWS]
+        return PLAIN, [self.shapes[1], *fitting][-1]
+
+
+def settle_drafting(
+    drafter: Drafter,
+    asked: TreeShape | DynamicTree | None,
+    rule: Rule,
+    platform: Platform,
+    depth: int,
+) -> tuple[Drafter, Menu]:
+    """The user's shape stands. Only `match` gives the same tokens whatever shapes are chosen."""
+    if asked == PLAIN or (asked is None and isinstance(drafter, NoDrafter)):
+        return NoDrafter(), Menu((PLAIN,))
+    if isinstance(drafter, NoDrafter):
+        raise OptionError(
+            "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
+        )
+    for tap in drafter.taps():
+        check_integer("For this model, each of the drafter's taps", tap, 0, depth)
+
+    if asked is not None:
+        shape = drafter.dynamic_shape(asked) if isinstance(asked, DynamicTree) else asked
+        if shape is None:
+            raise OptionError(
+                f"The drafter {drafter.name} has no scores to grow a DynamicTree by. "
+                "Give a static tree, or num_speculative_tokens."
+            )
+        return drafter, Menu((shape,))
+    shapes, trims = guard.shapes_of(drafter), platform.skips_padding
+    if rule is not match:
+        return drafter, Menu((shapes[len(shapes) // 2],))
+    return drafter, Menu((PLAIN, *shapes), trims, one_serves_all=trims and drafter.fixed_cost)

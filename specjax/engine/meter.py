@@ -1,0 +1,139 @@
+"""Steps an engine by hand, and measures where its decoding time goes."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import jax
+
+from specjax.core.sequences import Sequences
+from specjax.core.shape import Shape
+from specjax.decode.round import Outcome, State, observe, propose, verify
+from specjax.engine.engine import Engine
+from specjax.engine.generation import Advance, Generation
+from specjax.engine.pages import Lease
+from specjax.engine.policy import Plan
+from specjax.engine.programs import Program, Rounds
+from specjax.engine.runner import Runner
+from specjax.engine.sizing import bytes_per_page
+
+# One round in this many runs as three programs, to time its stages. More would slow the whole.
+STAGED_EVERY = 16
+
+
+@dataclass
+class Tally:
+    """One answer's share of the rounds that it was in."""
+
+    seconds: float = 0.0  # host work included
+    bytes_read: float = 0.0  # the target's weights, and the cache
+    staged_seconds: float = 0.0
+    draft_seconds: float = 0.0  # of `staged_seconds`
+    runs: Counter[int] = field(default_factory=Counter)  # rounds, by their accepted drafts
+
+
+class _StagingRunner(Runner):
+    rounds_run = 0
+    last: list[tuple[Lease, Advance]]
+    last_stages: tuple[float, float]  # seconds in the drafter, and in all
+
+    def run_round(self, leases: Sequence[Lease]) -> list[Advance]:
+        size, context = self.programs.batches.fit(len(leases)), self._context_for(leases)
+        shapes = [shape for shape in self.menu.for_batch(size) if shape.size > 1]
+        self._stages = {shape: self._compile_stages(shape, size, context) for shape in shapes}
+        self.last_stages = 0.0, 0.0
+        advances = super().run_round(leases)
+        self.last = list(zip(leases, advances, strict=True))
+        return advances
+
+    def _compile_stages(self, shape: Shape, size: int, context: int) -> list[Program]:
+        programs, method = self.programs, self.programs.method(shape)
+
+        def lower() -> Any:
+            blanks, costs = programs.blanks(size, context), programs.blank_costs(shape, size)
+            yield (first := programs.lower(partial(propose, method), blanks, donated=(1,)))
+            arguments = *blanks, first.out_info[1], costs
+            yield (second := programs.lower(partial(verify, method), arguments, donated=(1, 2)))
+            seen = second.out_info[3]
+            yield programs.lower(partial(observe, method), (*blanks, seen), donated=(1,))
+
+        return programs.get(("stages", shape, size, context), None, lower)
+
+    def _execute(
+        self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences
+    ) -> tuple[State, Sequences, Outcome]:
+        self.rounds_run += 1
+        if self.rounds_run % STAGED_EVERY != 2:
+            return super()._execute(rounds, plan, state, sequences)
+        times = [time.perf_counter()]
+
+        def timed(results: Any) -> Any:
+            jax.block_until_ready(results)
+            times.append(time.perf_counter())
+            return results
+
+        if plan.shape.size == 1:
+            results = timed(super()._execute(rounds, plan, state, sequences))
+            self.last_stages = 0.0, times[1] - times[0]
+            return results
+        draft, check, learn = self._stages[plan.shape]
+        state, proposal = timed(draft(state, sequences))
+        state, sequences, outcome, seen = timed(check(state, sequences, proposal, plan.costs))
+        state = timed(learn(state, sequences, seen))
+        self.last_stages = times[1] - times[0] + times[3] - times[2], times[3] - times[0]
+        return state, sequences, outcome
+
+
+class Meter:
+    """Takes over an engine."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self._scheduler = engine, engine._scheduler
+        usual = self._scheduler.runner
+        self._runner = _StagingRunner(usual.programs, usual.menu, usual.platform)
+        self._scheduler.runner = self._runner
+        models, page_size = usual.programs.models, usual.platform.page_size
+        self._weight_bytes = models.target.bytes_per_pass
+        self._token_bytes = bytes_per_page(models, page_size) / page_size
+        self._tallies: dict[Generation, Tally] = {}
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._runner.programs.compile_seconds
+
+    @property
+    def progress(self) -> int:
+        """Tokens generated for the latest submission."""
+        return sum(len(generation.tokens) for generation in self._tallies)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._scheduler.waiting or self._scheduler.running)
+
+    def forget(self) -> None:
+        """Drops what the drafter and the policy have learned."""
+        self._runner.reset()
+
+    def submit(self, prompts: list[Any], **options: Any) -> dict[Generation, Tally]:
+        generations, _ = self.engine._prepare(prompts, options, "bench")
+        self._tallies = {generation: Tally() for generation in generations}
+        self._scheduler.submit(generations)
+        return self._tallies
+
+    def step(self) -> None:
+        runner, compiling = self._runner, self.compile_seconds
+        runner.last, began = [], time.perf_counter()
+        self._scheduler.step()
+        seconds = time.perf_counter() - began - (self.compile_seconds - compiling)
+        for lease, advance in runner.last:
+            tally, share = self._tallies[lease.generation], 1 / len(runner.last)
+            tally.seconds += share * seconds
+            tally.bytes_read += (
+                share * self._weight_bytes + lease.generation.length * self._token_bytes
+            )
+            tally.draft_seconds += share * runner.last_stages[0]
+            tally.staged_seconds += share * runner.last_stages[1]
+            tally.runs[len(advance.nodes)] += 1

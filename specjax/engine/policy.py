@@ -1,0 +1,142 @@
+"""The draft-budget policy: before each round, the shape that should give the most tokens a second.
+
+Shapes extend one another, so the acceptance of each node, with the measured cost of each shape,
+prices them all. Trials of the shapes not in use keep those figures fresh, within an allowance.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from specjax.core.shape import Shape
+from specjax.engine.costs import RoundCosts
+from specjax.engine.generation import Advance
+from specjax.engine.menu import Menu
+
+# Python is slow after a pass has emptied the caches, so decisions wait for this many rounds.
+_REVIEW_ROUNDS, _SHORT_TRIAL, _LONGEST_TRIAL = 6, 2, 24
+# The share of time that trials may lose, and how much of a round must be saved up for one.
+_ALLOWANCE, _TRIAL_PRICE = 0.01, 0.3
+_WORTH_A_TRIAL = 0.9  # of the best payoff, for a smaller shape
+_REGRET = 1.5  # the rounds that another shape must have been able to save
+_FADING, _LEAST_WEIGHT = 0.85, 4.0
+
+
+class Plan(NamedTuple):
+    shape: Shape
+    costs: np.ndarray | None  # by the number of drafts in the batch, if the round is to trim
+
+
+class Policy:
+    """Costs depend on the batch and the context, so each class of them is learned apart."""
+
+    def __init__(self, menu: Menu) -> None:
+        self._menu, self._acceptance = menu, _Acceptance(max(s.size for s in menu.shapes))
+        self._choosers: dict[tuple[int, ...], _Chooser] = {}
+
+    def plan(self, lengths: Sequence[int], bucket: int) -> Plan:
+        if len(self._menu.shapes) == 1:
+            return Plan(self._menu.shapes[0], None)
+        batch = len(lengths)
+        key = bucket, (batch - 1).bit_length(), (sum(lengths) // batch >> 9).bit_length()
+        if key not in self._choosers:
+            self._choosers[key] = _Chooser(self._menu, bucket, self._acceptance)
+        self._chooser = self._choosers[key]
+        return self._chooser.plan(batch)
+
+    def record(self, advances: Sequence[Advance], seconds: float, resuming: float) -> None:
+        """Takes the planned round's results, and the seconds that waking the drafter took."""
+        if len(self._menu.shapes) > 1:
+            self._chooser.record(advances, seconds, resuming)
+
+
+class _Acceptance:
+    """For each node by its number, the running shares of rounds that checked and accepted it."""
+
+    def __init__(self, nodes: int) -> None:
+        self.checked, self.accepted, self._weights = np.zeros((3, nodes))
+
+    def count(self, advances: Sequence[Advance], rounds: int, size: int) -> None:
+        checked = (np.arange(size)[:, None] <= [each.drafted for each in advances]).sum(axis=1)
+        accepted = np.bincount([n for each in advances for n in (0, *each.nodes)], minlength=size)
+        self._weights[self._weights > _LEAST_WEIGHT] *= _FADING
+        self._weights[:size] += rounds
+        for shares, counts in ((self.checked, checked), (self.accepted, accepted)):
+            shares[:size] += (
+                (counts / len(advances) - shares[:size]) * rounds / self._weights[:size]
+            )
+
+
+class _Chooser:
+    def __init__(self, menu: Menu, bucket: int, acceptance: _Acceptance) -> None:
+        self._shapes, self._trims, self._bucket = menu.for_batch(bucket), menu.trims, bucket
+        self._acceptance, self._costs = acceptance, RoundCosts(len(self._shapes))
+        self._settled = self._choice = len(self._shapes) // 2  # they differ during a trial
+        self._last_used, self._rounds, self._trial_rounds = [0] * len(self._shapes), 0, 0
+        self._credit = self._regret = 0.0  # in rounds
+        self._begin(_REVIEW_ROUNDS)
+
+    def _begin(self, length: int) -> None:
+        self._length, self._left = length, length
+        self._advances: list[Advance] = []
+        self._plans: dict[int, Plan] = {}
+
+    def plan(self, batch: int) -> Plan:
+        if batch not in self._plans:
+            shape, costs = self._shapes[self._choice], None
+            if self._trims and shape.size > 1:
+                rows = batch + np.arange(self._bucket * (shape.size - 1) + 1)
+                costs = self._costs.seconds(self._choice, rows, hopeful=True).astype(np.float32)
+            self._plans[batch] = Plan(shape, costs)
+        return self._plans[batch]
+
+    def record(self, advances: Sequence[Advance], seconds: float, resuming: float) -> None:
+        batch, size = len(advances), self._shapes[self._choice].size
+        rows = batch + sum(each.drafted for each in advances) if self._trims else batch * size
+        self._costs.record(self._choice, rows, seconds)
+        self._credit = min(self._credit + _ALLOWANCE, 1) - resuming / max(seconds, 1e-9)
+        self._advances += advances
+        self._left -= 1
+        if not self._left:
+            self._acceptance.count(self._advances, self._length, size)
+            self._costs.review()
+            self._review([self._payoff(index, batch) for index in range(len(self._shapes))])
+
+    def _payoff(self, index: int, batch: int) -> float:
+        """Tokens a second for each sequence; nothing until the shape has been timed."""
+        if not self._costs.known(index):
+            return 0.0
+        size, acceptance = self._shapes[index].size, self._acceptance
+        rows = batch * (acceptance.checked[:size].sum() if self._trims else size)
+        return float(acceptance.accepted[:size].sum() / self._costs.seconds(index, rows))
+
+    def _review(self, payoffs: list[float]) -> None:
+        rounds, best, on_trial = self._length, max(payoffs), self._choice != self._settled
+        self._rounds += rounds
+        loss = payoffs[self._settled] / payoffs[self._choice] - 1
+        if on_trial and (self._choice or self._last_used[0]):  # plain must be timed once anyway
+            self._credit -= rounds * max(loss, 0.02)
+        self._last_used[self._choice] = self._rounds
+        self._trial_rounds = (self._trial_rounds + rounds) * on_trial
+
+        runner_up = max(payoff for i, payoff in enumerate(payoffs) if i != self._settled)
+        self._regret = max(self._regret + rounds * (runner_up / payoffs[self._settled] - 1), 0)
+        if self._regret > _REGRET and best > payoffs[self._settled]:
+            self._settled, self._regret, on_trial = payoffs.index(best), 0.0, False
+
+        goes_on = self._choice > self._settled and self._trial_rounds < _LONGEST_TRIAL
+        if not (on_trial and goes_on and (loss < 0 or self._credit > 0)):
+            self._choice = self._next_trial(payoffs)
+        self._begin(_REVIEW_ROUNDS if self._choice == self._settled else _SHORT_TRIAL)
+
+    def _next_trial(self, payoffs: list[float]) -> int:
+        """A larger shape's acceptance is stale. Of a smaller one, only the cost can be."""
+        if not payoffs[0]:
+            return 0
+        close = _WORTH_A_TRIAL * payoffs[self._settled]
+        candidates = [i for i in range(self._settled) if not payoffs[i] or payoffs[i] > close]
+        candidates += range(len(payoffs))[self._settled + 1 :][:1]
+        if self._credit < _TRIAL_PRICE or not candidates:
+            return self._settled
+        return min(candidates, key=self._last_used.__getitem__)

@@ -1,0 +1,1 @@
+"""`bench`: ablations, timed against plain decoding."""

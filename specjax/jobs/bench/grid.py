@@ -1,0 +1,100 @@
+"""The cells of a benchmark: each way of drafting, under each condition."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from specjax.core.errors import OptionError, check_choice, check_integer, is_integer
+from specjax.core.shape import DynamicTree
+from specjax.decode.acceptance import RULES
+from specjax.drafters.protocol import Drafter
+from specjax.engine.options import check_options
+from specjax.engine.shapes import check_rule_fits, read_shape
+from specjax.engine.sizing import MAX_SEQUENCES
+
+MAX_CELLS = 10_000
+
+
+class Drafting(NamedTuple):
+    """Options of `Engine`."""
+
+    drafter: Any
+    num_speculative_tokens: int | None = None
+    tree: Any = None
+    acceptance: str = "match"
+
+    def labels(self) -> dict[str, str]:
+        shape = "auto" if self.tree is None else str(self.tree)
+        if isinstance(tree := self.tree, DynamicTree):
+            bounds = tree.nodes, tree.depth or "", tree.top_k or ""
+            shape = "dynamic:" + ":".join(map(str, bounds)).rstrip(":")
+        if self.num_speculative_tokens is not None:
+            shape = f"chain:{self.num_speculative_tokens}"
+        return {"drafter": _label(self.drafter), "shape": shape, "acceptance": self.acceptance}
+
+
+PLAIN = Drafting(None, num_speculative_tokens=0)
+
+
+class Grid(NamedTuple):
+    draftings: list[Drafting]
+    temperatures: list[float]
+    seeds: list[int]
+    batch_sizes: list[int]
+
+
+def _label(drafter: Any) -> str:
+    if isinstance(drafter, list | tuple):
+        return "+".join(map(_label, drafter))
+    return drafter.name if isinstance(drafter, Drafter) else str(drafter or "none")
+
+
+def _axis(name: str, values: Any) -> list[Any]:
+    """One value stands for a list of it."""
+    listed = list(values) if isinstance(values, list | tuple | range) else [values]
+    if not listed:
+        raise OptionError(f"{name} is empty. Give at least one value, or leave it out.")
+    return listed
+
+
+def _is_one_tree(trees: Any) -> bool:
+    first = trees[0] if isinstance(trees, list | tuple) and trees else None
+    return isinstance(first, list | tuple) and any(map(is_integer, first))
+
+
+def make_grid(axes: Mapping[str, Any]) -> Grid:
+    """`axes` has the grid's arguments of `bench`, by name."""
+    given = {**axes, "trees": [axes["trees"]]} if _is_one_tree(axes["trees"]) else axes
+    values = {name: _axis(name, value) for name, value in given.items()}
+    shapes = [
+        (length, None) for length in values.pop("num_speculative_tokens") if length is not None
+    ]
+    shapes += [(None, tree) for tree in values.pop("trees") if tree is not None]
+    if (cells := math.prod(map(len, values.values())) * max(len(shapes), 1)) > MAX_CELLS:
+        raise OptionError(f"The grid has {cells} cells, but the limit is {MAX_CELLS}. Split it.")
+
+    fitting, misfits = [], []
+    for shape, rule in itertools.product(shapes or [(None, None)], values["acceptances"]):
+        check_choice("Each of acceptances", rule, RULES)
+        asked = read_shape(*shape)
+        try:
+            check_rule_fits(rule, asked)
+            fitting.append((*shape, rule))
+        except OptionError as error:
+            misfits.append(error)
+    if not fitting:
+        raise misfits[0]
+    for reason in dict.fromkeys(map(str, misfits)):
+        warnings.warn(f"Some cells are left out: {reason}", stacklevel=3)
+
+    def checked(axis: str, option: str) -> list[Any]:
+        return [check_options({option: value}, "bench").get(option, 0) for value in values[axis]]
+
+    drafters = [each for each in values["drafters"] if each not in (None, "none")]
+    sizes = [
+        check_integer("Each of batch_sizes", n, 1, MAX_SEQUENCES) for n in values["batch_sizes"]
+    ]
+    draftings = [Drafting(drafter, *rest) for drafter in drafters for rest in fitting]
+    return Grid(draftings, checked("temperatures", "temperature"), checked("seeds", "seed"), sizes)

@@ -1,0 +1,178 @@
+"""Runs a grid. Engines take turns every few tokens, so that a machine's drift hits all alike."""
+
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import OptionError, SpecjaxError, check_integer, check_names
+from specjax.engine.engine import ENGINE_OPTIONS, Engine
+from specjax.engine.meter import Meter
+from specjax.engine.options import OPTION_NAMES, Options, check_options
+from specjax.engine.prompts import PromptEncoder, Request, derive_seed
+from specjax.engine.results import Result
+from specjax.jobs.bench.figures import Answer, summarise
+from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
+from specjax.jobs.bench.report import Report, describe_system, prepare_folder
+from specjax.jobs.bench.workload import Task, read_workload, spread
+from specjax.models.loading import outline_model
+from specjax.ops.bandwidth import measure_bandwidth
+from specjax.ops.platforms import choose_platform
+
+logger = logging.getLogger("specjax")
+
+ALL = "all"
+AXES = {
+    "drafter": "drafters",
+    "tree": "trees",
+    "acceptance": "acceptances",
+    "temperature": "temperatures",
+    "seed": "seeds",
+    "max_num_seqs": "batch_sizes",
+}
+_NOT_SHARED = {*AXES, "num_speculative_tokens", "n"}
+SHARED_OPTIONS = tuple(n for n in (*ENGINE_OPTIONS, *OPTION_NAMES) if n not in _NOT_SHARED)
+# Engines share the target's weights, but each has a cache.
+_ENGINES_AT_ONCE = 4
+_TURN_TOKENS = 8
+
+
+def bench(
+    model: str | os.PathLike[str],
+    prompts: Any = None,
+    *,
+    drafters: Any = "auto",
+    num_speculative_tokens: Any = None,
+    trees: Any = None,
+    acceptances: Any = "match",
+    temperatures: Any = 0.0,
+    seeds: Any = 0,
+    batch_sizes: Any = 1,
+    limit: int | None = None,
+    output: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Report:
+    """Times each cell of a grid against plain decoding. docs/bench.md describes the arguments."""
+    for name in options.keys() & AXES.keys():
+        raise OptionError(f"bench varies {name!r}. Give {AXES[name]}=[...] instead.")
+    check_names(options, (*AXES.values(), "limit", "output", *SHARED_OPTIONS), "bench")
+    axes = {"drafters": drafters, "num_speculative_tokens": num_speculative_tokens, "trees": trees}
+    axes |= {"acceptances": acceptances, "temperatures": temperatures, "seeds": seeds}
+    grid = make_grid(axes | {"batch_sizes": batch_sizes})
+    run = _Run(model, spread(read_workload(prompts), limit), options)
+    for drafting in {repr(each.drafter): each for each in grid.draftings}.values():
+        run.engine(drafting, 1)  # a bad drafter is refused before anything is timed
+    if output is not None:
+        prepare_folder(output)
+    report = Report(run.setup(), [])
+    try:
+        for rows in run.cells(grid):
+            report.rows.extend(rows)
+    finally:  # an interrupted grid keeps its finished cells
+        if output is not None and report.rows:
+            report.save(output)
+    return report
+
+
+class _Run:
+    def __init__(self, model: Any, tasks: list[Task], options: dict[str, Any]) -> None:
+        self._engine_options = {n: options.pop(n) for n in ENGINE_OPTIONS if n in options}
+        defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
+        self._options = defaults | check_options(options, "bench")
+        self._checkpoint = Checkpoint(model, self._engine_options.get("revision"))
+        self._categories = [task.category for task in tasks]
+
+        outline, _ = outline_model(self._checkpoint.config)
+        room = self._engine_options.get("max_model_len") or outline.context_length
+        room = check_integer("max_model_len", room, 2)
+        encoder, self._prompts = (
+            PromptEncoder(self._checkpoint.tokenizer, outline.vocab_size, room),
+            [],
+        )
+        for task in tasks:
+            try:
+                self._prompts.append(encoder.encode(task.prompt, Options(**self._options)))
+            except SpecjaxError as error:
+                raise type(error)(f"In {task.origin}: {error}") from error
+        longest = max(map(len, self._prompts)) + self._options["max_new_tokens"]
+        self._engine_options["max_model_len"] = min(longest, room)
+
+    def engine(self, drafting: Drafting, batch_size: int) -> Engine:
+        options = self._engine_options | drafting._asdict()
+        return Engine(self._checkpoint, max_num_seqs=batch_size, **options)
+
+    def setup(self) -> dict[str, Any]:
+        platform = choose_platform(self._engine_options.get("platform", "auto"))
+        self._bandwidth = measure_bandwidth(platform)
+        options = self._engine_options | self._options
+        system = describe_system(platform) | {"bandwidth_bytes_per_second": self._bandwidth}
+        return {"model": self._checkpoint.name, "options": options, **system}
+
+    def cells(self, grid: Grid) -> Iterator[list[dict[str, Any]]]:
+        starts = range(0, max(len(grid.draftings), 1), _ENGINES_AT_ONCE)
+        for batch_size, start in itertools.product(grid.batch_sizes, starts):
+            group = [PLAIN, *grid.draftings[start : start + _ENGINES_AT_ONCE]]
+            meters = [Meter(self.engine(drafting, batch_size)) for drafting in group]
+            for temperature, seed in itertools.product(grid.temperatures, grid.seeds):
+                condition = {"temperature": temperature, "seed": seed, "batch_size": batch_size}
+                compiled = [meter.compile_seconds for meter in meters]
+                categories, answers = self._race(meters, temperature, seed, batch_size)
+                for index in range(start > 0, len(group)):
+                    compiling = {"compile_seconds": meters[index].compile_seconds - compiled[index]}
+                    yield [
+                        group[index].labels() | condition | figures | compiling
+                        for figures in self._by_category(categories, answers[index], answers[0])
+                    ]
+            del meters
+
+    def _race(
+        self, meters: list[Meter], temperature: float, seed: int, batch_size: int
+    ) -> tuple[list[str], list[list[Answer]]]:
+        """Prompts are repeated where the last batch would not be full."""
+        count = -(-len(self._prompts) // batch_size) * batch_size
+        order = [index % len(self._prompts) for index in range(count)]
+        requests = [
+            Request(self._prompts[p], seed=derive_seed(seed, i)) for i, p in enumerate(order)
+        ]
+        answers: list[list[Answer]] = [[] for _ in meters]
+        for meter in meters:
+            meter.forget()
+        for start in range(0, count, batch_size):
+            logger.info(
+                "Prompt %d of %d (temperature %g, seed %d)", start + 1, count, temperature, seed
+            )
+            batch = requests[start : start + batch_size]
+            tallies = [
+                meter.submit(batch, temperature=temperature, **self._options) for meter in meters
+            ]
+            _take_turns(meters, _TURN_TOKENS * batch_size)
+            for found, tallied in zip(answers, tallies, strict=True):
+                found += [Answer(_checked(each.result), tally) for each, tally in tallied.items()]
+        return [self._categories[index] for index in order], answers
+
+    def _by_category(
+        self, categories: list[str], answers: list[Answer], plain: list[Answer]
+    ) -> Iterator[dict[str, Any]]:
+        yield {"category": ALL} | summarise(answers, plain, self._bandwidth)
+        groups: dict[str, list[int]] = {}
+        for index, category in enumerate(categories):
+            groups.setdefault(f'"{ALL}"' if category == ALL else category, []).append(index)
+        for category, indices in groups.items() if len(groups) > 1 else ():
+            ours, theirs = ([side[index] for index in indices] for side in (answers, plain))
+            yield {"category": category} | summarise(ours, theirs, self._bandwidth)
+
+
+def _checked(result: Result | None) -> Result:
+    if result is None or result.error:
+        raise SpecjaxError(f"A prompt failed. {result and result.error}")
+    return result
+
+
+def _take_turns(meters: Sequence[Meter], turn_tokens: int) -> None:
+    while busy := [meter for meter in meters if meter.busy]:
+        behind = min(busy, key=lambda meter: meter.progress)
+        goal = behind.progress + turn_tokens
+        while behind.busy and behind.progress < goal:
+            behind.step()

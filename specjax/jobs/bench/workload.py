@@ -1,0 +1,90 @@
+"""Reads the prompts of a benchmark."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specjax.core.errors import PromptError, check_integer, show, summary
+from specjax.core.text import read_text
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+_PROMPT_KEYS = ("prompt", "messages", "turns")
+
+
+class Task(NamedTuple):
+    prompt: Any
+    category: str
+    origin: str  # for messages
+
+
+def read_workload(source: Any) -> list[Task]:
+    """`source` is a file, a list of rows, or None for the built-in prompts."""
+    if source is None or isinstance(source, str | os.PathLike):
+        rows = _rows_of_file(Path(BUILT_IN if source is None else source).expanduser())
+    elif isinstance(source, list | tuple):
+        rows = [(f"prompts[{index}]", row) for index, row in enumerate(source)]
+    else:
+        raise PromptError(f"prompts must be a file or a list, but got {show(source)}.")
+    if not rows:
+        raise PromptError(f"There are no prompts in {show(source)}.")
+    return [_task(row, origin) for origin, row in rows]
+
+
+def spread(tasks: list[Task], limit: int | None) -> list[Task]:
+    """At most `limit` tasks, evenly spaced, since files are often sorted by category."""
+    count = len(tasks) if limit is None else min(check_integer("limit", limit, 1), len(tasks))
+    return [tasks[index * len(tasks) // count] for index in range(count)]
+
+
+def _rows_of_file(path: Path) -> list[tuple[str, Any]]:
+    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
+        raise PromptError(f"{path} is a table. Save the prompts as JSON Lines, JSON or text.")
+    try:
+        with path.open("rb") as file:
+            text = read_text(file, str(path))
+    except OSError as error:
+        raise PromptError(f"The prompts {path} cannot be read ({error.strerror}).") from error
+
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
+        return _json_rows(text, path)
+    lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1)
+    return [(f"line {number} of {path}", line) for number, line in lines if line.strip()]
+
+
+def _json_rows(text: str, path: Path) -> list[tuple[str, Any]]:
+    """Values one after another, however they are laid out; or a single array of them."""
+    rows, decoder, place, line = [], json.JSONDecoder(), 0, 1
+    skip_space = json.decoder.WHITESPACE.match  # type: ignore[attr-defined]
+    while (start := skip_space(text, place).end()) < len(text):
+        line += text.count("\n", place, start)
+        try:
+            row, place = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise PromptError(f"{path} is not valid JSON ({summary(error)}).") from error
+        rows.append((f"line {line} of {path}", row))
+        line += text.count("\n", start, place)
+    if len(rows) == 1 and isinstance(items := rows[0][1], list) and not _is_one_prompt(items):
+        return [(f"item {number} of {path}", item) for number, item in enumerate(items, start=1)]
+    return rows
+
+
+def _is_one_prompt(items: list[Any]) -> bool:
+    first = items[0] if items else None
+    return isinstance(first, int) or (isinstance(first, Mapping) and "role" in first)
+
+
+def _task(row: Any, origin: str) -> Task:
+    if not isinstance(row, Mapping):
+        return Task(row, "other", origin)
+    key = next((key for key in _PROMPT_KEYS if row.get(key) is not None), None)
+    if key is None:
+        raise PromptError(
+            f"In {origin}: a row needs one of the keys {', '.join(map(repr, _PROMPT_KEYS))}, "
+            f"but has {show(list(row))}."
+        )
+    prompt, category = row[key], row.get("category")
+    if key == "turns" and isinstance(prompt, list) and prompt:
+        prompt = prompt[0]
+    return Task(prompt, "other" if category in (None, "") else str(category), origin)

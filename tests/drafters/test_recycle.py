@@ -1,0 +1,133 @@
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from specjax import DynamicTree, Engine
+from specjax.core.platform import Picks
+from specjax.drafters import recycle
+from specjax.drafters.memory import MAX_SIGHTINGS, Memory
+from tests.support.checkpoints import RECITAL
+from tests.support.drafters import proposals_of
+from tests.support.passes import random_text
+
+LONG = {"max_new_tokens": 60, "ignore_eos": True}
+
+
+def test_memory_averages_a_contexts_followers_and_ignores_padding():
+    memory = Memory.empty(kinds=1, slots=8, followers=2)
+    for key, tokens, chances, live in [
+        (3, [5, 6], [0.6, 0.4], True),
+        (3, [7, 6], [0.5, 0.5], True),
+        (3, [9, 9], [1.0, 0.0], False),
+    ]:
+        followers = Picks(jnp.array([tokens]), jnp.array([chances]))
+        memory = memory.record(jnp.array([[key]], jnp.uint32), followers, jnp.array([live]))
+    sightings, (tokens, chances) = memory.recall(jnp.array([[3], [11]], jnp.uint32))
+    assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[2], [0]], [6, 5])
+    np.testing.assert_allclose(chances[0, 0], [0.45, 0.3])
+
+
+@pytest.fixture(scope="module")
+def recycling(tiny):
+    return Engine(tiny, drafter="recycle", tree=DynamicTree(7), max_num_seqs=1)
+
+
+def test_an_earlier_request_is_recalled(recycling):
+    first, again = (recycling.generate(random_text(20), **LONG).stats for _ in range(2))
+    assert first.tokens_per_round < 1.3
+    assert again.tokens_per_round > 4
+
+
+def test_the_longest_match_wins_over_the_latest(tiny):
+    prompt = [1, 2, 3, 4, 5, 6, 50, 51, 9, 5, 6, 60, 1, 2, 3, 4, 5, 6]
+    ((_, drafts),) = proposals_of(Engine(tiny, tree=DynamicTree(3)), prompt, rounds=1)
+    assert list(drafts) == [(50,), (50, 51), (50, 51, 9)]
+
+
+def test_predictions_at_rejected_nodes_are_recycled(reciter):
+    """After "a" it drafts "x" from the prompt, in vain, but learns that "y" follows "x"."""
+    engine = Engine(reciter, tree=[(0,), (1,)])
+    assert engine.generate("ax!a", max_new_tokens=1).text == "b"
+    result = engine.generate("x", max_new_tokens=2)
+    assert (result.token_ids, result.stats.rounds) == (RECITAL[RECITAL.index(ord("y")) :][:2], 1)
+
+
+def expected_root_candidates(rounds_so_far, prompt, predictions):
+    """The table as a dictionary. `rounds_so_far` has each round's text and its drafted path."""
+    table, text = {}, rounds_so_far[-1][0]
+
+    def contexts(tokens):
+        kinds = [("shared", n, w) for n, w in recycle.SHARED.items()]
+        kinds += [("own", n, w) for n, w in recycle.OWN.items()]
+        found = {(kind, n, tuple(tokens[-n:])): weight for kind, n, weight in kinds}
+        return found | {len(tokens): recycle.SAME_POSITION}
+
+    def learn(rows):
+        before = dict(table)
+        for tokens, followers in rows:
+            for context in contexts(tokens):
+                count, old = before.get(context, (0, {}))
+                share = 1 / min(count + 1, MAX_SIGHTINGS)
+                mean = {
+                    t: share * followers.get(t, 0) + (1 - share) * old.get(t, 0)
+                    for t in followers | old
+                }
+                table[context] = (
+                    count + 1,
+                    dict(sorted(mean.items(), key=lambda x: -x[1])[: recycle.FOLLOWERS]),
+                )
+
+    learn([(prompt[:end], {prompt[end]: 1}) for end in range(1, len(prompt))])
+    for before, drafts in rounds_so_far[:-1]:
+        rows = []
+        for tokens in (before, *([*before, *path] for path in drafts)):
+            followers = predictions(tokens)
+            if tokens == text[: len(tokens)]:
+                followers = {t: (1 - recycle.TRUTH) * p for t, p in followers.items()}
+                followers[text[len(tokens)]] += recycle.TRUTH
+            rows.append((tokens, followers))
+        learn(rows)
+
+    found = {context: weight for context, weight in contexts(text).items() if context in table}
+    votes = {}
+    for context, weight in found.items():
+        for token, chance in table[context][1].items():
+            votes[token] = votes.get(token, 0) + weight * chance / (1 + sum(found.values()))
+    return dict(sorted(votes.items(), key=lambda vote: -vote[1]))
+
+
+@pytest.mark.torch
+def test_candidates_are_those_of_a_dictionary_filled_by_transformers(tiny):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model, prompt = (
+        AutoModelForCausalLM.from_pretrained(tiny).requires_grad_(False),
+        random_text(90),
+    )
+
+    @functools.cache
+    def top(tokens):
+        chances, ids = (
+            model(torch.tensor([tokens])).logits[0, -1].softmax(0).topk(recycle.FOLLOWERS)
+        )
+        return dict(zip(ids.tolist(), chances.tolist(), strict=True))
+
+    rounds = proposals_of(Engine(tiny, tree=DynamicTree(3, depth=1)), prompt, **LONG)
+    for count, (_, drafts) in enumerate(rounds, start=1):
+        expected = expected_root_candidates(
+            rounds[:count], prompt, lambda tokens: top(tuple(tokens))
+        )
+        assert list(drafts.values()) == pytest.approx(list(expected.values())[:3], rel=1e-3)
+        assert drafts == pytest.approx({path: expected[path[0]] for path in drafts}, rel=1e-3)
+    assert sum(len(drafts) for _, drafts in rounds) > 100
+
+
+def test_the_targets_noise_raises_acceptance(tiny):
+    """With four tokens as likely as each other, a draft that ignored it would hit one in four."""
+    options = {"temperature": 4, "logit_bias": dict.fromkeys(range(4), 99), "seed": 0}
+    engine = Engine(tiny, num_speculative_tokens=1)
+    stats = engine.generate(random_text(99, vocab=4), max_new_tokens=300, **options).stats
+    assert stats.accepted / stats.drafted > 0.45

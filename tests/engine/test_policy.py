@@ -1,0 +1,96 @@
+"""The policy on simulated machines, so that no test depends on a clock."""
+
+import numpy as np
+import pytest
+
+from specjax import Engine
+from specjax.core.shape import TreeShape
+from specjax.engine.costs import RoundCosts
+from specjax.engine.generation import Advance
+from specjax.engine.menu import Menu
+from specjax.engine.policy import Policy
+from tests.support.drafters import switch_at_random
+
+SIZES = (0, 1, 3, 6)
+
+
+class Machine:
+    """A pass is free up to `free_rows`, and a drafting step costs `step` of one."""
+
+    def __init__(self, step, free_rows):
+        self.step, self.free_rows = step, free_rows
+        self.policy = Policy(Menu(tuple(map(TreeShape.chain, SIZES))))
+        self.random, self.pace, self.suspended = np.random.default_rng(0), 0.0, False
+
+    def cost(self, size, batch):
+        return size * self.step + max(1, batch * (size + 1) / self.free_rows)
+
+    def speedup(self, size, acceptance, batch):
+        tokens = sum(acceptance**depth for depth in range(size + 1))
+        return tokens * self.cost(0, batch) / self.cost(size, batch)
+
+    def run(self, acceptance, rounds, batch=1):
+        """The speed-up that the policy got."""
+        tokens = spent = 0
+        for _ in range(rounds):
+            size = self.policy.plan([100] * batch, batch).shape.size - 1
+            runs = (self.random.random((batch, size)) < acceptance).cumprod(axis=1).sum(axis=1)
+            waking, self.suspended = 3 * self.step * (self.suspended and size > 0), size == 0
+            self.pace = 0.98 * self.pace + self.random.normal(0, 0.03)
+            noise = np.exp(self.pace + self.random.normal(0, 0.05) + (self.random.random() < 0.02))
+            advances = [Advance([], size, list(range(1, run + 1)), None, 0) for run in runs]
+            self.policy.record(advances, noise * self.cost(size, batch), noise * waking)
+            tokens, spent = tokens + 1 + runs.mean(), spent + self.cost(size, batch) + waking
+        return tokens * self.cost(0, batch) / spent
+
+
+@pytest.mark.parametrize("batch", [1, 8, 32])
+@pytest.mark.parametrize("acceptance", [0, 0.3, 0.7, 0.95])
+@pytest.mark.parametrize(("step", "free_rows"), [(0, 4), (0.1, 4), (0.4, 4), (0.05, 128)])
+def test_it_comes_near_the_best_size_and_never_far_below_plain(step, free_rows, acceptance, batch):
+    machine = Machine(step, free_rows)
+    best = max(machine.speedup(size, acceptance, batch) for size in SIZES)
+    assert machine.run(acceptance, 1500, batch) > max(0.9 * best, 0.95)
+
+
+def test_it_stops_drafting_and_comes_back():
+    machine = Machine(step=0.15, free_rows=8)
+    for acceptance, least in ((0.9, 2.2), (0, 0.95), (0.9, 2.2)):
+        machine.run(acceptance, 400)
+        assert machine.run(acceptance, 600) > least
+
+
+def test_costs_are_learned_through_a_drifting_pace():
+    costs, random = RoundCosts(1), np.random.default_rng(0)
+    for round in range(600):
+        rows = int(random.choice([1, 3, 4, 4, 4, 5, 8, 16]))
+        costs.record(0, rows, max(1, rows / 4) * (1 + round / 600) * random.uniform(0.97, 1.03))
+        costs.review()
+    assert costs.seconds(0, np.array([1, 4, 8, 16])) == pytest.approx([2, 2, 4, 8], rel=0.06)
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({}, [1, 16]),
+        ({"platform": "reference"}, [1, 4, 8, 16]),
+        ({"num_speculative_tokens": 2}, [3]),
+        ({"tree": "dynamic:5"}, [6]),
+        ({"acceptance": "rejection"}, [8]),
+        ({"num_speculative_tokens": 0}, [1]),
+    ],
+    ids=str,
+)
+def test_a_given_shape_or_another_rule_leaves_no_choice(tiny, options, sizes):
+    menu = Engine(tiny, **options)._scheduler.runner.menu
+    assert [shape.size for shape in menu.for_batch(1)] == sizes
+    assert menu.trims == (not options)
+
+
+def test_switching_compiles_nothing(tiny, tiny_draft, monkeypatch, request):
+    engine = Engine(tiny, drafter=tiny_draft)
+    engine.generate("Hi", max_new_tokens=1)
+    request.getfixturevalue("no_compilation")
+    switch_at_random(monkeypatch)
+    stats = engine.generate("Hi", max_new_tokens=100, ignore_eos=True).stats
+    assert 0 < stats.drafted < 6 * stats.rounds

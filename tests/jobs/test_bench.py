@@ -1,0 +1,117 @@
+import csv
+import json
+
+import pytest
+
+import specjax
+from specjax import SpecjaxError
+from specjax.cli.main import main
+from specjax.jobs.bench import run
+from tests.support.passes import random_text
+
+ODD = "=1+$x^$\x1b[2J"
+PROMPTS = [
+    {"prompt": random_text(9, seed), "category": c} for seed, c in enumerate(["a", ODD, "a"])
+]
+OPTIONS = {"max_new_tokens": 30, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def benched(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bench")
+    grid = {"num_speculative_tokens": 2, "temperatures": [0, 1], "seeds": [4, 4]}
+    return folder, specjax.bench(
+        tiny, PROMPTS, drafters=[tiny, "recycle"], output=folder, **grid, **OPTIONS
+    )
+
+
+def select(report, **labels):
+    return [row for row in report.rows if labels.items() <= row.items()]
+
+
+def test_the_figures_of_a_drafter_that_is_always_right(benched, tiny):
+    rows = select(benched[1], drafter=str(tiny))
+    assert [(row["category"], row["tokens"]) for row in rows] == [
+        ("all", 90),
+        ("a", 60),
+        (ODD, 30),
+    ] * 4
+    for row in rows:
+        assert (row["tokens_per_round"], row["drafts_per_round"]) == (3, 2)
+        assert (row["acceptance_by_depth"], row["same_as_plain"]) == ([1, 1], row["prompts"])
+    (plain, *_), first = select(benched[1], drafter="none"), rows[0]
+    assert (plain["speedup"], plain["tokens_per_round"], plain["draft_seconds"]) == (1, 1, 0)
+    assert first["speedup"] == pytest.approx(plain["decode_seconds"] / first["decode_seconds"])
+    assert 0 < first["draft_seconds"] < first["decode_seconds"]
+    assert first["compile_seconds"] > 0 == rows[-1]["compile_seconds"]
+
+
+def test_what_a_drafter_learned_is_reset_between_cells(benched):
+    first, again = select(benched[1], drafter="recycle", temperature=0, category="all")
+    assert first["acceptance_by_depth"] == again["acceptance_by_depth"]
+    assert first["tokens_per_round"] < 2
+
+
+def test_the_files_and_the_table(benched):
+    folder, report = benched
+    saved = json.loads((folder / "bench.json").read_text())
+    assert (saved["format_version"], saved["rows"]) == (1, report.rows)
+    assert {"jax", "processor", "kernels", "bandwidth_bytes_per_second"} < saved["setup"].keys()
+    with (folder / "bench.csv").open(encoding="utf-8-sig") as file:
+        table = list(csv.DictReader(file))
+    assert [float(row["speedup"]) for row in table] == [row["speedup"] for row in report.rows]
+    assert (table[2]["category"], table[2]["jax"]) == (r"'=1+$x^$\x1b[2J", report.setup["jax"])
+    assert [path.read_bytes()[1:4] for path in folder.glob("*.png")] == [b"PNG"] * 2
+    assert "\x1b" not in str(report)
+
+
+def test_earlier_results_are_not_overwritten(benched, tiny, no_compilation):
+    with pytest.raises(SpecjaxError, match="already holds"):
+        specjax.bench(tiny, PROMPTS, output=benched[0])
+
+
+def test_an_interrupted_grid_keeps_its_finished_cells(tiny, tmp_path, monkeypatch):
+    turns = iter([run._take_turns])
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(run, "_take_turns", lambda *given: next(turns, interrupt)(*given))
+    with pytest.raises(KeyboardInterrupt):
+        specjax.bench(tiny, ["Hi"], drafters=None, seeds=[1, 2], output=tmp_path, **OPTIONS)
+    assert [row["seed"] for row in json.loads((tmp_path / "bench.json").read_text())["rows"]] == [1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"temperature": 1}, r"temperatures=\[...\]"),
+        ({"batch_size": 2}, "Did you mean 'batch_sizes'"),
+        ({"temperatures": [0, -1]}, "temperature must"),
+        ({"batch_sizes": []}, "is empty"),
+        ({"seeds": range(10**5)}, "limit is 10000"),
+        ({"trees": [(0,), (1,)], "acceptances": "block"}, "chains only"),
+        ({"drafters": ["ngram", "typo"]}, "'typo' is not a folder"),
+        ({"prompts": ["fine", ""]}, r"prompts\[1\].*empty"),
+        ({"prompts": "absent.jsonl"}, "cannot be read"),
+    ],
+    ids=str,
+)
+def test_bad_input_is_refused_before_anything_runs(tiny, no_compilation, options, message):
+    with pytest.raises(SpecjaxError, match=message):
+        specjax.bench(tiny, **{"prompts": ["Hi"], **options})
+
+
+def test_the_command_fills_its_batches(tiny, tmp_path, capsys, command_line):
+    (tmp_path / "prompts.txt").write_text("a\nb\nc\nd\ne\nf\n")
+    flags = (
+        "--drafter ngram+recycle --tree dynamic:3:2 --batch-sizes 4 --limit 3 --max-new-tokens 9"
+    )
+    paths = ["--model", str(tiny), "--prompts", str(tmp_path / "prompts.txt")]
+    assert main(["bench", *paths, *flags.split()]) == 0
+    title, _, plain, joined = capsys.readouterr().out.splitlines()
+    assert "shape dynamic:3:2" in title
+    assert [(line.split()[0], line.split()[-2]) for line in (plain, joined)] == [
+        ("none", "4/4"),
+        ("ngram+recycle", "4/4"),
+    ]
