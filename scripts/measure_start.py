@@ -13,7 +13,7 @@ import tempfile
 import time
 
 COMMAND = [sys.executable, "-m", "specjax", "generate", "Why is the sky blue?", *sys.argv[1:]]
-LATER_STARTS = 5
+LATER_STARTS = 3
 
 
 def start(cache: str) -> tuple[float, float]:

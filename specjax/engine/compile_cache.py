@@ -38,7 +38,8 @@ def enable_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
         jax.config.update("jax_compilation_cache_dir", folder if os.path.isdir(folder) else None)
         return
+    if jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1:  # JAX's default
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if not chosen:
         jax.config.update("jax_compilation_cache_dir", folder)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
         compilation_cache.reset_cache()  # JAX decides once, and may have decided on none

@@ -40,7 +40,7 @@ class RoundCosts:
         if timings >= _TRUSTED:
             self._pace += 0.3 * surprise
             surprise *= 0.7
-        # A program's first runs are slow, so among them the fastest counts.
+        # Noise only slows a round, so among the first few the fastest counts.
         replaces = timings < 1 or (timings < _TRUSTED and surprise < 0)
         self._timings[at] = min(timings + 1, _MEMORY)
         self._excess[at] = expected + surprise / (1 if replaces else timings + 1)

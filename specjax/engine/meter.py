@@ -21,7 +21,7 @@ from specjax.engine.runner import Runner
 from specjax.engine.sizing import bytes_per_page
 
 # One round in this many runs as three programs, to time its stages. More would slow the whole.
-STAGED_EVERY = 16
+STAGED_EVERY = 23
 
 
 @dataclass
@@ -41,13 +41,19 @@ class _StagingRunner(Runner):
     last_stages: tuple[float, float]  # seconds in the drafter, and in all
 
     def run_round(self, leases: Sequence[Lease]) -> list[Advance]:
-        size, context = self.programs.batches.fit(len(leases)), self._context_for(leases)
-        shapes = [shape for shape in self.menu.for_batch(size) if shape.size > 1]
-        self._stages = {shape: self._compile_stages(shape, size, context) for shape in shapes}
         self.last_stages = 0.0, 0.0
         advances = super().run_round(leases)
         self.last = list(zip(leases, advances, strict=True))
         return advances
+
+    def _rehearse(self, rounds: Rounds, size: int, context: int) -> State:
+        state = super()._rehearse(rounds, size, context)
+        for shape in rounds.by_shape:
+            if shape.size > 1:
+                plan = Plan(shape, self.programs.blank_costs(shape, size))
+                state, _, _ = self._in_stages(plan, state, self._padding(size, context))
+        self.last_stages = 0.0, 0.0
+        return state
 
     def _compile_stages(self, shape: Shape, size: int, context: int) -> list[Program]:
         programs, method = self.programs, self.programs.method(shape)
@@ -68,6 +74,17 @@ class _StagingRunner(Runner):
         self.rounds_run += 1
         if self.rounds_run % STAGED_EVERY != 2:
             return super()._execute(rounds, plan, state, sequences)
+        if plan.shape.size > 1:
+            return self._in_stages(plan, state, sequences)
+        began = time.perf_counter()
+        results = jax.block_until_ready(super()._execute(rounds, plan, state, sequences))
+        self.last_stages = 0.0, time.perf_counter() - began
+        return results
+
+    def _in_stages(
+        self, plan: Plan, state: State, sequences: Sequences
+    ) -> tuple[State, Sequences, Outcome]:
+        draft, check, learn = self._compile_stages(plan.shape, *sequences.tokens.shape)
         times = [time.perf_counter()]
 
         def timed(results: Any) -> Any:
@@ -75,11 +92,6 @@ class _StagingRunner(Runner):
             times.append(time.perf_counter())
             return results
 
-        if plan.shape.size == 1:
-            results = timed(super()._execute(rounds, plan, state, sequences))
-            self.last_stages = 0.0, times[1] - times[0]
-            return results
-        draft, check, learn = self._stages[plan.shape]
         state, proposal = timed(draft(state, sequences))
         state, sequences, outcome, seen = timed(check(state, sequences, proposal, plan.costs))
         state = timed(learn(state, sequences, seen))

@@ -20,6 +20,10 @@ _REVIEW_ROUNDS, _SHORT_TRIAL, _LONGEST_TRIAL = 6, 2, 24
 _ALLOWANCE, _TRIAL_PRICE = 0.01, 0.3
 _WORTH_A_TRIAL = 0.9  # of the best payoff, for a smaller shape
 _REGRET = 1.5  # the rounds that another shape must have been able to save
+# A drafter may need practice, so at first it is credited with this many tokens over √rounds.
+_HOPE = 0.5
+# A batch lasts as long as its slowest sequence, so drafts for the others earn less.
+_BATCH_SURCHARGE = 1.3
 _FADING, _LEAST_WEIGHT = 0.85, 4.0
 
 
@@ -56,10 +60,12 @@ class _Acceptance:
 
     def __init__(self, nodes: int) -> None:
         self.checked, self.accepted, self._weights = np.zeros((3, nodes))
+        self.drafting_rounds = 1
 
     def count(self, advances: Sequence[Advance], rounds: int, size: int) -> None:
         checked = (np.arange(size)[:, None] <= [each.drafted for each in advances]).sum(axis=1)
         accepted = np.bincount([n for each in advances for n in (0, *each.nodes)], minlength=size)
+        self.drafting_rounds += rounds * (size > 1)
         self._weights[self._weights > _LEAST_WEIGHT] *= _FADING
         self._weights[:size] += rounds
         for shares, counts in ((self.checked, checked), (self.accepted, accepted)):
@@ -88,6 +94,8 @@ class _Chooser:
             if self._trims and shape.size > 1:
                 rows = batch + np.arange(self._bucket * (shape.size - 1) + 1)
                 costs = self._costs.seconds(self._choice, rows, hopeful=True).astype(np.float32)
+                if batch > 1:
+                    costs = costs[0] + _BATCH_SURCHARGE * np.maximum(costs - costs[0], 0)
             self._plans[batch] = Plan(shape, costs)
         return self._plans[batch]
 
@@ -109,7 +117,8 @@ class _Chooser:
             return 0.0
         size, acceptance = self._shapes[index].size, self._acceptance
         rows = batch * (acceptance.checked[:size].sum() if self._trims else size)
-        return float(acceptance.accepted[:size].sum() / self._costs.seconds(index, rows))
+        hope = _HOPE / acceptance.drafting_rounds**0.5 / batch if size > 1 else 0
+        return float((acceptance.accepted[:size].sum() + hope) / self._costs.seconds(index, rows))
 
     def _review(self, payoffs: list[float]) -> None:
         rounds, best, on_trial = self._length, max(payoffs), self._choice != self._settled

@@ -1,8 +1,9 @@
 """The steps of decode/round.py, compiled for each size of batch and context when first needed."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -128,6 +129,13 @@ class Programs:
         jitted = jax.jit(program, donate_argnums=donated, out_shardings=self._placement)
         return jitted.lower(self._weights, *arguments)
 
+    @contextlib.contextmanager
+    def preparing(self) -> Iterator[None]:
+        """Counts as compilation. It may be nested."""
+        before, began = self.compile_seconds, time.perf_counter()
+        yield
+        self.compile_seconds = before + time.perf_counter() - began
+
     def get(
         self, key: tuple[Any, ...], title: str | None, lower: Callable[[], Iterable[Any]]
     ) -> list[Program]:
@@ -135,9 +143,7 @@ class Programs:
         if key not in self._compiled:
             if title:
                 logger.info("Compiling %s", title)
-            began = time.perf_counter()
-            with ThreadPoolExecutor() as pool:
+            with self.preparing(), ThreadPoolExecutor() as pool:
                 compiled = pool.map(lambda lowered: lowered.compile(), lower())
                 self._compiled[key] = [partial(program, self._weights) for program in compiled]
-            self.compile_seconds += time.perf_counter() - began
         return self._compiled[key]

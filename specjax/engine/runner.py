@@ -21,6 +21,7 @@ from specjax.engine.programs import Programs, Rounds
 class Runner:
     def __init__(self, programs: Programs, menu: Menu, platform: Platform) -> None:
         self.programs, self.menu, self.platform, self.slots = programs, menu, platform, menu.slots
+        self._rehearsed: set[tuple[int, int]] = set()
         self.reset()
 
     def reset(self) -> None:
@@ -44,7 +45,12 @@ class Runner:
 
     def run_round(self, leases: Sequence[Lease]) -> list[Advance]:
         size, context = self.programs.batches.fit(len(leases)), self._context_for(leases)
-        rounds, state = self.programs.rounds(size, context), self._current_state()
+        rounds = self.programs.rounds(size, context)
+        if (size, context) not in self._rehearsed:
+            with self.programs.preparing():
+                self._state = jax.block_until_ready(self._rehearse(rounds, size, context))
+            self._rehearsed.add((size, context))
+        state = self._current_state()
 
         began, sequences = time.perf_counter(), self._batch(leases, size, context)
         plan = self.policy.plan([lease.generation.length for lease in leases], size)
@@ -71,6 +77,20 @@ class Runner:
             )
         self.policy.record(advances, seconds - resuming, resuming)
         return advances
+
+    def _rehearse(self, rounds: Rounds, size: int, context: int) -> State:
+        """A program's first run is slow, which would mislead the policy. Padding can have it."""
+        state = self._current_state()
+        for shape, program in rounds.by_shape.items():
+            costs = self.programs.blank_costs(shape, size)
+            state, _, _ = program(state, self._padding(size, context), costs)
+        if rounds.resume:
+            state = rounds.resume(state, self._padding(size, context), np.zeros(size, np.int32))
+        return state
+
+    def _padding(self, size: int, context: int) -> Sequences:
+        _, batch = self.programs.blanks(size, context)
+        return jax.device_put(batch, self.platform.device, may_alias=False)
 
     def _execute(
         self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences

@@ -17,7 +17,7 @@ def measure_bandwidth(platform: Platform) -> float:
         matrix = platform.kernels.pack(np.broadcast_to(np.float32(1), _SHAPE), False)
         row, live = jnp.ones((1, 1, _SHAPE[1]), jnp.float32), jnp.ones((1, 1), bool)
     product, seconds = jax.jit(platform.kernels.linear), []
-    for _ in range(12):
+    for _ in range(60):
         began = time.perf_counter()
         product(row, matrix, live, None, None).block_until_ready()
         seconds.append(time.perf_counter() - began)
