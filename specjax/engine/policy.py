@@ -81,7 +81,7 @@ class _Chooser:
         self._settled = self._choice = len(self._shapes) // 2  # they differ during a trial
         self._last_used, self._rounds, self._trial_rounds = [0] * len(self._shapes), 0, 0
         self._credit = self._regret = 0.0  # in rounds
-        self._begin(_REVIEW_ROUNDS)
+        self._begin(_REVIEW_ROUNDS if menu.one_serves_all else _SHORT_TRIAL + 1)
 
     def _begin(self, length: int) -> None:
         self._length, self._left = length, length

@@ -36,7 +36,7 @@ _NOT_SHARED = {*AXES, "num_speculative_tokens", "n"}
 SHARED_OPTIONS = tuple(n for n in (*ENGINE_OPTIONS, *OPTION_NAMES) if n not in _NOT_SHARED)
 # Engines share the target's weights, but each has a cache.
 _ENGINES_AT_ONCE = 4
-_TURN_TOKENS = 8
+_TURN_TOKENS = 4
 
 
 def bench(
@@ -147,7 +147,7 @@ class _Run:
             tallies = [
                 meter.submit(batch, temperature=temperature, **self._options) for meter in meters
             ]
-            _take_turns(meters, _TURN_TOKENS * batch_size)
+            _take_turns(meters, max(_TURN_TOKENS, batch_size))
             for found, tallied in zip(answers, tallies, strict=True):
                 found += [Answer(_checked(each.result), tally) for each, tally in tallied.items()]
         return [self._categories[index] for index in order], answers
