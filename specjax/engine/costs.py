@@ -11,7 +11,7 @@ _PLACES = np.arange(len(_KNOTS))
 _NEARNESS = 0.1 ** np.abs(_PLACES[:, None] - _PLACES)
 # Before any timing, reading the weights is taken to cost as much as this many rows.
 _FIXED_ROWS = 8
-_MEMORY, _TRUSTED, _FADING = 12, 3, 0.98
+_MEMORY, _TRUSTED, _FADING = 12, 3, 0.95
 # A size that has not been timed lately looks this much cheaper, so that it is tried.
 _OPTIMISM = 0.06
 # A slow round is more often the machine's fault than the size's.

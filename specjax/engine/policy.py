@@ -17,8 +17,8 @@ from specjax.engine.menu import Menu
 # Python is slow after a pass has emptied the caches, so decisions wait for this many rounds.
 _REVIEW_ROUNDS, _SHORT_TRIAL, _LONGEST_TRIAL = 6, 2, 24
 # The share of time that trials may lose, and how much of a round must be saved up for one.
-_ALLOWANCE, _TRIAL_PRICE = 0.01, 0.3
-_WORTH_A_TRIAL = 0.9  # of the best payoff, for a smaller shape
+_ALLOWANCE, _TRIAL_PRICE = 0.01, 0.15
+_WORTH_A_TRIAL = 0.85  # of the best payoff, for a smaller shape
 _REGRET = 1.5  # the rounds that another shape must have been able to save
 # A drafter may need practice, so at first it is credited with this many tokens over √rounds.
 _HOPE = 0.5

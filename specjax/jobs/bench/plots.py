@@ -57,7 +57,7 @@ def _speedups(axes: Any, cells: Cells) -> list[Any]:
     axes.axhline(1, color="grey", linewidth=1, linestyle="--")
     names = [textwrap.shorten(defuse(name[:30]), 30) for name in categories]
     axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
-    axes.set_ylabel("Speed-up over plain decoding (lines: quartiles)")
+    axes.set_ylabel("Speed-up (lines: quartiles)")
     return marks
 
 
