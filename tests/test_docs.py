@@ -18,6 +18,7 @@ def blocks(name, language):
     return re.findall(rf"```{language}\n(.*?)```", PAGES[name].read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 def test_python_examples_run(name, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -62,7 +62,7 @@ class Runner:
             )
             resuming = time.perf_counter() - began
         self._state, sequences, outcome = self._execute(rounds, plan, state, sequences)
-        self._resident = (tuple(leases), context), sequences
+        self._resident = (tuple(leases), size, context), sequences
         tokens, accepted, drafted, paths = (np.asarray(array).tolist() for array in outcome[:4])
         seconds = time.perf_counter() - began
 
@@ -106,7 +106,7 @@ class Runner:
 
     def _batch(self, leases: Sequence[Lease], size: int, context: int) -> Sequences:
         """The batch stays on the device for as long as its members do."""
-        key = tuple(leases), context
+        key = tuple(leases), size, context
         if self._resident is None or self._resident[0] != key:
             batch = build_batch(leases, size, context, self.platform.page_size)
             self._resident = key, jax.device_put(batch, self.platform.device, may_alias=False)

@@ -12,7 +12,7 @@ from specjax.drafters import Proposal
 from specjax.drafters.registry import NAMED
 from tests.support.checkpoints import VOCAB
 from tests.support.drafters import Oracle, switch_at_random, texts_of
-from tests.support.passes import PLATFORMS, one_bucket, random_text
+from tests.support.passes import one_bucket, random_text
 
 TREE = "[(0,), (1,), (2,), (0, 0), (1, 0), (1, 1), (1, 1, 0)]"
 FEW_TOKENS = dict.fromkeys(range(5), 9.0)  # so that the text repeats, and lookup has work
@@ -66,6 +66,7 @@ SHAPES = {
     "policy": {},
     "policy on the reference": {},
 }
+LONG_ON_THE_REFERENCE = ["cpu", pytest.param("reference", marks=pytest.mark.long)]
 SCORED = [*sorted(NAMED.keys() - {"none", "auto"}), "model"]
 
 
@@ -75,8 +76,9 @@ SCORED = [*sorted(NAMED.keys() - {"none", "auto"}), "model"]
         *itertools.product([*SCORED, "right", "wrong", "unruly"], ["chain", "tree"]),
         *itertools.product([*SCORED, "joined"], ["dynamic"]),
         *itertools.product(["recycle", "model", "right", "unruly", "joined"], ["policy"]),
-        *itertools.product(["model", "unruly"], ["tree on the reference"]),
-        ("recycle", "policy on the reference"),
+        ("unruly", "tree on the reference"),
+        pytest.param("model", "tree on the reference", marks=pytest.mark.long),
+        pytest.param("recycle", "policy on the reference", marks=pytest.mark.long),
     ],
 )
 def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, expected, monkeypatch):
@@ -103,7 +105,7 @@ def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, exp
         assert 20 < accepted < drafted
 
 
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", LONG_ON_THE_REFERENCE)
 def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
     engine = Engine(tiny, drafter=None, platform=platform, max_num_seqs=4)
     stats = check_same_answers(engine, expected, bitwise=platform == "cpu")
@@ -120,7 +122,7 @@ def test_logits_are_bitwise_equal_with_fewer_bits(tiny, tiny_draft, precision):
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
-@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("platform", LONG_ON_THE_REFERENCE)
 def test_other_rules_keep_greedy_answers_and_repeat_sampled_ones(
     rule, platform, tiny, tiny_draft, expected
 ):

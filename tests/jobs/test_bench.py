@@ -102,6 +102,7 @@ def test_bad_input_is_refused_before_anything_runs(tiny, no_compilation, options
         specjax.bench(tiny, **{"prompts": ["Hi"], **options})
 
 
+@pytest.mark.long
 def test_the_command_fills_its_batches(tiny, tmp_path, capsys, command_line):
     (tmp_path / "prompts.txt").write_text("a\nb\nc\nd\ne\nf\n")
     flags = (

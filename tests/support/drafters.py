@@ -67,7 +67,8 @@ def proposals_of(engine, prompt, rounds=None, **options):
     found, real = [], guard.propose
 
     def note(text, length, *tree):
-        found.append((text[:length].tolist(), paths_of(*tree)))
+        if length:  # a rehearsal has only padding
+            found.append((text[:length].tolist(), paths_of(*tree)))
 
     def propose(drafter, state, context):
         proposal, state = real(drafter, state, context)
