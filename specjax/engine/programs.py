@@ -56,7 +56,7 @@ class Programs:
         self._weights = jax.device_put(weights, platform.device)
         self._menu, self._capacity = menu, capacity
         self.method = partial(Method, rule=rule, sampler=platform.sampler)
-        self._placement = jax.sharding.SingleDeviceSharding(platform.device)
+        self._placement = jax.device_put(0, platform.device).sharding
         self._compiled: dict[tuple[Any, ...], list[Program]] = {}
         self.batches = Buckets(platform.batch_buckets, capacity.seats - 1)
         self.chunks = Buckets(platform.chunk_buckets, min(platform.chunk_buckets[-1], max_slots))
