@@ -9,7 +9,7 @@ from specjax.cli.flags import add_drafting_flags, add_model_flags, add_sampling_
 from specjax.cli.terminal import highlight, report
 from specjax.core.errors import PromptError, SpecjaxError
 from specjax.core.text import defuse, read_text
-from specjax.engine.engine import ENGINE_OPTIONS, Engine
+from specjax.engine.engine import Engine, take_engine_options
 from specjax.engine.options import check_options
 from specjax.engine.results import Piece, Result
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -> None:
-    engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
+    engine_options = take_engine_options(options)
     check_options(options, "specjax generate")
     if prompt == "-":
         prompt = read_text(sys.stdin.buffer, "The prompt") if sys.stdin else ""

@@ -37,3 +37,8 @@ def to_probabilities(
     """The distribution that a sampler draws from, given its scores."""
     best = jnp.arange(scores.shape[-1]) == first_max(scores)[..., None]
     return jnp.where(temperature[:, None, None] > 0, jax.nn.softmax(scores), best)
+
+
+def as_chances(values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Clipped to lie from 0 to 1, with NaN as 0."""
+    return jnp.where(values > 0, jnp.minimum(values, 1), 0)

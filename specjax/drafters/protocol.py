@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx, struct
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import take
+from specjax.core.arrays import as_chances, take
 from specjax.core.errors import OptionError
 from specjax.core.noise import Stream, make_keys
 from specjax.core.platform import Keys, Logits, Picks, Sampler
@@ -37,7 +37,7 @@ class Proposal(NamedTuple):
         if self.confidences is None:
             return jnp.full(self.tree.tokens.shape, 0.5)
         chances = self.confidences / take(self.confidences.at[:, 0].set(1), self.tree.parents)
-        return jnp.where(chances > 0, jnp.minimum(chances, 1), 0)
+        return as_chances(chances)
 
 
 class Checked(NamedTuple):
@@ -93,7 +93,7 @@ class DraftContext:
         greedy = jnp.zeros(len(checked.logits))
         keys = jnp.zeros((*checked.tree.tokens.shape, 2), jnp.uint32)
         tokens, chances = self.sampler.pick(checked.logits, checked.tree.live, greedy, keys, count)
-        return Picks(tokens, jnp.where(chances > 0, jnp.minimum(chances, 1), 0))
+        return Picks(tokens, as_chances(chances))
 
     def keys(self, tree: Tree, first: int) -> Keys:
         """Noise with which to draw the children of the nodes from `first` on.

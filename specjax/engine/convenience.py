@@ -8,7 +8,7 @@ from typing import Any
 from specjax.core.errors import check_names
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import MAX_MEMBERS
-from specjax.engine.engine import ENGINE_OPTIONS, Engine
+from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.options import OPTION_NAMES, check_options
 
 _lock = threading.Lock()
@@ -21,7 +21,7 @@ def generate(model: str | os.PathLike[str], prompts: Any, **options: Any) -> Any
     The last engine is kept for the next call, and freed before another is loaded.
     """
     check_names(options, (*OPTION_NAMES, *ENGINE_OPTIONS), "generate")
-    engine_options = {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
+    engine_options = take_engine_options(options)
     check_options(options, "generate")
     return _engine_for(model, engine_options).generate(prompts, **options)
 

@@ -38,6 +38,11 @@ ENGINE_OPTIONS = (
 )
 
 
+def take_engine_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from `options`, which keeps those of requests."""
+    return {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
+
+
 class Engine:
     """Loads `model`, a hub id or a folder. docs/usage.md describes the options.
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.arrays import NO_TOKEN, as_chances, take
 from specjax.core.platform import Picks
 from specjax.core.ranking import best, keep_best
 from specjax.core.shape import GrownShape, TreeShape
@@ -72,7 +72,7 @@ def _expand_and_rerank(
         carry, picks = expand(carry, expanded, level, shape.width)
         rows = jnp.asarray(np.arange(len(level), dtype=np.int32).repeat(shape.width))
         tokens, chances = (array.reshape(len(array), -1) for array in picks)
-        chances = jnp.where((tokens != NO_TOKEN) & (chances > 0), jnp.minimum(chances, 1), 0)
+        chances = jnp.where(tokens != NO_TOKEN, as_chances(chances), 0)
         scores = take(confidences, frontier[:, rows]) * chances
         chosen = best(scores, shape.width)
 

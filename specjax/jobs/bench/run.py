@@ -8,7 +8,7 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, SpecjaxError, check_integer, check_names
-from specjax.engine.engine import ENGINE_OPTIONS, Engine
+from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.meter import Meter
 from specjax.engine.options import OPTION_NAMES, Options, check_options
 from specjax.engine.prompts import PromptEncoder, Request, derive_seed
@@ -78,7 +78,7 @@ def bench(
 
 class _Run:
     def __init__(self, model: Any, tasks: list[Task], options: dict[str, Any]) -> None:
-        self._engine_options = {n: options.pop(n) for n in ENGINE_OPTIONS if n in options}
+        self._engine_options = take_engine_options(options)
         defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
         self._options = defaults | check_options(options, "bench")
         self._checkpoint = Checkpoint(model, self._engine_options.get("revision"))
