@@ -104,3 +104,4 @@ class Platform:
     context_buckets: tuple[int, ...]
     default_max_num_seqs: int
     skips_padding: bool  # whether a pass pays only for its live rows
+    compiler_options: tuple[tuple[str, Any], ...] = ()

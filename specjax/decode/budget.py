@@ -14,6 +14,8 @@ from specjax.drafters.protocol import Proposal
 # The upper ends of the classes of a drafter's stated chances.
 _EDGES = (0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _CLASSES = len(_EDGES) + 1
+# Below this, a node earns less than it costs to draft.
+LEAST_CHANCE = 0.04
 # A stated chance counts as this many trials, and about this many real ones are remembered.
 _PRIOR_TRIALS, _MEMORY = 4, 64
 

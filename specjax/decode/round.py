@@ -19,7 +19,6 @@ from specjax.drafters.protocol import (
     Checked,
     DraftContext,
     Drafter,
-    NoDrafter,
     Observation,
     Proposal,
 )
@@ -54,16 +53,12 @@ class Method:
     shape: Shape
     rule: Rule
     sampler: Sampler
-
-    def drafter(self, models: Models) -> Drafter:
-        """A round that drafts nothing leaves the drafter suspended."""
-        return models.drafter if self.shape.size > 1 else NoDrafter()
+    trims: bool = False
 
     def lend(self, models: Models, state: State, sequences: Sequences) -> DraftContext:
-        shares_noise = self.rule is match
-        return DraftContext(
-            sequences, self.shape, models.target, state.cache, self.sampler, shares_noise
-        )
+        lent = sequences, self.shape, models.target, state.cache, self.sampler
+        least_chance = budget.LEAST_CHANCE * self.trims
+        return DraftContext(*lent, shares_noise=self.rule is match, least_chance=least_chance)
 
 
 def initial_state(models: Models, capacity: Capacity) -> State:
@@ -101,7 +96,7 @@ def propose(
     method: Method, models: Models, state: State, sequences: Sequences
 ) -> tuple[State, Proposal]:
     context = method.lend(models, state, sequences)
-    proposal, drafter_state = guard.propose(method.drafter(models), state.drafter, context)
+    proposal, drafter_state = guard.propose(models.drafter, state.drafter, context)
     if method.rule is match:
         proposal = proposal._replace(probabilities=None)
     return state._replace(drafter=drafter_state), proposal
@@ -121,7 +116,7 @@ def verify(
 
     span = tree.span(sequences)
     x = target.embed(tree.tokens)
-    final, taps, cache = target(x, span, state.cache, method.drafter(models).taps())
+    final, taps, cache = target(x, span, state.cache, models.drafter.taps())
     logits = target.logits(final, span.live)
     node, token = method.rule(
         logits, Proposal(tree, proposal.probabilities), sequences, method.sampler
@@ -147,9 +142,7 @@ def observe(
     method: Method, models: Models, state: State, sequences: Sequences, seen: Observation
 ) -> State:
     context = method.lend(models, state, sequences)
-    return state._replace(
-        drafter=guard.observe(method.drafter(models), state.drafter, seen, context)
-    )
+    return state._replace(drafter=guard.observe(models.drafter, state.drafter, seen, context))
 
 
 def resume(

@@ -73,6 +73,7 @@ class DraftContext:
     target_cache: Any
     sampler: Sampler
     shares_noise: bool
+    least_chance: float = 0.0  # the round would trim a node that is less likely
 
     def tree(self, drafts: Int[Array, "batch _"]) -> Tree:
         """The shape's tree with these tokens after its root. Trailing `NO_TOKEN`s are left out."""

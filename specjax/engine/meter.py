@@ -61,9 +61,9 @@ class _StagingRunner(Runner):
         def lower() -> Any:
             blanks, costs = programs.blanks(size, context), programs.blank_costs(shape, size)
             yield (first := programs.lower(partial(propose, method), blanks, donated=(1,)))
-            arguments = *blanks, first.out_info[1], costs
+            arguments = *blanks, first.program.out_info[1], costs
             yield (second := programs.lower(partial(verify, method), arguments, donated=(1, 2)))
-            seen = second.out_info[3]
+            seen = second.program.out_info[3]
             yield programs.lower(partial(observe, method), (*blanks, seen), donated=(1,))
 
         return programs.get(("stages", shape, size, context), None, lower)

@@ -57,7 +57,7 @@ def _top_p(name: str, value: Any) -> float:
     return float(value)
 
 
-def _several(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """One value stands for a list of it."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
@@ -65,11 +65,11 @@ def _several(value: Any) -> list[Any]:
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    return tuple(_text(f"Each of {name}", text) for text in _several(value))
+    return tuple(_text(f"Each of {name}", text) for text in as_list(value))
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
-    return tuple(check_integer(f"Each of {name}", token, 0) for token in _several(value))
+    return tuple(check_integer(f"Each of {name}", token, 0) for token in as_list(value))
 
 
 def _logit_bias(name: str, value: Any) -> dict[int, float]:

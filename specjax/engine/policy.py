@@ -121,23 +121,33 @@ class _Chooser:
         return float((acceptance.accepted[:size].sum() + hope) / self._costs.seconds(index, rows))
 
     def _review(self, payoffs: list[float]) -> None:
-        rounds, best, on_trial = self._length, max(payoffs), self._choice != self._settled
-        self._rounds += rounds
-        loss = payoffs[self._settled] / payoffs[self._choice] - 1
-        if on_trial and (self._choice or self._last_used[0]):  # plain must be timed once anyway
-            self._credit -= rounds * max(loss, 0.02)
+        trial_goes_on = self._charge_trial(payoffs)
+        self._rounds += self._length
         self._last_used[self._choice] = self._rounds
-        self._trial_rounds = (self._trial_rounds + rounds) * on_trial
-
-        runner_up = max(payoff for i, payoff in enumerate(payoffs) if i != self._settled)
-        self._regret = max(self._regret + rounds * (runner_up / payoffs[self._settled] - 1), 0)
-        if self._regret > _REGRET and best > payoffs[self._settled]:
-            self._settled, self._regret, on_trial = payoffs.index(best), 0.0, False
-
-        goes_on = self._choice > self._settled and self._trial_rounds < _LONGEST_TRIAL
-        if not (on_trial and goes_on and (loss < 0 or self._credit > 0)):
+        if self._resettle(payoffs) or not trial_goes_on:
             self._choice = self._next_trial(payoffs)
         self._begin(_REVIEW_ROUNDS if self._choice == self._settled else _SHORT_TRIAL)
+
+    def _charge_trial(self, payoffs: list[float]) -> bool:
+        """Whether a trial should go on. A larger shape needs many rounds to show its acceptance."""
+        if self._choice == self._settled:
+            self._trial_rounds = 0
+            return False
+        self._trial_rounds += self._length
+        loss = payoffs[self._settled] / payoffs[self._choice] - 1
+        if self._choice or self._last_used[0]:  # plain must be timed once anyway
+            self._credit -= self._length * max(loss, 0.02)
+        unproven = self._choice > self._settled and self._trial_rounds < _LONGEST_TRIAL
+        return unproven and (loss < 0 or self._credit > 0)
+
+    def _resettle(self, payoffs: list[float]) -> bool:
+        """Moves to the best shape once staying has cost enough, and says whether it did."""
+        settled = payoffs[self._settled]
+        runner_up = max(payoff for i, payoff in enumerate(payoffs) if i != self._settled)
+        self._regret = max(self._regret + self._length * (runner_up / settled - 1), 0)
+        if moves := self._regret > _REGRET and runner_up > settled:
+            self._settled, self._regret = payoffs.index(runner_up), 0.0
+        return moves
 
     def _next_trial(self, payoffs: list[float]) -> int:
         """A larger shape's acceptance is stale. Of a smaller one, only the cost can be."""

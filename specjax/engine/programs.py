@@ -15,6 +15,7 @@ from specjax.core.platform import Platform
 from specjax.core.shape import Shape
 from specjax.decode.acceptance import Rule
 from specjax.decode.round import Method, Models, State, decode_round, initial_state, prefill, resume
+from specjax.drafters.protocol import NoDrafter
 from specjax.engine.batch import build_batch
 from specjax.engine.menu import Menu
 from specjax.models.target import Capacity
@@ -41,6 +42,31 @@ class Rounds(NamedTuple):
     resume: Program | None
 
 
+class _Flat(NamedTuple):
+    """Flattening modules is slow, so it is done once and they are rebuilt inside each trace."""
+
+    weights: list[Any]
+    structure: Any
+
+    @classmethod
+    def of(cls, models: Models, platform: Platform) -> "_Flat":
+        weights, structure = jax.tree.flatten(models)
+        return cls(jax.device_put(weights, platform.device), structure)
+
+
+class Lowered(NamedTuple):
+    program: jax.stages.Lowered
+    weights: list[Any]  # its first argument
+
+    def compile(self, options: dict[str, Any]) -> Program:
+        return partial(self.program.compile(options), self.weights)
+
+
+def _with_drafter_aside(program: Program, state: State, *arguments: Any) -> Any:
+    new_state, *results = program(state._replace(drafter=None), *arguments)
+    return new_state._replace(drafter=state.drafter), *results
+
+
 class Programs:
     def __init__(
         self,
@@ -51,12 +77,12 @@ class Programs:
         capacity: Capacity,
         max_slots: int,
     ) -> None:
-        # Flattening modules is slow, so it is done once and they are rebuilt inside each trace.
-        weights, self._structure = jax.tree.flatten(models)
-        self._weights = jax.device_put(weights, platform.device)
+        self._both = _Flat.of(models, platform)
+        self._target_alone = _Flat.of(self.models._replace(drafter=NoDrafter()), platform)
         self._menu, self._capacity = menu, capacity
-        self.method = partial(Method, rule=rule, sampler=platform.sampler)
+        self.method = partial(Method, rule=rule, sampler=platform.sampler, trims=menu.trims)
         self._placement = jax.device_put(0, platform.device).sharding
+        self._compiler_options = dict(platform.compiler_options)
         self._compiled: dict[tuple[Any, ...], list[Program]] = {}
         self.batches = Buckets(platform.batch_buckets, capacity.seats - 1)
         self.chunks = Buckets(platform.chunk_buckets, min(platform.chunk_buckets[-1], max_slots))
@@ -65,7 +91,7 @@ class Programs:
 
     @property
     def models(self) -> Models:
-        return jax.tree.unflatten(self._structure, self._weights)
+        return jax.tree.unflatten(self._both.structure, self._both.weights)
 
     def initial_state(self) -> Program:
         step = partial(initial_state, capacity=self._capacity)
@@ -76,9 +102,8 @@ class Programs:
             step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
             yield self.lower(step, (*self.blanks(1, context), np.zeros(1, np.int32)), donated=(1,))
 
-        return self.get(("prefill", rows, context), f"prefill for {rows} tokens at a time", lower)[
-            0
-        ]
+        title = f"prefill for {rows} tokens at a time"
+        return self.get(("prefill", rows, context), title, lower)[0]
 
     def rounds(self, batch: int, context: int) -> Rounds:
         shapes = self._menu.for_batch(batch)
@@ -90,12 +115,19 @@ class Programs:
                 yield self.lower(partial(resume, self.method(shapes[-1])), arguments, donated=(1,))
 
         programs = self.get(("rounds", batch, context), f"the round for a batch of {batch}", lower)
-        by_shape = dict(zip(reversed(shapes), programs, strict=False))
+        by_shape = {
+            shape: program if shape.size > 1 else partial(_with_drafter_aside, program)
+            for shape, program in zip(reversed(shapes), programs, strict=False)
+        }
         return Rounds(by_shape, programs[-1] if len(shapes) > 1 else None)
 
-    def lower_round(self, shape: Shape, batch: int, context: int) -> Any:
-        arguments = *self.blanks(batch, context), self.blank_costs(shape, batch)
-        return self.lower(partial(decode_round, self.method(shape)), arguments, donated=(1, 2))
+    def lower_round(self, shape: Shape, batch: int, context: int) -> Lowered:
+        """A plain round is not handed the drafter, since even idle arguments take time."""
+        (state, sequences), flat = self.blanks(batch, context), self._both
+        if shape.size == 1:
+            state, flat = state._replace(drafter=None), self._target_alone
+        arguments = state, sequences, self.blank_costs(shape, batch)
+        return self.lower(partial(decode_round, self.method(shape)), arguments, (1, 2), flat)
 
     def compile_all(self) -> None:
         self.initial_state()
@@ -119,15 +151,21 @@ class Programs:
         return jax.eval_shape(partial(initial_state, self.models, self._capacity))
 
     @jax.enable_x64(False)  # the caller's program may have turned it on
-    def lower(self, step: Program, arguments: tuple[Any, ...], donated: tuple[int, ...]) -> Any:
+    def lower(
+        self,
+        step: Program,
+        arguments: tuple[Any, ...],
+        donated: tuple[int, ...],
+        flat: _Flat | None = None,
+    ) -> Lowered:
         """`step` takes the models, then `arguments`."""
-        structure = self._structure
+        weights, structure = flat or self._both
 
-        def program(weights: list[Any], *rest: Any) -> Any:
-            return step(jax.tree.unflatten(structure, weights), *rest)
+        def program(leaves: list[Any], *rest: Any) -> Any:
+            return step(jax.tree.unflatten(structure, leaves), *rest)
 
         jitted = jax.jit(program, donate_argnums=donated, out_shardings=self._placement)
-        return jitted.lower(self._weights, *arguments)
+        return Lowered(jitted.lower(weights, *arguments), weights)
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:
@@ -137,13 +175,13 @@ class Programs:
         self.compile_seconds = before + time.perf_counter() - began
 
     def get(
-        self, key: tuple[Any, ...], title: str | None, lower: Callable[[], Iterable[Any]]
+        self, key: tuple[Any, ...], title: str | None, lower: Callable[[], Iterable[Lowered]]
     ) -> list[Program]:
         """Each program compiles while the next is traced."""
         if key not in self._compiled:
             if title:
                 logger.info("Compiling %s", title)
             with self.preparing(), ThreadPoolExecutor() as pool:
-                compiled = pool.map(lambda lowered: lowered.compile(), lower())
-                self._compiled[key] = [partial(program, self._weights) for program in compiled]
+                compiled = pool.map(lambda each: each.compile(self._compiler_options), lower())
+                self._compiled[key] = list(compiled)
         return self._compiled[key]

@@ -51,12 +51,20 @@ def grow_best_first(context: DraftContext, expand: Expand, note: Any) -> Proposa
         node = make_node(token, parent, above.depths + 1, chance, above.notes)
         return jax.tree.map(lambda array, row: array.at[:, index].set(row), nodes, node)
 
-    root = make_node(roots, 0 * roots, 0 * roots, jnp.ones(roots.shape), note)
+    root = make_node(roots, 0 * roots, 0 * roots, context.sequences.active * jnp.float32(1), note)
     blank = jax.tree.map(
         lambda x: jnp.zeros_like(x, shape=(len(x), shape.size, *x.shape[1:])), root
     )
+    blank = blank._replace(tokens=jnp.full_like(blank.tokens, NO_TOKEN))
     nodes = jax.tree.map(lambda array, row: array.at[:, 0].set(row), blank, root)
-    nodes = jax.lax.fori_loop(1, shape.size, add_node, nodes)
+    if context.least_chance:
+        _, nodes = jax.lax.while_loop(
+            lambda at: (at[0] < shape.size) & (at[1].offers.chances.max() > context.least_chance),
+            lambda at: (at[0] + 1, add_node(*at)),
+            (jnp.int32(1), nodes),
+        )
+    else:  # not every platform has loops of unknown length
+        nodes = jax.lax.fori_loop(1, shape.size, add_node, nodes)
     tree = Tree.trimmed(nodes.tokens, nodes.parents, context.sequences.active)
     return Proposal(tree, confidences=nodes.confidences)
 

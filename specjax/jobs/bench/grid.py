@@ -10,7 +10,7 @@ from specjax.core.errors import OptionError, check_choice, check_integer, is_int
 from specjax.core.shape import DynamicTree
 from specjax.decode.acceptance import RULES
 from specjax.drafters.protocol import Drafter
-from specjax.engine.options import check_options
+from specjax.engine.options import as_list, check_options
 from specjax.engine.shapes import check_rule_fits, read_shape
 from specjax.engine.sizing import MAX_SEQUENCES
 
@@ -52,9 +52,7 @@ def _label(drafter: Any) -> str:
 
 
 def _axis(name: str, values: Any) -> list[Any]:
-    """One value stands for a list of it."""
-    listed = list(values) if isinstance(values, list | tuple | range) else [values]
-    if not listed:
+    if not (listed := as_list(values)):
         raise OptionError(f"{name} is empty. Give at least one value, or leave it out.")
     return listed
 

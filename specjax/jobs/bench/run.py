@@ -8,6 +8,8 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, SpecjaxError, check_integer, check_names
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.meter import Meter
 from specjax.engine.options import OPTION_NAMES, Options, check_options
@@ -17,7 +19,7 @@ from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
 from specjax.jobs.bench.report import Report, describe_system, prepare_folder
 from specjax.jobs.bench.workload import Task, read_workload, spread
-from specjax.models.loading import outline_model
+from specjax.models.loading import Precision, outline_model
 from specjax.ops.bandwidth import measure_bandwidth
 from specjax.ops.platforms import choose_platform
 
@@ -62,7 +64,7 @@ def bench(
     axes |= {"acceptances": acceptances, "temperatures": temperatures, "seeds": seeds}
     grid = make_grid(axes | {"batch_sizes": batch_sizes})
     run = _Run(model, spread(read_workload(prompts), limit), options)
-    for drafting in {repr(each.drafter): each for each in grid.draftings}.values():
+    for drafting in {id(each.drafter): each for each in grid.draftings}.values():
         run.engine(drafting, 1)  # a bad drafter is refused before anything is timed
     if output is not None:
         prepare_folder(output)
@@ -82,7 +84,9 @@ class _Run:
         defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
         self._options = defaults | check_options(options, "bench")
         self._checkpoint = Checkpoint(model, self._engine_options.get("revision"))
+        self._platform = choose_platform(self._engine_options.get("platform", "auto"))
         self._categories = [task.category for task in tasks]
+        self._drafters: dict[int, Drafter] = {}
 
         outline, _ = outline_model(self._checkpoint.config)
         room = self._engine_options.get("max_model_len") or outline.context_length
@@ -99,15 +103,23 @@ class _Run:
         longest = max(map(len, self._prompts)) + self._options["max_new_tokens"]
         self._engine_options["max_model_len"] = min(longest, room)
 
+    def _drafter(self, choice: Any) -> Drafter:
+        """Cells share a drafter's weights."""
+        if id(choice) not in self._drafters:
+            given = self._engine_options
+            precision = Precision.from_options(given.get("dtype"), given.get("quantize"))
+            made = make_drafter(choice, self._checkpoint, self._platform, precision)
+            self._drafters[id(choice)] = made
+        return self._drafters[id(choice)]
+
     def engine(self, drafting: Drafting, batch_size: int) -> Engine:
-        options = self._engine_options | drafting._asdict()
-        return Engine(self._checkpoint, max_num_seqs=batch_size, **options)
+        options = drafting._replace(drafter=self._drafter(drafting.drafter))._asdict()
+        return Engine(self._checkpoint, max_num_seqs=batch_size, **self._engine_options, **options)
 
     def setup(self) -> dict[str, Any]:
-        platform = choose_platform(self._engine_options.get("platform", "auto"))
-        self._bandwidth = measure_bandwidth(platform)
+        self._bandwidth = measure_bandwidth(self._platform)
         options = self._engine_options | self._options
-        system = describe_system(platform) | {"bandwidth_bytes_per_second": self._bandwidth}
+        system = describe_system(self._platform) | {"bandwidth_bytes_per_second": self._bandwidth}
         return {"model": self._checkpoint.name, "options": options, **system}
 
     def cells(self, grid: Grid) -> Iterator[list[dict[str, Any]]]:
