@@ -78,7 +78,8 @@ class _Chooser:
     def __init__(self, menu: Menu, bucket: int, acceptance: _Acceptance) -> None:
         self._shapes, self._trims, self._bucket = menu.for_batch(bucket), menu.trims, bucket
         self._acceptance, self._costs = acceptance, RoundCosts(len(self._shapes))
-        self._settled = self._choice = len(self._shapes) // 2  # they differ during a trial
+        # They differ during a trial. The smallest draft loses least if the drafter is useless.
+        self._settled = self._choice = 1
         self._last_used, self._rounds, self._trial_rounds = [0] * len(self._shapes), 0, 0
         self._credit = self._regret = 0.0  # in rounds
         self._begin(_REVIEW_ROUNDS if menu.one_serves_all else _SHORT_TRIAL + 1)

@@ -42,7 +42,7 @@ def test_the_cache_is_updated_in_place(tiny, platform, dtype):
     options = {"drafter": tiny, "tree": [(0,), (1,)], "platform": platform, "dtype": dtype}
     small, large = (
         lowered_round(tiny, max_num_seqs=count, **options).compile().memory_analysis()
-        for count in (2, 64).program
+        for count in (2, 64)
     )
     assert large.alias_size_in_bytes > 20 * small.alias_size_in_bytes
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
