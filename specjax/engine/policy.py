@@ -20,7 +20,7 @@ _REVIEW_ROUNDS, _SHORT_TRIAL, _LONGEST_TRIAL = 6, 2, 24
 _ALLOWANCE, _TRIAL_PRICE = 0.01, 0.15
 _WORTH_A_TRIAL = 0.85  # of the best payoff, for a smaller shape
 _REGRET = 1.5  # the rounds that another shape must have been able to save
-# A drafter may need practice, so at first it is credited with this many tokens over √rounds.
+# A drafter that costs little is given time to learn: at first, this many tokens over √rounds.
 _HOPE = 0.5
 # A batch lasts as long as its slowest sequence, so drafts for the others earn less.
 _BATCH_SURCHARGE = 1.3
@@ -78,6 +78,7 @@ class _Chooser:
     def __init__(self, menu: Menu, bucket: int, acceptance: _Acceptance) -> None:
         self._shapes, self._trims, self._bucket = menu.for_batch(bucket), menu.trims, bucket
         self._acceptance, self._costs = acceptance, RoundCosts(len(self._shapes))
+        self._hope = _HOPE * menu.one_serves_all
         # They differ during a trial. The smallest draft loses least if the drafter is useless.
         self._settled = self._choice = 1
         self._last_used, self._rounds, self._trial_rounds = [0] * len(self._shapes), 0, 0
@@ -118,7 +119,7 @@ class _Chooser:
             return 0.0
         size, acceptance = self._shapes[index].size, self._acceptance
         rows = batch * (acceptance.checked[:size].sum() if self._trims else size)
-        hope = _HOPE / acceptance.drafting_rounds**0.5 / batch if size > 1 else 0
+        hope = self._hope / acceptance.drafting_rounds**0.5 / batch if size > 1 else 0
         return float((acceptance.accepted[:size].sum() + hope) / self._costs.seconds(index, rows))
 
     def _review(self, payoffs: list[float]) -> None:
