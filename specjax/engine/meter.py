@@ -40,9 +40,9 @@ class _StagingRunner(Runner):
     last: list[tuple[Lease, Advance]]
     last_stages: tuple[float, float]  # seconds in the drafter, and in all
 
-    def run_round(self, leases: Sequence[Lease]) -> list[Advance]:
+    def run_round(self, leases: Sequence[Lease], queued: bool) -> list[Advance]:
         self.last_stages = 0.0, 0.0
-        advances = super().run_round(leases)
+        advances = super().run_round(leases, queued)
         self.last = list(zip(leases, advances, strict=True))
         return advances
 

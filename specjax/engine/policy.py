@@ -23,7 +23,7 @@ _REGRET = 1.5  # the rounds that another shape must have been able to save
 # A drafter that costs little is given time to learn: at first, this many tokens over √rounds.
 _HOPE = 0.5
 # A batch lasts as long as its slowest sequence, so drafts for the others earn less.
-_BATCH_SURCHARGE = 1.3
+_BATCH_SURCHARGE, _LEAST_EVENNESS = 1.3, 0.25
 _FADING, _LEAST_WEIGHT = 0.85, 4.0
 
 
@@ -49,10 +49,15 @@ class Policy:
         self._chooser = self._choosers[key]
         return self._chooser.plan(batch)
 
-    def record(self, advances: Sequence[Advance], seconds: float, resuming: float) -> None:
-        """Takes the planned round's results, and the seconds that waking the drafter took."""
+    def record(
+        self, advances: Sequence[Advance], seconds: float, resuming: float, queued: bool = False
+    ) -> None:
+        """Takes the planned round's results, and the seconds that waking the drafter took.
+
+        `queued` says whether other sequences wait for a seat.
+        """
         if len(self._menu.shapes) > 1:
-            self._chooser.record(advances, seconds, resuming)
+            self._chooser.record(advances, seconds, resuming, queued)
 
 
 class _Acceptance:
@@ -74,16 +79,34 @@ class _Acceptance:
             )
 
 
+class _Evenness:
+    """The median sequence's accepted drafts, as a share of the mean.
+
+    Unless others wait for the seats, a few sequences that race ahead end the batch no sooner.
+    """
+
+    def __init__(self) -> None:
+        self.share, self._gains = 1.0, np.zeros(0)
+
+    def count(self, advances: Sequence[Advance], rounds: int, batch: int, queued: bool) -> None:
+        if queued or batch < 3:
+            self.share = 1.0
+        elif len(advances) == rounds * batch:
+            gains = np.reshape([len(each.nodes) for each in advances], (rounds, batch)).sum(axis=0)
+            self._gains = gains + (_FADING * self._gains if len(self._gains) == batch else 1)
+            self.share = min(float(np.median(self._gains) / max(self._gains.mean(), 1e-9)), 1)
+
+
 class _Chooser:
     def __init__(self, menu: Menu, bucket: int, acceptance: _Acceptance) -> None:
         self._shapes, self._trims, self._bucket = menu.for_batch(bucket), menu.trims, bucket
         self._acceptance, self._costs = acceptance, RoundCosts(len(self._shapes))
-        self._hope = _HOPE * menu.one_serves_all
+        self._hope, self._evenness = _HOPE * menu.one_serves_all, _Evenness()
         # They differ during a trial. The smallest draft loses least if the drafter is useless.
         self._settled = self._choice = 1
         self._last_used, self._rounds, self._trial_rounds = [0] * len(self._shapes), 0, 0
         self._credit = self._regret = 0.0  # in rounds
-        self._begin(_REVIEW_ROUNDS if menu.one_serves_all else _SHORT_TRIAL + 1)
+        self._begin(_REVIEW_ROUNDS if menu.one_serves_all and bucket == 1 else _SHORT_TRIAL + 1)
 
     def _begin(self, length: int) -> None:
         self._length, self._left = length, length
@@ -97,11 +120,14 @@ class _Chooser:
                 rows = batch + np.arange(self._bucket * (shape.size - 1) + 1)
                 costs = self._costs.seconds(self._choice, rows, hopeful=True).astype(np.float32)
                 if batch > 1:
-                    costs = costs[0] + _BATCH_SURCHARGE * np.maximum(costs - costs[0], 0)
+                    surcharge = _BATCH_SURCHARGE / max(self._evenness.share, _LEAST_EVENNESS)
+                    costs = costs[0] + surcharge * np.maximum(costs - costs[0], 0)
             self._plans[batch] = Plan(shape, costs)
         return self._plans[batch]
 
-    def record(self, advances: Sequence[Advance], seconds: float, resuming: float) -> None:
+    def record(
+        self, advances: Sequence[Advance], seconds: float, resuming: float, queued: bool
+    ) -> None:
         batch, size = len(advances), self._shapes[self._choice].size
         rows = batch + sum(each.drafted for each in advances) if self._trims else batch * size
         self._costs.record(self._choice, rows, seconds)
@@ -110,6 +136,8 @@ class _Chooser:
         self._left -= 1
         if not self._left:
             self._acceptance.count(self._advances, self._length, size)
+            if size > 1:
+                self._evenness.count(self._advances, self._length, batch, queued)
             self._costs.review()
             self._review([self._payoff(index, batch) for index in range(len(self._shapes))])
 
@@ -120,7 +148,8 @@ class _Chooser:
         size, acceptance = self._shapes[index].size, self._acceptance
         rows = batch * (acceptance.checked[:size].sum() if self._trims else size)
         hope = self._hope / acceptance.drafting_rounds**0.5 / batch if size > 1 else 0
-        return float((acceptance.accepted[:size].sum() + hope) / self._costs.seconds(index, rows))
+        tokens = 1 + self._evenness.share * acceptance.accepted[1:size].sum() + hope
+        return float(tokens / self._costs.seconds(index, rows))
 
     def _review(self, payoffs: list[float]) -> None:
         trial_goes_on = self._charge_trial(payoffs)

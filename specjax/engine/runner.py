@@ -43,7 +43,7 @@ class Runner:
         lease.cached, lease.prefilled = lease.cached + min(rows, left), left <= rows
         return time.perf_counter() - began
 
-    def run_round(self, leases: Sequence[Lease]) -> list[Advance]:
+    def run_round(self, leases: Sequence[Lease], queued: bool) -> list[Advance]:
         size, context = self.programs.batches.fit(len(leases)), self._context_for(leases)
         rounds = self.programs.rounds(size, context)
         if (size, context) not in self._rehearsed:
@@ -75,7 +75,7 @@ class Runner:
             advances.append(
                 Advance(tokens[row][: len(path)], drafted[row], path[1:], logits, seconds)
             )
-        self.policy.record(advances, seconds - resuming, resuming)
+        self.policy.record(advances, seconds - resuming, resuming, queued)
         return advances
 
     def _rehearse(self, rounds: Rounds, size: int, context: int) -> State:

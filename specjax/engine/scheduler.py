@@ -61,7 +61,8 @@ class Scheduler:
             self.waiting.popleft()
 
     def _run_round(self) -> None:
-        for lease, advance in zip(self.running, self.runner.run_round(self.running), strict=True):
+        advances = self.runner.run_round(self.running, queued=bool(self.waiting))
+        for lease, advance in zip(self.running, advances, strict=True):
             try:
                 lease.generation.advance(advance)
             except BaseException:

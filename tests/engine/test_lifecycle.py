@@ -83,9 +83,9 @@ def test_threads_share_an_engine(engine, answers):
 def test_prompts_wait_for_pages_and_join_a_running_batch(tiny, answers, monkeypatch):
     engine, batches, real = Engine(tiny, drafter=None, cache_bytes=270_000), [], Runner.run_round
 
-    def run_round(self, leases):
+    def run_round(self, leases, queued):
         batches.append({PROMPTS.index(lease.generation.prompt) for lease in leases})
-        return real(self, leases)
+        return real(self, leases, queued)
 
     monkeypatch.setattr(Runner, "run_round", run_round)
     requests = [Request(PROMPTS[0], max_new_tokens=5), *PROMPTS[1:]]

@@ -29,7 +29,7 @@ class Machine:
         tokens = sum(acceptance**depth for depth in range(size + 1))
         return tokens * self.cost(0, batch) / self.cost(size, batch)
 
-    def run(self, acceptance, rounds, batch=1):
+    def run(self, acceptance, rounds, batch=1, queued=False):
         """The speed-up that the policy got."""
         tokens = spent = 0
         for _ in range(rounds):
@@ -39,7 +39,7 @@ class Machine:
             self.pace = 0.98 * self.pace + self.random.normal(0, 0.03)
             noise = np.exp(self.pace + self.random.normal(0, 0.05) + (self.random.random() < 0.02))
             advances = [Advance([], size, list(range(1, run + 1)), None, 0) for run in runs]
-            self.policy.record(advances, noise * self.cost(size, batch), noise * waking)
+            self.policy.record(advances, noise * self.cost(size, batch), noise * waking, queued)
             tokens, spent = tokens + 1 + runs.mean(), spent + self.cost(size, batch) + waking
         return tokens * self.cost(0, batch) / spent
 
@@ -58,6 +58,14 @@ def test_it_stops_drafting_and_comes_back():
     for acceptance, least in ((0.9, 2.2), (0, 0.95), (0.9, 2.2)):
         machine.run(acceptance, 400)
         assert machine.run(acceptance, 600) > least
+
+
+def test_drafts_for_a_few_of_a_batch_pay_only_if_others_wait_for_their_seats():
+    two_of_eight = np.array([0.95] * 2 + [0] * 6)[:, None]
+    assert Machine(step=0.05, free_rows=128).run(two_of_eight, 600, 8, queued=True) > 1.4
+    machine = Machine(step=0.05, free_rows=128)
+    machine.run(two_of_eight, 600, 8)
+    assert machine.run(two_of_eight, 600, 8) == pytest.approx(1, abs=0.2)
 
 
 def test_costs_are_learned_through_a_drifting_pace():
