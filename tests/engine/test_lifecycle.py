@@ -52,8 +52,8 @@ def test_an_interruption_loses_only_its_own_call(engine, answers, monkeypatch, o
     bystander = engine.stream(PROMPTS[1], **OPTIONS)
     first, real = next(bystander), getattr(owner, method)
 
-    def interrupted(self, *arguments):
-        result = real(self, *arguments)
+    def interrupted(self, *arguments, **options):
+        result = real(self, *arguments, **options)
         if owner is Runner or self.prompt == PROMPTS[0]:
             raise KeyboardInterrupt
         return result
