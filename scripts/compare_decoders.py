@@ -20,8 +20,8 @@ from llama_cpp_peer import FORMATS, LlamaCpp, export_gguf
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.options import Options
+from specjax.engine.prompt_files import read_workload, spread
 from specjax.engine.prompts import PromptEncoder
-from specjax.jobs.bench.workload import read_workload, spread
 from specjax.ops.cpu.library import library
 
 Decoder = Callable[[list[int], int], tuple[int, float]]  # to the tokens made, and the seconds

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from specjax.core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from specjax.core.errors import SpecjaxError as SpecjaxError
     from specjax.core.shape import DynamicTree as DynamicTree
@@ -13,6 +15,9 @@ if TYPE_CHECKING:
     from specjax.engine.prompts import Request as Request
     from specjax.engine.results import Result as Result
     from specjax.jobs.bench.run import bench as bench
+    from specjax.jobs.doctor import doctor as doctor
+    from specjax.jobs.extract import extract as extract
+    from specjax.training.run import train as train
 
 # Imported on first use, so that the command can prepare its process before JAX loads.
 _HOMES = {
@@ -25,13 +30,17 @@ _HOMES = {
     "Request": "engine.prompts",
     "Result": "engine.results",
     "bench": "jobs.bench.run",
+    "doctor": "jobs.doctor",
+    "extract": "jobs.extract",
+    "train": "training.run",
 }
 
-__version__ = "0.1.0"
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("drafters", "testing"):
+        return importlib.import_module(f"specjax.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
     return getattr(importlib.import_module(f"specjax.{_HOMES[name]}"), name)

@@ -38,6 +38,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """Deep enough for EAGLE-3's usual taps."""
+    return write_checkpoint(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+
+
+@pytest.fixture(scope="session")
 def tiny_draft(tmp_path_factory):
     """A disturbed copy of `tiny`, so that it is right some of the time."""
     return write_checkpoint(tmp_path_factory.mktemp("draft"), disturbance=0.12)

@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub. Only data is fetched, never code or pickles."""
+"""Downloads from the Hugging Face hub. Only data is fetched, never code."""
 
 import logging
 from pathlib import Path
@@ -8,7 +8,8 @@ from specjax.core.errors import CheckpointError, show, summary
 logger = logging.getLogger("specjax")
 
 _DESCRIPTIVE_FILES = [
-    *("config.json", "generation_config.json", "model.safetensors.index.json"),
+    *("config.json", "params.json", "generation_config.json", "freq_*.pt"),
+    *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
@@ -30,8 +31,6 @@ def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointErr
             f"{name} is neither a folder nor a model on the hub. Check the spelling; "
             "if it is private, run `hf auth login`."
         )
-    elif isinstance(error, errors.RemoteEntryNotFoundError):
-        advice = f"{name} has no weights in the safetensors format, the only one specjax reads."
     else:
         advice = (
             f"{name} is not a folder, is not in the local cache, and could not be downloaded "
@@ -60,11 +59,15 @@ def fetch_description(repo: str, revision: str | None) -> Path:
         raise _explain(error, repo, revision) from error
 
 
-def fetch_weights(repo: str, folder: Path, filename: str) -> None:
-    from huggingface_hub import hf_hub_download
+def fetch_weights(repo: str, folder: Path, filename: str) -> bool:
+    """False if the repository has no such file."""
+    from huggingface_hub import errors, hf_hub_download
 
-    logger.info("Downloading %s of %s", filename, repo)
+    logger.info("Fetching %s of %s", filename, repo)
     try:
         hf_hub_download(repo, filename, revision=folder.name)
+    except errors.RemoteEntryNotFoundError:
+        return False
     except Exception as error:
         raise _explain(error, repo, folder.name) from error
+    return True

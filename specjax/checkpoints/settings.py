@@ -1,7 +1,7 @@
 """A checkpoint's JSON files, read with their types checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -74,6 +74,17 @@ class Settings:
         if not isinstance(value, dict):
             self.refuse(key, "a JSON object")
         return Settings(value, f"{key} of {self.origin}")
+
+    def listed(self, key: str, expected: str, fits: Callable[[Any], bool]) -> list[Any]:
+        value = self.get(key, [])
+        if not isinstance(value, list) or not all(map(fits, value)):
+            self.refuse(key, f"a list of {expected}")
+        return value
+
+    def check_version(self, newest: int) -> None:
+        """For formats of our own."""
+        if self.integer("format_version") > newest:
+            self.refuse("format_version", f"at most {newest} for this release of specjax")
 
     def token_ids(self, key: str) -> list[int]:
         value = self.get(key, [])

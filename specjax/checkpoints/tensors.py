@@ -1,44 +1,46 @@
-"""Reads safetensors files, one tensor at a time."""
+"""Tensors that are read one at a time, and the safetensors files that hold them."""
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
 
-from specjax.core.errors import CheckpointError, show, summary
+from specjax.core.errors import CheckpointError, summary
+from specjax.core.files import replacing
 
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+INTEGER_TYPES = {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    path: Path
-    name: str
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
+    read: Callable[[], np.ndarray]
 
-    def read(self) -> np.ndarray:
-        # The file is mapped while it is open; closing it keeps it out of the process's memory.
-        with _open(self.path) as file:
-            return file.get_tensor(self.name)
+    def rows(self, order: np.ndarray) -> "StoredTensor":
+        return StoredTensor((len(order), *self.shape[1:]), self.dtype, lambda: self.read()[order])
 
     def same_values(self, other: "StoredTensor") -> bool:
         if (self.shape, self.dtype) != (other.shape, other.dtype) or self.dtype not in FLOAT_TYPES:
             return False
-        return self._digest() == other._digest()
+        return self.digest() == other.digest()
 
-    def _digest(self) -> bytes:
-        return hashlib.sha256(self.read().reshape(-1).view(np.uint8).data).digest()
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.read().ravel().view(np.uint8).data).digest()
 
 
 @contextlib.contextmanager
-def _open(path: Path) -> Iterator[Any]:
+def open_safetensors(path: Path) -> Iterator[Any]:
+    """The file is mapped while it is open; closing it keeps it out of the process's memory."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. Copy or download the checkpoint again.")
     try:
@@ -51,17 +53,26 @@ def _open(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def list_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
-    tensors: dict[str, StoredTensor] = {}
-    for path in paths:
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118  (it is not iterable)
-                if name in tensors:
-                    raise CheckpointError(
-                        f"The tensor {show(name)} is in both {tensors[name].path} and {path}. "
-                        "Keep the shards of one checkpoint only."
-                    )
-                header = file.get_slice(name)
-                shape = tuple(header.get_shape())
-                tensors[name] = StoredTensor(path, name, shape, header.get_dtype())
-    return tensors
+def _read(path: Path, name: str) -> np.ndarray:
+    with open_safetensors(path) as file:
+        return file.get_tensor(name)
+
+
+def list_safetensors(path: Path) -> dict[str, StoredTensor]:
+    with open_safetensors(path) as file:
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (no dict)
+        return {
+            name: StoredTensor(
+                tuple(each.get_shape()), each.get_dtype(), partial(_read, path, name)
+            )
+            for name, each in headers.items()
+        }
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:
+    arrays = {name: np.asarray(values, order="C") for name, values in tensors.items()}
+    with replacing(path) as temporary:
+        try:
+            save_file(arrays, temporary, {"format": "pt", **metadata})
+        except SafetensorError as error:
+            raise OSError(summary(error)) from error

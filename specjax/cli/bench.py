@@ -3,7 +3,14 @@
 import argparse
 from typing import Any
 
-from specjax.cli.flags import DRAFTERS, TREES, add_model_flags, add_sampling_flags, drafter_names
+from specjax.cli.flags import (
+    DRAFTERS,
+    PROMPTS,
+    TREES,
+    add_model_flags,
+    add_sampling_flags,
+    drafter_names,
+)
 from specjax.cli.terminal import report
 from specjax.decode.acceptance import RULES
 from specjax.jobs.bench.run import bench
@@ -13,7 +20,7 @@ HELP = "time drafters against plain decoding"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompts", metavar="FILE", help="JSON Lines, JSON or a prompt a line (default: built in)")
+    add("--prompts", metavar="FILE", help=f"{PROMPTS} (default: built in)")
     add("--limit", type=int, metavar="N", help="take N prompts, evenly spaced")
     add("--output", metavar="FOLDER", help="write JSON, CSV and plots there")
     add("--raw", action="store_true", default=False, help="apply no chat template")

@@ -7,15 +7,20 @@ from typing import Any
 
 from specjax.core.errors import show
 from specjax.decode.acceptance import RULES
-from specjax.drafters.registry import NAMED
+from specjax.drafters.registry import NAMED, Draft
+from specjax.engine.options import as_list
 from specjax.ops.platforms import NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DRAFTERS = f"{', '.join(NAMED)}, or a draft model's hub id or folder; A+B joins two (default: auto)"
+DRAFTERS = (
+    f"{', '.join(NAMED)}, a hub id, a folder or module:Class[@FOLDER]; "
+    "A+B joins two (default: auto)"
+)
+PROMPTS = "JSON Lines, JSON or a prompt a line"
 TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
 
 
-def _json_object(text: str) -> Any:
+def json_object(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -26,9 +31,24 @@ def drafter_names(text: str) -> str | list[str]:
     return text.split("+") if "+" in text and not os.path.exists(text) else text
 
 
+def add_drafter_flags(group: Any) -> None:
+    group.add_argument("--drafter", type=drafter_names, help=DRAFTERS)
+    group.add_argument(
+        "--drafter-options", type=json_object, metavar="JSON", help='such as \'{"rope": "target"}\''
+    )
+
+
+def merge_drafter_options(options: dict[str, Any]) -> None:
+    """They belong to the first drafter, if several are joined."""
+    if own := options.pop("drafter_options", None):
+        first, *others = as_list(options.get("drafter", "auto"))
+        options["drafter"] = [Draft(first, **own), *others] if others else Draft(first, **own)
+
+
 def add_drafting_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("drafting").add_argument
-    add("--drafter", type=drafter_names, help=DRAFTERS)
+    group = parser.add_argument_group("drafting")
+    add_drafter_flags(group)
+    add = group.add_argument
     add("--num-speculative-tokens", type=int, metavar="K", help="draft a chain of K tokens")
     add("--tree", help=TREES)
     add("--acceptance", help=f"{', '.join(RULES)} (default: match)")
@@ -60,13 +80,20 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
     add("--repetition-penalty", type=float, metavar="X", help="1 is off")
     add("--frequency-penalty", type=float, metavar="X", help="0 is off")
     add("--presence-penalty", type=float, metavar="X", help="0 is off")
-    add("--logit-bias", type=_json_object, metavar="JSON", help="such as '{\"504\": -100}'")
+    add("--logit-bias", type=json_object, metavar="JSON", help="such as '{\"504\": -100}'")
     add("--stop", action="append", metavar="TEXT", help="stop before this text; repeatable")
     add("--stop-token-ids", type=int, nargs="+", metavar="ID", help="stop at these tokens too")
     add("--ignore-eos", action="store_true", help="go on past the model's end of text")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="on by default")
     add("--chat-template", metavar="JINJA", help="replaces the model's template")
-    add(
-        "--chat-template-kwargs", type=_json_object, metavar="JSON", help="the template's variables"
-    )
+    add("--chat-template-kwargs", type=json_object, metavar="JSON", help="the template's variables")
     return group
+
+
+def add_batch_flag(group: Any) -> None:
+    group.add_argument("--max-num-seqs", type=int, metavar="N", help="most sequences in a batch")
+
+
+def add_seed_flags(group: Any) -> None:
+    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
+    group.add_argument("--seed", type=int, help="makes sampling repeatable")

@@ -5,7 +5,14 @@ import itertools
 import sys
 from typing import Any
 
-from specjax.cli.flags import add_drafting_flags, add_model_flags, add_sampling_flags
+from specjax.cli.flags import (
+    add_batch_flag,
+    add_drafting_flags,
+    add_model_flags,
+    add_sampling_flags,
+    add_seed_flags,
+    merge_drafter_options,
+)
 from specjax.cli.terminal import highlight, report
 from specjax.core.errors import PromptError, SpecjaxError
 from specjax.core.text import defuse, read_text
@@ -22,16 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--show-drafts", action="store_true", default=False, help="colour the drafted tokens"
     )
-    add_model_flags(parser).add_argument(
-        "--max-num-seqs", type=int, metavar="N", help="most sequences in a batch"
-    )
+    add_batch_flag(add_model_flags(parser))
     add_drafting_flags(parser)
-    sampling = add_sampling_flags(parser)
-    sampling.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
-    sampling.add_argument("--seed", type=int, help="makes sampling repeatable")
+    add_seed_flags(add_sampling_flags(parser))
 
 
 def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -> None:
+    merge_drafter_options(options)
     engine_options = take_engine_options(options)
     check_options(options, "specjax generate")
     if prompt == "-":

@@ -9,11 +9,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import specjax
-from specjax.cli import bench, generate
+from specjax.cli import bench, doctor, extract, generate, train
 from specjax.cli.terminal import report, show_progress
 from specjax.core.errors import SpecjaxError, show
 
-COMMANDS = {"generate": generate, "bench": bench}
+COMMANDS = {
+    "generate": generate,
+    "bench": bench,
+    "extract": extract,
+    "train": train,
+    "doctor": doctor,
+}
 
 
 class _CommandParser(argparse.ArgumentParser):

@@ -4,6 +4,8 @@ import logging
 import sys
 import warnings
 
+from tqdm import tqdm
+
 from specjax.core.text import defuse
 
 
@@ -12,7 +14,7 @@ def highlight(text: str) -> str:
 
 
 def report(message: str) -> None:
-    print(defuse(message), file=sys.stderr, flush=True)
+    tqdm.write(defuse(message), file=sys.stderr)  # which keeps clear of a progress bar
 
 
 class _Progress(logging.Handler):

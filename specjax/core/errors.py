@@ -7,6 +7,8 @@ import reprlib
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import numpy as np
+
 
 class SpecjaxError(Exception):
     """Bad input. The message says what arrived, what was expected and what to do."""
@@ -68,6 +70,22 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
             f"{name} must be a number from {low:g} to {high:g}, but got {show(value)}."
         )
     return float(value)
+
+
+def check_layers(name: str, value: Any, depth: int) -> tuple[int, ...]:
+    """In ascending order."""
+    if not isinstance(value, list | tuple | range) or not value:
+        raise OptionError(f"{name} must be a list of layer numbers, but got {show(value)}.")
+    layers = [check_integer(f"For this model, each of {name}", each, 0, depth) for each in value]
+    if len(set(layers)) < len(layers):
+        raise OptionError(f"{name} must name each layer once, but got {show(value)}.")
+    return tuple(sorted(layers))
+
+
+def check_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise OptionError(f"{name} must be True or False, but got {show(value)}.")
+    return bool(value)
 
 
 def check_choice(name: str, value: Any, choices: Collection[str]) -> str:

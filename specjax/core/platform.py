@@ -32,13 +32,21 @@ class Kernels(Protocol):
     """
 
     def pack(self, values: np.ndarray, /, quantize: bool) -> Matrix:
-        """Takes [outputs, inputs]. Quantised, each output gets int8 weights and one scale."""
+        """Takes [outputs, inputs], or a stack of them for `linear_by_expert`.
+
+        Quantised, each output gets int8 weights and one scale.
+        """
 
     def embed(self, matrix: Any, tokens: Int[Array, "batch rows"], /) -> Rows: ...
 
     def linear(
         self, x: Rows, matrix: Any, live: Live, /, bias: Array | None, residual: Rows | None
     ) -> Rows: ...
+
+    def linear_by_expert(
+        self, x: Rows, stack: Any, experts: Int[Array, "batch rows"], live: Live, /
+    ) -> Rows:
+        """Multiplies each row by its own matrix of the stack."""
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live, /) -> Array:
         """Normalises the last axis."""
@@ -104,4 +112,5 @@ class Platform:
     context_buckets: tuple[int, ...]
     default_max_num_seqs: int
     skips_padding: bool  # whether a pass pays only for its live rows
+    exact: bool = False  # whether a row's result is bitwise independent of the other rows
     compiler_options: tuple[tuple[str, Any], ...] = ()

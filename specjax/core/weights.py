@@ -21,8 +21,11 @@ class Weights(Protocol):
     """Hands out a checkpoint's tensors by name.
 
     `parts` maps names to their number of outputs; several parts are joined along that axis.
+    With `experts`, the joined matrix is cut into a stack of that many.
     """
 
-    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes) -> Matrix: ...
+    def matrix(
+        self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0
+    ) -> Matrix: ...
 
     def vector(self, parts: Mapping[str, int]) -> Float[Array, "size"]: ...

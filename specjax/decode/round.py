@@ -14,6 +14,7 @@ from specjax.core.shape import Shape
 from specjax.core.span import Span
 from specjax.decode import budget
 from specjax.decode.acceptance import Rule, match
+from specjax.decode.suspension import StandIn
 from specjax.drafters import guard
 from specjax.drafters.protocol import (
     Checked,
@@ -36,6 +37,7 @@ class State(NamedTuple):
     cache: Any
     drafter: Any
     record: budget.Record
+    backlog: Any  # the state of the drafter's stand-in
 
 
 class Outcome(NamedTuple):
@@ -63,7 +65,8 @@ class Method:
 
 def initial_state(models: Models, capacity: Capacity) -> State:
     target, drafter = models
-    return State(target.empty_cache(capacity), drafter.init_state(capacity), budget.Record.empty())
+    own, backlog = (each.init_state(capacity) for each in (drafter, StandIn(drafter, target)))
+    return State(target.empty_cache(capacity), own, budget.Record.empty(), backlog)
 
 
 def prefill(
@@ -135,7 +138,8 @@ def verify(
         kept, sequences.root_positions, count, final, taps, Checked(tree, logits, path)
     )
     outcome = Outcome(emitted, accepted, tree.count - 1, path, logits)
-    return State(cache, state.drafter, record), sequences.extend(emitted, count), outcome, seen
+    state = state._replace(cache=cache, record=record)
+    return state, sequences.extend(emitted, count), outcome, seen
 
 
 def observe(
@@ -148,5 +152,6 @@ def observe(
 def resume(
     method: Method, models: Models, state: State, sequences: Sequences, missed: Int[Array, "batch"]
 ) -> State:
-    context = method.lend(models, state, sequences)
-    return state._replace(drafter=guard.resume(models.drafter, state.drafter, missed, context))
+    """Shows the drafter the latest of the tokens that it `missed` while it was suspended."""
+    seen = StandIn(models.drafter, models.target).recall(state.backlog, sequences, missed)
+    return observe(method, models, state, sequences, seen)

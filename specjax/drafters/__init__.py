@@ -1,7 +1,20 @@
 """The drafter protocol, and one file per drafter."""
 
-from specjax.core.shape import TreeShape
+from specjax.core.shape import GrownShape, TreeShape
 from specjax.core.tree import Tree
+from specjax.drafters.growth.drawn import grow
+from specjax.drafters.lesson import Lesson, Teacher
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 
-__all__ = ["DraftContext", "Drafter", "Observation", "Proposal", "Tree", "TreeShape"]
+__all__ = [
+    "DraftContext",
+    "Drafter",
+    "GrownShape",
+    "Lesson",
+    "Observation",
+    "Proposal",
+    "Teacher",
+    "Tree",
+    "TreeShape",
+    "grow",
+]

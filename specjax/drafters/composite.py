@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
 
 from specjax.core.arrays import first_true, take
 from specjax.core.noise import mix
@@ -23,6 +22,7 @@ class Composite(Drafter):
 
     def __init__(self, members: Sequence[Drafter]) -> None:
         self.members = nnx.List(members)
+        self.reads_states = any(member.reads_states for member in members)
 
     @property
     def name(self) -> str:
@@ -30,6 +30,13 @@ class Composite(Drafter):
 
     def taps(self) -> tuple[int, ...]:
         return tuple(tap for member in self.members for tap in member.taps())
+
+    def describe(self) -> dict[str, str]:
+        return {
+            f"{number}: {key}": value
+            for number, member in enumerate(self.members, start=1)
+            for key, value in member.describe().items()
+        }
 
     def default_shapes(self) -> tuple[Shape, ...]:
         """Members that draft for nothing go as far as they can."""
@@ -50,12 +57,6 @@ class Composite(Drafter):
             guard.observe(
                 member, own, seen.replace(taps=tuple(next(taps) for _ in member.taps())), lent
             )
-            for member, own, lent in self._each(state, context)
-        )
-
-    def resume(self, state: Any, missed: Array, context: DraftContext) -> tuple[Any, ...]:
-        return tuple(
-            guard.resume(member, own, missed, lent)
             for member, own, lent in self._each(state, context)
         )
 

@@ -23,6 +23,11 @@ def shapes_of(drafter: Drafter) -> tuple[Shape, ...]:
 
 
 def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
+    proposal, state = propose_unrepaired(drafter, state, context)
+    return proposal._replace(tree=_repair(proposal.tree, context)), state
+
+
+def propose_unrepaired(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
     given = drafter.propose(state, context)
     proposal, new_state = given if isinstance(given, tuple) and len(given) == 2 else (None, None)
     if not isinstance(proposal, Proposal) or not isinstance(proposal.tree, Tree):
@@ -30,21 +35,22 @@ def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Propos
             f"{type(drafter).__name__}.propose must return (Proposal(tree), state), "
             f"but returned {show(given)}."
         )
-    tree, confidences = _repair(proposal.tree, context), proposal.confidences
+    tree, confidences = proposal.tree, proposal.confidences
+    expected = (len(context.sequences.lengths), context.shape.size)
+    if tree.tokens.shape != expected or tree.parents.shape != expected:
+        raise OptionError(
+            f"The drafter must give a tree of shape {expected}, but gave {tree.tokens.shape}."
+        )
     if confidences is not None and confidences.shape != tree.tokens.shape:
         raise OptionError(
             f"The drafter must give confidences of shape {tree.tokens.shape}, "
             f"but gave {confidences.shape}."
         )
-    return proposal._replace(tree=tree), _same_form(drafter, "propose", state, new_state)
+    return proposal, _same_form(drafter, "propose", state, new_state)
 
 
 def observe(drafter: Drafter, state: Any, seen: Observation, context: DraftContext) -> Any:
     return _same_form(drafter, "observe", state, drafter.observe(state, seen, context))
-
-
-def resume(drafter: Drafter, state: Any, missed: jax.Array, context: DraftContext) -> Any:
-    return _same_form(drafter, "resume", state, drafter.resume(state, missed, context))
 
 
 def _same_form(drafter: Drafter, method: str, before: Any, after: Any) -> Any:
@@ -62,11 +68,6 @@ def _same_form(drafter: Drafter, method: str, before: Any, after: Any) -> Any:
 def _repair(tree: Tree, context: DraftContext) -> Tree:
     """A true tree under the true root."""
     shape, sequences = context.shape, context.sequences
-    expected = (len(sequences.lengths), shape.size)
-    if tree.tokens.shape != expected or tree.parents.shape != expected:
-        raise OptionError(
-            f"The drafter must give a tree of shape {expected}, but gave {tree.tokens.shape}."
-        )
     nodes = jnp.arange(shape.size)
     tree = Tree(
         tokens=jnp.where(nodes == 0, sequences.roots[:, None], tree.tokens.astype(jnp.int32)),

@@ -37,7 +37,7 @@ class NgramDrafter(Drafter):
     Each drafted token extends the match, so a loop in the text is continued past its last copy.
     """
 
-    name, fixed_cost = "ngram", True
+    name, fixed_cost, reads_states = "ngram", True, False
 
     def __init__(
         self, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None

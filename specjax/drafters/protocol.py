@@ -1,7 +1,7 @@
 """What a drafter is: a few pure functions, traced into the round."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx, struct
@@ -14,10 +14,8 @@ from specjax.core.platform import Keys, Logits, Picks, Sampler
 from specjax.core.sequences import Sequences
 from specjax.core.shape import DynamicTree, Shape, TreeShape
 from specjax.core.tree import Tree
+from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.models.target import Capacity, States, Target
-
-# After a suspension, reading more than this would cost more than the drafts can earn.
-CATCH_UP_TOKENS = 32
 
 
 class Proposal(NamedTuple):
@@ -60,7 +58,13 @@ class Observation(struct.PyTreeNode):
     count: Int[Array, "batch"]
     final: States
     taps: tuple[States, ...]
-    checked: Checked | None  # None for a chunk of a prompt
+    checked: Checked | None  # only after a round that drafted
+    # Tokens just before `start` that passed while the drafter was suspended, and are never shown.
+    skipped: Int[Array, "batch"] | int = 0
+
+    def all_skipped(self, earlier: Int[Array, "batch"]) -> Int[Array, "batch"]:
+        """The running total, by which a drafter with a cache closes its gaps."""
+        return jnp.where(self.start == 0, 0, earlier + self.skipped)
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,13 @@ class Drafter(nnx.Module):
 
     # Whether a larger draft costs the drafter next to nothing more.
     fixed_cost = False
+    # Whether `observe` uses the target's states. If not, none are kept for it during a suspension.
+    reads_states = True
+
+    @classmethod
+    def for_target(cls, target: Target, **options: Any) -> Self:
+        """Makes one from its class's name. `target` has sizes, but no weights."""
+        return cls(**options)
 
     @property
     def name(self) -> str:
@@ -137,22 +148,33 @@ class Drafter(nnx.Module):
         return None
 
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
-        """Called after each chunk of a prompt and each round. A `start` of 0 is a new sequence."""
-        return state
+        """Called after each chunk of a prompt, each round and each suspension.
 
-    def resume(self, state: Any, missed: Int[Array, "batch"], context: DraftContext) -> Any:
-        """Called when drafting starts again: each sequence grew by `missed` unobserved tokens."""
+        A `start` of 0 is a new sequence.
+        """
         return state
 
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
         """A tree of the size of `context.shape`, and no deeper."""
         raise OptionError(f"{type(self).__name__} must define propose(state, context).")
 
+    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Float[Array, ""], Guesses]:
+        """What training minimises, and the chain that it would draft after each row."""
+        raise OptionError(f"{type(self).__name__} must define loss(lesson, teacher) to be trained.")
+
+    def describe(self) -> dict[str, str]:
+        """How it was understood, for `doctor`."""
+        return {"kind": self.name}
+
+    def suspects(self) -> dict[str, dict[str, Any]]:
+        """The usual mistakes in reading its checkpoint, each with the options that undo it."""
+        return {}
+
 
 class NoDrafter(Drafter):
     """Plain decoding: the tree of one node."""
 
-    name = "none"
+    name, reads_states = "none", False
 
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
         nothing = jnp.zeros((len(context.sequences.lengths), 0), jnp.int32)

@@ -18,7 +18,7 @@ from specjax.core.sequences import Sequences
 from specjax.core.shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.growth.best_first import grow_best_first
 from specjax.drafters.memory import Memory
-from specjax.drafters.protocol import CATCH_UP_TOKENS, DraftContext, Drafter, Observation, Proposal
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.target import Capacity
 
 SLOTS, FOLLOWERS = 2**16, 4
@@ -36,7 +36,7 @@ Windows = Int[Array, "batch rows window"]  # the tokens that end at a node, late
 
 
 class Recycle(Drafter):
-    name, fixed_cost = "recycle", True
+    name, fixed_cost, reads_states = "recycle", True, False
 
     def default_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
@@ -50,7 +50,7 @@ class Recycle(Drafter):
     def observe(self, memory: Memory, seen: Observation, context: DraftContext) -> Memory:
         sequences, checked = context.sequences, seen.checked
         if checked is None:
-            return _read_text(memory, sequences, seen.start, seen.count, seen.tokens.shape[1])
+            return _read_text(memory, seen, sequences)
 
         tree, depths = checked.tree, checked.tree.depths
         positions = seen.start[:, None] + depths
@@ -68,12 +68,6 @@ class Recycle(Drafter):
             jnp.concatenate([truth, (1 - truth) * top.chances], axis=-1),
         )
         return memory.record(_keys(windows, positions, sequences), followers, tree.live)
-
-    def resume(self, memory: Memory, missed: Array, context: DraftContext) -> Memory:
-        sequences, count = context.sequences, jnp.minimum(missed, CATCH_UP_TOKENS)
-        return _read_text(
-            memory, sequences, sequences.root_positions - count, count, CATCH_UP_TOKENS
-        )
 
     def propose(self, memory: Memory, context: DraftContext) -> tuple[Proposal, Memory]:
         sequences = context.sequences
@@ -112,9 +106,8 @@ def _keys(
     return jnp.concatenate([endings[..., : len(SHARED)], mix(own + sequence[:, None, None])], -1)
 
 
-def _read_text(
-    memory: Memory, sequences: Sequences, start: Array, count: Array, rows: int
-) -> Memory:
+def _read_text(memory: Memory, seen: Observation, sequences: Sequences) -> Memory:
+    start, count, rows = seen.start, seen.count, seen.tokens.shape[1]
     positions = start[:, None] + jnp.arange(rows)
     following = sequences.read(start + 1, rows)[..., None]
     keys = _keys(_windows(sequences, positions), positions, sequences)

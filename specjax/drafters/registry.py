@@ -2,17 +2,30 @@
 
 import inspect
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from specjax.checkpoints import eagle_dialects
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_names, show
 from specjax.core.platform import Platform
-from specjax.drafters import draft_model
+from specjax.drafters import custom, draft_model, eagle, eagle3
 from specjax.drafters.composite import Composite
+from specjax.drafters.lesson import Student
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.recycle import Recycle
-from specjax.models.loading import Precision
+from specjax.models.sources import Precision
+
+
+class Kind(NamedTuple):
+    """Of checkpoint. The keyword-only arguments of `load` are its options."""
+
+    name: str
+    holds: Callable[[Checkpoint], bool]
+    load: Callable[..., Drafter]
+    student: Callable[..., Student] | None = None  # an untrained one
+
 
 MAX_MEMBERS = 8
 # Drafters without weights, by name. Their arguments are their options.
@@ -22,27 +35,40 @@ NAMED: dict[str, type[Drafter]] = {
     "ngram": NgramDrafter,
     "none": NoDrafter,
 }
+# The first that fits a checkpoint loads it.
+KINDS = (
+    Kind("custom", custom.is_saved, custom.load),
+    Kind("eagle3", eagle_dialects.is_eagle3, eagle3.load, eagle3.student),
+    Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student),
+    Kind("draft model", lambda _: True, draft_model.load),
+)
+METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
+_LOADING_OPTIONS = ("dtype", "quantize", "revision")
+
+
+def options_of(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    return [each.name for each in parameters if each.default is not each.empty]
 
 
 class Draft:
     """A drafter's source with options of its own.
 
     A checkpoint takes `revision`, `dtype` and `quantize`; unless given, the last two are the
-    engine's. "ngram" takes `prompt_lookup_min` and `prompt_lookup_max`.
+    engine's. docs/drafters.md has the options of each kind.
     """
 
-    def __init__(self, source: str | os.PathLike[str], **options: Any) -> None:
+    def __init__(self, source: str | os.PathLike[str], /, **options: Any) -> None:
         if not isinstance(source, str | os.PathLike):
             raise OptionError(
                 f"A Draft's source is a name, hub id or folder, but got {show(source)}."
             )
         self.source, self.options = source, options
         if source in NAMED:
-            parameters = inspect.signature(NAMED[str(source)].__init__).parameters.values()
-            known = [each.name for each in parameters if each.default is not each.empty]
-            check_names(options, known, f"the drafter {source!r}")
-        else:
-            check_names(options, ("dtype", "quantize", "revision"), "a draft model")
+            check_names(options, options_of(NAMED[str(source)].__init__), f"the drafter {source!r}")
+        elif not custom.names_a_class(source):
+            known = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
+            check_names(options, (*_LOADING_OPTIONS, *known), "a drafter's checkpoint")
             Precision.from_options(options.get("dtype"), options.get("quantize"))
 
     def __repr__(self) -> str:
@@ -75,15 +101,34 @@ def make_drafter(
             f"a list of these, but got {show(choice)}."
         )
     source, options = choice.source, choice.options
+    if source == "auto" and target.own_drafter:
+        return _load(target.own_drafter, target, platform, precision, options)
     if source in NAMED:
         return NAMED[str(source)](**options)
+    if custom.names_a_class(source):
+        return custom.make(str(source), target, options)
     if isinstance(source, str) and "/" not in source and not os.path.exists(source):
         raise OptionError(
-            f"The drafter {show(source)} is not a folder, not a hub id such as 'owner/name', and "
-            f"not one of {', '.join(map(repr, NAMED))}."
+            f"The drafter {show(source)} is not a folder, not a hub id such as 'owner/name', not "
+            f"a class such as 'module:Class', and not one of {', '.join(map(repr, NAMED))}."
         )
+    draft = Checkpoint(source, options.get("revision"), target.max_length)
+    return _load(draft, target, platform, precision, options)
+
+
+def _load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    options: dict[str, Any],
+) -> Drafter:
+    kind = next(kind for kind in KINDS if kind.holds(draft))
+    owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
+    check_names(options, (*_LOADING_OPTIONS, *options_of(kind.load)), owner)
     own = Precision.from_options(
         options.get("dtype", precision.dtype),
         options.get("quantize", "int8" if precision.quantize else None),
     )
-    return draft_model.load(Checkpoint(source, options.get("revision")), target, platform, own)
+    others = {name: value for name, value in options.items() if name not in _LOADING_OPTIONS}
+    return kind.load(draft, target, platform, own, **others)

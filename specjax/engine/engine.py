@@ -27,7 +27,8 @@ from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
 from specjax.engine.shapes import check_rule_fits, read_shape
 from specjax.engine.sizing import Limits, plan_cache
-from specjax.models.loading import Precision, load_model, outline_model
+from specjax.models.loading import load_model, outline_model
+from specjax.models.sources import Precision
 from specjax.ops.platforms import choose_platform
 
 logger = logging.getLogger("specjax")
@@ -84,7 +85,7 @@ class Engine:
         limits = Limits(max_model_len, max_num_seqs, cache_bytes)
         chosen = choose_platform(platform)
 
-        checkpoint = model if isinstance(model, Checkpoint) else Checkpoint(model, revision)
+        checkpoint = Checkpoint.of_target(model, revision, max_model_len)
         outline, _ = outline_model(checkpoint.config)
         made = make_drafter(drafter, checkpoint, chosen, precision)
         made, menu = settle_drafting(made, shape, rule, chosen, outline.depth)

@@ -77,7 +77,8 @@ class Generation:
             if token == NO_TOKEN:
                 return self.finish("error", _NOT_FINITE)
             is_draft, before = index < len(step.tokens) - 1, self.text.length
-            self.stats.accepted += is_draft
+            if is_draft:
+                self._count_draft(index)
             if step.logits is not None:
                 self._logprobs.append(
                     _logprob(step.logits[index], token, self.options.logprobs or 0)
@@ -88,6 +89,12 @@ class Generation:
             if reason:
                 return self.finish(reason)
         return None
+
+    def _count_draft(self, depth: int) -> None:
+        by_depth = self.stats.accepted_by_depth
+        by_depth += [0] * (depth == len(by_depth))
+        by_depth[depth] += 1
+        self.stats.accepted += 1
 
     def drafted_text(self, start: int, end: int) -> list[tuple[int, int]]:
         """The drafted stretches of the text from `start` to `end`, counted from `start`."""

@@ -1,9 +1,8 @@
 """Steps an engine by hand, and measures where its decoding time goes."""
 
 import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -32,19 +31,16 @@ class Tally:
     bytes_read: float = 0.0  # the target's weights, and the cache
     staged_seconds: float = 0.0
     draft_seconds: float = 0.0  # of `staged_seconds`
-    runs: Counter[int] = field(default_factory=Counter)  # rounds, by their accepted drafts
 
 
 class _StagingRunner(Runner):
     rounds_run = 0
-    last: list[tuple[Lease, Advance]]
+    last: list[Lease]
     last_stages: tuple[float, float]  # seconds in the drafter, and in all
 
     def run_round(self, leases: Sequence[Lease], queued: bool) -> list[Advance]:
-        self.last_stages = 0.0, 0.0
-        advances = super().run_round(leases, queued)
-        self.last = list(zip(leases, advances, strict=True))
-        return advances
+        self.last, self.last_stages = list(leases), (0.0, 0.0)
+        return super().run_round(leases, queued)
 
     def _rehearse(self, rounds: Rounds, size: int, context: int) -> State:
         state = super()._rehearse(rounds, size, context)
@@ -140,7 +136,7 @@ class Meter:
         runner.last, began = [], time.perf_counter()
         self._scheduler.step()
         seconds = time.perf_counter() - began - (self.compile_seconds - compiling)
-        for lease, advance in runner.last:
+        for lease in runner.last:
             tally, share = self._tallies[lease.generation], 1 / len(runner.last)
             tally.seconds += share * seconds
             tally.bytes_read += (
@@ -148,4 +144,3 @@ class Meter:
             )
             tally.draft_seconds += share * runner.last_stages[0]
             tally.staged_seconds += share * runner.last_stages[1]
-            tally.runs[len(advance.nodes)] += 1

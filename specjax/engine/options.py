@@ -15,6 +15,7 @@ from specjax.core.arrays import MASKED
 from specjax.core.errors import (
     CheckpointError,
     OptionError,
+    check_flag,
     check_integer,
     check_names,
     check_number,
@@ -32,12 +33,6 @@ _UNREAD_SETTINGS = {
     **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "sequence_bias"), 0),
     **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), 0),
 }
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise OptionError(f"{name} must be True or False, but got {show(value)}.")
-    return bool(value)
 
 
 def _text(name: str, value: Any) -> str:
@@ -115,12 +110,12 @@ class Options:
     logit_bias: Mapping[int, float] = _option({}, _logit_bias)
     stop: tuple[str, ...] = _option((), _stop_strings)
     stop_token_ids: tuple[int, ...] = _option((), _token_ids)
-    ignore_eos: bool = _option(False, _flag)
-    skip_special_tokens: bool = _option(True, _flag)
+    ignore_eos: bool = _option(False, check_flag)
+    skip_special_tokens: bool = _option(True, check_flag)
     seed: int | None = _option(None, check_integer, low=0, high=2**64 - 1)
     logprobs: int | None = _option(None, check_integer, low=0)
     n: int = _option(1, check_integer, low=1, high=MAX_SAMPLES)
-    chat: bool = _option(False, _flag)
+    chat: bool = _option(False, check_flag)
     chat_template: str | None = _option(None, _text)
     chat_template_kwargs: Mapping[str, Any] = _option({}, _variables)
 

@@ -15,7 +15,7 @@ from specjax.core.platform import Platform
 from specjax.core.shape import Shape
 from specjax.decode.acceptance import Rule
 from specjax.decode.round import Method, Models, State, decode_round, initial_state, prefill, resume
-from specjax.drafters.protocol import NoDrafter
+from specjax.decode.suspension import StandIn
 from specjax.engine.batch import build_batch
 from specjax.engine.menu import Menu
 from specjax.models.target import Capacity
@@ -62,9 +62,13 @@ class Lowered(NamedTuple):
         return partial(self.program.compile(options), self.weights)
 
 
+def _suspended(state: State) -> State:
+    return state._replace(drafter=state.backlog, backlog=None)
+
+
 def _with_drafter_aside(program: Program, state: State, *arguments: Any) -> Any:
-    new_state, *results = program(state._replace(drafter=None), *arguments)
-    return new_state._replace(drafter=state.drafter), *results
+    new_state, *results = program(_suspended(state), *arguments)
+    return new_state._replace(drafter=state.drafter, backlog=new_state.drafter), *results
 
 
 class Programs:
@@ -78,7 +82,8 @@ class Programs:
         max_slots: int,
     ) -> None:
         self._both = _Flat.of(models, platform)
-        self._target_alone = _Flat.of(self.models._replace(drafter=NoDrafter()), platform)
+        stand_in = StandIn(models.drafter, models.target)
+        self._suspended = _Flat.of(self.models._replace(drafter=stand_in), platform)
         self._menu, self._capacity = menu, capacity
         self.method = partial(Method, rule=rule, sampler=platform.sampler, trims=menu.trims)
         self._placement = jax.device_put(0, platform.device).sharding
@@ -125,7 +130,7 @@ class Programs:
         """A plain round is not handed the drafter, since even idle arguments take time."""
         (state, sequences), flat = self.blanks(batch, context), self._both
         if shape.size == 1:
-            state, flat = state._replace(drafter=None), self._target_alone
+            state, flat = _suspended(state), self._suspended
         arguments = state, sequences, self.blank_costs(shape, batch)
         return self.lower(partial(decode_round, self.method(shape)), arguments, (1, 2), flat)
 

@@ -1,6 +1,8 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 FinishReason = Literal["stop", "length", "error"]
@@ -21,9 +23,16 @@ class Stats:
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0  # drafts that are in the output
+    accepted_by_depth: list[int] = field(default_factory=list)
     tokens_per_round: float = 0.0
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+
+
+def acceptance_by_depth(stats: Sequence[Stats]) -> list[float]:
+    """The shares of rounds that accepted at least 1, 2, ... drafts."""
+    depths = itertools.zip_longest(*(each.accepted_by_depth for each in stats), fillvalue=0)
+    return [sum(counts) / sum(each.rounds for each in stats) for counts in depths]
 
 
 @dataclass(frozen=True)

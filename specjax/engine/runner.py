@@ -30,6 +30,10 @@ class Runner:
         self._state: State | None = None
         self._resident: tuple[Any, Sequences] | None = None
 
+    @property
+    def drafter_state(self) -> Any:
+        return self._current_state().drafter
+
     def prefill_chunk(self, lease: Lease) -> float:
         """Returns the seconds it took."""
         generation = lease.generation

@@ -24,12 +24,22 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    embed_scale: float = 1.0
+    residual_scale: float = 1.0  # of what each attention and MLP adds
+    final_scale: float = 1.0
+    gate_threshold: float | None = None  # FATReLU's, in place of SiLU
+    experts: int = 0
+    experts_per_token: int = 0
+    query_growth: tuple[float, int] | None = None  # Llama 4's beta and original context
 
 
 def read_decoder_config(
-    config: Settings, default_context: int, default_head_dim: int | None = None
+    config: Settings,
+    default_context: int,
+    default_head_dim: int | None = None,
+    activations: tuple[str, ...] = ("silu", "swish"),
 ) -> DecoderConfig:
-    config.choice("hidden_act", ("silu", "swish"), "silu")
+    config.choice("hidden_act", activations, "silu")
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
     kv_heads = config.integer("num_key_value_heads", heads)
     if heads % kv_heads:

@@ -7,10 +7,44 @@ from jaxtyping import Array, Int
 from specjax.core.platform import Live, Logits
 from specjax.core.span import Span
 from specjax.models.config import DecoderConfig
-from specjax.models.layers import DecoderLayer, Linear, Parts, RMSNorm
+from specjax.models.experts import Experts
+from specjax.models.layers import (
+    Attention,
+    GatedMLP,
+    Linear,
+    Parts,
+    RMSNorm,
+    scaled,
+    vocabulary_table,
+)
+from specjax.models.rope import Angles
 from specjax.models.target import Capacity, Output, States
 
 Pools = tuple[Array, ...]
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(
+        self,
+        parts: Parts,
+        name: str,
+        config: DecoderConfig,
+        window: int | None,
+        normed: bool = True,
+    ) -> None:
+        def norm(part: str) -> RMSNorm:
+            return RMSNorm(parts, f"{name}.{part}", config.hidden_size, config.norm_epsilon)
+
+        self.input_layernorm = nnx.data(norm("input_layernorm") if normed else None)
+        self.self_attn = Attention(parts, f"{name}.self_attn", config, window)
+        self.mlp_layernorm = norm("post_attention_layernorm")
+        self.mlp = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
+
+    def __call__(self, x: States, span: Span, angles: Angles, pool: Array) -> tuple[States, Array]:
+        normed = self.input_layernorm(x, span.live) if self.input_layernorm else x
+        x, pool = self.self_attn(normed, span, angles, pool, residual=x)
+        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
+
 
 # Layers that are alike are traced once.
 _run_layer = jax.jit(DecoderLayer.__call__)
@@ -21,9 +55,10 @@ class Decoder(nnx.Module):
         self.kernels, self.rope = parts.kernels, config.rope
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.depth, self.context_length = len(config.windows), config.rope.context_length
+        self.embed_scale, self.final_scale = config.embed_scale, config.final_scale
 
         def table(name: str) -> Linear:
-            return Linear(parts, {name: config.vocab_size}, config.hidden_size, ("vocab", "embed"))
+            return vocabulary_table(parts, name, config.vocab_size, config.hidden_size)
 
         # The largest tensors are read first, while most memory is still free.
         self.embed_tokens = table("model.embed_tokens")
@@ -36,8 +71,13 @@ class Decoder(nnx.Module):
 
     @property
     def bytes_per_pass(self) -> int:
-        read = self.layers, self.norm, self.embed_tokens if self.lm_head is None else self.lm_head
-        return sum(array.nbytes for array in jax.tree.leaves(read))
+        idle = sum(layer.mlp.idle_bytes for layer in self.layers if isinstance(layer.mlp, Experts))
+        read = self.layers, self.norm, self._head
+        return sum(array.nbytes for array in jax.tree.leaves(read)) - idle
+
+    @property
+    def _head(self) -> Linear:
+        return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def empty_cache(self, capacity: Capacity) -> Pools:
         return tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
@@ -46,17 +86,17 @@ class Decoder(nnx.Module):
         return self.kernels.embed(self.embed_tokens.weight, tokens)
 
     def __call__(self, x: States, span: Span, cache: Pools, taps: tuple[int, ...] = ()) -> Output:
-        angles = self.rope.angles(span.row_positions)
+        x, angles = scaled(x, self.embed_scale), self.rope.angles(span.row_positions)
         stream, pools = [x], []
         for layer, pool in zip(self.layers, cache, strict=True):
             x, pool = _run_layer(layer, x, span, angles, pool)
             stream.append(x)
             pools.append(pool)
-        return Output(self.norm(x, span.live), tuple(stream[tap] for tap in taps), tuple(pools))
+        final = scaled(self.norm(x, span.live), self.final_scale)
+        return Output(final, tuple(stream[tap] for tap in taps), tuple(pools))
 
     def logits(self, final: States, live: Live) -> Logits:
-        head = self.embed_tokens if self.lm_head is None else self.lm_head
-        return head(final, live)
+        return self._head(final, live)
 
     def commit(self, cache: Pools, span: Span, path: Int[Array, "batch path"]) -> Pools:
         if span.positions.shape[1] == 1:

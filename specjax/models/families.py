@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import CheckpointError, show
-from specjax.models import llama, mistral, qwen2, qwen3
+from specjax.models import llama, minicpm, mistral, qwen2, qwen3
 from specjax.models.layers import Parts
 from specjax.models.target import Target
 
@@ -18,6 +18,7 @@ class Family(NamedTuple):
 
 FAMILIES = (
     Family("LlamaForCausalLM", "llama", llama.build),
+    Family("MiniCPMForCausalLM", "minicpm", minicpm.build),
     Family("MistralForCausalLM", "mistral", mistral.build),
     Family("Qwen2ForCausalLM", "qwen2", qwen2.build),
     Family("Qwen3ForCausalLM", "qwen3", qwen3.build),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
@@ -23,6 +24,13 @@ class Parts:
     weights: Weights
     kernels: Kernels
     cache_dtype: Any
+
+
+def scaled(x: Array, factor: float) -> Array:
+    """A branch is scaled before its last product. After it, XLA might fuse the multiplication
+    with the residual's addition for some rows only, which would round them differently.
+    """
+    return x if factor == 1 else x * factor
 
 
 class Linear(nnx.Module):
@@ -51,26 +59,41 @@ class RMSNorm(nnx.Module):
         return self.kernels.rms_norm(x, self.weight, self.epsilon, live)
 
 
+def vocabulary_table(parts: Parts, name: str, tokens: int, width: int) -> Linear:
+    return Linear(parts, {name: tokens}, width, ("vocab", "embed"))
+
+
 class GatedMLP(nnx.Module):
     def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
         embed, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.kernels = parts.kernels
+        self.kernels, self.scale = parts.kernels, config.residual_scale
+        self.threshold = config.gate_threshold
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self.gate_up_proj = Linear(parts, gate_up, embed, ("mlp", "embed"), bias)
         self.down_proj = Linear(parts, {f"{name}.down_proj": embed}, inner, ("embed", "mlp"), bias)
 
     def __call__(self, x: States, live: Live, residual: States) -> States:
-        return self.down_proj(self.kernels.swiglu(self.gate_up_proj(x, live), live), live, residual)
+        both = self.gate_up_proj(x, live)
+        if self.threshold is None:
+            gated = self.kernels.swiglu(both, live)
+        else:
+            gate, values = jnp.split(both, 2, axis=-1)
+            gated = jnp.where(gate > self.threshold, gate, 0) * values
+        return self.down_proj(scaled(gated, self.scale), live, residual)
 
 
 class Attention(nnx.Module):
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig, window: int | None) -> None:
+    def __init__(
+        self, parts: Parts, name: str, config: DecoderConfig, window: int | None, inputs: int = 0
+    ) -> None:
+        """`inputs` is the width that it reads, if not the model's."""
         self.kernels, self.cache_dtype, self.window = parts.kernels, parts.cache_dtype, window
+        self.scale, self.query_growth = config.residual_scale, config.query_growth
         self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
         embed, wide = config.hidden_size, config.heads * config.head_dim
         narrow = config.kv_heads * config.head_dim
         qkv = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self.qkv_proj = Linear(parts, qkv, embed, ("heads", "embed"), config.qkv_bias)
+        self.qkv_proj = Linear(parts, qkv, inputs or embed, ("heads", "embed"), config.qkv_bias)
         self.o_proj = Linear(
             parts, {f"{name}.o_proj": embed}, wide, ("embed", "heads"), config.output_bias
         )
@@ -105,20 +128,10 @@ class Attention(nnx.Module):
             return kernels.rotate(normed, *angles, live, range(len(which)))
 
         q, k = turned(q_heads, self.q_norm), turned(k_heads, self.k_norm)
+        if self.query_growth:
+            beta, period = self.query_growth
+            q *= 1 + beta * jnp.log1p(span.row_positions // period)[..., None, None]
         v = kernels.rotate(heads, *unturned, live, v_heads)
         pool = kernels.write(pool, k, v, span)
         mixed = kernels.attend(q, pool, span, self.head_dim**-0.5, self.window)
-        return self.o_proj(mixed.reshape(*live.shape, -1), live, residual), pool
-
-
-class DecoderLayer(nnx.Module):
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig, window: int | None) -> None:
-        size, epsilon = config.hidden_size, config.norm_epsilon
-        self.input_layernorm = RMSNorm(parts, f"{name}.input_layernorm", size, epsilon)
-        self.self_attn = Attention(parts, f"{name}.self_attn", config, window)
-        self.mlp_layernorm = RMSNorm(parts, f"{name}.post_attention_layernorm", size, epsilon)
-        self.mlp = GatedMLP(parts, f"{name}.mlp", config)
-
-    def __call__(self, x: States, span: Span, angles: Angles, pool: Array) -> tuple[States, Array]:
-        x, pool = self.self_attn(self.input_layernorm(x, span.live), span, angles, pool, residual=x)
-        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
+        return self.o_proj(scaled(mixed.reshape(*live.shape, -1), self.scale), live, residual), pool

@@ -8,6 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.settings import Settings
+from specjax.core.errors import is_number
+
+ROPE_KEYS = (
+    *("rope_theta", "rope_scaling", "rope_parameters"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+)
 
 Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]
 
@@ -17,6 +23,8 @@ class Rope:
     frequencies: tuple[float, ...]
     gain: float
     context_length: int
+    base: float
+    scaling: str
 
     def angles(self, positions: Int[Array, "batch rows"]) -> Angles:
         """Cosines and sines."""
@@ -35,7 +43,7 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
         if settings.get("partial_rotary_factor", 1) != 1:
             settings.refuse("partial_rotary_factor", "1 for this architecture")
     kind_key = "rope_type" if rope.get("rope_type") else "type"
-    kind = rope.choice(kind_key, ("default", "linear", "llama3", "yarn"), "default")
+    kind = rope.choice(kind_key, ("default", "linear", "llama3", "yarn", "longrope"), "default")
     original = config.integer(
         "original_max_position_embeddings",
         rope.integer("original_max_position_embeddings", context_length),
@@ -54,7 +62,22 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
         gain = rope.number("attention_factor", _yarn_gain(rope, factor))
         # Model cards ask users to add this scaling and leave the stated length as it is.
         context_length = min(max(context_length, int(original * factor)), 2**30)
-    return Rope(tuple(frequencies.tolist()), gain, context_length)
+    elif kind == "longrope":
+        # One choice for the whole run, as in vLLM; transformers switches with the current length.
+        length = "long" if config.integer("max_model_len", context_length) > original else "short"
+        frequencies /= _factors(rope, f"{length}_factor", len(frequencies))
+        stretch = max(rope.number("factor", context_length / original), 1)
+        gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+        gain = rope.number(f"{length}_mscale", rope.number("attention_factor", gain))
+    return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind)
+
+
+def _factors(rope: Settings, key: str, count: int) -> np.ndarray:
+    expected = f"{count} positive numbers"
+    factors = rope.listed(key, expected, lambda factor: is_number(factor) and 0 < factor < 1e30)
+    if len(factors) != count:
+        rope.refuse(key, f"a list of {expected}")
+    return np.array(factors, float)
 
 
 def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:

@@ -43,11 +43,12 @@ class Target(Protocol):
 
     @property
     def bytes_per_pass(self) -> int:
-        """The weights that a round reads."""
+        """The weights that a pass reads for one token."""
 
     def empty_cache(self, capacity: Capacity) -> Any: ...
 
-    def embed(self, tokens: Int[Array, "batch rows"]) -> States: ...
+    def embed(self, tokens: Int[Array, "batch rows"]) -> States:
+        """Rows of the table, before any scaling."""
 
     def __call__(self, x: States, span: Span, cache: Any, taps: tuple[int, ...] = ()) -> Output:
         """Tap k is the residual stream entering layer k; tap `depth` is that leaving the last."""

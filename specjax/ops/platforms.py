@@ -50,6 +50,7 @@ def cpu_platform(device: Any) -> Platform:
         context_buckets=(16384, 131072),
         default_max_num_seqs=16,
         skips_padding=True,
+        exact=True,
         # Between kernels XLA has only small steps, and its threads would compete with theirs.
         compiler_options=(("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),),
     )

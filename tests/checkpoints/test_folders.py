@@ -35,7 +35,8 @@ def check_refused(source, message):
         ({"num_hidden_layers": 10**9}, "from 1 to 1024"),
         ({"num_key_value_heads": 4}, "a divisor"),
         ({"hidden_act": "gelu"}, "'hidden_act' must be"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'short_factor' must be .* 6 positive"),
         ({"eos_token_id": "</s>"}, "a token id"),
     ],
     ids=str,
@@ -76,7 +77,9 @@ def test_missing_files(folder):
     check_refused(folder / "absent", "does not exist")
     check_refused(folder / "model.safetensors", "Give the folder")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    check_refused(folder, "reads only safetensors")
+    check_refused(folder, "not a file of PyTorch")
+    (folder / "pytorch_model.bin").unlink()
+    check_refused(folder, "has no weights")
     (folder / "config.json").unlink()
     check_refused(folder, "no config.json")
 

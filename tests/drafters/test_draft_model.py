@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from specjax import Draft, DynamicTree, Engine, SpecjaxError
-from specjax.drafters.protocol import CATCH_UP_TOKENS
+from specjax.decode.suspension import CATCH_UP_TOKENS
 from specjax.engine.policy import Plan, Policy
 from specjax.engine.shapes import parse_tree
 from tests.support.checkpoints import (
@@ -143,7 +143,7 @@ def test_a_suspended_model_catches_up(tiny, monkeypatch):
     (first, _), (second, _), (third, drafts) = rounds
     assert len(second) == len(first) + 4
 
-    gap = len(second) + 4
+    gap = len(second) + 3
     model, read = Model(tiny), third[:gap] + third[gap + 5 :]
     for _ in range(3):
         read.append(int(model.logits(read)[-1].argmax()))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import specjax
-from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.checkpoints import LONGROPE, edit_json, edit_tensors, write_checkpoint
 from tests.support.passes import PLATFORMS, Model, random_text
 
 pytestmark = pytest.mark.torch
@@ -29,6 +29,7 @@ MODELS = {
         | {"mscale": 1.0, "mscale_all_dim": 0.5}
     },
     "yarn, own gain": {"rope_scaling": YARN | SHORT | {"attention_factor": 1.3}},
+    "longrope": {"rope_scaling": LONGROPE},
     "mistral": {"family": "Mistral", "sliding_window": 9},
     "mistral, no window": {"family": "Mistral", "sliding_window": None},
     "qwen2": {"family": "Qwen2", "sliding_window": 9, "use_sliding_window": False},
@@ -62,6 +63,28 @@ def test_logits_and_taps(name, tmp_path):
         found = Model(folder, platform).read([text], chunk=40, taps=(0, 1))
         for ours, expected in zip(found, (output.logits, *output.hidden_states[:2]), strict=True):
             np.testing.assert_allclose(ours, expected.numpy(), atol=2e-4, err_msg=platform)
+
+
+def test_minicpm_with_neutral_scalings_is_llama(tiny, tmp_path):
+    neutral = {"scale_emb": 1, "scale_depth": 2**0.5, "dim_model_base": 72}
+    folder, text = write_checkpoint(tmp_path, "MiniCPM", **neutral), random_text(40)
+    expected = theirs(tiny)(tensor(text)).logits[0].numpy()
+    np.testing.assert_allclose(Model(folder).logits(text), expected, atol=2e-4)
+
+
+def test_experts_are_those_of_mixtral(tmp_path):
+    experts = {"num_experts": 5, "num_local_experts": 5, "num_experts_per_tok": 2}
+    neutral = {"scale_depth": 2**0.5, "dim_model_base": 72, "rope_theta": 1e4}
+    ours = write_checkpoint(tmp_path / "ours", "MiniCPM", **experts, **neutral)
+    mixtral, text = write_checkpoint(tmp_path, "Mixtral", **experts, **neutral), random_text(40)
+
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace(".mlp.", ".block_sparse_moe.")] = tensors.pop(name)
+
+    edit_tensors(mixtral, rename)
+    expected = theirs(mixtral)(tensor(text)).logits[0].numpy()
+    np.testing.assert_allclose(Model(ours).logits(text), expected, atol=2e-4)
 
 
 def test_a_checkpoint_as_transformers_saves_it(tmp_path):

@@ -46,6 +46,18 @@ def test_packing_holds_the_values_that_the_reference_holds(name):
     np.testing.assert_allclose(kernels.embed(matrix, tokens), expected[tokens], rtol=1e-6)
 
 
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_row_meets_its_own_expert(name):
+    values, x = np.asarray(normal(5, 75, 50)).astype(FORMATS[name][0]), normal(2, 20, 50, seed=1)
+    experts, live = jnp.abs(normal(2, 20, seed=2) * 3).astype(int) % 4, normal(2, 20, seed=3) > -1
+    each = [kernels.linear(x, packed(one, name), live, None, None) for one in values]
+    expected = np.take_along_axis(np.stack(each), np.asarray(experts)[None, ..., None], 0)[0]
+    found = kernels.linear_by_expert(x, packed(values, name), experts, live)
+    np.testing.assert_array_equal(found[live], expected[live])
+    found = reference.linear_by_expert(x, reference.pack(values, FORMATS[name][1]), experts, live)
+    np.testing.assert_allclose(found[live], expected[live], atol=0.1 if "16" in name else 5e-3)
+
+
 def test_int8_sums_do_not_overflow():
     x = jnp.ones((1, 1, 8192))
     found = kernels.linear(x, packed(np.ones((2, 8192)), "int8"), all_live(x), None, None)

@@ -31,6 +31,13 @@ CONFIG = {
     "tie_word_embeddings": False,
     "eos_token_id": EOS,
 }
+MINICPM = {"family": "MiniCPM", "scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 36}
+LONGROPE = {
+    "rope_type": "longrope",
+    "original_max_position_embeddings": 25,
+    "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1.5, 2.0, 3.0, 5.0, 8.0, 13.0],
+}
 
 
 def edit_json(path, **changes):
@@ -65,7 +72,7 @@ def write_tokenizer(folder, turn="<|turn|>"):
     )
 
 
-def _shapes(family, config):
+def layer_shapes(family, config, layer):
     embed, inner, dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     wide, narrow = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     attention_bias, mlp_bias = config.get("attention_bias"), config.get("mlp_bias")
@@ -79,18 +86,32 @@ def _shapes(family, config):
         "mlp.up_proj": (inner, embed, mlp_bias),
         "mlp.down_proj": (embed, inner, mlp_bias),
     }
+    if experts := config.get("num_experts"):
+        gate, up, down = (projections.pop(f"mlp.{n}_proj") for n in ("gate", "up", "down"))
+        projections["mlp.gate"] = experts, embed, False
+        for expert, (name, shape) in itertools.product(range(experts), enumerate((gate, down, up))):
+            projections[f"mlp.experts.{expert}.w{name + 1}"] = shape
     norms = {"input_layernorm": embed, "post_attention_layernorm": embed}
     if family == "Qwen3":
         norms |= {"self_attn.q_norm": dim, "self_attn.k_norm": dim}
 
+    for name, (outputs, inputs, bias) in projections.items():
+        yield f"layers.{layer}.{name}.weight", (outputs, inputs)
+        if bias:
+            yield f"layers.{layer}.{name}.bias", (outputs,)
+    for name, size in norms.items():
+        yield f"layers.{layer}.{name}.weight", (size,)
+
+
+def as_weights(name, values):
+    return 1 + values / 4 if "norm" in name else values * 1.5 / values.shape[-1] ** 0.5
+
+
+def _shapes(family, config):
+    embed = config["hidden_size"]
     yield "model.embed_tokens.weight", (config["vocab_size"], embed)
     for layer in range(config["num_hidden_layers"]):
-        for name, (outputs, inputs, bias) in projections.items():
-            yield f"model.layers.{layer}.{name}.weight", (outputs, inputs)
-            if bias:
-                yield f"model.layers.{layer}.{name}.bias", (outputs,)
-        for name, size in norms.items():
-            yield f"model.layers.{layer}.{name}.weight", (size,)
+        yield from ((f"model.{n}", shape) for n, shape in layer_shapes(family, config, layer))
     yield "model.norm.weight", (embed,)
     if not config["tie_word_embeddings"]:
         yield "lm_head.weight", (config["vocab_size"], embed)
@@ -110,8 +131,7 @@ def write_checkpoint(
     random, other, tensors = np.random.default_rng(seed), np.random.default_rng(99), {}
     for name, shape in _shapes(family, config):
         values = random.normal(size=shape) + disturbance * other.normal(size=shape)
-        values = 1 + values / 4 if "norm" in name else values * 1.5 / shape[-1] ** 0.5
-        tensors[name] = values.astype(dtype)
+        tensors[name] = as_weights(name, values).astype(dtype)
 
     files = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
     homes = dict(zip(tensors, itertools.cycle(files if shards > 1 else ["model.safetensors"])))

@@ -14,7 +14,8 @@ from specjax.engine.batch import build_batch
 from specjax.engine.generation import Generation
 from specjax.engine.options import Options, check_options
 from specjax.engine.pages import Lease
-from specjax.models.loading import Precision, load_model
+from specjax.models.loading import load_model
+from specjax.models.sources import Precision
 from specjax.models.target import Capacity
 from specjax.ops.platforms import choose_platform
 

@@ -1,13 +1,12 @@
 """From the answers of one cell, and of plain decoding beside it, to a row of figures."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from specjax.engine.meter import Tally
-from specjax.engine.results import Result
+from specjax.engine.results import Result, acceptance_by_depth
 
 
 class Answer(NamedTuple):
@@ -33,8 +32,6 @@ def summarise(
     low, high = np.quantile(
         [_rate([ours]) / _rate([theirs]) for ours, theirs in pairs], (0.25, 0.75)
     )
-    runs: Counter[int] = sum((answer.tally.runs for answer in answers), Counter())
-    reached = [sum(n for run, n in runs.items() if run > depth) for depth in range(max(runs))]
     seconds, staged = total("seconds"), total("staged_seconds")
     drafting = seconds * total("draft_seconds") / staged if staged else None
     return {
@@ -46,7 +43,7 @@ def summarise(
         "speedup_high": float(high),
         "tokens_per_round": tokens / rounds,
         "drafts_per_round": sum(result.stats.drafted for result in results) / rounds,
-        "acceptance_by_depth": [count / rounds for count in reached],
+        "acceptance_by_depth": acceptance_by_depth([result.stats for result in results]),
         "prefill_seconds": sum(result.stats.prefill_seconds for result in results),
         "decode_seconds": seconds,
         "draft_seconds": drafting,

@@ -4,7 +4,6 @@ import csv
 import json
 import os
 import platform as host
-import tempfile
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -12,10 +11,11 @@ from typing import Any
 
 import psutil
 
-import specjax
-from specjax.core.errors import OptionError, show
+from specjax.core.errors import OptionError
+from specjax.core.files import make_folder
 from specjax.core.platform import Platform
 from specjax.core.text import defuse
+from specjax.core.version import __version__
 from specjax.jobs.bench.plots import save_plots
 
 FORMAT_VERSION = 1
@@ -63,16 +63,7 @@ class Report:
 
 def prepare_folder(folder: str | os.PathLike[str]) -> Path:
     """Earlier results are never overwritten."""
-    if not isinstance(folder, str | os.PathLike):
-        raise OptionError(f"output must be a folder, but got {show(folder)}.")
-    path = Path(folder).expanduser()
-    try:
-        path.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=path).close()
-    except (OSError, ValueError) as error:
-        raise OptionError(
-            f"The folder {path} cannot be written ({error}). Choose another."
-        ) from error
+    path = make_folder("output", folder)
     if taken := [name for name in _FILES if (path / name).exists()]:
         raise OptionError(f"{path} already holds {taken[0]}. Choose another folder, or empty it.")
     return path
@@ -89,7 +80,7 @@ def describe_system(platform: Platform) -> dict[str, Any]:
         "memory_bytes": psutil.virtual_memory().total,
         "system": host.platform(),
         "python": host.python_version(),
-        "specjax": specjax.__version__,
+        "specjax": __version__,
         **{name: metadata.version(name) for name in ("jax", "jaxlib", "flax", "transformers")},
     }
 

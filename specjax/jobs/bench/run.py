@@ -7,19 +7,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, SpecjaxError, check_integer, check_names
+from specjax.core.errors import OptionError, SpecjaxError, check_names
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.meter import Meter
-from specjax.engine.options import OPTION_NAMES, Options, check_options
-from specjax.engine.prompts import PromptEncoder, Request, derive_seed
+from specjax.engine.options import OPTION_NAMES, check_options
+from specjax.engine.prompt_files import Task, encode_workload, read_workload, spread
+from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.results import Result
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
 from specjax.jobs.bench.report import Report, describe_system, prepare_folder
-from specjax.jobs.bench.workload import Task, read_workload, spread
-from specjax.models.loading import Precision, outline_model
+from specjax.models.sources import Precision
 from specjax.ops.bandwidth import measure_bandwidth
 from specjax.ops.platforms import choose_platform
 
@@ -83,25 +83,15 @@ class _Run:
         self._engine_options = take_engine_options(options)
         defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
         self._options = defaults | check_options(options, "bench")
-        self._checkpoint = Checkpoint(model, self._engine_options.get("revision"))
+        self._checkpoint = Checkpoint.of_target(
+            model, *map(self._engine_options.get, ("revision", "max_model_len"))
+        )
         self._platform = choose_platform(self._engine_options.get("platform", "auto"))
         self._categories = [task.category for task in tasks]
         self._drafters: dict[int, Drafter] = {}
 
-        outline, _ = outline_model(self._checkpoint.config)
-        room = self._engine_options.get("max_model_len") or outline.context_length
-        room = check_integer("max_model_len", room, 2)
-        encoder, self._prompts = (
-            PromptEncoder(self._checkpoint.tokenizer, outline.vocab_size, room),
-            [],
-        )
-        for task in tasks:
-            try:
-                self._prompts.append(encoder.encode(task.prompt, Options(**self._options)))
-            except SpecjaxError as error:
-                raise type(error)(f"In {task.origin}: {error}") from error
-        longest = max(map(len, self._prompts)) + self._options["max_new_tokens"]
-        self._engine_options["max_model_len"] = min(longest, room)
+        self._prompts, longest = encode_workload(tasks, self._checkpoint, self._options)
+        self._engine_options["max_model_len"] = longest
 
     def _drafter(self, choice: Any) -> Drafter:
         """Cells share a drafter's weights."""

@@ -53,6 +53,17 @@ def linear(
     )
 
 
+def linear_by_expert(
+    x: Rows, stack: PanelMatrix, experts: Int[Array, "batch rows"], live: Live
+) -> Rows:
+    _check_rows(x, live, stack.inputs)
+    return kernel("linear_by_expert", (*live.shape, stack.outputs))(
+        *(stack.panels, _optional(stack.scales), _floats(x), *_ints(jnp.where(live, experts, -1))),
+        outputs=np.int64(stack.outputs),
+        inputs=np.int64(stack.inputs),
+    )
+
+
 def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
     _check_rows(x, live, len(weight))
     return kernel("rms_norm", x.shape)(

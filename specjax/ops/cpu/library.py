@@ -14,10 +14,10 @@ from jaxtyping import Array
 from specjax.core.errors import OptionError, check_choice, check_integer, show
 from specjax.ops.host import usable_cores
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
 _HANDLERS = (
-    *("embed", "linear", "rms_norm", "swiglu", "rotate"),
+    *("embed", "linear", "linear_by_expert", "rms_norm", "swiglu", "rotate"),
     *("allocate", "write", "keep", "attend"),
     *("score", "pick", "sample"),
 )

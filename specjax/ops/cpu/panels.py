@@ -24,15 +24,16 @@ def padded(size: int) -> int:
 
 
 class PanelMatrix(struct.PyTreeNode):
-    panels: Shaped[Array, "panels groups 32 group"]
-    scales: Float[Array, "outputs"] | None
+    panels: Shaped[Array, "*experts panels groups 32 group"]
+    scales: Float[Array, "*experts outputs"] | None
     outputs: int = struct.field(pytree_node=False)
     inputs: int = struct.field(pytree_node=False)
 
-    def unpack(self) -> Float[Array, "outputs inputs"]:
-        values = self.panels.swapaxes(1, 2).reshape(padded(self.outputs), -1)
-        values = values[: self.outputs, : self.inputs].astype(jnp.float32)
-        return values if self.scales is None else values * self.scales[:, None]
+    def unpack(self) -> Float[Array, "*experts outputs inputs"]:
+        values = self.panels.swapaxes(-3, -2)
+        values = values.reshape(*values.shape[:-4], padded(self.outputs), -1)
+        values = values[..., : self.outputs, : self.inputs].astype(jnp.float32)
+        return values if self.scales is None else values * self.scales[..., None]
 
 
 class _Arena:
@@ -65,22 +66,24 @@ _arena = _Arena()
 
 def pack(values: np.ndarray, quantize: bool) -> PanelMatrix:
     values = np.ascontiguousarray(values)
-    outputs, inputs = values.shape
+    *experts, outputs, inputs = values.shape
     dtype = np.dtype(np.int8) if quantize else values.dtype
     group = 2 if dtype.name in ("bfloat16", "int8") else 1
-    panels = _arena.empty((padded(outputs) // PANEL, padded(inputs) // group, PANEL, group), dtype)
+    shape = *experts, padded(outputs) // PANEL, padded(inputs) // group, PANEL, group
+    panels = _arena.empty(shape, dtype)
     if outputs % PANEL or inputs % PANEL:
         panels.fill(0)
-    scales = np.empty(outputs, np.float32) if quantize else None
-    library().native.specjax_pack(
-        ctypes.c_void_p(values.ctypes.data),
-        _FORMATS.index(values.dtype.name),
-        ctypes.c_void_p(panels.ctypes.data),
-        _FORMATS.index(dtype.name),
-        None if scales is None else ctypes.c_void_p(scales.ctypes.data),
-        ctypes.c_int64(outputs),
-        ctypes.c_int64(inputs),
-    )
+    scales = np.empty(values.shape[:-1], np.float32) if quantize else None
+    for expert in np.ndindex(*experts):
+        library().native.specjax_pack(
+            ctypes.c_void_p(values[expert].ctypes.data),
+            _FORMATS.index(values.dtype.name),
+            ctypes.c_void_p(panels[expert].ctypes.data),
+            _FORMATS.index(dtype.name),
+            None if scales is None else ctypes.c_void_p(scales[expert].ctypes.data),
+            ctypes.c_int64(outputs),
+            ctypes.c_int64(inputs),
+        )
     return PanelMatrix(
         jax.device_put(panels, may_alias=True), jax.device_put(scales), outputs, inputs
     )

@@ -1,7 +1,15 @@
 """`Kernels` in plain `jax.numpy`. They run wherever XLA does, and define what others compute."""
 
 from specjax.ops.reference.attention import attend, empty_pool, keep, write
-from specjax.ops.reference.dense import embed, linear, pack, rms_norm, rotate, swiglu
+from specjax.ops.reference.dense import (
+    embed,
+    linear,
+    linear_by_expert,
+    pack,
+    rms_norm,
+    rotate,
+    swiglu,
+)
 
 __all__ = [
     "attend",
@@ -9,6 +17,7 @@ __all__ = [
     "empty_pool",
     "keep",
     "linear",
+    "linear_by_expert",
     "pack",
     "rms_norm",
     "rotate",

@@ -12,18 +12,19 @@ from specjax.core.platform import Heads, Live, Rows
 
 
 class DenseMatrix(struct.PyTreeNode):
-    values: Shaped[Any, "outputs inputs"]  # an array, or in an outline only its shape
-    scales: Float[Array, "outputs"] | None
+    values: Shaped[Any, "*experts outputs inputs"]  # an array, or in an outline only its shape
+    scales: Float[Array, "*experts outputs"] | None
     dtype: Any = struct.field(pytree_node=False)  # of the product's operands
 
-    def unpack(self) -> Float[Array, "outputs inputs"]:
+    def unpack(self) -> Float[Array, "*experts outputs inputs"]:
         values = self.values.astype(jnp.float32)
-        return values if self.scales is None else values * self.scales[:, None]
+        return values if self.scales is None else values * self.scales[..., None]
 
 
 def pack(values: np.ndarray, quantize: bool) -> DenseMatrix:
     if not quantize:
         return DenseMatrix(jax.device_put(values), None, values.dtype)
+    shape, values = values.shape, values.reshape(-1, values.shape[-1])
     rounded, scales = np.empty(values.shape, np.int8), np.empty(len(values), np.float32)
     for start in range(0, len(values), 1024):
         rows = slice(start, start + 1024)
@@ -31,16 +32,20 @@ def pack(values: np.ndarray, quantize: bool) -> DenseMatrix:
         scales[rows] = np.abs(block).max(axis=1) / 127
         with np.errstate(invalid="ignore"):  # rows of zeros, and rows that are not finite
             rounded[rows] = np.nan_to_num(np.rint(block / scales[rows, None]))
-    return DenseMatrix(jax.device_put(rounded), jax.device_put(scales), values.dtype)
+    stored = jax.device_put((rounded.reshape(shape), scales.reshape(shape[:-1])))
+    return DenseMatrix(stored[0], stored[1], values.dtype)
+
+
+def _precision(dtype: Any) -> jax.lax.Precision:
+    """By default, accelerators round float32 operands to fewer bits."""
+    return jax.lax.Precision("highest" if dtype == jnp.float32 else "default")
 
 
 def contract(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
     """Multiplies in `dtype` and sums in float32."""
-    # By default, accelerators round float32 operands to fewer bits.
-    precision = "highest" if dtype == jnp.float32 else "default"
     operands = a.astype(dtype), b.astype(dtype)
     return jnp.einsum(
-        subscripts, *operands, precision=precision, preferred_element_type=jnp.float32
+        subscripts, *operands, precision=_precision(dtype), preferred_element_type=jnp.float32
     )
 
 
@@ -59,6 +64,26 @@ def linear(
     if bias is not None:
         y += bias
     return y if residual is None else y + residual
+
+
+def linear_by_expert(
+    x: Rows, stack: DenseMatrix, experts: Int[Array, "batch rows"], live: Live
+) -> Rows:
+    # A counting sort brings each expert's rows together.
+    chosen = experts.reshape(-1, 1) == jnp.arange(len(stack.values))
+    sizes = chosen.sum(axis=0, dtype=jnp.int32)
+    places = jnp.where(chosen, sizes.cumsum() - sizes + chosen.cumsum(axis=0) - 1, 0).sum(axis=1)
+    rows = x.reshape(len(places), -1).astype(stack.dtype)
+    products = jax.lax.ragged_dot_general(
+        jnp.zeros_like(rows).at[places].set(rows),
+        stack.values.astype(stack.dtype),
+        sizes,
+        jax.lax.RaggedDotDimensionNumbers((([1], [2]), ([], [])), [0], [0]),
+        precision=_precision(stack.dtype),
+        preferred_element_type=jnp.float32,
+    )
+    y = products[places].reshape(*live.shape, -1)
+    return y if stack.scales is None else y * stack.scales[experts]
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:

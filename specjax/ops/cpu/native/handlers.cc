@@ -1,4 +1,6 @@
 // The kernels as XLA custom calls. ops/cpu/kernels.py fixes the order and types of the operands.
+#include <memory>
+
 #include "kernels.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -17,6 +19,7 @@ class Array {
     return size() ? static_cast<T*>(buffer_.untyped_data()) : nullptr;
   }
   int64_t size() const { return buffer_.element_count(); }
+  int64_t bytes() const { return buffer_.size_bytes(); }
   int64_t dim(int axis) const {
     const auto dims = buffer_.dimensions();
     return dims[axis < 0 ? dims.size() + axis : axis];
@@ -116,6 +119,22 @@ void linear(const Kernels& kernels, Call& call) {
   kernels.linear({matrix, x, bias, residual, live, call.out, live.size()});
 }
 
+// An expert that no row chose is never read.
+void linear_by_expert(const Kernels& kernels, Call& call) {
+  const Array panels = call.next(), scales = call.next(), x = call.next(), choices = call.next();
+  const int64_t rows = choices.size(), experts = panels.dim(0), outputs = call.integer("outputs");
+  const auto live = std::make_unique<bool[]>(rows);
+  const int32_t* const chosen = choices;
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    for (int64_t row = 0; row < rows; ++row) live[row] = chosen[row] == expert;
+    const Matrix matrix{panels.format(),
+                        static_cast<char*>(panels) + panels.bytes() / experts * expert,
+                        scales.size() ? static_cast<float*>(scales) + outputs * expert : nullptr,
+                        outputs, call.integer("inputs")};
+    kernels.linear({matrix, x, nullptr, nullptr, live.get(), call.out, rows});
+  }
+}
+
 void rms_norm(const Kernels& kernels, Call& call) {
   const RowArgs rows = take_rows(call);
   const Array weight = call.next();
@@ -202,6 +221,7 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(const Kernels&, C
 
 SPECJAX_HANDLER(embed)
 SPECJAX_HANDLER(linear)
+SPECJAX_HANDLER(linear_by_expert)
 SPECJAX_HANDLER(rms_norm)
 SPECJAX_HANDLER(swiglu)
 SPECJAX_HANDLER(rotate)

@@ -1,16 +1,22 @@
-"""Reads the prompts of a benchmark."""
+"""Reads a file or a list of prompts, for the commands that take many."""
 
+import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.core.errors import PromptError, check_integer, show, summary
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import PromptError, SpecjaxError, check_integer, show, summary
 from specjax.core.text import read_text
+from specjax.engine.options import Options
+from specjax.engine.prompts import PromptEncoder
+from specjax.models.loading import outline_model
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-_PROMPT_KEYS = ("prompt", "messages", "turns")
+_PROMPT_KEYS = ("prompt", "messages", "turns", "conversations")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
 class Task(NamedTuple):
@@ -30,6 +36,15 @@ def read_workload(source: Any) -> list[Task]:
     if not rows:
         raise PromptError(f"There are no prompts in {show(source)}.")
     return [_task(row, origin) for origin, row in rows]
+
+
+@contextlib.contextmanager
+def blaming(task: Task) -> Iterator[None]:
+    """Adds to an error where its prompt came from."""
+    try:
+        yield
+    except SpecjaxError as error:
+        raise type(error)(f"In {task.origin}: {error}") from error
 
 
 def spread(tasks: list[Task], limit: int | None) -> list[Task]:
@@ -75,6 +90,12 @@ def _is_one_prompt(items: list[Any]) -> bool:
     return isinstance(first, int) or (isinstance(first, Mapping) and "role" in first)
 
 
+def _from_sharegpt(message: Any) -> Any:
+    if not isinstance(message, Mapping) or not isinstance(role := message.get("from"), str):
+        return message
+    return {"role": _SHAREGPT_ROLES.get(role, role), "content": message.get("value")}
+
+
 def _task(row: Any, origin: str) -> Task:
     if not isinstance(row, Mapping):
         return Task(row, "other", origin)
@@ -87,4 +108,19 @@ def _task(row: Any, origin: str) -> Task:
     prompt, category = row[key], row.get("category")
     if key == "turns" and isinstance(prompt, list) and prompt:
         prompt = prompt[0]
+    if key == "conversations" and isinstance(prompt, list):
+        prompt = list(map(_from_sharegpt, prompt))
     return Task(prompt, "other" if category in (None, "") else str(category), origin)
+
+
+def encode_workload(
+    tasks: list[Task], target: Checkpoint, options: Mapping[str, Any]
+) -> tuple[list[list[int]], int]:
+    """Each prompt's tokens, and the longest sequence that they can lead to."""
+    outline, _ = outline_model(target.config)
+    room = target.max_length or outline.context_length
+    encoder, prompts = PromptEncoder(target.tokenizer, outline.vocab_size, room), []
+    for task in tasks:
+        with blaming(task):
+            prompts.append(encoder.encode(task.prompt, Options(**options)))
+    return prompts, min(max(map(len, prompts)) + options["max_new_tokens"], room)

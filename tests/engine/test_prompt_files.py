@@ -3,7 +3,7 @@ import json
 import pytest
 
 from specjax import SpecjaxError
-from specjax.jobs.bench.workload import read_workload
+from specjax.engine.prompt_files import read_workload
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ROWS = [

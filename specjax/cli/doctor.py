@@ -1,0 +1,34 @@
+"""`specjax doctor`: how a drafter was understood, and whether another reading does better."""
+
+import argparse
+from typing import Any
+
+from specjax.cli.flags import (
+    PROMPTS,
+    add_batch_flag,
+    add_drafter_flags,
+    add_model_flags,
+    merge_drafter_options,
+)
+from specjax.core.errors import SpecjaxError
+from specjax.jobs.doctor import doctor
+
+HELP = "check that a drafter suits a model"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add_drafter_flags(parser)
+    add("--prompts", metavar="FILE", help=f"{PROMPTS} (default: built in)")
+    add("--limit", type=int, metavar="N", help="take N prompts, evenly spaced (default: 8)")
+    add("--max-new-tokens", type=int, metavar="N", help="of each answer (default: 64)")
+    add("--num-speculative-tokens", type=int, metavar="K", help="the chain's length (default: 4)")
+    add("--raw", action="store_true", default=False, help="apply no chat template")
+    add_batch_flag(add_model_flags(parser))
+
+
+def run(raw: bool, **options: Any) -> None:
+    merge_drafter_options(options)
+    print(diagnosis := doctor(chat=not raw, **options))
+    if diagnosis.comparison.verdict == "fault":
+        raise SpecjaxError("Drafting changed an answer. Please report it, with the lines above.")

@@ -1,0 +1,127 @@
+"""A user's own drafter: found by `module:Class`, trained, saved and loaded again.
+
+A checkpoint only names its class. It never causes an import, since that would run code.
+"""
+
+import importlib
+import json
+import os
+import re
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import CheckpointError, OptionError, show, summary
+from specjax.core.platform import Platform
+from specjax.drafters.lesson import Student
+from specjax.drafters.protocol import Drafter
+from specjax.models.loading import outline_model
+from specjax.models.sources import Precision, check_shapes
+
+FORMAT_VERSION = 1
+_CLASS_KEY = "specjax_drafter"
+_NAME = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<class>[^\W\d]\w*)(@(?P<weights>.+))?")
+
+
+def names_a_class(source: object) -> bool:
+    return isinstance(source, str) and bool(_NAME.fullmatch(source)) and not os.path.exists(source)
+
+
+def make(name: str, target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
+    """`name` is `module:Class`, or `module:Class@FOLDER` for one that was trained."""
+    found = _NAME.fullmatch(name)
+    assert found
+    drafter_class = getattr(_import(found["module"]), found["class"], None)
+    if not _is_drafter_class(drafter_class):
+        raise OptionError(f"{show(name)} does not name a subclass of specjax.Drafter.")
+    if found["weights"]:
+        return _restore(drafter_class, Checkpoint(found["weights"]), target, options)
+    return build(drafter_class, target, options)
+
+
+def _import(module: str) -> Any:
+    sys.path.append(folder := os.getcwd())  # an installed command does not look there by itself
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise OptionError(
+            f"The module {show(module)} cannot be imported ({summary(error)}). Run from the folder "
+            "that holds it, or add that to PYTHONPATH."
+        ) from error
+    finally:
+        del sys.path[-1 - sys.path[::-1].index(folder)]
+
+
+def _is_drafter_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Drafter)
+
+
+def build(drafter_class: Any, target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
+    try:
+        return drafter_class.for_target(outline_model(target.config)[0], **options)
+    except TypeError as error:
+        raise OptionError(
+            f"{drafter_class.__name__}.for_target(target, **{show(dict(options))}) failed "
+            f"({summary(error)}). Give the options that it needs, or define that class method."
+        ) from error
+
+
+def _arrays(drafter: Drafter) -> tuple[dict[str, Any], Any]:
+    found, structure = jax.tree.flatten_with_path(drafter)
+    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found)
+    return {
+        n.removesuffix(".value"): leaf for n, (_, leaf) in zip(names, found, strict=True)
+    }, structure
+
+
+def student(drafter: Drafter, options: Mapping[str, Any]) -> Student:
+    """Its arrays of floats are trained."""
+    arrays, structure = _arrays(drafter)
+    weights = {n: a for n, a in arrays.items() if jnp.issubdtype(jnp.result_type(a), jnp.floating)}
+    if not weights:
+        raise OptionError(f"{drafter.name} has nothing to train. Hold its weights in nnx.Param.")
+    try:
+        stated = json.loads(json.dumps(dict(options)))
+    except (TypeError, ValueError) as error:
+        raise OptionError(f"The options of {drafter.name} must fit in JSON ({error}).") from error
+    name = f"{type(drafter).__module__}:{type(drafter).__name__}"
+    return Student(
+        {_CLASS_KEY: name, "format_version": FORMAT_VERSION, "options": stated},
+        weights,
+        lambda trained, dtype: jax.tree.unflatten(structure, {**arrays, **trained}.values()),
+        {name: array for name, array in arrays.items() if name not in weights},
+    )
+
+
+def is_saved(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get(_CLASS_KEY) is not None
+
+
+def load(
+    draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
+) -> Drafter:
+    module, _, name = str(draft.config.get(_CLASS_KEY)).partition(":")
+    drafter_class = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    if not _is_drafter_class(drafter_class):
+        raise CheckpointError(
+            f"{show(draft.name)} holds weights for the class {show(f'{module}:{name}')}. Import "
+            "that first, or give the drafter as 'module:Class@FOLDER'."
+        )
+    return _restore(drafter_class, draft, target, {})
+
+
+def _restore(
+    drafter_class: Any, draft: Checkpoint, target: Checkpoint, options: Mapping[str, Any]
+) -> Drafter:
+    if not is_saved(draft):
+        raise CheckpointError(f"{show(draft.name)} is not a class that `specjax train` saved.")
+    draft.config.check_version(FORMAT_VERSION)
+    blank = build(drafter_class, target, {**draft.config.section("options").values, **options})
+    arrays, structure = _arrays(blank)
+    check_shapes(draft, draft.tensors, {name: jnp.shape(array) for name, array in arrays.items()})
+    stored = [jnp.asarray(draft.tensors[n].read(), jnp.result_type(a)) for n, a in arrays.items()]
+    return jax.tree.unflatten(structure, stored)

@@ -1,0 +1,112 @@
+"""EAGLE (Li et al. 2024, arXiv 2401.15077): a layer that predicts the target's next final state.
+
+The forms of Llama, Mistral and MiniCPM differ only in their norms and scalings.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.eagle_dialects import EagleFiles, read_eagle
+from specjax.checkpoints.settings import Settings
+from specjax.core.platform import Live, Platform
+from specjax.core.span import Span
+from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
+from specjax.drafters.features import Step
+from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.untrained import layer_settings, new_student
+from specjax.models.decoder import DecoderLayer
+from specjax.models.layers import Linear, Parts, RMSNorm, scaled
+from specjax.models.sources import Precision
+from specjax.models.target import States
+
+NOISE, TOKEN_WEIGHT = 0.1, 0.1
+
+
+class Eagle(EagleDrafter):
+    name = "eagle"
+
+    def __init__(self, pairing: Pairing, parts: Parts) -> None:
+        config, files = pairing.config, pairing.files
+        mistral, minicpm = files.dialect == "Mistral", files.has("input_norm1.weight")
+        self.width, self.embed_scale = config.hidden_size, config.embed_scale
+        self.rope, self.final_scale = config.rope, config.final_scale
+
+        def norm(name: str, present: bool) -> Any:
+            return nnx.data(
+                RMSNorm(parts, name, self.width, config.norm_epsilon) if present else None
+            )
+
+        self.fc = Linear(
+            parts, {"fc": self.width}, 2 * self.width, ("embed", "joined"), files.has("fc.bias")
+        )
+        self.token_norm = norm("input_norm1", minicpm)
+        self.feature_norm = norm("input_norm2", minicpm)
+        self.layers = nnx.List(
+            DecoderLayer(parts, f"layers.{index}", config, window, index > 0 or mistral or minicpm)
+            for index, window in enumerate(config.windows)
+        )
+        self.norm = norm("norm", mistral)
+        self.vocabulary = pairing.vocabulary(parts)
+        self.explain(pairing, {"taps": "the target's final state"}, {})
+
+    def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
+        return final
+
+    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
+        live, angles = span.live, self.rope.angles(span.row_positions)
+        if self.token_norm:
+            embedded = self.token_norm(scaled(embedded, self.embed_scale), live)
+            feature = self.feature_norm(feature, live)
+        x, pools = self.fc(jnp.concatenate([embedded, feature], axis=-1), live), list(cache)
+        for index, layer in enumerate(self.layers):
+            x, pools[index] = layer(x, span, angles, pools[index])
+        x = self.norm(x, live) if self.norm else scaled(x, self.final_scale)
+        return Step(x, x, tuple(pools))
+
+    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
+        """Regression on the next state. The noise prepares it for its own, inexact feedback."""
+        feature, later = lesson.final, lesson.ahead(1)
+        if lesson.key is not None:
+            feature += jax.random.uniform(lesson.key, feature.shape, minval=-NOISE, maxval=NOISE)
+        empty = ((),) * len(self.layers)
+        state = self.step(teacher.embed(lesson.following), feature, lesson.span(0), empty).final
+        error, logits = jnp.abs(state - later.final), teacher.logits(state)
+        regression = later.mean(jnp.where(error < 1, error**2 / 2, error - 0.5).mean(axis=-1))
+        loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, later)
+        return loss, logits.argmax(axis=-1)[..., None]
+
+
+def load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    rope: Any = None,
+) -> Drafter:
+    return Pairing(read_eagle(draft), target, rope).load(Eagle, draft, platform, precision)
+
+
+def student(
+    target: Checkpoint,
+    token_counts: np.ndarray,
+    seed: int,
+    /,
+    *,
+    intermediate_size: int | None = None,
+) -> Student:
+    """In the original layout, without the bias that vLLM would drop."""
+    config = layer_settings(target, intermediate_size)
+    config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
+    files = EagleFiles("original", Settings(config, "the new drafter"), {})
+    build = partial(Eagle, Pairing(files, target))
+    return new_student(config, build, target, seed, {})

@@ -1,0 +1,176 @@
+"""EAGLE-3 (Li et al. 2025, arXiv 2503.01840): it reads several layers, and predicts only tokens."""
+
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.eagle3_layout import Wiring, read_wiring, speculators_config
+from specjax.checkpoints.eagle_dialects import EagleFiles, flatten_config, read_eagle
+from specjax.checkpoints.settings import Settings
+from specjax.core.errors import check_flag, check_integer
+from specjax.core.platform import Live, Platform
+from specjax.core.span import Span
+from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
+from specjax.drafters.features import Step
+from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.untrained import layer_settings, new_student
+from specjax.models.config import DecoderConfig
+from specjax.models.decoder import DecoderLayer
+from specjax.models.layers import Attention, GatedMLP, Linear, Parts, RMSNorm
+from specjax.models.loading import outline_model, stored_tables
+from specjax.models.sources import Precision
+from specjax.models.target import States
+
+STEP_DECAY = 0.8
+
+
+class FirstLayer(nnx.Module):
+    """Its attention reads the token and the feature side by side."""
+
+    def __init__(self, parts: Parts, config: DecoderConfig, norm_before_residual: bool) -> None:
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(parts, f"layers.0.{name}", config.hidden_size, config.norm_epsilon)
+
+        window, inputs = config.windows[0], 2 * config.hidden_size
+        self.token_norm, self.feature_norm = norm("input_layernorm"), norm("hidden_norm")
+        self.self_attn = Attention(parts, "layers.0.self_attn", config, window, inputs)
+        self.mlp_layernorm = norm("post_attention_layernorm")
+        self.mlp = GatedMLP(parts, "layers.0.mlp", config)
+        self.norm_before_residual = norm_before_residual
+
+    def __call__(
+        self, embedded: States, feature: States, span: Span, angles: Any, pool: Any
+    ) -> tuple[States, Any]:
+        normed = self.feature_norm(feature, span.live)
+        both = jnp.concatenate([self.token_norm(embedded, span.live), normed], axis=-1)
+        residual = normed if self.norm_before_residual else feature
+        x, pool = self.self_attn(both, span, angles, pool, residual)
+        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
+
+
+class Eagle3(EagleDrafter):
+    name = "eagle3"
+
+    def __init__(self, wiring: Wiring, pairing: Pairing, parts: Parts, steps: int = 1) -> None:
+        """`steps` is the length of the drafts that its loss covers."""
+        config, tap_width = pairing.config, pairing.outline.hidden_size
+        self.wiring, self.steps = wiring, steps
+        self.width, self.rope = config.hidden_size, config.rope
+        joined = len(wiring.taps) * tap_width
+
+        def norm(name: str, size: int) -> RMSNorm:
+            return RMSNorm(parts, name, size, config.norm_epsilon)
+
+        fc = Linear(parts, {"fc": self.width}, joined, ("embed", "joined")) if joined else None
+        self.fc = nnx.data(fc)
+        self.input_norm = nnx.data(norm("input_norm", joined) if wiring.norm_before_fc else None)
+        normed_taps = range(len(wiring.taps) if wiring.fc_norm else 0)
+        self.tap_norms = nnx.List(norm(f"fc_norm.{tap}", tap_width) for tap in normed_taps)
+        later = list(enumerate(config.windows))[1:]
+        self.layers = nnx.List(
+            [
+                FirstLayer(parts, config, wiring.norm_before_residual),
+                *(DecoderLayer(parts, f"layers.{i}", config, window) for i, window in later),
+            ]
+        )
+        self.norm, self.vocabulary = norm("norm", self.width), pairing.vocabulary(parts)
+        self.explain(pairing, wiring.facts(), wiring.suspects(pairing.outline.depth))
+
+    def taps(self) -> tuple[int, ...]:
+        return self.wiring.taps
+
+    def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
+        if self.fc is None:
+            return final
+        if self.tap_norms:
+            taps = tuple(norm(tap, live) for norm, tap in zip(self.tap_norms, taps, strict=True))
+        joined = jnp.concatenate(taps, axis=-1)
+        return self.fc(self.input_norm(joined, live) if self.input_norm else joined, live)
+
+    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
+        angles, pools = self.rope.angles(span.row_positions), list(cache)
+        x, pools[0] = self.layers[0](embedded, feature, span, angles, pools[0])
+        for index in range(1, len(pools)):
+            x, pools[index] = self.layers[index](x, span, angles, pools[index])
+        normed, wiring = self.norm(x, span.live), self.wiring
+        final = normed if wiring.norm_before_head else x
+        return Step(final, normed if wiring.norm_output else x, tuple(pools))
+
+    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
+        """Drafts from every row at once, on its own feedback and the text's tokens."""
+        tokens = self.vocabulary.tokens
+        teacher = teacher if tokens is None else teacher.restricted(tokens)
+        feature = self.feature(lesson.final, lesson.taps, lesson.span(0).live)
+        cache, loss, rows = ((),) * len(self.layers), jnp.float32(0), []
+        for step in range(self.steps):
+            embedded = teacher.embed(lesson.ahead(step).following)
+            final, feature, cache = self.step(embedded, feature, lesson.span(step), cache)
+            logits = teacher.logits(final)
+            loss += STEP_DECAY**step * teacher.cross_entropy(logits, lesson.ahead(step + 1))
+            rows.append(logits.argmax(axis=-1))
+        guesses = jnp.stack(rows, axis=-1)
+        return loss, guesses if tokens is None else jnp.asarray(tokens)[guesses]
+
+
+def load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    taps: Any = None,
+    rope: Any = None,
+    norm_before_residual: bool | None = None,
+    norm_output: bool | None = None,
+    norm_before_head: bool | None = None,
+) -> Drafter:
+    pairing = Pairing(read_eagle(draft), target, rope)
+    flags = {"norm_before_residual": norm_before_residual, "norm_output": norm_output}
+    flags |= {"norm_before_head": norm_before_head}
+    wiring = read_wiring(pairing.files, pairing.outline.depth, taps, flags)
+    if wiring.taps and wiring.taps[-1] > pairing.outline.depth:
+        raise pairing.misfit(f"it reads layer {wiring.taps[-1]} of {pairing.outline.depth}")
+    return pairing.load(partial(Eagle3, wiring), draft, platform, precision)
+
+
+def student(
+    target: Checkpoint,
+    token_counts: np.ndarray,
+    seed: int,
+    /,
+    *,
+    draft_vocab_size: int | None = None,
+    draft_steps: int = 3,
+    taps: Any = None,
+    intermediate_size: int | None = None,
+    store_head: bool = True,
+) -> Student:
+    """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
+    outline, _ = outline_model(target.config)
+    whole, steps = outline.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
+    usual = min(whole, 32000 if whole > 2**16 else 8192)
+    size = check_integer(
+        "draft_vocab_size", usual if draft_vocab_size is None else draft_vocab_size, 1, whole
+    )
+    tokens = np.sort(np.argsort(-token_counts, kind="stable")[:size]).astype(np.int32)
+
+    config = speculators_config(layer_settings(target, intermediate_size), target, size, steps)
+    settings = flatten_config(Settings(config, "the new drafter"))
+    files = EagleFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
+    wiring = read_wiring(files, outline.depth, taps, {})
+    config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
+
+    constants = {}
+    if size < whole:
+        constants = {"d2t": tokens - np.arange(size), "t2d": np.isin(np.arange(whole), tokens)}
+    if check_flag("store_head", store_head):
+        constants["lm_head.weight"] = stored_tables(target)[1].rows(tokens).read()
+    build = partial(Eagle3, wiring, Pairing(files, target), steps=steps)
+    return new_student(config, build, target, seed, constants)

@@ -1,0 +1,80 @@
+"""What a drafter's loss is given."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from specjax.core.platform import Live, Logits
+from specjax.core.span import Span
+from specjax.models.target import States
+from specjax.ops.reference.dense import contract
+
+NO_TEXT = -1
+# After row t, the drafts that would follow the token at t + 1.
+Guesses = Int[Array, "batch rows depth"]
+
+
+class Lesson(struct.PyTreeNode):
+    """Texts packed side by side. A row is a token that the target read, with its states."""
+
+    tokens: Int[Array, "batch rows"]
+    following: Int[Array, "batch rows"]
+    scored: Bool[Array, "batch rows"]  # whether the following token is the assistant's
+    positions: Int[Array, "batch rows"]
+    texts: Int[Array, "batch rows"]  # the number of each row's text, or `NO_TEXT`
+    final: States
+    taps: tuple[States, ...]
+    key: Array | None = None  # for noise; there is none on held-out text
+
+    def ahead(self, steps: int) -> "Lesson":
+        """Each row gives way to the one `steps` later. Past its text's end, it is not scored."""
+        later = jax.tree.map(lambda rows: jnp.roll(rows, -steps, axis=1), self.replace(key=None))
+        inside = (later.texts == self.texts) & (later.positions == self.positions + steps)
+        return later.replace(scored=later.scored & inside, key=self.key)
+
+    def mean(self, values: Float[Array, "batch rows"]) -> Float[Array, ""]:
+        """Over the scored rows."""
+        return jnp.where(self.scored, values, 0).sum() / jnp.maximum(self.scored.sum(), 1)
+
+    def span(self, step: int) -> Span:
+        """For the pass that drafts `step` tokens beyond each row (see ops/reference/unrolled)."""
+        rows, unpaged = jnp.arange(self.texts.shape[1]), jnp.zeros(len(self.texts), jnp.int32)
+        mask = (self.texts[:, :, None] == self.texts[:, None]) & (rows[:, None] >= rows)
+        return Span(unpaged[:, None], unpaged, self.positions + step, mask, self.texts != NO_TEXT)
+
+
+class Teacher(struct.PyTreeNode):
+    """The target's embedding and head, frozen. It is lent as the target is, and has gradients."""
+
+    embedding: Float[Array, "vocab embed"]
+    head: Float[Array, "tokens embed"]
+
+    def embed(self, tokens: Int[Array, "batch rows"]) -> States:
+        return self.embedding[tokens].astype(jnp.float32)
+
+    def logits(self, final: States, live: Live | None = None) -> Logits:
+        return contract("bre,ve->brv", final, self.head, self.head.dtype)
+
+    def restricted(self, tokens: Int[ArrayLike, "tokens"]) -> "Teacher":
+        """With only these rows of the head."""
+        return self.replace(head=self.head[tokens])
+
+    def cross_entropy(self, logits: Logits, lesson: Lesson) -> Float[Array, ""]:
+        """Against the target's distribution at the lesson's scored rows."""
+        wanted = jax.nn.softmax(self.logits(lesson.final))
+        return lesson.mean(jax.nn.logsumexp(logits, axis=-1) - (wanted * logits).sum(axis=-1))
+
+
+class Student(NamedTuple):
+    """A drafter in training: the tensors of its checkpoint, and how they make a drafter."""
+
+    config: dict[str, Any]
+    weights: dict[str, Any]  # those that are trained
+    assemble: Callable[[Mapping[str, Any], Any], Any]  # from the weights and the products' dtype
+    constants: dict[str, np.ndarray]  # saved beside them
+    dtype: str = "float32"  # in which the weights are saved

@@ -1,0 +1,109 @@
+"""Runs prompts through the batched engine, and keeps the target's hidden states as it goes.
+
+The recorder sits in the drafter's place, so an answer's states cost no second pass.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.errors import SpecjaxError
+from specjax.core.span import SPARE_PAGE
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.engine.engine import Engine
+from specjax.engine.generation import Generation
+from specjax.engine.prompts import Request
+from specjax.engine.results import Result
+from specjax.models.loading import outline_model
+from specjax.models.target import Capacity
+
+# The options of `Engine` that are not about drafting.
+TARGET_OPTIONS = (
+    *("dtype", "quantize", "max_model_len", "max_num_seqs", "cache_bytes", "platform", "revision"),
+)
+
+Pages = Float[Array, "pages slots kinds embed"]
+
+
+class Recorded(NamedTuple):
+    """Row t of the states is that of token t, for all of the prompt and answer but the last."""
+
+    label: Any
+    result: Result
+    final: np.ndarray
+    taps: np.ndarray  # [token, tap, embed]
+
+
+class _Recorder(Drafter):
+    name, reads_states = "recorder", False  # it is never suspended
+
+    def __init__(self, taps: tuple[int, ...], width: int) -> None:
+        self.wanted, self.width = taps, width
+
+    def taps(self) -> tuple[int, ...]:
+        return self.wanted
+
+    def init_state(self, capacity: Capacity) -> Pages:
+        return jnp.zeros((capacity.pages, capacity.page_size, 1 + len(self.wanted), self.width))
+
+    def observe(self, pages: Pages, seen: Observation, context: DraftContext) -> Pages:
+        rows = jnp.arange(seen.tokens.shape[1])
+        entries, slots = jnp.divmod(seen.start[:, None] + rows, pages.shape[1])
+        kept = rows < seen.count[:, None]
+        places = jnp.where(kept, take(context.sequences.page_table, entries), SPARE_PAGE), slots
+        return pages.at[places].set(jnp.stack([seen.final, *seen.taps], axis=2))
+
+    def propose(self, pages: Pages, context: DraftContext) -> tuple[Proposal, Pages]:
+        return Proposal(
+            context.tree(jnp.full((len(context.sequences.lengths), 1), NO_TOKEN))
+        ), pages
+
+
+class Recording:
+    def __init__(self, target: Checkpoint, taps: tuple[int, ...], **options: Any) -> None:
+        recorder = _Recorder(taps, outline_model(target.config)[0].hidden_size)
+        self._engine = Engine(target, drafter=recorder, num_speculative_tokens=1, **options)
+        self._scheduler = self._engine._scheduler
+        self._labels: dict[Generation, Any] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._labels)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self._labels) < self._scheduler.capacity.seats - 1
+
+    def submit(self, label: Any, request: Request) -> None:
+        (generation,), _ = self._engine._prepare(request, {}, "a recording")
+        self._labels[generation] = label
+        self._scheduler.submit([generation])
+
+    def step(self) -> list[Recorded]:
+        """Those that this step finished. Their pages are not reused before the next."""
+        leases = list(self._scheduler.running)
+        self._scheduler.step()
+        return [self._collect(e.generation, e.pages) for e in leases if e.generation.over]
+
+    def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
+        """Keeps the batch full, and holds no more than that."""
+        while True:
+            while self.has_room and (labelled := next(requests, None)):
+                self.submit(*labelled)
+            if not self.busy:
+                return
+            yield from self.step()
+
+    def _collect(self, generation: Generation, pages: list[int]) -> Recorded:
+        if (result := generation.result) is None or result.error:
+            raise SpecjaxError(f"A prompt failed. {result and result.error}")
+        # Reading them compiles, so their number is rounded up to a power of two.
+        padded = np.resize(pages, 1 << (len(pages) - 1).bit_length())
+        held = np.asarray(self._scheduler.runner.drafter_state[padded])
+        states = held.reshape(-1, *held.shape[2:])[: generation.length - 1]
+        return Recorded(self._labels.pop(generation), result, states[:, 0], states[:, 1:])

@@ -1,0 +1,166 @@
+"""Builds a module twice: without values, to learn what it needs, and then from its tensors."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
+from specjax.core.errors import CheckpointError, OptionError, check_choice, show, show_some
+from specjax.core.platform import Kernels, Platform
+from specjax.core.weights import Axes, Matrix, Weights
+from specjax.models.layers import Parts
+from specjax.ops import reference
+from specjax.ops.host import free_memory
+from specjax.ops.reference.dense import DenseMatrix
+
+logger = logging.getLogger("specjax")
+
+Module = TypeVar("Module")
+_DTYPE_ALIASES = {"auto": None, "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+
+
+@dataclass(frozen=True)
+class Precision:
+    dtype: str | None = None  # None is the checkpoint's own
+    quantize: bool = False
+
+    @classmethod
+    def from_options(cls, dtype: Any, quantize: Any) -> "Precision":
+        if isinstance(dtype, np.dtype | type):
+            dtype = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__
+        if isinstance(dtype, str):
+            dtype = _DTYPE_ALIASES.get(dtype, dtype)
+        if dtype is not None:
+            check_choice("dtype", dtype, tuple(FLOAT_TYPES.values()))
+        if quantize is not None:
+            check_choice("quantize", quantize, ("int8",))
+        return cls(dtype, quantize is not None)
+
+
+class Blueprint:
+    """`Weights` without values. It records the shape and axes of each tensor it is asked for."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = jnp.dtype(dtype)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.axes: dict[str, Axes] = {}
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        self.shapes |= {name: (outputs, inputs) for name, outputs in parts.items()}
+        self.axes |= dict.fromkeys(parts, axes)
+        outputs = sum(parts.values())
+        shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        values: Any = jax.ShapeDtypeStruct(shape, self.dtype)
+        return DenseMatrix(values, None, self.dtype)
+
+    def vector(self, parts: Mapping[str, int]) -> Any:
+        self.shapes |= {name: (size,) for name, size in parts.items()}
+        return jax.ShapeDtypeStruct((sum(parts.values()),), jnp.float32)
+
+
+@dataclass(frozen=True)
+class _StoredWeights:
+    tensors: Mapping[str, StoredTensor]
+    kernels: Kernels
+    dtype: np.dtype
+    quantize: bool
+
+    def _joined(self, parts: Mapping[str, int]) -> np.ndarray:
+        with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
+            arrays = [self.tensors[name].read().astype(self.dtype, copy=False) for name in parts]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        values = self._joined(parts)
+        return self.kernels.pack(
+            values.reshape(experts, -1, inputs) if experts else values, self.quantize
+        )
+
+    def vector(self, parts: Mapping[str, int]) -> jax.Array:
+        return jax.device_put(self._joined(parts).astype(np.float32))
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """`Weights` of a checkpoint that spells the names in its own way."""
+
+    weights: Weights
+    spell: Callable[[str], str]
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        return self.weights.matrix(self._spelled(parts), inputs, axes, experts)
+
+    def vector(self, parts: Mapping[str, int]) -> jax.Array:
+        return self.weights.vector(self._spelled(parts))
+
+    def _spelled(self, parts: Mapping[str, int]) -> dict[str, int]:
+        return {self.spell(name): size for name, size in parts.items()}
+
+
+def outline(build: Callable[[Parts], Module], dtype: Any = jnp.float32) -> tuple[Module, Blueprint]:
+    """A module of shapes alone, which can be traced and compiled but not run."""
+    blueprint = Blueprint(dtype)
+    return build(Parts(blueprint, reference, blueprint.dtype)), blueprint
+
+
+def build_from_tensors(
+    build: Callable[[Parts], Module],
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
+    platform: Platform,
+    precision: Precision,
+) -> Module:
+    """Each of `tensors` must be used."""
+    _, blueprint = outline(build)
+    check_tensors(checkpoint, tensors, blueprint)
+
+    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(blueprint.axes))].dtype])
+    needed = sum(map(math.prod, blueprint.shapes.values())) * (precision.quantize or dtype.itemsize)
+    if needed > (free := free_memory(platform.device)):
+        raise OptionError(
+            f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB, but only "
+            f"{free / 1e9:.1f} GB is free. Use quantize='int8' or a smaller model."
+        )
+    logger.info("Loading %s (%s)", checkpoint.name, "int8" if precision.quantize else dtype.name)
+    weights = _StoredWeights(tensors, platform.kernels, dtype, precision.quantize)
+    with jax.default_device(platform.device):
+        return build(Parts(weights, platform.kernels, dtype))
+
+
+def check_tensors(
+    checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], blueprint: Blueprint
+) -> None:
+    for key, tensor in tensors.items():
+        if tensor.dtype == "F64":
+            raise CheckpointError(
+                f"{show(checkpoint.name)} holds float64 tensors. Save it as float32."
+            )
+        if tensor.dtype not in FLOAT_TYPES:
+            raise checkpoint.already_quantised(f"{show(key)} has type {tensor.dtype}")
+    check_shapes(checkpoint, tensors, blueprint.shapes)
+
+
+def check_shapes(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
+    wanted: Mapping[str, tuple[int, ...]],
+) -> None:
+    name = show(checkpoint.name)
+    advice = "Check that config.json and the weights belong to the same model."
+    if unknown := tensors.keys() - wanted.keys():
+        raise CheckpointError(f"{name} has unknown tensors: {show_some(unknown)}. {advice}")
+    if missing := wanted.keys() - tensors.keys():
+        raise CheckpointError(f"{name} lacks the tensors {show_some(missing)}. {advice}")
+    for key, shape in wanted.items():
+        if tensors[key].shape != shape:
+            raise CheckpointError(
+                f"In {name}, {show(key)} has shape {tensors[key].shape}, but the config implies "
+                f"{shape}. {advice}"
+            )

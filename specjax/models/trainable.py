@@ -1,0 +1,46 @@
+"""Builds a module from arrays that gradients flow to, named as in its checkpoint."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, cast
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from specjax.core.platform import Kernels
+from specjax.core.weights import Axes, Matrix
+from specjax.models.layers import Parts
+from specjax.models.sources import Module, outline
+from specjax.ops.reference import unrolled
+from specjax.ops.reference.dense import DenseMatrix
+
+
+@dataclass(frozen=True)
+class _Arrays:
+    arrays: Mapping[str, Array]
+    dtype: Any
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        return DenseMatrix(self.vector(parts), None, self.dtype)
+
+    def vector(self, parts: Mapping[str, int]) -> Array:
+        return jnp.concatenate([self.arrays[name] for name in parts])
+
+
+def assemble(build: Callable[[Parts], Module], weights: Mapping[str, Array], dtype: Any) -> Module:
+    """Products are in `dtype`, and attention is that of `unrolled`."""
+    return build(Parts(_Arrays(weights, dtype), cast(Kernels, unrolled), dtype))
+
+
+def initial_weights(build: Callable[[Parts], Any], seed: int) -> dict[str, np.ndarray]:
+    """Norms are ones, and each branch's last product is small, so that a layer starts as a skip."""
+    random = np.random.default_rng(seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) == 1:
+            return np.full(shape, not name.endswith("bias"), np.float32)
+        gain = 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
+        return random.standard_normal(shape, np.float32) * np.float32(gain / shape[1] ** 0.5)
+
+    return {name: draw(name, shape) for name, shape in outline(build)[1].shapes.items()}

@@ -1,0 +1,104 @@
+"""An engine whose drafter is watched, and is suspended on demand."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.platform import Platform
+from specjax.core.shape import Shape
+from specjax.drafters import guard
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.engine.engine import Engine
+from specjax.engine.policy import Plan
+from specjax.engine.prompts import Request
+from specjax.engine.results import Result
+from specjax.models.target import Capacity
+
+
+class Sighting(NamedTuple):
+    """A sequence's live nodes as the drafter gave them, before any repair."""
+
+    text: tuple[int, ...]
+    seed: int
+    tokens: np.ndarray
+    parents: np.ndarray
+    confidences: np.ndarray | None
+    probabilities: np.ndarray | None
+
+
+class _Log:
+    def __init__(self) -> None:
+        self.sightings: list[Sighting] = []
+
+    def note(self, sequences: Any, proposal: Proposal) -> None:
+        sequences, (tree, *optional) = jax.device_get((sequences, proposal))
+        for row in np.flatnonzero(sequences.lengths):
+            text = tuple(sequences.tokens[row, : sequences.lengths[row]].tolist())
+            arrays = tree.tokens, tree.parents, *optional[::-1]
+            live: Any = [None if a is None else a[row, : max(tree.count[row], 1)] for a in arrays]
+            self.sightings.append(Sighting(text, int(sequences.sampling.seed[row, 0]), *live))
+
+
+class _Spy(Drafter):
+    def __init__(self, drafter: Drafter, shape: Shape, log: _Log) -> None:
+        self.drafter, self.shape, self.log = drafter, nnx.static(shape), log
+        self.reads_states = drafter.reads_states
+
+    def taps(self) -> tuple[int, ...]:
+        return self.drafter.taps()
+
+    def default_shapes(self) -> tuple[Shape, ...]:
+        return (self.shape,)
+
+    def init_state(self, capacity: Capacity) -> Any:
+        return self.drafter.init_state(capacity)
+
+    def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
+        return guard.observe(self.drafter, state, seen, context)
+
+    def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
+        context = dataclasses.replace(context, least_chance=0.0)
+        proposal, state = guard.propose_unrepaired(self.drafter, state, context)
+        jax.debug.callback(self.log.note, context.sequences, proposal)
+        return proposal, state
+
+
+class _Script:
+    """In the policy's place."""
+
+    def __init__(self, plans: Iterator[Plan]) -> None:
+        self._plans = plans
+
+    def plan(self, lengths: Sequence[int], bucket: int) -> Plan:
+        return next(self._plans)
+
+    def record(self, *results: Any) -> None:
+        pass
+
+
+class WatchedEngine:
+    def __init__(
+        self, target: Checkpoint, drafter: Drafter, shape: Shape, platform: Platform, **options: Any
+    ) -> None:
+        self._log = _Log()
+        spy = _Spy(drafter, shape, self._log)
+        self._engine = Engine(target, drafter=spy, platform=platform, **options)  # type: ignore[arg-type]
+
+    def run(
+        self, requests: Sequence[Request], drafting: Sequence[bool] = (True,)
+    ) -> tuple[list[Result], list[Sighting]]:
+        """`drafting` says, round by round and over again, whether the drafter is awake."""
+        runner: Any = self._engine._scheduler.runner
+        shapes = (runner.menu.shapes[awake] for awake in itertools.cycle(drafting))
+        size = runner.programs.batches.sizes[-1]
+        runner.policy = _Script(Plan(s, runner.programs.blank_costs(s, size)) for s in shapes)
+        self._log.sightings = []
+        results = self._engine.generate(list(requests))
+        jax.effects_barrier()
+        return results, self._log.sightings

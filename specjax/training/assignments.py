@@ -1,0 +1,129 @@
+"""What the target is asked to do for the corpus: answer a prompt, write one, or only read."""
+
+import hashlib
+import itertools
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import PromptError
+from specjax.engine.options import Options
+from specjax.engine.prompt_files import Task, blaming
+from specjax.engine.prompts import PromptEncoder
+from specjax.engine.sizing import MAX_CONTEXT
+from specjax.models.loading import outline_model
+
+_BLANK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+class Assignment(NamedTuple):
+    key: int
+    tokens: list[int]
+    scored: np.ndarray | None = None  # for a finished conversation, the assistant's tokens
+    closing: list[int] | None = None  # for a prompt to be written: what follows the user's turn
+
+
+def _key(*parts: Any) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
+
+
+def _is_assistant(message: Any) -> bool:
+    return isinstance(message, Mapping) and message.get("role") == "assistant"
+
+
+class Assigner:
+    """Texts are at most `length` tokens long."""
+
+    def __init__(self, target: Checkpoint, options: Options, length: int) -> None:
+        self._tokenizer, self._length = target.tokenizer, length
+        templated = options.chat_template or (
+            target.tokenizer and target.tokenizer.has_chat_template
+        )
+        self._options = replace(options, chat=options.chat and bool(templated))
+        self._vocab_size = outline_model(target.config)[0].vocab_size
+        self._encoder = PromptEncoder(target.tokenizer, self._vocab_size, MAX_CONTEXT)
+
+    def from_tasks(self, tasks: Sequence[Task], seed: int) -> list[Assignment]:
+        """Shuffled, since files are often sorted and there may not be time for all."""
+        found = {}
+        for task in tasks:
+            with blaming(task):
+                assignment = self._from_prompt(task.prompt)
+            if assignment:
+                found[assignment.key] = assignment
+        if tasks and not found:
+            raise PromptError(
+                f"No prompt leaves room to answer in sequence_length={self._length - 1}. Raise it."
+            )
+        if len(found) < len(tasks):
+            warnings.warn(
+                f"{len(tasks) - len(found)} of {len(tasks)} prompts are left out, as repeats or as "
+                f"too long for sequence_length={self._length - 1}.",
+                stacklevel=2,
+            )
+        return sorted(found.values(), key=lambda assignment: _key(seed, assignment.key))
+
+    def _from_prompt(self, prompt: Any) -> Assignment | None:
+        if isinstance(prompt, list) and prompt and _is_assistant(prompt[-1]):
+            return self._finished(prompt)
+        tokens = self._encoder.encode(prompt, self._options)
+        return Assignment(_key(tokens), tokens) if len(tokens) < self._length - 1 else None
+
+    def _finished(self, messages: list[Any]) -> Assignment | None:
+        variables = {**self._options.chat_template_kwargs, "add_generation_prompt": False}
+        closed = replace(self._options, chat_template_kwargs=variables)
+        tokens = self._encoder.encode(messages, closed)[: self._length]
+
+        def edge(count: int, options: Options) -> int:
+            pairs = zip(tokens, self._encoder.encode(messages[:count], options), strict=False)
+            return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
+
+        scored = np.zeros(len(tokens), bool)
+        for index in range(1, len(messages)):
+            if _is_assistant(messages[index]):
+                if (start := edge(index, self._options)) == len(tokens):
+                    break
+                scored[start : edge(index + 1, closed)] = True
+        return Assignment(_key(tokens, "finished"), tokens, scored) if scored[2:].any() else None
+
+    def to_write(self, seed: int) -> Iterator[Assignment]:
+        """An open user's turn, which a chat model fills (Magpie, Xu et al. 2024, arXiv 2406.08464).
+
+        A base model starts from a random token.
+        """
+        opening: list[int] = []
+        closing: list[int] = []
+        if self._tokenizer and self._options.chat:
+            options, turn = self._options, [{"role": "user", "content": _BLANK}]
+            text = self._tokenizer.render_chat(
+                turn, options.chat_template, options.chat_template_kwargs
+            )
+            opening, closing = (
+                self._tokenizer.encode(part, False) for part in text.partition(_BLANK)[::2]
+            )
+        if 2 * (len(opening) + len(closing) + 2) > self._length:
+            raise PromptError(
+                f"The chat template fills too much of sequence_length={self._length - 1}. Raise it."
+            )
+        keys = (_key("own", seed, number) for number in itertools.count())
+        return (
+            Assignment(key, opening or [key % self._vocab_size], closing=closing) for key in keys
+        )
+
+
+def mix(
+    given: Iterator[Assignment], own: Iterator[Assignment], share: float
+) -> Iterator[Assignment]:
+    """`share` of them are `own`. Once the given ones run out, all are, unless the share is 0."""
+    owed = 0.0
+    for assignment in given if share < 1 else ():
+        yield assignment
+        owed += share / (1 - share)
+        yield from itertools.islice(own, int(owed))
+        owed %= 1
+    if share:
+        yield from own

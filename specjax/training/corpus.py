@@ -1,0 +1,113 @@
+"""The target's answers and hidden states on disk, in shards. Only their lengths stay in memory.
+
+A shard is a file for each kind of state, and one for its texts, which is written last. So a run
+that wants other layers adds files, and keeps the answers.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.tensors import open_safetensors, write_safetensors
+from specjax.core.errors import OptionError, show
+from specjax.core.files import write_json
+from specjax.models.loading import fingerprint
+
+FORMAT_VERSION = 1
+STATE_TYPE = ml_dtypes.bfloat16
+
+
+class Text(NamedTuple):
+    """The states cover every token but the last."""
+
+    key: int  # of its prompt
+    tokens: np.ndarray
+    scored: np.ndarray  # whether each token is the assistant's
+    states: Mapping[str, np.ndarray]
+
+
+def state_names(taps: Sequence[int]) -> list[str]:
+    return ["final", *(f"layer-{tap}" for tap in taps)]
+
+
+class Corpus:
+    def __init__(self, folder: Path, target: Checkpoint) -> None:
+        self.folder, manifest, model = folder, folder / "corpus.json", fingerprint(target)
+        if not manifest.exists():
+            write_json(
+                manifest,
+                {"format_version": FORMAT_VERSION, "model": target.name, "fingerprint": model},
+            )
+        stated = Settings.read(manifest)
+        stated.check_version(FORMAT_VERSION)
+        if stated.get("fingerprint") != model:
+            raise OptionError(
+                f"{folder} holds the answers of another model, {show(stated.get('model'))}. "
+                "Choose another folder."
+            )
+        self.lengths: list[np.ndarray] = []  # of each shard's texts
+        self.keys: set[int] = set()
+        self.scored_tokens, self.seconds = 0, 0.0  # the latter spent on making it
+        while self._path(len(self.lengths), "texts").exists():
+            self._index_next_shard()
+
+    def _path(self, shard: int, name: str) -> Path:
+        return self.folder / f"{shard:05}.{name}.safetensors"
+
+    def _index_next_shard(self) -> None:
+        with open_safetensors(self._path(len(self.lengths), "texts")) as file:
+            self.lengths.append(file.get_tensor("lengths"))
+            self.keys.update(file.get_tensor("keys").tolist())
+            self.scored_tokens += int(file.get_tensor("scored").sum())
+            self.seconds += float(file.get_tensor("seconds")[0])
+
+    def add(self, texts: Sequence[Text], seconds: float) -> None:
+        self.add_states(len(self.lengths), [text.states for text in texts])
+        tensors = {
+            "keys": np.array([text.key for text in texts], np.int64),
+            "lengths": np.array([len(text.tokens) for text in texts], np.int32),
+            "tokens": np.concatenate([text.tokens for text in texts]).astype(np.int32),
+            "scored": np.concatenate([text.scored for text in texts]),
+            "seconds": np.array([seconds]),
+        }
+        write_safetensors(self._path(len(self.lengths), "texts"), tensors)
+        self._index_next_shard()
+
+    def add_states(self, shard: int, states: Sequence[Mapping[str, np.ndarray]]) -> None:
+        for name in states[0]:
+            joined = np.concatenate([each[name] for each in states])
+            write_safetensors(self._path(shard, name), {"states": joined})
+
+    def lacking(self, shard: int, taps: Sequence[int]) -> list[str]:
+        return [name for name in state_names(taps) if not self._path(shard, name).exists()]
+
+    def texts(self, shard: int) -> Iterator[Text]:
+        """Without their states."""
+        return (self.read(shard, number, []) for number in range(len(self.lengths[shard])))
+
+    def read(self, shard: int, number: int, names: Sequence[str]) -> Text:
+        start, length = int(self.lengths[shard][:number].sum()), int(self.lengths[shard][number])
+        with open_safetensors(self._path(shard, "texts")) as file:
+            key = int(file.get_slice("keys")[number : number + 1][0])
+            tokens, scored = (
+                file.get_slice(n)[start : start + length] for n in ("tokens", "scored")
+            )
+        states, first = {}, start - number
+        for name in names:
+            with open_safetensors(self._path(shard, name)) as file:
+                states[name] = file.get_slice("states")[first : first + length - 1]
+        return Text(key, tokens, scored, states)
+
+    def token_counts(self, shards: int, vocab_size: int) -> np.ndarray:
+        """Of the assistant's tokens. The prompts' count a little, as answers often quote them."""
+        counts = np.zeros(vocab_size)
+        for shard in range(shards):
+            with open_safetensors(self._path(shard, "texts")) as file:
+                weights = np.where(file.get_tensor("scored"), 1, 0.1)
+                counts += np.bincount(file.get_tensor("tokens"), weights, vocab_size)
+        return counts

@@ -1,0 +1,108 @@
+"""The training loop, with the checkpoints from which it resumes."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+
+from specjax.core.errors import CheckpointError, SpecjaxError, summary
+from specjax.core.progress import progress_bar
+from specjax.training.batches import Batches
+from specjax.training.steps import Learner, Steps
+
+SAVE_SECONDS, EVALUATE_EVERY = 60, 5  # the latter in saves
+_WARM_UP_STEPS, _COOL_DOWN = 20, 0.6
+_BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+
+
+class Budget(NamedTuple):
+    steps: int
+    seconds: float
+
+    def used(self, step: int, seconds: float) -> float:
+        return max(step / self.steps, seconds / self.seconds if step else 0)
+
+
+def warm_up_and_cool_down(step: int, used: float) -> float:
+    """It follows the budget, so that a run that is ended by the clock cools down too."""
+    return min((step + 1) / _WARM_UP_STEPS, 1, (1 - used) / _COOL_DOWN)
+
+
+def run_loop(
+    steps: Steps,
+    batches: Batches,
+    budget: Budget,
+    pace: Callable[[int, float], float],
+    folder: Path,
+) -> tuple[Learner, list[float]]:
+    """The final weights, and their held-out acceptance."""
+    options = ocp.CheckpointManagerOptions(
+        max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
+    )
+    with ocp.CheckpointManager(folder, options=options) as manager:
+        step, seconds, learner = _restore(manager, steps.first_learner())
+        began, saved, saves, held_out = time.monotonic() - seconds, seconds, 0, ""
+        lessons = batches.training(step)
+        lesson, used = next(lessons), budget.used(step, seconds)
+        with progress_bar("Training", 1, initial=min(used, 1), bar_format=_BAR, smoothing=0) as bar:
+            while used < 1:
+                learner, loss = steps.train(learner, lesson, step, pace(step, used))
+                lesson, step = next(lessons), step + 1  # read while the devices work
+                if not math.isfinite(loss):
+                    raise SpecjaxError(
+                        f"Training diverged at step {step}. Lower learning_rate; the last "
+                        "checkpoint is kept."
+                    )
+                seconds = time.monotonic() - began
+                used = budget.used(step, seconds)
+                if used >= 1 or seconds - saved > SAVE_SECONDS:
+                    _save(manager, step, seconds, learner)
+                    if used < 1 and saves % EVALUATE_EVERY == 0:
+                        held_out = _shown(steps.acceptance(learner, batches.held_out()))
+                    saved, saves = seconds, saves + 1
+                epoch = step / batches.steps_per_epoch
+                bar.set_postfix_str(f"epoch {epoch:.2f}, loss {loss:.3f}{held_out}", refresh=False)
+                bar.update(min(used, 1) - bar.n)
+    return learner, steps.acceptance(learner, batches.held_out())
+
+
+def _shown(acceptance: list[float]) -> str:
+    return ", held-out acceptance " + " ".join(f"{100 * share:.0f}%" for share in acceptance)
+
+
+def _stored(learner: Learner, seconds: float) -> dict[str, object]:
+    """The optimiser's arrays go by number, as the names of its parts are optax's to change."""
+    return {
+        "weights": learner.weights,
+        "optimizer": jax.tree.leaves(learner.optimizer),
+        "seconds": np.array(seconds),
+    }
+
+
+def _save(manager: ocp.CheckpointManager, step: int, seconds: float, learner: Learner) -> None:
+    try:
+        manager.save(step, args=ocp.args.StandardSave(_stored(learner, seconds)))
+    except (OSError, ValueError) as error:
+        raise SpecjaxError(
+            f"A checkpoint cannot be written to {manager.directory} ({summary(error)}). Check the "
+            "free space; the same command resumes from the last one."
+        ) from error
+
+
+def _restore(manager: ocp.CheckpointManager, blank: Learner) -> tuple[int, float, Learner]:
+    if (step := manager.latest_step()) is None:
+        return 0, 0.0, blank
+    try:
+        found = manager.restore(step, args=ocp.args.StandardRestore(_stored(blank, 0.0)))
+    except Exception as error:  # orbax passes on its storage's errors as they come
+        raise CheckpointError(
+            f"The checkpoint in {manager.directory} does not load ({summary(error)}). Resume with "
+            "the same optimiser, or delete that folder to train from the start."
+        ) from error
+    optimizer = jax.tree.unflatten(jax.tree.structure(blank.optimizer), found["optimizer"])
+    return step, float(found["seconds"]), Learner(found["weights"], optimizer)

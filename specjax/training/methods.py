@@ -1,0 +1,52 @@
+"""Turns the `method` option into an untrained drafter, and a trained one into its files."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import write_safetensors
+from specjax.core.errors import OptionError, check_names, show
+from specjax.core.files import write_json
+from specjax.drafters import custom
+from specjax.drafters.lesson import Student
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.registry import METHODS, options_of
+
+Enrol = Callable[[np.ndarray, int], Student]  # from the counts of the corpus's tokens, and a seed
+
+
+def read_method(method: Any, options: Any, target: Checkpoint) -> tuple[str, Enrol]:
+    """The method's name too."""
+    options = {} if options is None else options
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise OptionError(f"method_options must be a dictionary, but got {show(options)}.")
+    if isinstance(method, str) and method in METHODS:
+        check_names(options, options_of(METHODS[method]), f"the method {method!r}")
+        return method, partial(METHODS[method], target, **options)
+
+    if custom.names_a_class(method):
+        method = custom.make(method, target, options)
+    elif isinstance(method, type) and issubclass(method, Drafter):
+        method = custom.build(method, target, options)
+    if not isinstance(method, Drafter):
+        raise OptionError(
+            f"method must be {', '.join(map(repr, METHODS))}, 'module:Class', or a Drafter or its "
+            f"class, but got {show(method)}."
+        )
+    if type(method).loss is Drafter.loss:
+        raise OptionError(
+            f"{type(method).__name__} must define loss(lesson, teacher) to be trained."
+        )
+    student = custom.student(method, options)
+    return type(method).__name__, lambda counts, seed: student
+
+
+def save_drafter(folder: Path, student: Student, weights: Mapping[str, Any]) -> None:
+    """The config goes last, so a folder that has one is whole."""
+    trained = {name: np.asarray(array).astype(student.dtype) for name, array in weights.items()}
+    write_safetensors(folder / "model.safetensors", trained | student.constants)
+    write_json(folder / "config.json", student.config)

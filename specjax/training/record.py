@@ -1,0 +1,73 @@
+"""A training run's folder: who may use it, and what a resumed run must keep."""
+
+import contextlib
+import fcntl
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from specjax.checkpoints.settings import Settings
+from specjax.core.errors import OptionError, show
+from specjax.core.files import write_json
+
+FORMAT_VERSION = 1
+
+
+class Start(NamedTuple):
+    """How things stood when the data was complete."""
+
+    shards: int
+    seconds: float  # that this run had spent on it
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    with (folder / ".lock").open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise OptionError(
+                f"Another run is writing to {folder}. Wait for it, or stop it."
+            ) from None
+        except OSError:  # some network file systems have no locks
+            pass
+        yield
+
+
+class Record:
+    """`fixed` has the settings on which the checkpoints depend."""
+
+    def __init__(self, folder: Path, fixed: dict[str, Any], earlier_seconds: float) -> None:
+        """`earlier_seconds` is what other runs have spent on the corpus."""
+        self._path, fixed = folder / "run.json", json.loads(json.dumps(fixed, default=list))
+        if not self._path.exists():
+            values = {"format_version": FORMAT_VERSION, "settings": fixed}
+            write_json(self._path, values | {"earlier_seconds": earlier_seconds})
+        self._stated = Settings.read(self._path)
+        self._stated.check_version(FORMAT_VERSION)
+        stated = self._stated.section("settings")
+        if self.start is None:  # nothing depends on them yet
+            self._update(settings=fixed)
+            return
+        for name, value in fixed.items():
+            if stated.get(name) != value:
+                raise OptionError(
+                    f"{folder.parent} was trained with {name}={show(stated.get(name))}, not "
+                    f"{show(value)}. Choose another out; data=... lets it reuse the answers."
+                )
+
+    @property
+    def start(self) -> Start | None:
+        if self._stated.get("shards") is None:
+            return None
+        return Start(self._stated.integer("shards"), self._stated.number("data_seconds"))
+
+    def begin_training(self, shards: int, corpus_seconds: float) -> Start:
+        own = corpus_seconds - self._stated.get("earlier_seconds", 0)
+        self._update(shards=shards, data_seconds=max(own, 1e-3))
+        return Start(shards, own)
+
+    def _update(self, **values: Any) -> None:
+        self._stated = self._stated.with_values(**values)
+        write_json(self._path, self._stated.values)

@@ -1,0 +1,184 @@
+"""`train`: the target answers prompts, and a drafter learns to guess what it will say."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.errors import OptionError, check_integer, check_names, check_number, show
+from specjax.core.files import make_folder
+from specjax.drafters.lesson import Teacher
+from specjax.drafters.registry import options_of
+from specjax.engine.compile_cache import enable_compile_cache
+from specjax.engine.engine import take_engine_options
+from specjax.engine.options import Options, check_options
+from specjax.engine.prompt_files import read_workload
+from specjax.engine.recording import TARGET_OPTIONS
+from specjax.models.loading import fingerprint, outline_model, stored_tables
+from specjax.ops.platforms import choose_platform
+from specjax.training.assignments import Assigner, mix
+from specjax.training.batches import Batches
+from specjax.training.corpus import Corpus
+from specjax.training.gathering import Gatherer
+from specjax.training.loop import Budget, run_loop, warm_up_and_cool_down
+from specjax.training.methods import read_method, save_drafter
+from specjax.training.record import Record, locked
+from specjax.training.steps import Steps, default_optimizer
+
+LEARNING_RATE = 4e-3
+_DATA_SHARE = 0.45  # of max_minutes
+_OWN_TOKENS = 1_000_000  # where nothing else would end the writing of prompts
+_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_CHAT = ("chat", "chat_template", "chat_template_kwargs")
+
+
+@dataclass(frozen=True)
+class Trained:
+    folder: Path
+    acceptance_by_depth: list[float]  # of a greedy chain, on held-out answers
+
+
+@jax.enable_x64(False)
+def train(
+    model: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    method: Any = "eagle3",
+    method_options: dict[str, Any] | None = None,
+    prompts: Any = None,
+    own_prompts: float | None = None,
+    data: str | os.PathLike[str] | None = None,
+    data_tokens: int | None = None,
+    max_minutes: float | None = None,
+    epochs: float = 10,
+    sequence_length: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Trained:
+    """Trains a drafter into the folder `out`, or resumes. docs/training.md has the arguments."""
+    check_names(options, (*options_of(train), *TARGET_OPTIONS, *_SAMPLING, *_CHAT), "train")
+    engine_options = take_engine_options(options)
+    options = {"chat": True} | check_options(options, "train")
+    seed = check_integer("seed", seed, 0, 2**64 - 1)
+    epochs = check_number("epochs", epochs, 1e-3, 1e6)
+    seconds = (
+        math.inf
+        if max_minutes is None
+        else 60 * check_number("max_minutes", max_minutes, 0.01, 1e7)
+    )
+    own_share = check_number(
+        "own_prompts", float(prompts is None) if own_prompts is None else own_prompts, 0, 1
+    )
+    if prompts is None and own_share < 1:
+        raise OptionError("own_prompts is below 1, but there are no other prompts. Give prompts.")
+    tokens = _OWN_TOKENS if own_share and max_minutes is None else math.inf
+    tokens = tokens if data_tokens is None else check_integer("data_tokens", data_tokens, 1)
+    optimizer, pace = _read_optimizer(optimizer, learning_rate)
+
+    target = Checkpoint.of_target(model, *map(engine_options.get, ("revision", "max_model_len")))
+    outline, _ = outline_model(target.config)
+    devices = jax.local_devices(
+        backend=choose_platform(engine_options.get("platform", "auto")).device.platform
+    )
+    shape = _batch_shape(
+        batch_size, sequence_length, target.max_length or outline.context_length, devices
+    )
+    name, enrol = read_method(method, method_options, target)
+    blank = enrol(np.zeros(outline.vocab_size), seed)
+    taps = _taps_of(blank, outline.depth)
+    assigner = Assigner(target, Options(**options), shape[1] + 1)
+    given = [] if prompts is None else assigner.from_tasks(read_workload(prompts), seed)
+    assignments = mix(iter(given), assigner.to_write(seed) if own_share else iter(()), own_share)
+
+    folder, work = _claim(out)
+    with locked(work):
+        corpus_folder = make_folder("data", work / "data" if data is None else data)
+        with locked(corpus_folder):
+            corpus = Corpus(corpus_folder, target)
+            fixed = {"model": fingerprint(target), "method": name, "seed": seed}
+            fixed |= {"method_options": method_options or {}, "sequence_length": shape[1]}
+            record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
+            engine_options = {"max_num_seqs": 64} | engine_options | {"max_model_len": shape[1] + 1}
+            gatherer, start = Gatherer(corpus, target, taps, engine_options), record.start
+            if start is None:
+                sampling = {"max_new_tokens": max(shape[1] // 2, 1)} | options
+                gatherer.add_texts(assignments, sampling, tokens, _DATA_SHARE * seconds)
+            elif start.shards > len(corpus.lengths):
+                raise OptionError(
+                    f"{corpus_folder} lacks answers that this run was trained on. Give the same "
+                    "data folder as before, or choose another out."
+                )
+            shards = start.shards if start else len(corpus.lengths)
+            batches = Batches(corpus, shards, taps, shape, seed)
+            gatherer.add_missing_states(shards)
+            start = start or record.begin_training(shards, corpus.seconds)
+        target.models.clear()  # the states are on disk, so the target's memory can go
+
+        enable_compile_cache()
+        student = enrol(corpus.token_counts(shards, outline.vocab_size), seed)
+        tables: list[Any] = [table.read() for table in stored_tables(target)]
+        steps = Steps(student, Teacher(*tables), optimizer, devices)
+        budget = Budget(
+            math.ceil(epochs * batches.steps_per_epoch),
+            max(seconds - start.seconds, (1 - _DATA_SHARE) * seconds),
+        )
+        learner, acceptance = run_loop(steps, batches, budget, pace, work / "checkpoints")
+        save_drafter(folder, student, learner.weights)
+    return Trained(folder, acceptance)
+
+
+def _read_optimizer(optimizer: Any, learning_rate: Any) -> tuple[Any, Any]:
+    """With the pace of its updates: the user's own optimiser has its own schedule."""
+    if optimizer is None:
+        rate = LEARNING_RATE if learning_rate is None else learning_rate
+        return default_optimizer(
+            check_number("learning_rate", rate, 1e-9, 10)
+        ), warm_up_and_cool_down
+    if not isinstance(optimizer, optax.GradientTransformation):
+        raise OptionError(
+            f"optimizer must be one of optax, such as optax.adam(1e-3), but got {show(optimizer)}."
+        )
+    if learning_rate is not None:
+        raise OptionError("An optimizer has its own learning rate. Leave out learning_rate.")
+    return optimizer, lambda step, used: 1.0
+
+
+def _batch_shape(size: Any, length: Any, context: int, devices: list[Any]) -> tuple[int, int]:
+    usual = min(512 if devices[0].platform == "cpu" else 2048, context - 1)
+    length = check_integer(
+        "For this model, sequence_length",
+        usual if length is None else length,
+        8,
+        min(context - 1, 2**15),
+    )
+    size = check_integer("batch_size", 4 * len(devices) if size is None else size, 1, 4096)
+    if size % len(devices):
+        raise OptionError(
+            f"batch_size must be a multiple of the {len(devices)} devices, but got {size}."
+        )
+    return size, length
+
+
+def _taps_of(student: Any, depth: int) -> tuple[int, ...]:
+    taps = student.assemble(student.weights, np.float32).taps()
+    return tuple(
+        check_integer("For this model, each of the drafter's taps", tap, 0, depth) for tap in taps
+    )
+
+
+def _claim(out: Any) -> tuple[Path, Path]:
+    """The drafter's folder, and that of the run. Weights from elsewhere are never overwritten."""
+    folder = make_folder("out", out)
+    taken = [name for name in ("config.json", "model.safetensors") if (folder / name).exists()]
+    if taken and not (folder / "training" / "run.json").exists():
+        raise OptionError(f"{folder} already holds {taken[0]}. Choose another folder, or empty it.")
+    return folder, make_folder("out", folder / "training")

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+
+from specjax import Engine
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.models.loading import outline_model
+from tests.support.checkpoints import LONGROPE, MINICPM, VOCAB, write_checkpoint
+from tests.support.equations import TargetEquations
+from tests.support.passes import PLATFORMS, Model, one_bucket, random_text
+
+EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3}
+FORMS = {
+    "tied, with LongRoPE": {"tie_word_embeddings": True, "rope_scaling": LONGROPE},
+    "fatrelu": {"hidden_act": "fatrelu", "hidden_act_param": 0.3},
+    "experts": EXPERTS,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_logits_follow_the_equations(form, platform, tmp_path):
+    folder, text = write_checkpoint(tmp_path, **MINICPM, **FORMS[form]), random_text(40)
+    expected = TargetEquations(folder).logits(text)
+    np.testing.assert_allclose(Model(folder, platform).logits(text, 32), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize(("limit", "factor"), [(25, 1.0), (26, 1.5), (None, 1.5)])
+def test_the_length_limit_chooses_longropes_factors(limit, factor, tmp_path):
+    write_checkpoint(tmp_path, **MINICPM, rope_scaling=LONGROPE)
+    model, _ = outline_model(Checkpoint(tmp_path, max_length=limit).config)
+    assert model.rope.frequencies[0] == 1 / factor
+
+
+@pytest.mark.long
+def test_experts_give_the_same_bits_under_any_draft(tmp_path):
+    folder, prompts = write_checkpoint(tmp_path, **MINICPM, **EXPERTS), [[1, 2, 3], random_text(70)]
+    options = {"max_new_tokens": 30, "logprobs": VOCAB, "logit_bias": dict.fromkeys(range(5), 9)}
+    plain = Engine(folder, drafter=None, max_num_seqs=1, platform=one_bucket("cpu"))
+    engine = Engine(folder, tree="dynamic:7", max_num_seqs=2, platform=one_bucket("cpu"))
+    for ours, theirs in zip(
+        *(e.generate(prompts, **options) for e in (engine, plain)), strict=True
+    ):
+        assert ours.stats.accepted
+        assert bool(ours.logprobs == theirs.logprobs)

@@ -1,0 +1,89 @@
+import itertools
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from specjax import SpecjaxError
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.engine.options import Options
+from specjax.engine.prompt_files import read_workload
+from specjax.training.assignments import Assigner, mix
+from specjax.training.batches import Batches, pack
+from specjax.training.corpus import Corpus, Text
+from tests.support.checkpoints import BOS, TURN
+
+
+@pytest.fixture
+def assigner(tiny):
+    return Assigner(Checkpoint(tiny), Options(chat=True), 40)
+
+
+def test_only_the_assistants_turns_of_a_conversation_are_scored(assigner):
+    turns = [{"from": who, "value": who[0] * 2} for who in ("human", "gpt", "human", "gpt")]
+    (found,) = assigner.from_tasks(read_workload([{"conversations": turns}]), seed=0)
+    assert np.array(found.tokens)[found.scored].tolist() == [*b"gg", TURN] * 2
+
+
+def test_repeated_and_overlong_prompts_are_left_out_with_a_warning(assigner):
+    with pytest.warns(UserWarning, match="2 of 3 prompts"):
+        (found,) = assigner.from_tasks(read_workload(["a", "a", "b" * 50]), seed=0)
+    assert found.tokens == [BOS, *b"u:a", TURN, *b"a:"]
+
+
+def test_the_model_writes_its_own_prompts_inside_the_template(assigner):
+    first, second = itertools.islice(assigner.to_write(seed=0), 2)
+    assert (first.tokens, first.closing) == ([BOS, *b"u:"], [TURN, *b"a:"])
+    assert first.key != second.key
+
+
+@pytest.mark.parametrize(("share", "mixed"), [(0, "ggg"), (0.5, "gogogooo"), (1, "oooooooo")])
+def test_given_and_own_prompts_are_mixed(share, mixed):
+    assert "".join(itertools.islice(mix(iter("ggg"), itertools.repeat("o"), share), 8)) == mixed
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=40))
+def test_packing_places_each_text_once(lengths):
+    rows = pack(np.array(lengths), np.arange(len(lengths)), 20)
+    assert sorted(itertools.chain(*rows)) == list(range(len(lengths)))
+    fills = sorted(sum(lengths[text] for text in row) for row in rows)
+    assert fills[-1] <= 20
+    assert len(fills) == 1 or fills[0] + fills[1] > 20
+
+
+@pytest.fixture
+def corpus(tiny, tmp_path):
+    """A token's state repeats the token, which is 100 times its text's number plus its place."""
+    corpus = Corpus(tmp_path, Checkpoint(tiny))
+    texts = [100 * number + np.arange(3 + number % 7) for number in range(30)]
+    for shard in (texts[:11], texts[11:]):
+        states = [{"final": np.float32(tokens[:-1, None])} for tokens in shard]
+        corpus.add([Text(t[0], t, t % 100 > 1, s) for t, s in zip(shard, states, strict=True)], 1.0)
+    return Corpus(tmp_path, Checkpoint(tiny))
+
+
+def test_lessons_keep_tokens_and_states_together_and_hold_some_texts_out(corpus):
+    batches, numbers = Batches(corpus, 2, [], (2, 16), seed=0), []
+    for lessons in (itertools.islice(batches.training(0), 20), batches.held_out()):
+        numbers.append(set())
+        for lesson in lessons:
+            live = lesson.texts >= 0
+            tokens = lesson.tokens[live]
+            assert (lesson.final[live][:, 0] == tokens).all()
+            assert (lesson.following[live] == tokens + 1).all()
+            assert (lesson.positions[live] == tokens % 100).all()
+            assert (lesson.scored == (live & (lesson.positions > 0))).all()
+            numbers[-1].update(tokens // 100)
+    assert numbers == [set(range(30)) - {0, 20}, {0, 20}]
+
+
+def test_lessons_go_on_where_they_stopped(corpus):
+    batches = Batches(corpus, 2, [], (2, 16), seed=0)
+    unbroken = next(itertools.islice(batches.training(0), 9, None))
+    assert (next(batches.training(9)).tokens == unbroken.tokens).all()
+
+
+def test_another_models_corpus_is_refused(corpus, tiny_draft):
+    with pytest.raises(SpecjaxError, match="another model"):
+        Corpus(corpus.folder, Checkpoint(tiny_draft))

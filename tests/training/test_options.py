@@ -1,0 +1,32 @@
+import optax
+import pytest
+
+import specjax
+
+
+@pytest.mark.usefixtures("no_compilation")
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"method": "medusa"}, "method must be 'eagle3', 'eagle'"),
+        ({"method": "absent:Drafter"}, "cannot be imported"),
+        ({"method": specjax.Drafter()}, "must define loss"),
+        ({"method_options": {"draft_steps": 2}}, "not an option of the method 'eagle'"),
+        ({"optimizer": "adam"}, "one of optax"),
+        ({"optimizer": optax.sgd(1), "learning_rate": 1}, "its own learning rate"),
+        ({"max_minutes": 0}, "max_minutes"),
+        ({"sequence_length": 400}, "sequence_length"),
+        ({"prompts": ["x" * 60], "sequence_length": 48}, "No prompt leaves room"),
+        ({"prompts": "absent.jsonl"}, "cannot be read"),
+        ({"own_prompts": 0.5}, "no other prompts"),
+    ],
+)
+def test_bad_options_leave_no_folder(tiny, tmp_path, options, message):
+    with pytest.raises(specjax.SpecjaxError, match=message):
+        specjax.train(tiny, tmp_path / "out", **{"method": "eagle"} | options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_model_is_never_overwritten(tiny):
+    with pytest.raises(specjax.SpecjaxError, match="already holds"):
+        specjax.train(tiny, tiny, method="eagle")

@@ -1,0 +1,211 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from safetensors.numpy import load_file
+
+import specjax
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.cli.main import main
+from specjax.drafters import Teacher
+from specjax.models.loading import stored_tables
+from specjax.training import loop
+from specjax.training.batches import make_lesson
+from specjax.training.corpus import Corpus, Text, state_names
+from specjax.training.gathering import Gatherer
+from specjax.training.methods import read_method
+from specjax.training.steps import Steps, accepted
+from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.equations import TargetEquations
+from tests.support.passes import one_bucket, random_text
+
+pytestmark = pytest.mark.long
+ROOT = Path(__file__).parents[2]
+PROMPTS = [random_text(3 + seed % 5, seed, vocab=256) for seed in range(200)]
+EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200}
+SMALL = {"prompts": PROMPTS, "sequence_length": 48, "max_num_seqs": 16, "epochs": 10}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Sure of itself, and led mostly by the last token, so that there is something to learn."""
+
+    def tame(tensors):
+        tensors["model.embed_tokens.weight"] *= 25
+        tensors["lm_head.weight"] *= 4
+
+    edit_tensors(folder := write_checkpoint(tmp_path_factory.mktemp("tame")), tame)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(tiny, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    return specjax.train(tiny, folder, method_options=EAGLE3, platform=one_bucket("cpu"), **SMALL)
+
+
+@pytest.fixture
+def reusing(trained, monkeypatch):
+    """Options under which the answers are not made again."""
+    monkeypatch.delattr(Gatherer, "_carry_out")
+    return SMALL | {"data": trained.folder / "training/data"}
+
+
+def weights_of(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def check_accuracy_is_acceptance(tiny, folder, method, options, depth):
+    """The loss's guesses on an answer foretell what each round of that answer accepts."""
+    engine = specjax.Engine(tiny, drafter=folder, num_speculative_tokens=depth, max_num_seqs=1)
+    pieces = list(engine.stream(prompt := [3, 1, 4, 1, 5], max_new_tokens=40, ignore_eos=True))
+    text, target = np.array(prompt + pieces[-1].result.token_ids), Checkpoint(tiny)
+    final, streams = TargetEquations(tiny).states(text[:-1])
+    names = state_names(options.get("taps", []))
+    states = dict(zip(names, map(np.float32, [final, *streams]), strict=False))
+    lesson = make_lesson([[Text(0, text, text >= 0, states)]], names, (1, len(text)))
+
+    corpus = Corpus(
+        folder.parent / "data" if method == "eagle" else folder / "training/data", target
+    )
+    student = read_method(method, options, target)[1](corpus.token_counts(1, 259), 0)
+    teacher = Teacher(*(jnp.asarray(table.read()) for table in stored_tables(target)))
+    drafter = student.assemble(weights_of(folder), np.float32)
+    _, guesses = jax.jit(drafter.loss)(lesson, teacher)
+    hits, row, gains = accepted(lesson, guesses)[0][0].sum(axis=-1), len(prompt) - 2, []
+    for _ in pieces[:-1]:
+        gains.append(1 + int(hits[row]))
+        row += gains[-1]
+    assert gains == [len(piece.token_ids) for piece in pieces[:-1]]
+    assert {1, 2} <= set(gains)
+
+
+def test_eagle3_learns_and_its_accuracy_is_its_acceptance(tiny, trained):
+    first, second, third = trained.acceptance_by_depth
+    assert first > 0.2
+    assert first > second > third > 0
+    check_accuracy_is_acceptance(tiny, trained.folder, "eagle3", EAGLE3, depth=3)
+
+
+def test_the_head_is_the_targets_rows_for_the_commonest_tokens(tiny, trained):
+    found = weights_of(trained.folder)
+    tokens = np.arange(200) + found["d2t"]
+    assert tokens.tolist() == np.flatnonzero(found["t2d"]).tolist()
+    assert (found["lm_head.weight"] == weights_of(tiny)["lm_head.weight"][tokens]).all()
+    counts = Corpus(trained.folder / "training/data", Checkpoint(tiny)).token_counts(1, 259)
+    assert counts[tokens].min() >= counts[~found["t2d"]].max()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"seed": 1}, "seed=0, not 1"), ({"method_options": {"taps": [0, 1]}}, "method_options=")],
+)
+def test_a_run_does_not_resume_as_another(tiny, trained, changes, message):
+    with pytest.raises(specjax.SpecjaxError, match=message):
+        specjax.train(tiny, trained.folder, **{"method_options": EAGLE3} | SMALL | changes)
+
+
+def test_a_later_format_is_refused(tiny, trained, tmp_path):
+    shutil.copytree(trained.folder, tmp_path / "copy")
+    edit_json(tmp_path / "copy/training/run.json", format_version=2)
+    with pytest.raises(specjax.SpecjaxError, match="at most 1 for this release"):
+        specjax.train(tiny, tmp_path / "copy", method_options=EAGLE3, **SMALL)
+
+
+def test_a_stopped_run_resumes_to_the_same_weights(tiny, trained, reusing, tmp_path, monkeypatch):
+    real, taken = Steps.train, []
+
+    def train(self, learner, lesson, seed, pace):
+        taken.append(seed)
+        monkeypatch.setattr(loop, "SAVE_SECONDS", 0 if len(taken) == 30 else 600)
+        if len(taken) == 33:
+            raise KeyboardInterrupt
+        return real(self, learner, lesson, seed, pace)
+
+    monkeypatch.setattr(Steps, "train", train)
+    with pytest.raises(KeyboardInterrupt):
+        specjax.train(tiny, tmp_path, method_options=EAGLE3, **reusing)
+    assert not (tmp_path / "config.json").exists()
+    specjax.train(tiny, tmp_path, method_options=EAGLE3, **reusing)
+    assert taken[31:35] == [31, 32, 30, 31]
+    np.testing.assert_equal(weights_of(tmp_path), weights_of(trained.folder))
+
+
+def test_the_doctor_names_taps_that_are_off_by_one(tiny, reusing, tmp_path):
+    specjax.train(tiny, tmp_path, method_options={"taps": [2], "draft_steps": 1}, **reusing)
+    edit_json(tmp_path / "config.json", eagle_aux_hidden_state_layer_ids=[1])
+    options = {"max_new_tokens": 24, "num_speculative_tokens": 1, "platform": one_bucket("cpu")}
+    found = specjax.doctor(tiny, tmp_path, prompts=PROMPTS, **options)
+    assert (found.facts["dialect"], found.facts["kind"]) == ("speculators", "eagle3")
+    assert """taps one layer later. Use --drafter-options '{"taps": [2]}'""" in str(found)
+    assert found.comparison.verdict == "same"
+
+
+def test_eagle_learns_from_the_same_answers(tiny, reusing, tmp_path):
+    shutil.copytree(reusing["data"], tmp_path / "data")
+    result = specjax.train(tiny, tmp_path / "eagle", method="eagle", **reusing)
+    assert result.acceptance_by_depth[0] > 0.15
+    check_accuracy_is_acceptance(tiny, result.folder, "eagle", {}, depth=1)
+
+
+@pytest.mark.usefixtures("command_line")
+def test_medusa_trains_reloads_and_is_benchmarked(tiny, reusing, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT / "examples")
+    options = {"method_options": {"heads": 2}, "optimizer": optax.adam(1e-2)}
+    result = specjax.train(tiny, tmp_path / "out", method="medusa:Medusa", **options, **reusing)
+    assert result.acceptance_by_depth[0] > 0.05
+
+    (tmp_path / "prompts.json").write_text(json.dumps(PROMPTS[:4]))
+    flags = f"--drafters medusa:Medusa@{result.folder} --trees dynamic:3 --max-new-tokens 24"
+    files = f"--model {tiny} --prompts {tmp_path}/prompts.json --output {tmp_path}/bench"
+    assert main(["bench", *flags.split(), *files.split()]) == 0
+    assert "Medusa" in capsys.readouterr().out
+    rows = json.loads((tmp_path / "bench/bench.json").read_text())["rows"]
+    assert max(row["tokens_per_round"] for row in rows) > 1.1
+    assert specjax.Engine(tiny, drafter=result.folder).drafter == "Medusa"
+
+
+@pytest.mark.slow
+def test_four_devices_learn_what_one_does(tiny, reusing, tmp_path):
+    options = reusing | {
+        "method": "eagle",
+        "epochs": 0.3,
+        "batch_size": 4,
+        "data": str(reusing["data"]),
+    }
+    one = specjax.train(tiny, tmp_path / "one", optimizer=optax.sgd(0.1), **options)
+    call = f"specjax.train(*sys.argv[1:], optimizer=optax.sgd(0.1), **{options})"
+    code = f"import jax, optax, specjax, sys; assert jax.device_count() == 4; {call}"
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    subprocess.run(
+        [sys.executable, "-c", code, tiny, tmp_path / "four"], env=environment, check=True
+    )
+    for name, weights in weights_of(tmp_path / "four").items():
+        np.testing.assert_allclose(weights, weights_of(one.folder)[name], atol=1e-5)
+
+
+@pytest.mark.usefixtures("command_line")
+def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_path, capsys):
+    def train(out, taps):
+        flags = f"--model {tiny} --out {tmp_path / out} --data {tmp_path}/data --data-tokens 100"
+        flags += " --sequence-length 40 --epochs 1 --max-num-seqs 4 --method-options"
+        assert main(["train", *flags.split(), json.dumps({"taps": taps, "draft_steps": 1})]) == 0
+        return list(Corpus(tmp_path / "data", Checkpoint(tiny)).texts(0))
+
+    first, second = train("first", [1]), train("second", [2])
+    assert "Held-out acceptance" in capsys.readouterr().err
+    assert [text.key for text in first] == [text.key for text in second]
+    assert len({text.tokens[~text.scored].tobytes() for text in first}) == len(first) > 4
+    text = Corpus(tmp_path / "data", Checkpoint(tiny)).read(0, 2, ["layer-1", "layer-2"])
+    _, streams = TargetEquations(tiny).states(text.tokens[:-1])
+    np.testing.assert_allclose(
+        np.float32([*text.states.values()]), streams[1:], rtol=0.01, atol=1e-3
+    )
