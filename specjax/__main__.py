@@ -17,6 +17,7 @@ def program() -> int:
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGINT, handler)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that finished work is saved
     return main()
 
 

@@ -21,6 +21,7 @@ HELP = "time drafters against plain decoding"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--prompts", metavar="FILE", help=f"{PROMPTS} (default: built in)")
+    add("--categories", nargs="+", metavar="NAME", help="take only prompts of these categories")
     add("--limit", type=int, metavar="N", help="take N prompts, evenly spaced")
     add("--output", metavar="FOLDER", help="write JSON, CSV and plots there")
     add("--raw", action="store_true", default=False, help="apply no chat template")

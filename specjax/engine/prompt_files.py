@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,12 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError, SpecjaxError, check_integer, show, summary
 from specjax.core.text import read_text
 from specjax.engine.options import Options
-from specjax.engine.prompts import PromptEncoder
+from specjax.engine.prompts import PromptEncoder, Request
 from specjax.models.loading import outline_model
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 _PROMPT_KEYS = ("prompt", "messages", "turns", "conversations")
+_LIKE_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -34,7 +36,8 @@ def read_workload(source: Any) -> list[Task]:
     else:
         raise PromptError(f"prompts must be a file or a list, but got {show(source)}.")
     if not rows:
-        raise PromptError(f"There are no prompts in {show(source)}.")
+        named = os.fspath(source) if isinstance(source, os.PathLike) else source
+        raise PromptError(f"There are no prompts in {show(named)}.")
     return [_task(row, origin) for origin, row in rows]
 
 
@@ -62,7 +65,7 @@ def _rows_of_file(path: Path) -> list[tuple[str, Any]]:
     except OSError as error:
         raise PromptError(f"The prompts {path} cannot be read ({error.strerror}).") from error
 
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith('{"'):
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _LIKE_JSON.match(text):
         return _json_rows(text, path)
     lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1)
     return [(f"line {number} of {path}", line) for number, line in lines if line.strip()]
@@ -97,6 +100,11 @@ def _from_sharegpt(message: Any) -> Any:
 
 
 def _task(row: Any, origin: str) -> Task:
+    if isinstance(row, Request):
+        raise PromptError(
+            f"In {origin}: a Request has options of its own, but here all prompts share the "
+            "call's. Give its prompt alone."
+        )
     if not isinstance(row, Mapping):
         return Task(row, "other", origin)
     key = next((key for key in _PROMPT_KEYS if row.get(key) is not None), None)

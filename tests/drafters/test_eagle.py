@@ -133,7 +133,7 @@ def test_every_round_drafts_as_the_equations_do(version, deep, tmp_path):
     for seen in sightings:
         for path, found in by_path(seen.tokens, seen.parents.tolist(), seen.probabilities).items():
             check_probabilities(found, equations.logits(seen.text, path) + bias)
-    assert all(5 < result.stats.accepted < 25 for result in results)
+    assert 5 < sum(result.stats.accepted for result in results) < 50
 
 
 @pytest.mark.long

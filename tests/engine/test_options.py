@@ -8,7 +8,7 @@ import specjax
 from specjax import Draft, Engine, Request, SpecjaxError
 from specjax.engine import sizing
 from specjax.engine.shapes import parse_tree
-from specjax.models import loading
+from specjax.models import sources
 from tests.support.checkpoints import CONTEXT, VOCAB
 
 pytestmark = pytest.mark.usefixtures("no_compilation")
@@ -101,7 +101,7 @@ def test_with_little_memory(tiny, monkeypatch):
     assert 50 < Engine(tiny).max_model_len < CONTEXT
     with pytest.raises(SpecjaxError, match="Lower max_model_len"):
         Engine(tiny, max_model_len=CONTEXT)
-    monkeypatch.setattr(loading, "free_memory", lambda device: 300_000)
+    monkeypatch.setattr(sources, "free_memory", lambda device: 300_000)
     with pytest.raises(SpecjaxError, match="quantize='int8'"):
         Engine(tiny)
 

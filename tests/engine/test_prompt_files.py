@@ -28,6 +28,8 @@ def read(path, text, **options):
         ("a.JSONL", f"\n{LINES}\n\n", {"newline": "\r\n", "encoding": "utf-8-sig"}),
         ("a.txt", LINES.rstrip(), {"encoding": "utf-16"}),
         ("a.json", json.dumps(ROWS, indent=2), {}),
+        ("a.json.txt", json.dumps(ROWS, indent=2), {}),
+        ("a.txt", LINES.replace('{"', '{ "'), {}),
     ],
 )
 def test_json_as_people_save_it(tmp_path, name, text, options):

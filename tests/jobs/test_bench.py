@@ -6,8 +6,9 @@ import pytest
 import specjax
 from specjax import SpecjaxError
 from specjax.cli.main import main
+from specjax.drafters.ngram import NgramDrafter
 from specjax.jobs.bench import run
-from tests.support.passes import random_text
+from tests.support.passes import one_bucket, random_text
 
 ODD = "=1+$x^$\x1b[2J"
 PROMPTS = [
@@ -39,6 +40,7 @@ def test_the_figures_of_a_drafter_that_is_always_right(benched, tiny):
     for row in rows:
         assert (row["tokens_per_round"], row["drafts_per_round"]) == (3, 2)
         assert (row["acceptance_by_depth"], row["same_as_plain"]) == ([1, 1], row["prompts"])
+        assert row["drafter_kind"] == "draft model"
     (plain, *_), first = select(benched[1], drafter="none"), rows[0]
     assert (plain["speedup"], plain["tokens_per_round"], plain["draft_seconds"]) == (1, 1, 0)
     assert first["speedup"] == pytest.approx(plain["decode_seconds"] / first["decode_seconds"])
@@ -49,6 +51,9 @@ def test_the_figures_of_a_drafter_that_is_always_right(benched, tiny):
 def test_what_a_drafter_learned_is_reset_between_cells(benched):
     first, again = select(benched[1], drafter="recycle", temperature=0, category="all")
     assert first["acceptance_by_depth"] == again["acceptance_by_depth"]
+    assert first["tokens_per_round"] == pytest.approx(
+        1 + sum(first["acceptance_by_depth"]), abs=0.04
+    )
     assert first["tokens_per_round"] < 2
 
 
@@ -70,6 +75,29 @@ def test_earlier_results_are_not_overwritten(benched, tiny, no_compilation):
         specjax.bench(tiny, PROMPTS, output=benched[0])
 
 
+def test_a_folder_that_is_taken_meanwhile_loses_nothing(tiny, tmp_path, monkeypatch):
+    def take_turns(*arguments, real=run._take_turns):
+        (tmp_path / "bench.json").write_text("theirs")
+        real(*arguments)
+
+    monkeypatch.setattr(run, "_take_turns", take_turns)
+    options = {"categories": "a", "drafters": None, "output": tmp_path}
+    with pytest.warns(UserWarning, match="these go to"):
+        specjax.bench(tiny, PROMPTS, **options, **OPTIONS)
+    (ours,) = tmp_path.glob("*/bench.json")
+    assert json.loads(ours.read_text())["rows"][0]["prompts"] == 2
+    assert (tmp_path / "bench.json").read_text() == "theirs"
+
+
+@pytest.mark.long
+def test_no_answer_is_asked_twice_and_like_drafters_are_told_apart(tiny):
+    drafters = [NgramDrafter(), NgramDrafter(prompt_lookup_max=3)]
+    options = {"batch_sizes": 2, "num_speculative_tokens": 1, "platform": one_bucket("cpu")}
+    report = specjax.bench(tiny, PROMPTS, drafters=drafters, **options, **OPTIONS)
+    found = [(row["drafter"], row["prompts"]) for row in select(report, category="all")]
+    assert found == [("none", 3), ("ngram #1", 3), ("ngram #2", 3)]
+
+
 def test_an_interrupted_grid_keeps_its_finished_cells(tiny, tmp_path, monkeypatch):
     turns = iter([run._take_turns])
 
@@ -77,7 +105,7 @@ def test_an_interrupted_grid_keeps_its_finished_cells(tiny, tmp_path, monkeypatc
         raise KeyboardInterrupt
 
     monkeypatch.setattr(run, "_take_turns", lambda *given: next(turns, interrupt)(*given))
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="(?s)are done.*none"):
         specjax.bench(tiny, ["Hi"], drafters=None, seeds=[1, 2], output=tmp_path, **OPTIONS)
     assert [row["seed"] for row in json.loads((tmp_path / "bench.json").read_text())["rows"]] == [1]
 
@@ -93,6 +121,8 @@ def test_an_interrupted_grid_keeps_its_finished_cells(tiny, tmp_path, monkeypatc
         ({"trees": [(0,), (1,)], "acceptances": "block"}, "chains only"),
         ({"drafters": ["ngram", "typo"]}, "'typo' is not a folder"),
         ({"prompts": ["fine", ""]}, r"prompts\[1\].*empty"),
+        ({"prompts": [specjax.Request("Hi")]}, "Give its prompt alone"),
+        ({"categories": "edit"}, "categories must be .*'other'"),
         ({"prompts": "absent.jsonl"}, "cannot be read"),
     ],
     ids=str,

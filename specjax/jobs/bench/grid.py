@@ -3,6 +3,7 @@
 import itertools
 import math
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,8 +19,9 @@ MAX_CELLS = 10_000
 
 
 class Drafting(NamedTuple):
-    """Options of `Engine`."""
+    """The drafter's label, and options of `Engine`."""
 
+    label: str
     drafter: Any
     num_speculative_tokens: int | None = None
     tree: Any = None
@@ -32,10 +34,10 @@ class Drafting(NamedTuple):
             shape = "dynamic:" + ":".join(map(str, bounds)).rstrip(":")
         if self.num_speculative_tokens is not None:
             shape = f"chain:{self.num_speculative_tokens}"
-        return {"drafter": _label(self.drafter), "shape": shape, "acceptance": self.acceptance}
+        return {"drafter": self.label, "shape": shape, "acceptance": self.acceptance}
 
 
-PLAIN = Drafting(None, num_speculative_tokens=0)
+PLAIN = Drafting("none", None, num_speculative_tokens=0)
 
 
 class Grid(NamedTuple):
@@ -49,6 +51,12 @@ def _label(drafter: Any) -> str:
     if isinstance(drafter, list | tuple):
         return "+".join(map(_label, drafter))
     return drafter.name if isinstance(drafter, Drafter) else str(drafter or "none")
+
+
+def _distinct_labels(drafters: list[Any]) -> list[str]:
+    labels = list(map(_label, drafters))
+    counts = Counter(labels)
+    return [f"{name} #{i}" if counts[name] > 1 else name for i, name in enumerate(labels, start=1)]
 
 
 def _axis(name: str, values: Any) -> list[Any]:
@@ -94,5 +102,6 @@ def make_grid(axes: Mapping[str, Any]) -> Grid:
     sizes = [
         check_integer("Each of batch_sizes", n, 1, MAX_SEQUENCES) for n in values["batch_sizes"]
     ]
-    draftings = [Drafting(drafter, *rest) for drafter in drafters for rest in fitting]
+    labelled = zip(_distinct_labels(drafters), drafters, strict=True)
+    draftings = [Drafting(*drafter, *rest) for drafter in labelled for rest in fitting]
     return Grid(draftings, checked("temperatures", "temperature"), checked("seeds", "seed"), sizes)

@@ -4,6 +4,8 @@ import csv
 import json
 import os
 import platform as host
+import tempfile
+import warnings
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -39,10 +41,8 @@ class Report:
         lines = [{name: name for name in cells[0]}, *cells]
         widths = {name: max(len(line[name]) for line in lines) for name in cells[0]}
         table = ("  ".join(line[n].ljust(widths[n]) for n in widths).rstrip() for line in lines)
-        setup, fixed = (
-            self.setup,
-            [f"{n} {drafting[0][n]}" for n in _LABELS[:-1] if n not in varying],
-        )
+        fixed = [f"{n} {drafting[0][n]}" for n in _LABELS[:-1] if n not in varying]
+        setup = self.setup
         speed = f"{setup['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s"
         title = ", ".join([setup["model"], setup["kernels"], speed, *fixed])
         return "\n".join([_one_line(title), *table])
@@ -69,6 +69,17 @@ def prepare_folder(folder: str | os.PathLike[str]) -> Path:
     return path
 
 
+def free_folder(folder: str | os.PathLike[str]) -> Path:
+    """Another run may have taken the folder in the meantime."""
+    path = make_folder("output", folder)
+    if any((path / name).exists() for name in _FILES):
+        path = Path(tempfile.mkdtemp(prefix="run-", dir=path))
+        warnings.warn(
+            f"The output folder holds other results, so these go to {path}.", stacklevel=3
+        )
+    return path
+
+
 def describe_system(platform: Platform) -> dict[str, Any]:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
@@ -91,12 +102,13 @@ def _one_line(value: Any) -> str:
 
 def _figures(row: dict[str, Any]) -> dict[str, str]:
     drafting, depths = row["draft_seconds"], row["acceptance_by_depth"]
+    more = " ..." * (len(depths) > 4)
     return {
         "tokens/s": f"{row['tokens_per_second']:.1f}",
         "speed-up": "{speedup:.2f} ({speedup_low:.2f}-{speedup_high:.2f})".format(**row),
         "per round": f"{row['tokens_per_round']:.2f}",
         "drafts": f"{row['drafts_per_round']:.1f}",
-        "by depth, %": " ".join(f"{100 * share:.0f}" for share in depths[:4]) or "-",
+        "by depth, %": " ".join(f"{100 * share:.0f}" for share in depths[:4]) + more or "-",
         "drafting": "-" if drafting is None else f"{drafting / row['decode_seconds']:.0%}",
         "bandwidth": f"{row['bandwidth_share']:.0%}",
         "same": f"{row['same_as_plain']}/{row['prompts']}",

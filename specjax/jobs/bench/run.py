@@ -1,24 +1,26 @@
 """Runs a grid. Engines take turns every few tokens, so that a machine's drift hits all alike."""
 
+import hashlib
 import itertools
 import logging
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, SpecjaxError, check_names
+from specjax.core.errors import OptionError, SpecjaxError, check_choice, check_names
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.registry import make_drafter, options_of
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.meter import Meter
-from specjax.engine.options import OPTION_NAMES, check_options
+from specjax.engine.options import OPTION_NAMES, as_list, check_options
 from specjax.engine.prompt_files import Task, encode_workload, read_workload, spread
 from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.results import Result
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
-from specjax.jobs.bench.report import Report, describe_system, prepare_folder
+from specjax.jobs.bench.report import Report, describe_system, free_folder, prepare_folder
 from specjax.models.sources import Precision
 from specjax.ops.bandwidth import measure_bandwidth
 from specjax.ops.platforms import choose_platform
@@ -52,6 +54,7 @@ def bench(
     temperatures: Any = 0.0,
     seeds: Any = 0,
     batch_sizes: Any = 1,
+    categories: Any = None,
     limit: int | None = None,
     output: str | os.PathLike[str] | None = None,
     **options: Any,
@@ -59,23 +62,41 @@ def bench(
     """Times each cell of a grid against plain decoding. docs/bench.md describes the arguments."""
     for name in options.keys() & AXES.keys():
         raise OptionError(f"bench varies {name!r}. Give {AXES[name]}=[...] instead.")
-    check_names(options, (*AXES.values(), "limit", "output", *SHARED_OPTIONS), "bench")
+    check_names(options, (*options_of(bench), *SHARED_OPTIONS), "bench")
     axes = {"drafters": drafters, "num_speculative_tokens": num_speculative_tokens, "trees": trees}
     axes |= {"acceptances": acceptances, "temperatures": temperatures, "seeds": seeds}
     grid = make_grid(axes | {"batch_sizes": batch_sizes})
-    run = _Run(model, spread(read_workload(prompts), limit), options)
+    run = _Run(model, spread(_within(read_workload(prompts), categories), limit), options)
     for drafting in {id(each.drafter): each for each in grid.draftings}.values():
         run.engine(drafting, 1)  # a bad drafter is refused before anything is timed
     if output is not None:
         prepare_folder(output)
-    report = Report(run.setup(), [])
+    report = Report(run.setup() | {"prompt_file": _file_name(prompts)}, [])
     try:
         for rows in run.cells(grid):
             report.rows.extend(rows)
-    finally:  # an interrupted grid keeps its finished cells
+    except BaseException:
+        if report.rows:
+            warnings.warn(f"The grid is unfinished. These cells are done:\n{report}", stacklevel=2)
+        raise
+    finally:
         if output is not None and report.rows:
-            report.save(output)
+            report.save(free_folder(output))
     return report
+
+
+def _within(tasks: list[Task], categories: Any) -> list[Task]:
+    if categories is None:
+        return tasks
+    known = tuple(dict.fromkeys(task.category for task in tasks))
+    wanted = [
+        check_choice("Each of categories", name, known) for name in as_list(categories) or [""]
+    ]
+    return [task for task in tasks if task.category in wanted]
+
+
+def _file_name(prompts: Any) -> str | None:
+    return os.fspath(prompts) if isinstance(prompts, str | os.PathLike) else None
 
 
 class _Run:
@@ -104,13 +125,19 @@ class _Run:
 
     def engine(self, drafting: Drafting, batch_size: int) -> Engine:
         options = drafting._replace(drafter=self._drafter(drafting.drafter))._asdict()
+        del options["label"]
         return Engine(self._checkpoint, max_num_seqs=batch_size, **self._engine_options, **options)
 
     def setup(self) -> dict[str, Any]:
         self._bandwidth = measure_bandwidth(self._platform)
         options = self._engine_options | self._options
         system = describe_system(self._platform) | {"bandwidth_bytes_per_second": self._bandwidth}
-        return {"model": self._checkpoint.name, "options": options, **system}
+        digest = hashlib.sha256(repr(self._prompts).encode()).hexdigest()
+        return {
+            "model": self._checkpoint.name,
+            "options": options,
+            "prompts_sha256": digest,
+        } | system
 
     def cells(self, grid: Grid) -> Iterator[list[dict[str, Any]]]:
         starts = range(0, max(len(grid.draftings), 1), _ENGINES_AT_ONCE)
@@ -123,8 +150,9 @@ class _Run:
                 categories, answers = self._race(meters, temperature, seed, batch_size)
                 for index in range(start > 0, len(group)):
                     compiling = {"compile_seconds": meters[index].compile_seconds - compiled[index]}
+                    labels = group[index].labels() | {"drafter_kind": meters[index].engine.drafter}
                     yield [
-                        group[index].labels() | condition | figures | compiling
+                        labels | condition | figures | compiling
                         for figures in self._by_category(categories, answers[index], answers[0])
                     ]
             del meters
@@ -132,8 +160,8 @@ class _Run:
     def _race(
         self, meters: list[Meter], temperature: float, seed: int, batch_size: int
     ) -> tuple[list[str], list[list[Answer]]]:
-        """Prompts are repeated where the last batch would not be full."""
-        count = -(-len(self._prompts) // batch_size) * batch_size
+        """Prompts are repeated only within one batch, as a drafter may remember an answer."""
+        count = max(len(self._prompts), batch_size)
         order = [index % len(self._prompts) for index in range(count)]
         requests = [
             Request(self._prompts[p], seed=derive_seed(seed, i)) for i, p in enumerate(order)
