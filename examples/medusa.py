@@ -43,7 +43,7 @@ class Medusa(specjax.Drafter):
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[jax.Array, jax.Array]:
         logits = [teacher.logits(self.ahead(lesson.final, k)) for k in range(len(self.heads))]
-        losses = [teacher.cross_entropy(each, lesson.ahead(k + 1)) for k, each in enumerate(logits)]
+        losses = [teacher.cross_entropy(each, lesson, k + 1) for k, each in enumerate(logits)]
         return sum(losses), jnp.stack([each.argmax(axis=-1) for each in logits], axis=-1)
 
     def default_shapes(self) -> tuple[GrownShape, ...]:

@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--own-prompts", type=float, metavar="SHARE", help="the share that the model writes")
     add("--data", metavar="FOLDER", help="where answers are kept (default: inside --out)")
     add("--data-tokens", type=int, metavar="N", help="stop answering at N tokens")
-    add("--max-new-tokens", type=int, metavar="N", help="of each answer (default: half a sequence)")
+    add("--max-new-tokens", type=int, metavar="N", help="of each answer (default: a sequence / 4)")
     add("--raw", action="store_true", default=False, help="apply no chat template")
     add_seed_flags(group)
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=float, metavar="N", help="most passes over the data (default: 10)")
-    add("--sequence-length", type=int, metavar="N", help="default: 512 on a CPU, else 2048")
-    add("--batch-size", type=int, metavar="N", help="sequences in a step (default: 4 a device)")
+    add("--sequence-length", type=int, metavar="N", help="default: 1024 on a CPU, else 2048")
+    add("--batch-size", type=int, metavar="N", help="sequences in a step, over all devices")
     add("--learning-rate", type=float, metavar="X", help="at its peak")
     add_batch_flag(add_model_flags(parser))
 

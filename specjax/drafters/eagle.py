@@ -80,7 +80,7 @@ class Eagle(EagleDrafter):
         state = self.step(teacher.embed(lesson.following), feature, lesson.span(0), empty).final
         error, logits = jnp.abs(state - later.final), teacher.logits(state)
         regression = later.mean(jnp.where(error < 1, error**2 / 2, error - 0.5).mean(axis=-1))
-        loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, later)
+        loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, lesson, 1)
         return loss, logits.argmax(axis=-1)[..., None]
 
 

@@ -112,7 +112,7 @@ class Eagle3(EagleDrafter):
             embedded = teacher.embed(lesson.ahead(step).following)
             final, feature, cache = self.step(embedded, feature, lesson.span(step), cache)
             logits = teacher.logits(final)
-            loss += STEP_DECAY**step * teacher.cross_entropy(logits, lesson.ahead(step + 1))
+            loss += STEP_DECAY**step * teacher.cross_entropy(logits, lesson, step + 1)
             rows.append(logits.argmax(axis=-1))
         guesses = jnp.stack(rows, axis=-1)
         return loss, guesses if tokens is None else jnp.asarray(tokens)[guesses]

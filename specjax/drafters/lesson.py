@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from specjax.core.platform import Live, Logits
 from specjax.core.span import Span
 from specjax.models.target import States
-from specjax.ops.reference.dense import contract
+from specjax.ops.reference.unrolled import product
 
 NO_TEXT = -1
 # After row t, the drafts that would follow the token at t + 1.
@@ -58,16 +58,18 @@ class Teacher(struct.PyTreeNode):
         return self.embedding[tokens].astype(jnp.float32)
 
     def logits(self, final: States, live: Live | None = None) -> Logits:
-        return contract("bre,ve->brv", final, self.head, self.head.dtype)
+        return product(final, self.head, self.head.dtype)
 
     def restricted(self, tokens: Int[ArrayLike, "tokens"]) -> "Teacher":
         """With only these rows of the head."""
         return self.replace(head=self.head[tokens])
 
-    def cross_entropy(self, logits: Logits, lesson: Lesson) -> Float[Array, ""]:
-        """Against the target's distribution at the lesson's scored rows."""
-        wanted = jax.nn.softmax(self.logits(lesson.final))
-        return lesson.mean(jax.nn.logsumexp(logits, axis=-1) - (wanted * logits).sum(axis=-1))
+    def cross_entropy(self, logits: Logits, lesson: Lesson, ahead: int) -> Float[Array, ""]:
+        """Against the target's distribution `ahead` rows later, where that is scored."""
+        # Shifted last, so that the compiler shares the softmax between all depths.
+        wanted = jnp.roll(jax.nn.softmax(self.logits(lesson.final)), -ahead, axis=1)
+        losses = jax.nn.logsumexp(logits, axis=-1) - (wanted * logits).sum(axis=-1)
+        return lesson.ahead(ahead).mean(losses)
 
 
 class Student(NamedTuple):

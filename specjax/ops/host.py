@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use."""
+"""The cores, instructions and memory that this process may use."""
 
 import os
 from pathlib import Path
@@ -25,6 +25,14 @@ def usable_cores() -> int:
     if quota := _container_numbers("cpu.max"):
         limits.append(quota[0] // quota[1])
     return max(min(limits), 1)
+
+
+def multiplies_bfloat16(device: Any) -> bool:
+    """Whether that is faster than float32."""
+    if device.platform != "cpu":
+        return True
+    cpuinfo = Path("/proc/cpuinfo")
+    return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
 
 
 def free_memory(device: Any) -> int:

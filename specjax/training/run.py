@@ -110,7 +110,7 @@ def train(
             engine_options = {"max_num_seqs": 64} | engine_options | {"max_model_len": shape[1] + 1}
             gatherer, start = Gatherer(corpus, target, taps, engine_options), record.start
             if start is None:
-                sampling = {"max_new_tokens": max(shape[1] // 2, 1)} | options
+                sampling = {"max_new_tokens": shape[1] // 4} | options
                 gatherer.add_texts(assignments, sampling, tokens, _DATA_SHARE * seconds)
             elif start.shards > len(corpus.lengths):
                 raise OptionError(
@@ -153,14 +153,15 @@ def _read_optimizer(optimizer: Any, learning_rate: Any) -> tuple[Any, Any]:
 
 
 def _batch_shape(size: Any, length: Any, context: int, devices: list[Any]) -> tuple[int, int]:
-    usual = min(512 if devices[0].platform == "cpu" else 2048, context - 1)
+    each, usual = (2, 1024) if devices[0].platform == "cpu" else (4, 2048)
+    usual = min(usual, context - 1)
     length = check_integer(
         "For this model, sequence_length",
         usual if length is None else length,
         8,
         min(context - 1, 2**15),
     )
-    size = check_integer("batch_size", 4 * len(devices) if size is None else size, 1, 4096)
+    size = check_integer("batch_size", each * len(devices) if size is None else size, 1, 4096)
     if size % len(devices):
         raise OptionError(
             f"batch_size must be a multiple of the {len(devices)} devices, but got {size}."

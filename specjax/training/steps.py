@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool
 
 from specjax.core.errors import OptionError, show
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.ops.host import multiplies_bfloat16
 
 
 class Learner(NamedTuple):
@@ -44,7 +45,8 @@ class Steps:
         mesh = Mesh(np.array(devices), ("batch",))
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
-        self._dtype = jnp.float32 if devices[0].platform == "cpu" else jnp.bfloat16
+        narrow = teacher.head.dtype != jnp.float32 and multiplies_bfloat16(devices[0])
+        self._dtype = jnp.bfloat16 if narrow else jnp.float32
         self._student, self._optimizer = student, optimizer
         teacher = teacher.replace(head=teacher.head.astype(self._dtype))
         self._teacher = jax.device_put(teacher, self._everywhere)

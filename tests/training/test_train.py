@@ -32,6 +32,7 @@ ROOT = Path(__file__).parents[2]
 PROMPTS = [random_text(3 + seed % 5, seed, vocab=256) for seed in range(200)]
 EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200}
 SMALL = {"prompts": PROMPTS, "sequence_length": 48, "max_num_seqs": 16, "epochs": 10}
+SMALL |= {"max_new_tokens": 24, "batch_size": 4}
 
 
 @pytest.fixture(scope="module")

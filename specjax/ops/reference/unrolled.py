@@ -5,20 +5,48 @@ Of each later one a row sees only itself, as a draft sees only its ancestors. Th
 training-time test (Li et al. 2025, arXiv 2503.01840).
 """
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from specjax.core.arrays import MASKED
-from specjax.core.platform import Heads
+from specjax.core.platform import Heads, Live
 from specjax.core.span import Span
-from specjax.ops.reference.dense import linear as linear
+from specjax.ops.reference.dense import DenseMatrix, contract
 from specjax.ops.reference.dense import rms_norm as rms_norm
 from specjax.ops.reference.dense import rotate as rotate
 from specjax.ops.reference.dense import swiglu as swiglu
 
 Passes = tuple[tuple[Heads, Heads], ...]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def product(x: Array, matrix: Array, dtype: Any) -> Array:
+    """Its gradients are multiplied in `dtype` too, where JAX's own would be in float32."""
+    return contract("...i,oi->...o", x, matrix, dtype)
+
+
+def _product_forward(x: Array, matrix: Array, dtype: Any) -> tuple[Array, tuple[Array, Array]]:
+    return product(x, matrix, dtype), (x, matrix)
+
+
+def _product_backward(dtype: Any, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
+    x, matrix = inputs
+    by_matrix = contract("ro,ri->oi", *(a.reshape(-1, a.shape[-1]) for a in (dy, x)), dtype)
+    return contract("...o,oi->...i", dy, matrix, dtype), by_matrix.astype(matrix.dtype)
+
+
+product.defvjp(_product_forward, _product_backward)
+
+
+def linear(
+    x: Array, matrix: DenseMatrix, live: Live, bias: Array | None, residual: Array | None
+) -> Array:
+    terms = (term for term in (bias, residual) if term is not None)
+    return sum(terms, product(x, matrix.values, matrix.dtype))
 
 
 def empty_pool(*geometry: Any) -> Passes:
