@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_integer, check_names, check_number, show
+from specjax.core.errors import OptionError, check_integer, check_names, check_number
 from specjax.core.files import make_folder
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.registry import options_of
@@ -26,14 +26,13 @@ from specjax.training.assignments import Assigner, mix
 from specjax.training.batches import Batches
 from specjax.training.corpus import Corpus
 from specjax.training.gathering import Gatherer
-from specjax.training.loop import Budget, run_loop, warm_up_and_cool_down
+from specjax.training.loop import Budget, run_loop
 from specjax.training.methods import read_method, save_drafter
+from specjax.training.options import batch_shape, read_limits, read_optimizer
 from specjax.training.record import Record, locked
-from specjax.training.steps import Steps, default_optimizer
+from specjax.training.steps import Steps
 
-LEARNING_RATE = 4e-3
 _DATA_SHARE = 0.45  # of max_minutes
-_OWN_TOKENS = 1_000_000  # where nothing else would end the writing of prompts
 _SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CHAT = ("chat", "chat_template", "chat_template_kwargs")
 
@@ -70,26 +69,15 @@ def train(
     options = {"chat": True} | check_options(options, "train")
     seed = check_integer("seed", seed, 0, 2**64 - 1)
     epochs = check_number("epochs", epochs, 1e-3, 1e6)
-    seconds = (
-        math.inf
-        if max_minutes is None
-        else 60 * check_number("max_minutes", max_minutes, 0.01, 1e7)
-    )
-    own_share = check_number(
-        "own_prompts", float(prompts is None) if own_prompts is None else own_prompts, 0, 1
-    )
-    if prompts is None and own_share < 1:
-        raise OptionError("own_prompts is below 1, but there are no other prompts. Give prompts.")
-    tokens = _OWN_TOKENS if own_share and max_minutes is None else math.inf
-    tokens = tokens if data_tokens is None else check_integer("data_tokens", data_tokens, 1)
-    optimizer, pace = _read_optimizer(optimizer, learning_rate)
+    seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
+    optimizer, pace = read_optimizer(optimizer, learning_rate)
 
     target = Checkpoint.of_target(model, *map(engine_options.get, ("revision", "max_model_len")))
     outline, _ = outline_model(target.config)
     devices = jax.local_devices(
         backend=choose_platform(engine_options.get("platform", "auto")).device.platform
     )
-    shape = _batch_shape(
+    shape = batch_shape(
         batch_size, sequence_length, target.max_length or outline.context_length, devices
     )
     name, enrol = read_method(method, method_options, target)
@@ -134,39 +122,6 @@ def train(
         learner, acceptance = run_loop(steps, batches, budget, pace, work / "checkpoints")
         save_drafter(folder, student, learner.weights)
     return Trained(folder, acceptance)
-
-
-def _read_optimizer(optimizer: Any, learning_rate: Any) -> tuple[Any, Any]:
-    """With the pace of its updates: the user's own optimiser has its own schedule."""
-    if optimizer is None:
-        rate = LEARNING_RATE if learning_rate is None else learning_rate
-        return default_optimizer(
-            check_number("learning_rate", rate, 1e-9, 10)
-        ), warm_up_and_cool_down
-    if not isinstance(optimizer, optax.GradientTransformation):
-        raise OptionError(
-            f"optimizer must be one of optax, such as optax.adam(1e-3), but got {show(optimizer)}."
-        )
-    if learning_rate is not None:
-        raise OptionError("An optimizer has its own learning rate. Leave out learning_rate.")
-    return optimizer, lambda step, used: 1.0
-
-
-def _batch_shape(size: Any, length: Any, context: int, devices: list[Any]) -> tuple[int, int]:
-    each, usual = (2, 1024) if devices[0].platform == "cpu" else (4, 2048)
-    usual = min(usual, context - 1)
-    length = check_integer(
-        "For this model, sequence_length",
-        usual if length is None else length,
-        8,
-        min(context - 1, 2**15),
-    )
-    size = check_integer("batch_size", each * len(devices) if size is None else size, 1, 4096)
-    if size % len(devices):
-        raise OptionError(
-            f"batch_size must be a multiple of the {len(devices)} devices, but got {size}."
-        )
-    return size, length
 
 
 def _taps_of(student: Any, depth: int) -> tuple[int, ...]:
