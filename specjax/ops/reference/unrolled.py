@@ -35,7 +35,8 @@ def _product_forward(x: Array, matrix: Array, dtype: Any) -> tuple[Array, tuple[
 
 def _product_backward(dtype: Any, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, matrix = inputs
-    by_matrix = contract("ro,ri->oi", *(a.reshape(-1, a.shape[-1]) for a in (dy, x)), dtype)
+    rows_of_dy, rows_of_x = (each.reshape(-1, each.shape[-1]) for each in (dy, x))
+    by_matrix = contract("ro,ri->oi", rows_of_dy, rows_of_x, dtype)
     return contract("...o,oi->...i", dy, matrix, dtype), by_matrix.astype(matrix.dtype)
 
 
