@@ -8,6 +8,10 @@ from jaxtyping import install_import_hook
 
 # The tests are of the CPU; an accelerator's plugin is never loaded by accident.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Most of the tests' time goes to compiling. These spare LLVM's work, and leave XLA's passes on.
+QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 

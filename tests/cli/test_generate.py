@@ -113,6 +113,8 @@ def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("status", [130, 141], ids=["interrupt", "closed pipe"])
 def test_stopping_early_leaves_no_traceback(tmp_path, status):
+    # A background job ignores the signal, and the child would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     model = write_checkpoint(tmp_path, max_position_embeddings=100_000)
     with start(model, "Hi", "--ignore-eos", "--drafter", "none") as process:
         process.stdout.read(1)
