@@ -204,7 +204,8 @@ def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_
     first, second = train("first", [1]), train("second", [2])
     assert "Held-out acceptance" in capsys.readouterr().err
     assert [text.key for text in first] == [text.key for text in second]
-    assert len({text.tokens[~text.scored].tobytes() for text in first}) == len(first) > 4
+    # Each is sampled apart, so two may be the same.
+    assert len({text.tokens[~text.scored].tobytes() for text in first}) > 0.75 * len(first) > 3
     text = Corpus(tmp_path / "data", Checkpoint(tiny)).read(0, 2, ["layer-1", "layer-2"])
     _, streams = TargetEquations(tiny).states(text.tokens[:-1])
     np.testing.assert_allclose(
