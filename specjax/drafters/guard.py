@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from specjax.core.errors import OptionError, show
+from specjax.core.errors import OptionError, check_integer, show
 from specjax.core.shape import MAX_DRAFT_NODES, Shape
 from specjax.core.tree import Tree
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
@@ -20,6 +20,11 @@ def shapes_of(drafter: Drafter) -> tuple[Shape, ...]:
             f"{MAX_DRAFT_NODES} drafted nodes, but returned {show(shapes)}."
         )
     return tuple(sorted(set(shapes), key=lambda shape: shape.size))
+
+
+def taps_of(drafter: Drafter, depth: int) -> tuple[int, ...]:
+    name = "For this model, each of the drafter's taps"
+    return tuple(check_integer(name, tap, 0, depth) for tap in drafter.taps())
 
 
 def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:

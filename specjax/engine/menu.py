@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specjax.core.errors import OptionError, check_integer
+from specjax.core.errors import OptionError
 from specjax.core.platform import Platform
 from specjax.core.shape import DynamicTree, Shape, TreeShape
 from specjax.decode.acceptance import Rule, match
@@ -45,8 +45,7 @@ def settle_drafting(
         raise OptionError(
             "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
         )
-    for tap in drafter.taps():
-        check_integer("For this model, each of the drafter's taps", tap, 0, depth)
+    guard.taps_of(drafter, depth)
 
     if asked is not None:
         shape = drafter.dynamic_shape(asked) if isinstance(asked, DynamicTree) else asked

@@ -128,7 +128,8 @@ def encode_workload(
     outline, _ = outline_model(target.config)
     room = target.max_length or outline.context_length
     encoder, prompts = PromptEncoder(target.tokenizer, outline.vocab_size, room), []
+    settled = Options(**options)
     for task in tasks:
         with blaming(task):
-            prompts.append(encoder.encode(task.prompt, Options(**options)))
+            prompts.append(encoder.encode(task.prompt, settled))
     return prompts, min(max(map(len, prompts)) + options["max_new_tokens"], room)

@@ -12,13 +12,12 @@ from jaxtyping import Array, Float
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import NO_TOKEN, take
-from specjax.core.errors import SpecjaxError
 from specjax.core.span import SPARE_PAGE
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.engine.engine import Engine
 from specjax.engine.generation import Generation
 from specjax.engine.prompts import Request
-from specjax.engine.results import Result
+from specjax.engine.results import Result, succeeded
 from specjax.models.loading import outline_model
 from specjax.models.target import Capacity
 
@@ -100,8 +99,7 @@ class Recording:
             yield from self.step()
 
     def _collect(self, generation: Generation, pages: list[int]) -> Recorded:
-        if (result := generation.result) is None or result.error:
-            raise SpecjaxError(f"A prompt failed. {result and result.error}")
+        result = succeeded(generation.result)
         # Reading them compiles, so their number is rounded up to a power of two.
         padded = np.resize(pages, 1 << (len(pages) - 1).bit_length())
         held = np.asarray(self._scheduler.runner.drafter_state[padded])

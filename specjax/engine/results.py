@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from specjax.core.errors import SpecjaxError
+
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -55,3 +57,10 @@ class Piece:
     token_ids: list[int]
     drafted: list[tuple[int, int]]  # the (start, end) of each stretch of `text` that was drafted
     result: Result | None = None
+
+
+def succeeded(result: Result | None) -> Result:
+    """For jobs that cannot go on without every answer."""
+    if result is None or result.error:
+        raise SpecjaxError(f"A prompt failed. {result and result.error}")
+    return result

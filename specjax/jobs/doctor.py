@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import SpecjaxError, check_integer, check_names
+from specjax.core.errors import check_integer, check_names
 from specjax.core.text import defuse
 from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.engine import Engine, take_engine_options
 from specjax.engine.options import check_options
 from specjax.engine.prompt_files import encode_workload, read_workload, spread
 from specjax.engine.recording import TARGET_OPTIONS
-from specjax.engine.results import Result, acceptance_by_depth
+from specjax.engine.results import Result, acceptance_by_depth, succeeded
 from specjax.models.sources import Precision
 from specjax.ops.platforms import choose_platform
 
@@ -164,9 +164,7 @@ class _Clinic:
     def _answers(self, engine: Engine, **changes: Any) -> list[Result]:
         options = self.options | {"temperature": 0, "repetition_penalty": 1} | changes
         results = engine.generate(encode_workload(self._tasks, self.target, options)[0], **options)
-        for error in filter(None, (result.error for result in results)):
-            raise SpecjaxError(f"A prompt failed. {error}")
-        return results
+        return list(map(succeeded, results))
 
     def trial(
         self, engine: Engine, change: str, remedy: str, **changes: Any

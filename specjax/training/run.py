@@ -13,6 +13,7 @@ import optax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_integer, check_names, check_number
 from specjax.core.files import make_folder
+from specjax.drafters.guard import taps_of
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.registry import options_of
 from specjax.engine.compile_cache import enable_compile_cache
@@ -82,7 +83,7 @@ def train(
     )
     name, enrol = read_method(method, method_options, target)
     blank = enrol(np.zeros(outline.vocab_size), seed)
-    taps = _taps_of(blank, outline.depth)
+    taps = taps_of(blank.assemble(blank.weights, np.float32), outline.depth)
     assigner = Assigner(target, Options(**options), shape[1] + 1)
     given = [] if prompts is None else assigner.from_tasks(read_workload(prompts), seed)
     assignments = mix(iter(given), assigner.to_write(seed) if own_share else iter(()), own_share)
@@ -122,13 +123,6 @@ def train(
         learner, acceptance = run_loop(steps, batches, budget, pace, work / "checkpoints")
         save_drafter(folder, student, learner.weights)
     return Trained(folder, acceptance)
-
-
-def _taps_of(student: Any, depth: int) -> tuple[int, ...]:
-    taps = student.assemble(student.weights, np.float32).taps()
-    return tuple(
-        check_integer("For this model, each of the drafter's taps", tap, 0, depth) for tap in taps
-    )
 
 
 def _claim(out: Any) -> tuple[Path, Path]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, SpecjaxError, check_choice, check_names
+from specjax.core.errors import OptionError, check_choice, check_names
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import make_drafter, options_of
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
@@ -17,7 +17,7 @@ from specjax.engine.meter import Meter
 from specjax.engine.options import OPTION_NAMES, as_list, check_options
 from specjax.engine.prompt_files import Task, encode_workload, read_workload, spread
 from specjax.engine.prompts import Request, derive_seed
-from specjax.engine.results import Result
+from specjax.engine.results import succeeded
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
 from specjax.jobs.bench.report import Report, describe_system, free_folder, prepare_folder
@@ -179,7 +179,7 @@ class _Run:
             ]
             _take_turns(meters, max(_TURN_TOKENS, batch_size))
             for found, tallied in zip(answers, tallies, strict=True):
-                found += [Answer(_checked(each.result), tally) for each, tally in tallied.items()]
+                found += [Answer(succeeded(each.result), tally) for each, tally in tallied.items()]
         return [self._categories[index] for index in order], answers
 
     def _by_category(
@@ -192,12 +192,6 @@ class _Run:
         for category, indices in groups.items() if len(groups) > 1 else ():
             ours, theirs = ([side[index] for index in indices] for side in (answers, plain))
             yield {"category": category} | summarise(ours, theirs, self._bandwidth)
-
-
-def _checked(result: Result | None) -> Result:
-    if result is None or result.error:
-        raise SpecjaxError(f"A prompt failed. {result and result.error}")
-    return result
 
 
 def _take_turns(meters: Sequence[Meter], turn_tokens: int) -> None:
