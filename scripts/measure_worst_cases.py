@@ -46,7 +46,7 @@ def main() -> None:
     arguments = parser.parse_args()
     options = {"quantize": arguments.quantize, "ignore_eos": True}
 
-    precision = Precision.from_options(None, arguments.quantize)
+    precision = Precision.from_options(vars(arguments))
     small = load_model(Checkpoint(arguments.draft_model), choose_platform("auto"), precision)
     question = ["Why do we have seasons?", "Tell me a story.", "How is bread made?"]
     print(

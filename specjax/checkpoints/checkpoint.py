@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -66,13 +67,13 @@ class Checkpoint:
             raise self.already_quantised("its config says so")
 
     @classmethod
-    def of_target(cls, source: Any, revision: str | None, max_length: int | None) -> "Checkpoint":
+    def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
         """A drafter in the layout of speculators stands for its target, with it as the drafter."""
         if isinstance(source, cls):
             return source
-        if max_length is not None:
+        if (max_length := options.get("max_model_len")) is not None:
             max_length = check_integer("max_model_len", max_length, 2)
-        given = cls(source, revision, max_length)
+        given = cls(source, options.get("revision"), max_length)
         if not given.config.get("speculators_model_type"):
             return given
         verifier = given.config.section("speculators_config").section("verifier")

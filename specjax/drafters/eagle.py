@@ -76,12 +76,12 @@ class Eagle(EagleDrafter):
         feature, later = lesson.final, lesson.ahead(1)
         if lesson.key is not None:
             feature += jax.random.uniform(lesson.key, feature.shape, minval=-NOISE, maxval=NOISE)
-        empty = ((),) * len(self.layers)
+        (teacher, tokens), empty = teacher.narrowed(lesson), ((),) * len(self.layers)
         state = self.step(teacher.embed(lesson.following), feature, lesson.span(0), empty).final
         error, logits = jnp.abs(state - later.final), teacher.logits(state)
         regression = later.mean(jnp.where(error < 1, error**2 / 2, error - 0.5).mean(axis=-1))
         loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, lesson, 1)
-        return loss, logits.argmax(axis=-1)[..., None]
+        return loss, tokens[logits.argmax(axis=-1)][..., None]
 
 
 def load(
@@ -102,10 +102,10 @@ def student(
     seed: int,
     /,
     *,
-    intermediate_size: int | None = None,
+    layer: Any = None,
 ) -> Student:
     """In the original layout, without the bias that vLLM would drop."""
-    config = layer_settings(target, intermediate_size)
+    config = layer_settings(target, layer)
     config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
     files = EagleFiles("original", Settings(config, "the new drafter"), {})
     build = partial(Eagle, Pairing(files, target))

@@ -19,7 +19,7 @@ from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
 from specjax.drafters.features import Step
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.untrained import layer_settings, new_student
+from specjax.drafters.untrained import layer_settings, new_student, start_as_copier
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers import Attention, GatedMLP, Linear, Parts, RMSNorm
@@ -104,8 +104,7 @@ class Eagle3(EagleDrafter):
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
         """Drafts from every row at once, on its own feedback and the text's tokens."""
-        tokens = self.vocabulary.tokens
-        teacher = teacher if tokens is None else teacher.restricted(tokens)
+        teacher, tokens = teacher.narrowed(lesson, self.vocabulary.tokens)
         feature = self.feature(lesson.final, lesson.taps, lesson.span(0).live)
         cache, loss, rows = ((),) * len(self.layers), jnp.float32(0), []
         for step in range(self.steps):
@@ -114,8 +113,7 @@ class Eagle3(EagleDrafter):
             logits = teacher.logits(final)
             loss += STEP_DECAY**step * teacher.cross_entropy(logits, lesson, step + 1)
             rows.append(logits.argmax(axis=-1))
-        guesses = jnp.stack(rows, axis=-1)
-        return loss, guesses if tokens is None else jnp.asarray(tokens)[guesses]
+        return loss, tokens[jnp.stack(rows, axis=-1)]
 
 
 def load(
@@ -149,7 +147,7 @@ def student(
     draft_vocab_size: int | None = None,
     draft_steps: int = 3,
     taps: Any = None,
-    intermediate_size: int | None = None,
+    layer: Any = None,
     store_head: bool = True,
 ) -> Student:
     """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
@@ -161,16 +159,24 @@ def student(
     )
     tokens = np.sort(np.argsort(-token_counts, kind="stable")[:size]).astype(np.int32)
 
-    config = speculators_config(layer_settings(target, intermediate_size), target, size, steps)
+    layer = layer_settings(target, layer)
+    config = speculators_config(layer, target, size, steps)
     settings = flatten_config(Settings(config, "the new drafter"))
     files = EagleFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
     wiring = read_wiring(files, outline.depth, taps, {})
     config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
 
-    constants = {}
+    constants, (embedding, head) = {}, stored_tables(target)
     if size < whole:
         constants = {"d2t": tokens - np.arange(size), "t2d": np.isin(np.arange(whole), tokens)}
     if check_flag("store_head", store_head):
-        constants["lm_head.weight"] = stored_tables(target)[1].rows(tokens).read()
+        constants["lm_head.weight"] = head.rows(tokens).read()
     build = partial(Eagle3, wiring, Pairing(files, target), steps=steps)
-    return new_student(config, build, target, seed, constants)
+    made = new_student(config, build, target, seed, constants)
+    if len(seen := tokens[token_counts[tokens] > 0]):
+        attention = {
+            n: made.weights[f"layers.0.self_attn.{n}.weight"] for n in ("v_proj", "o_proj")
+        }
+        tables = embedding.rows(seen).read(), head.rows(seen).read()
+        start_as_copier(attention, layer["head_dim"], *tables)
+    return made

@@ -15,6 +15,7 @@ from specjax.models.target import States
 from specjax.ops.reference.unrolled import product
 
 NO_TEXT = -1
+SAMPLED_TOKENS = 4096
 # After row t, the drafts that would follow the token at t + 1.
 Guesses = Int[Array, "batch rows depth"]
 
@@ -24,7 +25,7 @@ class Lesson(struct.PyTreeNode):
 
     tokens: Int[Array, "batch rows"]
     following: Int[Array, "batch rows"]
-    scored: Bool[Array, "batch rows"]  # whether the following token is the assistant's
+    scored: Bool[Array, "batch rows"]  # whether the following token is the model's to write
     positions: Int[Array, "batch rows"]
     texts: Int[Array, "batch rows"]  # the number of each row's text, or `NO_TEXT`
     final: States
@@ -53,6 +54,7 @@ class Teacher(struct.PyTreeNode):
 
     embedding: Float[Array, "vocab embed"]
     head: Float[Array, "tokens embed"]
+    counts: Float[Array, "vocab"]  # of each token in the corpus
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         return self.embedding[tokens].astype(jnp.float32)
@@ -60,9 +62,20 @@ class Teacher(struct.PyTreeNode):
     def logits(self, final: States, live: Live | None = None) -> Logits:
         return product(final, self.head, self.head.dtype)
 
-    def restricted(self, tokens: Int[ArrayLike, "tokens"]) -> "Teacher":
-        """With only these rows of the head."""
-        return self.replace(head=self.head[tokens])
+    def narrowed(
+        self, lesson: Lesson, tokens: Int[ArrayLike, "tokens"] | None = None
+    ) -> tuple["Teacher", Int[Array, "tokens"]]:
+        """With only the head's rows for `tokens`, and the token of each row.
+
+        In training it keeps a sample: the lesson's own tokens, and others by their frequency. Both
+        distributions are narrowed alike, so the loss is still least where they are equal.
+        """
+        kept = jnp.arange(len(self.head)) if tokens is None else jnp.asarray(tokens)
+        if lesson.key is not None and len(kept) > SAMPLED_TOKENS:
+            weights = jnp.log1p(self.counts).at[lesson.following].add(100)[kept]
+            drawn = weights + jax.random.gumbel(jax.random.fold_in(lesson.key, 1), kept.shape)
+            kept = kept[jax.lax.top_k(drawn, SAMPLED_TOKENS)[1]]
+        return self.replace(head=self.head[kept]), kept
 
     def cross_entropy(self, logits: Logits, lesson: Lesson, ahead: int) -> Float[Array, ""]:
         """Against the target's distribution `ahead` rows later, where that is scored."""

@@ -69,7 +69,7 @@ class Draft:
         elif not custom.names_a_class(source):
             known = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
             check_names(options, (*_LOADING_OPTIONS, *known), "a drafter's checkpoint")
-            Precision.from_options(options.get("dtype"), options.get("quantize"))
+            Precision.from_options(options)
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
@@ -126,9 +126,7 @@ def _load(
     kind = next(kind for kind in KINDS if kind.holds(draft))
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*_LOADING_OPTIONS, *options_of(kind.load)), owner)
-    own = Precision.from_options(
-        options.get("dtype", precision.dtype),
-        options.get("quantize", "int8" if precision.quantize else None),
-    )
+    inherited = {"dtype": precision.dtype, "quantize": "int8" if precision.quantize else None}
+    own = Precision.from_options(inherited | options)
     others = {name: value for name, value in options.items() if name not in _LOADING_OPTIONS}
     return kind.load(draft, target, platform, own, **others)

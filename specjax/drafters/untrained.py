@@ -1,6 +1,7 @@
 """A new drafter made of the target's kind of layer."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES
-from specjax.core.errors import check_integer
+from specjax.core.errors import OptionError, check_integer, check_names, check_number, show
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models import trainable
@@ -16,18 +17,30 @@ from specjax.models.layers import Parts
 from specjax.models.loading import stored_tables
 from specjax.models.rope import ROPE_KEYS
 
+_MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
 
-def layer_settings(target: Checkpoint, intermediate_size: int | None) -> dict[str, Any]:
-    """The config of one Llama layer in the target's image, for a drafter to be trained."""
+
+def _checked_changes(layer: Any) -> dict[str, Any]:
+    if not isinstance(layer, Mapping):
+        raise OptionError(f"layer must be a dictionary, but got {show(layer)}.")
+    check_names(layer, _MOST, "layer")
+    changes = {
+        name: (check_number if name == "rope_theta" else check_integer)(name, value, 1, _MOST[name])
+        for name, value in layer.items()
+    }
+    unscaled = {"rope_scaling": None, "rope_parameters": None} if "rope_theta" in layer else {}
+    return changes | unscaled
+
+
+def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
+    """The config of one Llama layer in the target's image, but for the user's `layer`."""
     config = target.config
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    if intermediate_size is not None:
-        intermediate_size = check_integer("intermediate_size", intermediate_size, 1, 2**20)
-    return {
+    settings = {
         "model_type": "llama",
         "vocab_size": config.integer("vocab_size"),
         "hidden_size": hidden_size,
-        "intermediate_size": intermediate_size or config.integer("intermediate_size"),
+        "intermediate_size": config.integer("intermediate_size"),
         "num_hidden_layers": 1,
         "num_attention_heads": heads,
         "num_key_value_heads": config.integer("num_key_value_heads", heads),
@@ -35,8 +48,31 @@ def layer_settings(target: Checkpoint, intermediate_size: int | None) -> dict[st
         "hidden_act": "silu",
         "rms_norm_eps": config.number("rms_norm_eps", 1e-6),
         "tie_word_embeddings": False,
-        **{key: config.get(key) for key in ROPE_KEYS if config.get(key) is not None},
+        **{key: config.get(key) for key in ROPE_KEYS},
+        **_checked_changes({} if layer is None else layer),
     }
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def start_as_copier(
+    attention: Mapping[str, np.ndarray], head_dim: int, embedding: np.ndarray, head: np.ndarray
+) -> None:
+    """Makes a third of the heads vote for the tokens that they attend to.
+
+    Many of an answer's rare words are in its context. From random weights, a layer is slow to find
+    that it can copy them; from these, it need only learn where to look. `attention` has `o_proj`,
+    and `v_proj`, whose first inputs are the normed embedding. Both tables have the same tokens.
+    """
+    values, output = attention["v_proj"], attention["o_proj"]
+    read, written = embedding.astype(np.float32), head.astype(np.float32)
+    read /= np.sqrt((read**2).mean(axis=1, keepdims=True) + 1e-12)
+    inputs, _, outputs = np.linalg.svd((read - read.mean(axis=0)).T @ written)
+    group = output.shape[1] // len(values)
+    for number in range(min(math.ceil(len(values) / head_dim / 3), len(inputs) // head_dim)):
+        own = slice(number * head_dim, (number + 1) * head_dim)
+        values[own] = 0
+        values[own, : len(inputs)] = inputs.T[own]
+        output[:, own.start * group :][:, :head_dim] = outputs[own].T
 
 
 def new_student(

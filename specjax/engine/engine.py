@@ -81,11 +81,13 @@ class Engine:
         rule = RULES[check_choice("acceptance", acceptance, RULES)]
         shape = read_shape(num_speculative_tokens, tree)
         check_rule_fits(acceptance, shape)
-        precision = Precision.from_options(dtype, quantize)
+        precision = Precision.from_options({"dtype": dtype, "quantize": quantize})
         limits = Limits(max_model_len, max_num_seqs, cache_bytes)
         chosen = choose_platform(platform)
 
-        checkpoint = Checkpoint.of_target(model, revision, max_model_len)
+        checkpoint = Checkpoint.of_target(
+            model, {"revision": revision, "max_model_len": max_model_len}
+        )
         outline, _ = outline_model(checkpoint.config)
         made = make_drafter(drafter, checkpoint, chosen, precision)
         made, menu = settle_drafting(made, shape, rule, chosen, outline.depth)

@@ -3,6 +3,7 @@
 The recorder sits in the drafter's place, so an answer's states cost no second pass.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -71,11 +72,18 @@ class Recording:
         self._labels: dict[Generation, Any] = {}
 
     @property
-    def busy(self) -> bool:
-        return bool(self._labels)
+    def unfinished_tokens(self) -> int:
+        return sum(len(generation.tokens) for generation in self._labels)
+
+    def shorten(self, max_new_tokens: int) -> None:
+        """An answer that is longer already ends at its next token."""
+        for generation in self._labels:
+            generation.max_length = min(
+                generation.max_length, len(generation.prompt) + max_new_tokens
+            )
 
     @property
-    def has_room(self) -> bool:
+    def _has_room(self) -> bool:
         return len(self._labels) < self._scheduler.capacity.seats - 1
 
     def submit(self, label: Any, request: Request) -> None:
@@ -83,20 +91,23 @@ class Recording:
         self._labels[generation] = label
         self._scheduler.submit([generation])
 
-    def step(self) -> list[Recorded]:
+    def _step(self) -> list[Recorded]:
         """Those that this step finished. Their pages are not reused before the next."""
         leases = list(self._scheduler.running)
         self._scheduler.step()
         return [self._collect(e.generation, e.pages) for e in leases if e.generation.over]
 
-    def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
+    def steps(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[list[Recorded]]:
         """Keeps the batch full, and holds no more than that."""
         while True:
-            while self.has_room and (labelled := next(requests, None)):
+            while self._has_room and (labelled := next(requests, None)):
                 self.submit(*labelled)
-            if not self.busy:
+            if not self._labels:
                 return
-            yield from self.step()
+            yield self._step()
+
+    def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
+        return itertools.chain.from_iterable(self.steps(requests))
 
     def _collect(self, generation: Generation, pages: list[int]) -> Recorded:
         result = succeeded(generation.result)

@@ -84,7 +84,7 @@ def doctor(
     engine = clinic.engine(made)
     first, results = clinic.trial(engine, "the pair as understood", "")
     facts["kernels"], trials = engine.kernels, [first]
-    if clinic.target.tokenizer and clinic.target.tokenizer.has_chat_template:
+    if clinic.templated:
         chat = not clinic.options["chat"]
         change = (
             ("the chat template", "it: leave out --raw") if chat else ("no chat template", "--raw")
@@ -141,15 +141,14 @@ class _Clinic:
     def __init__(self, model: Any, tasks: list[Any], depth: int, options: dict[str, Any]) -> None:
         given = self._engine_options = take_engine_options(options)
         self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
-        self._precision = Precision.from_options(given.get("dtype"), given.get("quantize"))
+        self._precision = Precision.from_options(given)
         self._platform = choose_platform(given.get("platform", "auto"))
-        self.target = Checkpoint.of_target(model, given.get("revision"), given.get("max_model_len"))
+        self.target = Checkpoint.of_target(model, given)
         self._tasks, self._depth = tasks, depth
-        _, given["max_model_len"] = encode_workload(tasks, self.target, self.options)
-        if self.target.tokenizer and self.target.tokenizer.has_chat_template:
-            _, given["max_model_len"] = encode_workload(
-                tasks, self.target, self.options | {"chat": True}
-            )
+        self.templated = bool(self.target.tokenizer and self.target.tokenizer.has_chat_template)
+        # The trials go with the chat template and without, and the former needs more room.
+        templated = {"chat": True} if self.templated else {}
+        _, given["max_model_len"] = encode_workload(tasks, self.target, self.options | templated)
         given["max_num_seqs"] = given.get("max_num_seqs") or min(len(tasks), 8)
 
     def make(self, choice: Any) -> Any:

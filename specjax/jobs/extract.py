@@ -39,14 +39,14 @@ def extract(
     """Writes a file for each prompt, and returns their paths. docs/training.md has the layout."""
     check_names(options, ("layers", "include_output_tokens", *_OPTIONS), "extract")
     engine_options = take_engine_options(options)
-    precision = Precision.from_options(engine_options.get("dtype"), engine_options.get("quantize"))
+    precision = Precision.from_options(engine_options)
     options = {"chat": True, "seed": 0, "max_new_tokens": 256} | check_options(options, "extract")
     if not check_flag("include_output_tokens", include_output_tokens):
         options |= {"max_new_tokens": 1, "min_new_tokens": 0}
     if prompts is None:
         raise OptionError("extract needs prompts: a file or a list.")
 
-    target = Checkpoint.of_target(model, *map(engine_options.get, ("revision", "max_model_len")))
+    target = Checkpoint.of_target(model, engine_options)
     depth = outline_model(target.config)[0].depth
     taps = (
         (*default_taps(depth), depth) if layers is None else check_layers("layers", layers, depth)

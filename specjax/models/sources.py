@@ -32,7 +32,8 @@ class Precision:
     quantize: bool = False
 
     @classmethod
-    def from_options(cls, dtype: Any, quantize: Any) -> "Precision":
+    def from_options(cls, options: Mapping[str, Any]) -> "Precision":
+        dtype, quantize = options.get("dtype"), options.get("quantize")
         if isinstance(dtype, np.dtype | type):
             dtype = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__
         if isinstance(dtype, str):

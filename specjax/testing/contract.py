@@ -40,10 +40,10 @@ def check_drafter(
     drafter whose drafts depend on more than the text, such as earlier requests.
     """
     check_names(options, ("shapes", "learns", "dtype", "quantize", "platform"), "check_drafter")
-    target = Checkpoint.of_target(model, None, None)
+    target = Checkpoint.of_target(model, {})
     platform = choose_platform(options.pop("platform", "auto"))
     platform = dataclasses.replace(platform, batch_buckets=(), chunk_buckets=(_CHUNK,))
-    precision = Precision.from_options(options.get("dtype"), options.get("quantize"))
+    precision = Precision.from_options(options)
     made = make_drafter(drafter, target, platform, precision)
     vocab_size = outline_model(target.config)[0].vocab_size
 

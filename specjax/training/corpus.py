@@ -27,7 +27,7 @@ class Text(NamedTuple):
 
     key: int  # of its prompt
     tokens: np.ndarray
-    scored: np.ndarray  # whether each token is the assistant's
+    scored: np.ndarray  # whether each token is the model's to write
     states: Mapping[str, np.ndarray]
 
 
@@ -37,7 +37,8 @@ def state_names(taps: Sequence[int]) -> list[str]:
 
 class Corpus:
     def __init__(self, folder: Path, target: Checkpoint) -> None:
-        self.folder, manifest, model = folder, folder / "corpus.json", fingerprint(target)
+        self.folder, manifest = folder, folder / "corpus.json"
+        model = self.fingerprint = fingerprint(target)
         if not manifest.exists():
             write_json(
                 manifest,
@@ -104,7 +105,7 @@ class Corpus:
         return Text(key, tokens, scored, states)
 
     def token_counts(self, shards: int, vocab_size: int) -> np.ndarray:
-        """Of the assistant's tokens. The prompts' count a little, as answers often quote them."""
+        """Of the scored tokens. The prompts' count a little, as answers often quote them."""
         counts = np.zeros(vocab_size)
         for shard in range(shards):
             with open_safetensors(self._path(shard, "texts")) as file:

@@ -11,12 +11,14 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.progress import progress_bar
 from specjax.engine.prompts import Request
 from specjax.engine.recording import Recorded, Recording
+from specjax.engine.results import Result
 from specjax.training.assignments import Assignment
 from specjax.training.corpus import STATE_TYPE, Corpus, Text, state_names
 
 # A shard is what memory holds, and what a killed run loses.
 _SHARD_BYTES, _SHARD_SECONDS = 128 << 20, 60
-_OWN_PROMPT_SHARE = 0.2  # of a sequence
+_OWN_PROMPT_SHARE = 0.5  # of a sequence, at most
+_OWN_TEMPERATURE = 0.7  # after the prompt: a long greedy text soon repeats itself
 
 
 class Gatherer:
@@ -62,61 +64,74 @@ class Gatherer:
         texts: list[Text] = []
         began = time.monotonic()
 
+        def late() -> bool:
+            return corpus.seconds + time.monotonic() - began >= seconds
+
         def wanted() -> bool:
-            spent = corpus.seconds + time.monotonic() - began
-            return len(corpus.keys) + len(texts) < 2 or (held < tokens and spent < seconds)
+            return len(corpus.keys) + len(texts) < 2 or (held < tokens and not late())
 
         def save() -> None:
             nonlocal began, texts
-            finished, texts, seconds_taken = texts, [], time.monotonic() - began
-            began += seconds_taken
-            if finished:
+            if texts:
+                finished, texts, seconds_taken = texts, [], time.monotonic() - began
+                began += seconds_taken
                 corpus.add(finished, seconds_taken)
 
         if not wanted() or (first := next(new, None)) is None:
             return
         pending = itertools.takewhile(lambda _: wanted(), itertools.chain([first], new))
         total = None if tokens == float("inf") else tokens
+        recording = Recording(self._target, self._taps, **self._options)
         with progress_bar("Answering", total, initial=held, unit=" tokens", smoothing=0) as bar:
             try:
-                for text in self._carry_out(pending, sampling):
-                    texts.append(text)
-                    held += (count := int(text.scored.sum()))
-                    bar.update(count)
+                for finished in self._carry_out(recording, pending, sampling):
+                    texts += finished
+                    held += sum(int(text.scored.sum()) for text in finished)
+                    bar.update(max(min(held + recording.unfinished_tokens, tokens) - bar.n, 0))
                     size = sum(array.nbytes for each in texts for array in each.states.values())
                     if size > _SHARD_BYTES or time.monotonic() - began > _SHARD_SECONDS:
                         save()
+                    if late():
+                        recording.shorten(sampling["max_new_tokens"])
             finally:
                 save()
 
     def _carry_out(
-        self, assignments: Iterator[Assignment], sampling: Mapping[str, Any]
-    ) -> Iterator[Text]:
-        recording = Recording(self._target, self._taps, **self._options)
-        room = max(int(_OWN_PROMPT_SHARE * self._options["max_model_len"]), 2)
+        self, recording: Recording, assignments: Iterator[Assignment], sampling: Mapping[str, Any]
+    ) -> Iterator[list[Text]]:
+        """The texts that each step finishes."""
+        length = self._options["max_model_len"]
+        room = max(int(_OWN_PROMPT_SHARE * length) - 2, 2)
 
-        def request(assignment: Assignment) -> tuple[Assignment, Request]:
+        def request(assignment: Assignment) -> Request:
             if assignment.scored is not None:
-                return assignment, _reading(assignment.tokens)
-            own = {
-                "temperature": 1,
-                "top_p": 0.98,
-                "min_new_tokens": min(4, room),
-                "max_new_tokens": room,
-            }
+                return _reading(assignment.tokens)
+            own = {"temperature": 1, "min_p": 0.01, "min_new_tokens": 2, "max_new_tokens": room}
             options = sampling if assignment.closing is None else own
-            return assignment, Request(assignment.tokens, seed=assignment.key, **options)
+            return Request(assignment.tokens, seed=assignment.key, **options)
 
-        for recorded in recording.run(map(request, assignments)):
-            (key, tokens, scored, closing), result = recorded.label, recorded.result
-            if closing is not None:
-                written = result.token_ids[: -1 if result.finish_reason == "stop" else None]
-                recording.submit(*request(Assignment(key, tokens + written + closing)))
-                continue
-            if scored is None:
-                tokens = tokens + result.token_ids
-                scored = np.arange(len(tokens)) >= len(result.prompt_token_ids)
-            yield Text(key, np.array(tokens), scored, self._states(recorded))
+        def converse(assignment: Assignment, written: Result) -> None:
+            """A chat model that is not stopped writes the later turns too, on a warm cache."""
+            key, opening, _, closing = assignment
+            turn = written.token_ids[: -1 if written.finish_reason == "stop" else None]
+            prompt = [*opening, *turn, *(closing or ())]
+            options = {"temperature": _OWN_TEMPERATURE, **sampling, "ignore_eos": True}
+            options["max_new_tokens"] = length - len(prompt)
+            recording.submit(Assignment(key, opening), Request(prompt, seed=key, **options))
+
+        for step in recording.steps((each, request(each)) for each in assignments):
+            for recorded in step:
+                if recorded.label.closing is not None:
+                    converse(recorded.label, recorded.result)
+            yield [self._text(recorded) for recorded in step if recorded.label.closing is None]
+
+    def _text(self, recorded: Recorded) -> Text:
+        (key, given, scored, _), result = recorded.label, recorded.result
+        tokens = given
+        if scored is None:
+            tokens = result.prompt_token_ids + result.token_ids
+            scored = np.arange(len(tokens)) >= len(given)
+        return Text(key, np.array(tokens), scored, self._states(recorded))
 
 
 def _reading(tokens: list[int]) -> Request:

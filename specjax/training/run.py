@@ -21,7 +21,7 @@ from specjax.engine.engine import take_engine_options
 from specjax.engine.options import Options, check_options
 from specjax.engine.prompt_files import read_workload
 from specjax.engine.recording import TARGET_OPTIONS
-from specjax.models.loading import fingerprint, outline_model, stored_tables
+from specjax.models.loading import outline_model, stored_tables
 from specjax.ops.platforms import choose_platform
 from specjax.training.assignments import Assigner, mix
 from specjax.training.batches import Batches
@@ -73,7 +73,7 @@ def train(
     seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
     optimizer, pace = read_optimizer(optimizer, learning_rate)
 
-    target = Checkpoint.of_target(model, *map(engine_options.get, ("revision", "max_model_len")))
+    target = Checkpoint.of_target(model, engine_options)
     outline, _ = outline_model(target.config)
     devices = jax.local_devices(
         backend=choose_platform(engine_options.get("platform", "auto")).device.platform
@@ -93,13 +93,14 @@ def train(
         corpus_folder = make_folder("data", work / "data" if data is None else data)
         with locked(corpus_folder):
             corpus = Corpus(corpus_folder, target)
-            fixed = {"model": fingerprint(target), "method": name, "seed": seed}
+            fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
             fixed |= {"method_options": method_options or {}, "sequence_length": shape[1]}
             record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
             engine_options = {"max_num_seqs": 64} | engine_options | {"max_model_len": shape[1] + 1}
             gatherer, start = Gatherer(corpus, target, taps, engine_options), record.start
             if start is None:
-                sampling = {"max_new_tokens": shape[1] // 4} | options
+                longest = options.get("max_new_tokens") or max(shape[1] // 4, 1)
+                sampling = options | {"max_new_tokens": longest}
                 gatherer.add_texts(assignments, sampling, tokens, _DATA_SHARE * seconds)
             elif start.shards > len(corpus.lengths):
                 raise OptionError(
@@ -113,9 +114,10 @@ def train(
         target.models.clear()  # the states are on disk, so the target's memory can go
 
         enable_compile_cache()
-        student = enrol(corpus.token_counts(shards, outline.vocab_size), seed)
-        tables: list[Any] = [table.read() for table in stored_tables(target)]
-        steps = Steps(student, Teacher(*tables), optimizer, devices)
+        counts = corpus.token_counts(shards, outline.vocab_size)
+        student = enrol(counts, seed)
+        arrays: list[Any] = [*(table.read() for table in stored_tables(target)), counts]
+        steps = Steps(student, Teacher(*arrays), optimizer, devices)
         budget = Budget(
             math.ceil(epochs * batches.steps_per_epoch),
             max(seconds - start.seconds, (1 - _DATA_SHARE) * seconds),

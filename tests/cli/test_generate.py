@@ -111,16 +111,16 @@ def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("status", [130, 141], ids=["interrupt", "closed pipe"])
-def test_stopping_early_leaves_no_traceback(tmp_path, status):
+@pytest.mark.parametrize("stop", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.long), None])
+def test_a_signal_or_a_closed_pipe_leaves_no_traceback(tmp_path, stop):
     # A background job ignores the signal, and the child would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     model = write_checkpoint(tmp_path, max_position_embeddings=100_000)
     with start(model, "Hi", "--ignore-eos", "--drafter", "none") as process:
         process.stdout.read(1)
-        if status == 130:
-            process.send_signal(signal.SIGINT)
+        if stop:
+            process.send_signal(signal.Signals[stop])
             process.stdout.read()
         process.stdout.close()
         assert b"Traceback" not in process.stderr.read()
-    assert process.returncode == status
+    assert process.returncode == (130 if stop else 141)

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -16,14 +17,16 @@ import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.cli.main import main
 from specjax.drafters import Teacher
+from specjax.engine.options import Options
 from specjax.models.loading import stored_tables
 from specjax.training import loop
+from specjax.training.assignments import Assigner
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Corpus, Text, state_names
 from specjax.training.gathering import Gatherer
 from specjax.training.methods import read_method
 from specjax.training.steps import Steps, accepted
-from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
+from tests.support.checkpoints import BOS, edit_json, edit_tensors, write_checkpoint
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text
 
@@ -77,8 +80,8 @@ def check_accuracy_is_acceptance(tiny, folder, method, options, depth):
     corpus = Corpus(
         folder.parent / "data" if method == "eagle" else folder / "training/data", target
     )
-    student = read_method(method, options, target)[1](corpus.token_counts(1, 259), 0)
-    teacher = Teacher(*(jnp.asarray(table.read()) for table in stored_tables(target)))
+    student = read_method(method, options, target)[1](counts := corpus.token_counts(1, 259), 0)
+    teacher = Teacher(*(jnp.asarray(table.read()) for table in stored_tables(target)), counts)
     drafter = student.assemble(weights_of(folder), np.float32)
     _, guesses = jax.jit(drafter.loss)(lesson, teacher)
     hits, row, gains = accepted(lesson, guesses)[0][0].sum(axis=-1), len(prompt) - 2, []
@@ -204,10 +207,21 @@ def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_
     first, second = train("first", [1]), train("second", [2])
     assert "Held-out acceptance" in capsys.readouterr().err
     assert [text.key for text in first] == [text.key for text in second]
-    # Each is sampled apart, so two may be the same.
-    assert len({text.tokens[~text.scored].tobytes() for text in first}) > 0.75 * len(first) > 3
+    assert len({text.tokens.tobytes() for text in first}) == len(first) > 2
+    for text in first:
+        assert (text.tokens[~text.scored].tolist(), len(text.tokens)) == ([BOS, *b"u:"], 41)
     text = Corpus(tmp_path / "data", Checkpoint(tiny)).read(0, 2, ["layer-1", "layer-2"])
     _, streams = TargetEquations(tiny).states(text.tokens[:-1])
     np.testing.assert_allclose(
         np.float32([*text.states.values()]), streams[1:], rtol=0.01, atol=1e-3
     )
+
+
+def test_own_conversations_are_cut_to_an_answers_length_when_time_is_up(tiny, tmp_path):
+    target, options = Checkpoint(tiny), {"max_model_len": 99, "max_num_seqs": 2}
+    corpus, own = Corpus(tmp_path, target), Assigner(target, Options(chat=True), 99).to_write(0)
+    gatherer = Gatherer(corpus, target, (), options | {"platform": one_bucket("cpu")})
+    gatherer.add_texts(own, {"max_new_tokens": 5}, math.inf, seconds=0)
+    lengths = np.concatenate(corpus.lengths)
+    assert len(lengths) >= 2
+    assert lengths.max() == 3 + 5 + 3 + 5  # the template's parts, a prompt and an answer

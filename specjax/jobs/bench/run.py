@@ -104,9 +104,7 @@ class _Run:
         self._engine_options = take_engine_options(options)
         defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
         self._options = defaults | check_options(options, "bench")
-        self._checkpoint = Checkpoint.of_target(
-            model, *map(self._engine_options.get, ("revision", "max_model_len"))
-        )
+        self._checkpoint = Checkpoint.of_target(model, self._engine_options)
         self._platform = choose_platform(self._engine_options.get("platform", "auto"))
         self._categories = [task.category for task in tasks]
         self._drafters: dict[int, Drafter] = {}
@@ -117,8 +115,7 @@ class _Run:
     def _drafter(self, choice: Any) -> Drafter:
         """Cells share a drafter's weights."""
         if id(choice) not in self._drafters:
-            given = self._engine_options
-            precision = Precision.from_options(given.get("dtype"), given.get("quantize"))
+            precision = Precision.from_options(self._engine_options)
             made = make_drafter(choice, self._checkpoint, self._platform, precision)
             self._drafters[id(choice)] = made
         return self._drafters[id(choice)]

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from specjax.core.arrays import MASKED
@@ -19,6 +20,8 @@ from specjax.ops.reference.dense import DenseMatrix, contract
 from specjax.ops.reference.dense import rms_norm as rms_norm
 from specjax.ops.reference.dense import rotate as rotate
 from specjax.ops.reference.dense import swiglu as swiglu
+
+_LEAST_BLOCK, _MOST_BLOCKS = 256, 4
 
 Passes = tuple[tuple[Heads, Heads], ...]
 
@@ -36,7 +39,10 @@ def _product_forward(x: Array, matrix: Array, dtype: Any) -> tuple[Array, tuple[
 def _product_backward(dtype: Any, inputs: tuple[Array, Array], dy: Array) -> tuple[Array, Array]:
     x, matrix = inputs
     rows_of_dy, rows_of_x = (each.reshape(-1, each.shape[-1]) for each in (dy, x))
-    by_matrix = contract("ro,ri->oi", rows_of_dy, rows_of_x, dtype)
+    # Only in this form does XLA multiply it in bfloat16 on a CPU.
+    columns_of_x = jax.lax.optimization_barrier(rows_of_x.T[None])
+    transposed = contract("...ir,ro->...io", columns_of_x, rows_of_dy, dtype)
+    by_matrix = jax.lax.optimization_barrier(transposed)[0].T
     return contract("...o,oi->...i", dy, matrix, dtype), by_matrix.astype(matrix.dtype)
 
 
@@ -66,6 +72,19 @@ def attend(queries: Heads, pool: Passes, span: Span, scale: float, window: int |
         visible, drafts = visible & (distances < window), drafts[-window:]
 
     grouped = scale * queries.reshape(*keys.shape[:3], -1, keys.shape[3])
+    # No row sees a later one, so a block of them needs only the keys up to its end.
+    rows = grouped.shape[1]
+    size = max(_LEAST_BLOCK, -(-rows // _MOST_BLOCKS))
+    blocks = []
+    for start in range(0, rows, size):
+        block, seen = np.s_[:, start : start + size], np.s_[:, : start + size]
+        passes = ((keys[seen], values[seen]), *((k[block], v[block]) for k, v in drafts))
+        blocks.append(_attend_block(grouped[block], passes, visible[block][..., : start + size]))
+    return jnp.concatenate(blocks, axis=1).reshape(queries.shape)
+
+
+def _attend_block(grouped: Array, pool: tuple[tuple[Array, Array], ...], visible: Array) -> Array:
+    (keys, values), *drafts = pool
     scores = jnp.einsum("brkgd,bskd->bkrgs", grouped, keys)
     scores = jnp.where(visible[:, None, :, None], scores, MASKED)
     own = [
@@ -79,4 +98,4 @@ def attend(queries: Heads, pool: Passes, span: Span, scale: float, window: int |
     for score, (_, value) in zip(own, drafts, strict=True):
         weight = jnp.exp(score - peak)
         mixed, total = mixed + weight * value.swapaxes(1, 2)[:, :, :, None], total + weight
-    return (mixed / total).swapaxes(1, 2).reshape(queries.shape)
+    return (mixed / total).swapaxes(1, 2)
