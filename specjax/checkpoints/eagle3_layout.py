@@ -47,7 +47,8 @@ def default_taps(depth: int) -> tuple[int, ...]:
     if depth < 7:
         raise OptionError(
             f"The usual layers (2, the middle one, and 3 from the end) need a target of 7 layers, "
-            f"but it has {depth}. Name the layers, from 0 to {depth}."
+            f"but it has {depth}. Name the layers, from 0 to {depth}: as the option taps of a "
+            "drafter or method, or as the layers of extract."
         )
     return 2, depth // 2, depth - 3
 

@@ -1,6 +1,7 @@
 """The options of engines and requests as flags. An absent flag leaves its option unset."""
 
 import argparse
+import contextlib
 import json
 import os
 from typing import Any
@@ -20,11 +21,11 @@ PROMPTS = "JSON Lines, JSON or a prompt a line"
 TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
 
 
-def json_object(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise argparse.ArgumentTypeError(f"expected a JSON object, but got {show(text)}") from None
+def json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), dict):
+            return found
+    raise argparse.ArgumentTypeError(f"expected a JSON object, but got {show(text)}")
 
 
 def drafter_names(text: str) -> str | list[str]:

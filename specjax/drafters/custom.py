@@ -48,9 +48,11 @@ def _import(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        advice = "Run from the folder that holds it, or add that to PYTHONPATH"
+        if module.endswith(".py"):
+            advice = "Name it without '.py'"
         raise OptionError(
-            f"The module {show(module)} cannot be imported ({summary(error)}). Run from the folder "
-            "that holds it, or add that to PYTHONPATH."
+            f"The module {show(module)} cannot be imported ({summary(error)}). {advice}."
         ) from error
     finally:
         del sys.path[-1 - sys.path[::-1].index(folder)]
@@ -76,6 +78,19 @@ def _arrays(drafter: Drafter) -> tuple[dict[str, Any], Any]:
     return {
         n.removesuffix(".value"): leaf for n, (_, leaf) in zip(names, found, strict=True)
     }, structure
+
+
+def check_rebuilds(drafter: Drafter, target: Checkpoint, options: Mapping[str, Any]) -> None:
+    """Loading builds the class anew, from these options alone."""
+    given, rebuilt = (
+        {name: jnp.shape(array) for name, array in _arrays(each)[0].items()}
+        for each in (drafter, build(type(drafter), target, options))
+    )
+    if given != rebuilt:
+        raise OptionError(
+            f"This {drafter.name} could not be loaded after training, as for_target(target, "
+            f"**{show(dict(options))}) makes other tensors. Give its settings as method_options."
+        )
 
 
 def student(drafter: Drafter, options: Mapping[str, Any]) -> Student:
@@ -109,7 +124,7 @@ def load(
     if not _is_drafter_class(drafter_class):
         raise CheckpointError(
             f"{show(draft.name)} holds weights for the class {show(f'{module}:{name}')}. Import "
-            "that first, or give the drafter as 'module:Class@FOLDER'."
+            f"that first, or give the drafter as {show(f'{module}:{name}@{draft.name}')}."
         )
     return _restore(drafter_class, draft, target, {})
 

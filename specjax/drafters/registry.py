@@ -51,6 +51,10 @@ def options_of(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.default is not each.empty]
 
 
+def _check_named(name: str, options: dict[str, Any]) -> None:
+    check_names(options, options_of(NAMED[name].__init__), f"the drafter {name!r}")
+
+
 class Draft:
     """A drafter's source with options of its own.
 
@@ -64,9 +68,9 @@ class Draft:
                 f"A Draft's source is a name, hub id or folder, but got {show(source)}."
             )
         self.source, self.options = source, options
-        if source in NAMED:
-            check_names(options, options_of(NAMED[str(source)].__init__), f"the drafter {source!r}")
-        elif not custom.names_a_class(source):
+        if source in NAMED and source != "auto":  # which may turn out to be a checkpoint
+            _check_named(str(source), options)
+        elif source not in NAMED and not custom.names_a_class(source):
             known = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
             check_names(options, (*_LOADING_OPTIONS, *known), "a drafter's checkpoint")
             Precision.from_options(options)
@@ -104,6 +108,7 @@ def make_drafter(
     if source == "auto" and target.own_drafter:
         return _load(target.own_drafter, target, platform, precision, options)
     if source in NAMED:
+        _check_named(str(source), options)
         return NAMED[str(source)](**options)
     if custom.names_a_class(source):
         return custom.make(str(source), target, options)

@@ -92,7 +92,8 @@ class Engine:
         made = make_drafter(drafter, checkpoint, chosen, precision)
         made, menu = settle_drafting(made, shape, rule, chosen, outline.depth)
         models = Models(load_model(checkpoint, chosen, precision), made)
-        logger.info("Using the drafter %r", made.name)
+        if made is not drafter:
+            logger.info("Using the drafter %r", made.name)
 
         capacity, self.max_model_len = plan_cache(models, chosen, limits, menu.slots)
         self.kernels, self.drafter = chosen.description, made.name

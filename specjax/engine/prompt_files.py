@@ -12,7 +12,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError, SpecjaxError, check_integer, show, summary
 from specjax.core.text import read_text
 from specjax.engine.options import Options
-from specjax.engine.prompts import PromptEncoder, Request
+from specjax.engine.prompts import PromptEncoder, Request, closed, is_finished
 from specjax.models.loading import outline_model
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
@@ -122,7 +122,7 @@ def _task(row: Any, origin: str) -> Task:
 
 
 def encode_workload(
-    tasks: list[Task], target: Checkpoint, options: Mapping[str, Any]
+    tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
 ) -> tuple[list[list[int]], int]:
     """Each prompt's tokens, and the longest sequence that they can lead to."""
     outline, _ = outline_model(target.config)
@@ -131,5 +131,6 @@ def encode_workload(
     settled = Options(**options)
     for task in tasks:
         with blaming(task):
-            prompts.append(encoder.encode(task.prompt, settled))
+            close = close_finished and is_finished(task.prompt)
+            prompts.append(encoder.encode(task.prompt, closed(settled) if close else settled))
     return prompts, min(max(map(len, prompts)) + options["max_new_tokens"], room)

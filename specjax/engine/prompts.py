@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -46,6 +47,21 @@ def derive_seed(seed: int, index: int) -> int:
         return seed
     digest = hashlib.sha256(f"{seed}:{index}".encode()).digest()
     return int.from_bytes(digest[:6], "little")
+
+
+def is_assistant(message: Any) -> bool:
+    return isinstance(message, Mapping) and message.get("role") == "assistant"
+
+
+def is_finished(prompt: Any) -> bool:
+    """Whether it is a conversation that ends with the assistant."""
+    return isinstance(prompt, list | tuple) and bool(prompt) and is_assistant(prompt[-1])
+
+
+def closed(options: Options) -> Options:
+    """With which a chat opens no further turn."""
+    variables = {**options.chat_template_kwargs, "add_generation_prompt": False}
+    return replace(options, chat_template_kwargs=variables)
 
 
 def _message(message: Any) -> dict[str, Any]:

@@ -72,15 +72,13 @@ class Recording:
         self._labels: dict[Generation, Any] = {}
 
     @property
-    def unfinished_tokens(self) -> int:
-        return sum(len(generation.tokens) for generation in self._labels)
+    def unfinished(self) -> list[tuple[Any, Generation]]:
+        return [(label, generation) for generation, label in self._labels.items()]
 
-    def shorten(self, max_new_tokens: int) -> None:
-        """An answer that is longer already ends at its next token."""
+    def wind_up(self) -> None:
+        """Each answer ends at its next token, but no sooner than its second."""
         for generation in self._labels:
-            generation.max_length = min(
-                generation.max_length, len(generation.prompt) + max_new_tokens
-            )
+            generation.max_length = min(generation.max_length, len(generation.prompt) + 2)
 
     @property
     def _has_room(self) -> bool:

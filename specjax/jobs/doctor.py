@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import check_integer, check_names
+from specjax.core.errors import OptionError, check_integer, check_names
 from specjax.core.text import defuse
+from specjax.drafters.protocol import NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.engine import Engine, take_engine_options
 from specjax.engine.options import check_options
@@ -23,6 +24,7 @@ logger = logging.getLogger("specjax")
 _OPTIONS = (*TARGET_OPTIONS, "max_new_tokens", "chat", "chat_template", "chat_template_kwargs")
 # A trial must accept this many more drafts, as a share and as a number, to count as better.
 _CLEARLY_BETTER, _LEAST_GAIN = 1.1, 8
+_HOPELESS = 1.05  # tokens a round
 # Two tokens whose log-probabilities are closer than this may swap with rounding in 16 bits.
 NEAR_TIE = 0.25
 
@@ -59,6 +61,8 @@ class Diagnosis:
             rows.append((trial.change, f"{trial.tokens_per_round:<11.2f}{shares}"))
         width = max(len(label) for label, _ in rows)
         advice = "Nothing that was tried does clearly better."
+        if self.trials[0].tokens_per_round < _HOPELESS:
+            advice += " Hardly a draft is accepted: check that the drafter is for this very model."
         if self.better:
             advice = f"It does better with {self.better.change}. Use {self.better.remedy}"
         table = [f"{label:{width}}  {value}".rstrip() for label, value in rows]
@@ -79,6 +83,8 @@ def doctor(
     depth = check_integer("num_speculative_tokens", num_speculative_tokens, 1)
     clinic = _Clinic(model, spread(read_workload(prompts), limit), depth, options)
     made = clinic.make(drafter)
+    if isinstance(made, NoDrafter):
+        raise OptionError("doctor needs a drafter to examine. Name one.")
     facts = {"model": clinic.target.name, **made.describe()}
 
     engine = clinic.engine(made)

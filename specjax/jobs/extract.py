@@ -18,13 +18,14 @@ from specjax.core.progress import progress_bar
 from specjax.engine.engine import take_engine_options
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.prompt_files import encode_workload, read_workload
-from specjax.engine.prompts import Request, derive_seed
+from specjax.engine.prompts import Request, derive_seed, is_finished
 from specjax.engine.recording import TARGET_OPTIONS, Recording
 from specjax.models.loading import fingerprint, outline_model, stored_tables
 from specjax.models.sources import Precision
 
 FORMAT_VERSION = 1
 _OPTIONS = (*TARGET_OPTIONS, *(name for name in OPTION_NAMES if name not in ("n", "logprobs")))
+_ONLY_READ = {"max_new_tokens": 1, "min_new_tokens": 0}
 
 
 def extract(
@@ -42,7 +43,7 @@ def extract(
     precision = Precision.from_options(engine_options)
     options = {"chat": True, "seed": 0, "max_new_tokens": 256} | check_options(options, "extract")
     if not check_flag("include_output_tokens", include_output_tokens):
-        options |= {"max_new_tokens": 1, "min_new_tokens": 0}
+        options |= _ONLY_READ
     if prompts is None:
         raise OptionError("extract needs prompts: a file or a list.")
 
@@ -51,8 +52,9 @@ def extract(
     taps = (
         (*default_taps(depth), depth) if layers is None else check_layers("layers", layers, depth)
     )
+    tasks = read_workload(prompts)
     encoded, engine_options["max_model_len"] = encode_workload(
-        read_workload(prompts), target, options
+        tasks, target, options, close_finished=True
     )
     folder = make_folder("output", output)
     paths = [folder / f"hs_{index}.safetensors" for index in range(len(encoded))]
@@ -64,15 +66,18 @@ def extract(
         return paths
 
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
-    requests = (
-        (index, Request(encoded[index], **options | {"seed": derive_seed(options["seed"], index)}))
-        for index in left
-    )
+
+    def request(index: int) -> Request:
+        own = _ONLY_READ if is_finished(tasks[index].prompt) else {}
+        return Request(
+            encoded[index], **options | own | {"seed": derive_seed(options["seed"], index)}
+        )
+
     recording = Recording(target, taps, **engine_options)
     with progress_bar(
         "Extracting", len(paths), initial=len(paths) - len(left), unit=" prompts"
     ) as bar:
-        for index, result, _, states in recording.run(requests):
+        for index, result, _, states in recording.run((index, request(index)) for index in left):
             tokens = np.array([*result.prompt_token_ids, *result.token_ids[:-1]], np.int64)
             tensors = {"hidden_states": states.astype(dtype), "token_ids": tokens}
             notes = {"format_version": str(FORMAT_VERSION), "layers": json.dumps(taps)}

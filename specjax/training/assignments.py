@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError
 from specjax.engine.options import Options
 from specjax.engine.prompt_files import Task, blaming
-from specjax.engine.prompts import PromptEncoder
+from specjax.engine.prompts import PromptEncoder, closed, is_assistant, is_finished
 from specjax.engine.sizing import MAX_CONTEXT
 from specjax.models.loading import outline_model
 
@@ -29,10 +29,6 @@ class Assignment(NamedTuple):
 
 def _key(*parts: Any) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
-
-
-def _is_assistant(message: Any) -> bool:
-    return isinstance(message, Mapping) and message.get("role") == "assistant"
 
 
 class Assigner:
@@ -68,15 +64,14 @@ class Assigner:
         return sorted(found.values(), key=lambda assignment: _key(seed, assignment.key))
 
     def _from_prompt(self, prompt: Any) -> Assignment | None:
-        if isinstance(prompt, list) and prompt and _is_assistant(prompt[-1]):
+        if is_finished(prompt):
             return self._finished(prompt)
         tokens = self._encoder.encode(prompt, self._options)
         return Assignment(_key(tokens), tokens) if len(tokens) < self._length - 1 else None
 
     def _finished(self, messages: list[Any]) -> Assignment | None:
-        variables = {**self._options.chat_template_kwargs, "add_generation_prompt": False}
-        closed = replace(self._options, chat_template_kwargs=variables)
-        tokens = self._encoder.encode(messages, closed)[: self._length]
+        whole = closed(self._options)
+        tokens = self._encoder.encode(messages, whole)[: self._length]
 
         def edge(count: int, options: Options) -> int:
             pairs = zip(tokens, self._encoder.encode(messages[:count], options), strict=False)
@@ -84,10 +79,10 @@ class Assigner:
 
         scored = np.zeros(len(tokens), bool)
         for index in range(1, len(messages)):
-            if _is_assistant(messages[index]):
+            if is_assistant(messages[index]):
                 if (start := edge(index, self._options)) == len(tokens):
                     break
-                scored[start : edge(index + 1, closed)] = True
+                scored[start : edge(index + 1, whole)] = True
         return Assignment(_key(tokens, "finished"), tokens, scored) if scored[2:].any() else None
 
     def to_write(self, seed: int) -> Iterator[Assignment]:

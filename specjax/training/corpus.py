@@ -1,7 +1,8 @@
 """The target's answers and hidden states on disk, in shards. Only their lengths stay in memory.
 
 A shard is a file for each kind of state, and one for its texts, which is written last. So a run
-that wants other layers adds files, and keeps the answers.
+that wants other layers adds files, and keeps the answers. Texts that are still being written
+are saved without states, which the next run reads again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -56,6 +57,17 @@ class Corpus:
         self.scored_tokens, self.seconds = 0, 0.0  # the latter spent on making it
         while self._path(len(self.lengths), "texts").exists():
             self._index_next_shard()
+        self._adopt_unfinished()
+
+    def _adopt_unfinished(self) -> None:
+        """What a killed run was writing becomes a shard, whose states are still to be read."""
+        shard = len(self.lengths)
+        for name in ("final", "layer-*"):  # of texts that were never stored
+            for path in self.folder.glob(self._path(shard, name).name):
+                path.unlink()
+        if (path := self._path(shard, "unfinished")).exists():
+            path.rename(self._path(shard, "texts"))
+            self._index_next_shard()
 
     def _path(self, shard: int, name: str) -> Path:
         return self.folder / f"{shard:05}.{name}.safetensors"
@@ -68,7 +80,16 @@ class Corpus:
             self.seconds += float(file.get_tensor("seconds")[0])
 
     def add(self, texts: Sequence[Text], seconds: float) -> None:
-        self.add_states(len(self.lengths), [text.states for text in texts])
+        self.add_states(shard := len(self.lengths), [text.states for text in texts])
+        self._write_texts("texts", texts, seconds)
+        self._path(shard, "unfinished").unlink(missing_ok=True)
+        self._index_next_shard()
+
+    def hold_unfinished(self, texts: Sequence[Text], seconds: float) -> None:
+        """Until the next shard is added, in case the run is killed."""
+        self._write_texts("unfinished", texts, seconds)
+
+    def _write_texts(self, name: str, texts: Sequence[Text], seconds: float) -> None:
         tensors = {
             "keys": np.array([text.key for text in texts], np.int64),
             "lengths": np.array([len(text.tokens) for text in texts], np.int32),
@@ -76,8 +97,7 @@ class Corpus:
             "scored": np.concatenate([text.scored for text in texts]),
             "seconds": np.array([seconds]),
         }
-        write_safetensors(self._path(len(self.lengths), "texts"), tensors)
-        self._index_next_shard()
+        write_safetensors(self._path(len(self.lengths), name), tensors)
 
     def add_states(self, shard: int, states: Sequence[Mapping[str, np.ndarray]]) -> None:
         for name in states[0]:

@@ -1,8 +1,9 @@
 """Fills a corpus, through the batched engine."""
 
 import itertools
+import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from specjax.engine.results import Result
 from specjax.training.assignments import Assignment
 from specjax.training.corpus import STATE_TYPE, Corpus, Text, state_names
 
-# A shard is what memory holds, and what a killed run loses.
+# A shard is what memory holds, and its time is what a killed run loses.
 _SHARD_BYTES, _SHARD_SECONDS = 128 << 20, 60
 _OWN_PROMPT_SHARE = 0.5  # of a sequence, at most
 _OWN_TEMPERATURE = 0.7  # after the prompt: a long greedy text soon repeats itself
@@ -62,42 +63,54 @@ class Gatherer:
         corpus = self._corpus
         held, new = corpus.scored_tokens, (a for a in assignments if a.key not in corpus.keys)
         texts: list[Text] = []
-        began = time.monotonic()
+        began = saved = time.monotonic()
+        written = held  # with the unfinished texts
 
-        def late() -> bool:
-            return corpus.seconds + time.monotonic() - began >= seconds
+        def enough() -> bool:
+            return written >= tokens or corpus.seconds + time.monotonic() - began >= seconds
 
-        def wanted() -> bool:
-            return len(corpus.keys) + len(texts) < 2 or (held < tokens and not late())
+        def wanted(_: Assignment) -> bool:
+            return len(corpus.keys) + len(texts) < 2 or not enough()
 
         def save() -> None:
-            nonlocal began, texts
+            nonlocal began, saved, texts
+            saved = time.monotonic()
             if texts:
-                finished, texts, seconds_taken = texts, [], time.monotonic() - began
-                began += seconds_taken
-                corpus.add(finished, seconds_taken)
+                finished, texts, taken, began = texts, [], saved - began, saved
+                corpus.add(finished, taken)
+            if unfinished := _unfinished_texts(recording):
+                corpus.hold_unfinished(unfinished, saved - began)
 
-        if not wanted() or (first := next(new, None)) is None:
+        if (first := next(new, None)) is None or not wanted(first):
             return
-        pending = itertools.takewhile(lambda _: wanted(), itertools.chain([first], new))
-        total = None if tokens == float("inf") else tokens
-        recording = Recording(self._target, self._taps, **self._options)
+        pending = itertools.takewhile(wanted, itertools.chain([first], new))
+        recording = Recording(self._target, self._taps, **self._options_for(tokens - held))
+        total = None if tokens == math.inf else tokens
         with progress_bar("Answering", total, initial=held, unit=" tokens", smoothing=0) as bar:
             try:
-                for finished in self._carry_out(recording, pending, sampling):
+                for finished in self._carry_out(recording, pending, sampling, enough):
                     texts += finished
                     held += sum(int(text.scored.sum()) for text in finished)
-                    bar.update(max(min(held + recording.unfinished_tokens, tokens) - bar.n, 0))
+                    growing = (each.length - len(a.tokens) for a, each in recording.unfinished)
+                    written = max(held + sum(growing), written)
+                    bar.update(min(written, tokens) - bar.n)
                     size = sum(array.nbytes for each in texts for array in each.states.values())
-                    if size > _SHARD_BYTES or time.monotonic() - began > _SHARD_SECONDS:
+                    if size > _SHARD_BYTES or time.monotonic() - saved > _SHARD_SECONDS:
                         save()
-                    if late():
-                        recording.shorten(sampling["max_new_tokens"])
             finally:
                 save()
 
+    def _options_for(self, tokens: float) -> dict[str, Any]:
+        """A few tokens go into a few whole texts, and not into many beginnings."""
+        fitting = max(tokens / self._options["max_model_len"], 2)
+        return {**self._options, "max_num_seqs": int(min(self._options["max_num_seqs"], fitting))}
+
     def _carry_out(
-        self, recording: Recording, assignments: Iterator[Assignment], sampling: Mapping[str, Any]
+        self,
+        recording: Recording,
+        assignments: Iterator[Assignment],
+        sampling: Mapping[str, Any],
+        enough: Callable[[], bool],
     ) -> Iterator[list[Text]]:
         """The texts that each step finishes."""
         length = self._options["max_model_len"]
@@ -120,18 +133,32 @@ class Gatherer:
             recording.submit(Assignment(key, opening), Request(prompt, seed=key, **options))
 
         for step in recording.steps((each, request(each)) for each in assignments):
+            stopping, finished = enough(), []
             for recorded in step:
-                if recorded.label.closing is not None:
-                    converse(recorded.label, recorded.result)
-            yield [self._text(recorded) for recorded in step if recorded.label.closing is None]
+                label, result = recorded.label, recorded.result
+                if label.closing is not None and not stopping:
+                    converse(label, result)
+                else:
+                    tokens = result.prompt_token_ids + result.token_ids
+                    finished.append(_text(label, tokens, self._states(recorded)))
+            if stopping:
+                recording.wind_up()
+            yield finished
 
-    def _text(self, recorded: Recorded) -> Text:
-        (key, given, scored, _), result = recorded.label, recorded.result
-        tokens = given
-        if scored is None:
-            tokens = result.prompt_token_ids + result.token_ids
-            scored = np.arange(len(tokens)) >= len(given)
-        return Text(key, np.array(tokens), scored, self._states(recorded))
+
+def _text(assignment: Assignment, written: list[int], states: dict[str, np.ndarray]) -> Text:
+    key, given, scored, _ = assignment
+    if scored is not None:
+        return Text(key, np.array(given), scored, states)
+    return Text(key, np.array(written), np.arange(len(written)) >= len(given), states)
+
+
+def _unfinished_texts(recording: Recording) -> list[Text]:
+    return [
+        _text(assignment, [*generation.prompt, *generation.tokens], {})
+        for assignment, generation in recording.unfinished
+        if generation.length > len(assignment.tokens) + 1
+    ]
 
 
 def _reading(tokens: list[int]) -> Request:

@@ -1,5 +1,6 @@
 """The training loop, with the checkpoints from which it resumes."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from specjax.core.errors import CheckpointError, SpecjaxError, summary
 from specjax.core.progress import progress_bar
 from specjax.training.batches import Batches
 from specjax.training.steps import Learner, Steps
+
+logger = logging.getLogger("specjax")
 
 SAVE_SECONDS, EVALUATE_EVERY = 60, 5  # the latter in saves
 _WARM_UP_STEPS, _COOL_DOWN = 20, 0.6
@@ -49,14 +52,16 @@ def run_loop(
         began, saved, saves, held_out = time.monotonic() - seconds, seconds, 0, ""
         lessons = batches.training(step)
         lesson, used = next(lessons), budget.used(step, seconds)
+        if used >= 1:
+            logger.info("This run is finished. Raise epochs or max_minutes to train it further.")
         with progress_bar("Training", 1, initial=min(used, 1), bar_format=_BAR, smoothing=0) as bar:
             while used < 1:
                 learner, loss = steps.train(learner, lesson, step, pace(step, used))
                 lesson, step = next(lessons), step + 1  # read while the devices work
                 if not math.isfinite(loss):
                     raise SpecjaxError(
-                        f"Training diverged at step {step}. Lower learning_rate; the last "
-                        "checkpoint is kept."
+                        f"Training diverged at step {step}. Lower the learning rate, and run it "
+                        "again: it resumes from its last checkpoint, if any."
                     )
                 seconds = time.monotonic() - began
                 used = budget.used(step, seconds)

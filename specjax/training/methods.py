@@ -28,6 +28,7 @@ def read_method(method: Any, options: Any, target: Checkpoint) -> tuple[str, Enr
         check_names(options, options_of(METHODS[method]), f"the method {method!r}")
         return method, partial(METHODS[method], target, **options)
 
+    ready_made = isinstance(method, Drafter)
     if custom.names_a_class(method):
         method = custom.make(method, target, options)
     elif isinstance(method, type) and issubclass(method, Drafter):
@@ -42,6 +43,8 @@ def read_method(method: Any, options: Any, target: Checkpoint) -> tuple[str, Enr
             f"{type(method).__name__} must define loss(lesson, teacher) to be trained."
         )
     student = custom.student(method, options)
+    if ready_made:
+        custom.check_rebuilds(method, target, options)
     return type(method).__name__, lambda counts, seed: student
 
 

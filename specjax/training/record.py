@@ -12,6 +12,7 @@ from specjax.core.errors import OptionError, show
 from specjax.core.files import write_json
 
 FORMAT_VERSION = 1
+CHECKPOINTS = "checkpoints"
 
 
 class Start(NamedTuple):
@@ -47,8 +48,8 @@ class Record:
         self._stated = Settings.read(self._path)
         self._stated.check_version(FORMAT_VERSION)
         stated = self._stated.section("settings")
-        if self.start is None:  # nothing depends on them yet
-            self._update(settings=fixed)
+        if not any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*")):
+            self._update(settings=fixed, shards=None)  # nothing depends on them yet
             return
         for name, value in fixed.items():
             if stated.get(name) != value:
@@ -58,16 +59,20 @@ class Record:
                 )
 
     @property
+    def earlier_seconds(self) -> float:
+        return float(self._stated.get("earlier_seconds", 0))
+
+    @property
     def start(self) -> Start | None:
         if self._stated.get("shards") is None:
             return None
         return Start(self._stated.integer("shards"), self._stated.number("data_seconds"))
 
     def begin_training(self, shards: int, corpus_seconds: float) -> Start:
-        own = corpus_seconds - self._stated.get("earlier_seconds", 0)
+        own = corpus_seconds - self.earlier_seconds
         self._update(shards=shards, data_seconds=max(own, 1e-3))
         return Start(shards, own)
 
     def _update(self, **values: Any) -> None:
-        self._stated = self._stated.with_values(**values)
+        self._stated = Settings({**self._stated.values, **values}, self._stated.origin)
         write_json(self._path, self._stated.values)

@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,14 +24,14 @@ from specjax.engine.prompt_files import read_workload
 from specjax.engine.recording import TARGET_OPTIONS
 from specjax.models.loading import outline_model, stored_tables
 from specjax.ops.platforms import choose_platform
-from specjax.training.assignments import Assigner, mix
+from specjax.training.assignments import Assigner, Assignment, mix
 from specjax.training.batches import Batches
 from specjax.training.corpus import Corpus
 from specjax.training.gathering import Gatherer
 from specjax.training.loop import Budget, run_loop
 from specjax.training.methods import read_method, save_drafter
 from specjax.training.options import batch_shape, read_limits, read_optimizer
-from specjax.training.record import Record, locked
+from specjax.training.record import CHECKPOINTS, Record, locked
 from specjax.training.steps import Steps
 
 _DATA_SHARE = 0.45  # of max_minutes
@@ -96,17 +97,20 @@ def train(
             fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
             fixed |= {"method_options": method_options or {}, "sequence_length": shape[1]}
             record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
-            engine_options = {"max_num_seqs": 64} | engine_options | {"max_model_len": shape[1] + 1}
+            seats = check_integer("max_num_seqs", engine_options.get("max_num_seqs") or 64, 1)
+            engine_options |= {"max_num_seqs": seats, "max_model_len": shape[1] + 1}
             gatherer, start = Gatherer(corpus, target, taps, engine_options), record.start
             if start is None:
                 longest = options.get("max_new_tokens") or max(shape[1] // 4, 1)
                 sampling = options | {"max_new_tokens": longest}
-                gatherer.add_texts(assignments, sampling, tokens, _DATA_SHARE * seconds)
+                deadline = record.earlier_seconds + _DATA_SHARE * seconds
+                gatherer.add_texts(assignments, sampling, tokens, deadline)
             elif start.shards > len(corpus.lengths):
                 raise OptionError(
                     f"{corpus_folder} lacks answers that this run was trained on. Give the same "
                     "data folder as before, or choose another out."
                 )
+            _warn_of_unused(given, corpus, resumed=start is not None)
             shards = start.shards if start else len(corpus.lengths)
             batches = Batches(corpus, shards, taps, shape, seed)
             gatherer.add_missing_states(shards)
@@ -122,9 +126,17 @@ def train(
             math.ceil(epochs * batches.steps_per_epoch),
             max(seconds - start.seconds, (1 - _DATA_SHARE) * seconds),
         )
-        learner, acceptance = run_loop(steps, batches, budget, pace, work / "checkpoints")
+        learner, acceptance = run_loop(steps, batches, budget, pace, work / CHECKPOINTS)
         save_drafter(folder, student, learner.weights)
     return Trained(folder, acceptance)
+
+
+def _warn_of_unused(given: list[Assignment], corpus: Corpus, resumed: bool) -> None:
+    if unused := sum(assignment.key not in corpus.keys for assignment in given):
+        cause = "max_minutes or data_tokens ended the answering"
+        if resumed:
+            cause = "this run's data was fixed when its training began. Another out can use them"
+        warnings.warn(f"{unused} of {len(given)} prompts are not used: {cause}.", stacklevel=4)
 
 
 def _claim(out: Any) -> tuple[Path, Path]:

@@ -47,7 +47,7 @@ class Steps:
         self._split = NamedSharding(mesh, PartitionSpec("batch"))
         narrow = teacher.head.dtype != jnp.float32 and multiplies_bfloat16(devices[0])
         self._dtype = jnp.bfloat16 if narrow else jnp.float32
-        self._student, self._optimizer = student, optimizer
+        self._student, self._optimizer = student, optax.with_extra_args_support(optimizer)
         teacher = teacher.replace(head=teacher.head.astype(self._dtype))
         self._teacher = jax.device_put(teacher, self._everywhere)
         self._train = jax.jit(self._update, donate_argnums=0, out_shardings=self._everywhere)
@@ -92,10 +92,14 @@ class Steps:
         self, learner: Learner, teacher: Teacher, lesson: Lesson, seed: Array, pace: Array
     ) -> tuple[Learner, Array]:
         lesson, weights = lesson.replace(key=jax.random.key(seed)), learner.weights
-        (loss, _), gradients = jax.value_and_grad(self._loss, has_aux=True)(
-            weights, teacher, lesson
+
+        def loss_of(weights: dict[str, Array]) -> Array:
+            return self._loss(weights, teacher, lesson)[0]
+
+        loss, gradients = jax.value_and_grad(loss_of)(weights)
+        updates, state = self._optimizer.update(
+            gradients, learner.optimizer, weights, value=loss, grad=gradients, value_fn=loss_of
         )
-        updates, state = self._optimizer.update(gradients, learner.optimizer, weights)
         weights = optax.apply_updates(weights, jax.tree.map(lambda u: pace * u, updates))
         # A gradient can fail where its loss has not, and must not reach a checkpoint either.
         return Learner(weights, state), loss + 0 * optax.tree.norm(weights)

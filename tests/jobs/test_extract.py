@@ -43,11 +43,15 @@ def test_answers_are_covered_and_finished_files_are_kept(tiny, plain, tmp_path):
 @pytest.mark.long
 @pytest.mark.usefixtures("command_line")
 def test_the_command_takes_the_layers_of_eagle3_and_the_last(deep, tmp_path):
-    (tmp_path / "prompts.jsonl").write_text(json.dumps({"prompt": "Hi"}), encoding="utf-8-sig")
+    finished = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    rows = "\n".join(map(json.dumps, [{"prompt": "Hi"}, {"messages": finished}]))
+    (tmp_path / "prompts.jsonl").write_text(rows, encoding="utf-8-sig")
     flags = ["--model", deep, "--prompts", tmp_path / "prompts.jsonl", "--output", tmp_path / "out"]
     assert main(["extract", *map(str, flags)]) == 0
     tokens = check_states(tmp_path / "out/hs_0.safetensors", deep, [2, 4, 5, 8])
     assert tokens[:5] == [BOS, *b"u:Hi"]
+    whole = check_states(tmp_path / "out/hs_1.safetensors", deep, [2, 4, 5, 8])
+    assert whole[:-1] == [*tokens, *b"Yes"]  # the last token closes the turn
 
 
 @pytest.mark.usefixtures("no_compilation")

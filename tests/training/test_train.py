@@ -1,3 +1,4 @@
+import itertools
 import json
 import math
 import os
@@ -18,6 +19,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.cli.main import main
 from specjax.drafters import Teacher
 from specjax.engine.options import Options
+from specjax.engine.recording import Recording
 from specjax.models.loading import stored_tables
 from specjax.training import loop
 from specjax.training.assignments import Assigner
@@ -147,7 +149,7 @@ def test_the_doctor_names_taps_that_are_off_by_one(tiny, reusing, tmp_path):
     specjax.train(tiny, tmp_path, method_options={"taps": [2], "draft_steps": 1}, **reusing)
     edit_json(tmp_path / "config.json", eagle_aux_hidden_state_layer_ids=[1])
     options = {"max_new_tokens": 24, "num_speculative_tokens": 1, "platform": one_bucket("cpu")}
-    found = specjax.doctor(tiny, tmp_path, prompts=PROMPTS, **options)
+    found = specjax.doctor(tmp_path, prompts=PROMPTS, **options)
     assert (found.facts["dialect"], found.facts["kind"]) == ("speculators", "eagle3")
     assert """taps one layer later. Use --drafter-options '{"taps": [2]}'""" in str(found)
     assert found.comparison.verdict == "same"
@@ -166,6 +168,8 @@ def test_medusa_trains_reloads_and_is_benchmarked(tiny, reusing, tmp_path, monke
     options = {"method_options": {"heads": 2}, "optimizer": optax.adam(1e-2)}
     result = specjax.train(tiny, tmp_path / "out", method="medusa:Medusa", **options, **reusing)
     assert result.acceptance_by_depth[0] > 0.05
+    with pytest.raises(specjax.SpecjaxError, match="Give its settings as method_options"):
+        specjax.train(tiny, tmp_path / "two", method=sys.modules["medusa"].Medusa(72, 2), **reusing)
 
     (tmp_path / "prompts.json").write_text(json.dumps(PROMPTS[:4]))
     flags = f"--drafters medusa:Medusa@{result.folder} --trees dynamic:3 --max-new-tokens 24"
@@ -208,8 +212,9 @@ def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_
     assert "Held-out acceptance" in capsys.readouterr().err
     assert [text.key for text in first] == [text.key for text in second]
     assert len({text.tokens.tobytes() for text in first}) == len(first) > 2
-    for text in first:
-        assert (text.tokens[~text.scored].tolist(), len(text.tokens)) == ([BOS, *b"u:"], 41)
+    assert all(text.tokens[~text.scored].tolist() == [BOS, *b"u:"] for text in first)
+    assert len(first[0].tokens) == 41
+    assert 100 <= sum(text.scored.sum() for text in first) < 120
     text = Corpus(tmp_path / "data", Checkpoint(tiny)).read(0, 2, ["layer-1", "layer-2"])
     _, streams = TargetEquations(tiny).states(text.tokens[:-1])
     np.testing.assert_allclose(
@@ -217,11 +222,56 @@ def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_
     )
 
 
-def test_own_conversations_are_cut_to_an_answers_length_when_time_is_up(tiny, tmp_path):
-    target, options = Checkpoint(tiny), {"max_model_len": 99, "max_num_seqs": 2}
-    corpus, own = Corpus(tmp_path, target), Assigner(target, Options(chat=True), 99).to_write(0)
+def gather_own(tiny, folder, **limits):
+    target, options = Checkpoint(tiny), {"max_model_len": 99, "max_num_seqs": 4}
+    corpus, own = Corpus(folder, target), Assigner(target, Options(chat=True), 99).to_write(0)
     gatherer = Gatherer(corpus, target, (), options | {"platform": one_bucket("cpu")})
-    gatherer.add_texts(own, {"max_new_tokens": 5}, math.inf, seconds=0)
-    lengths = np.concatenate(corpus.lengths)
+    gatherer.add_texts(own, {"max_new_tokens": 50}, **limits)
+    gatherer.add_missing_states(len(corpus.lengths))
+    return corpus
+
+
+def test_answering_stops_when_time_is_up(tiny, tmp_path):
+    lengths = np.concatenate(gather_own(tiny, tmp_path, tokens=math.inf, seconds=0).lengths)
     assert len(lengths) >= 2
-    assert lengths.max() == 3 + 5 + 3 + 5  # the template's parts, a prompt and an answer
+    assert lengths.max() <= 3 + 3  # the template's opening, and a few tokens
+
+
+def test_a_stopped_run_keeps_its_unfinished_texts(tiny, tmp_path, monkeypatch):
+    real, calls = Recording._step, itertools.count()
+
+    def step(self):
+        if next(calls) == 20:
+            raise KeyboardInterrupt
+        return real(self)
+
+    monkeypatch.setattr(Recording, "_step", step)
+    with pytest.raises(KeyboardInterrupt):
+        gather_own(tiny, tmp_path, tokens=1000, seconds=math.inf)
+    (tmp_path / "00000.final.safetensors").write_text("of a shard that was never completed")
+
+    corpus = gather_own(tiny, tmp_path, tokens=1, seconds=math.inf)
+    assert [len(lengths) for lengths in corpus.lengths] == [4]
+    assert corpus.scored_tokens > 4 * 10
+    text = corpus.read(0, 3, ["final"])
+    final, _ = TargetEquations(tiny).states(text.tokens[:-1])
+    np.testing.assert_allclose(np.float32(text.states["final"]), final, rtol=0.01, atol=1e-3)
+
+
+def test_new_prompts_for_a_run_that_has_trained_are_not_dropped_in_silence(tiny, trained):
+    with pytest.warns(UserWarning, match="1 of 1 prompts are not used: this run's data was fixed"):
+        specjax.train(tiny, trained.folder, method_options=EAGLE3, **SMALL | {"prompts": ["New"]})
+
+
+def test_settings_may_change_until_the_first_checkpoint(tiny, reusing, tmp_path, monkeypatch):
+    def fail(*given):
+        raise MemoryError
+
+    options = reusing | {"method": "eagle", "epochs": 0.1}
+    with monkeypatch.context() as patch:
+        patch.setattr(Steps, "train", fail)
+        with pytest.raises(MemoryError):
+            specjax.train(tiny, tmp_path, **options)
+    # This optimiser also reads the loss.
+    specjax.train(tiny, tmp_path, optimizer=optax.polyak_sgd(), **options | {"batch_size": 2})
+    assert (tmp_path / "config.json").exists()
