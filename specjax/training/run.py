@@ -97,7 +97,8 @@ def train(
             fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
             fixed |= {"method_options": method_options or {}, "sequence_length": shape[1]}
             record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
-            seats = check_integer("max_num_seqs", engine_options.get("max_num_seqs") or 64, 1)
+            seats = engine_options.get("max_num_seqs")
+            seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
             engine_options |= {"max_num_seqs": seats, "max_model_len": shape[1] + 1}
             gatherer, start = Gatherer(corpus, target, taps, engine_options), record.start
             if start is None:
