@@ -26,6 +26,8 @@ from specjax.drafters import (
 
 
 class Medusa(specjax.Drafter):
+    lookahead = 0  # it needs only the latest state, so prompts may share their prefixes
+
     def __init__(self, width: int, heads: int) -> None:
         # At zero, each head starts as the target's own prediction.
         self.heads = nnx.List(
@@ -57,7 +59,7 @@ class Medusa(specjax.Drafter):
 
     def observe(self, states: jax.Array, seen: Observation, context: DraftContext) -> jax.Array:
         seats = context.sequences.seats
-        earlier = jnp.where(seen.start[:, None] == 0, 0, states[seats])
+        earlier = jnp.where(jnp.reshape(seen.begins, (-1, 1)), 0, states[seats])
         latest = seen.final[jnp.arange(len(seats)), seen.count - 1]
         return states.at[seats].set(jnp.where(seen.count[:, None] > 0, latest, earlier))
 

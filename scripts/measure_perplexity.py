@@ -14,7 +14,7 @@ from sample_text import sample_tokens
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.span import Span
 from specjax.models.loading import load_model
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.models.target import Capacity, Target
 from specjax.ops.platforms import choose_platform
 

@@ -13,7 +13,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters import DraftContext, Proposal
 from specjax.drafters.draft_model import DraftModel
 from specjax.models.loading import load_model
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.ops.platforms import choose_platform
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from specjax.engine.engine import Engine as Engine
     from specjax.engine.prompts import Request as Request
     from specjax.engine.results import Result as Result
+    from specjax.jobs.batch.run import batch as batch
     from specjax.jobs.bench.run import bench as bench
     from specjax.jobs.doctor import doctor as doctor
     from specjax.jobs.extract import extract as extract
@@ -29,6 +30,7 @@ _HOMES = {
     "Engine": "engine.engine",
     "Request": "engine.prompts",
     "Result": "engine.results",
+    "batch": "jobs.batch.run",
     "bench": "jobs.bench.run",
     "doctor": "jobs.doctor",
     "extract": "jobs.extract",

@@ -28,7 +28,7 @@ def test_python_examples_run(name, tiny, tmp_path, monkeypatch):
 
 def test_commands_parse():
     shell = "".join(code for name in PAGES for code in blocks(name, "sh"))
-    commands = re.findall(r"(?:^|bin/)specjax (.*)", shell, re.MULTILINE)
+    commands = re.findall(r"(?:^|bin/|srun )specjax (.*)", shell, re.MULTILINE)
     assert commands
     for command in commands:
         build_parser().parse_args(shlex.split(command))

@@ -1,17 +1,19 @@
 """A Hugging Face checkpoint, from a folder or from the hub."""
 
+import copy
 import functools
+import hashlib
 import os
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import Any
 
-from specjax.checkpoints import hub
+from specjax.checkpoints.lora import Adapter
 from specjax.checkpoints.settings import Settings
-from specjax.checkpoints.tensors import StoredTensor, list_safetensors
+from specjax.checkpoints.source import Source
+from specjax.checkpoints.tensors import StoredTensor
 from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
-from specjax.checkpoints.torch_files import list_torch_tensors
-from specjax.core.errors import CheckpointError, OptionError, check_integer, show
+from specjax.core.errors import CheckpointError, check_integer, show
 
 # Where the weights may be, by the config's name and in order of preference.
 _LAYOUTS = {
@@ -35,31 +37,17 @@ class Checkpoint:
         revision: str | None = None,
         max_length: int | None = None,
     ) -> None:
-        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-            raise OptionError(f"A model is a hub id or a folder, but got {show(source)}.")
-        if not isinstance(revision, str | None):
-            raise OptionError(
-                f"revision must be a branch, tag or commit, but got {show(revision)}."
-            )
-        self.name, self.max_length = os.fspath(source), max_length
+        self._source = Source("A model", source, revision)
+        self.name, self.folder, self.max_length = self._source.name, self._source.folder, max_length
+        self.adapter: Adapter | None = None
         self.own_drafter: Checkpoint | None = None  # one that brought this model as its target
         self.models: dict[Any, Any] = {}  # those loaded from it, by platform and precision
-        local = os.path.expanduser(self.name)
-        self._on_hub = not os.path.isdir(local)
-        if self._on_hub and os.path.isfile(local):
-            raise CheckpointError(
-                f"{show(self.name)} is a file. Give the folder that holds config.json and the "
-                "weights."
-            )
-        if self._on_hub and (not isinstance(source, str) or self.name.startswith((".", "/", "~"))):
-            raise CheckpointError(f"The folder {show(self.name)} does not exist.")
-        self.folder = hub.fetch_description(self.name, revision) if self._on_hub else Path(local)
 
         config_name = next((name for name in _LAYOUTS if (self.folder / name).exists()), None)
         if config_name is None:
             raise CheckpointError(
                 f"{show(self.name)} has no config.json. Give a checkpoint in the format of "
-                "transformers; GGUF files and lone adapters are not read."
+                "transformers; GGUF files are not read, and an adapter goes in lora=."
             )
         self._layouts = _LAYOUTS[config_name]
         self.config = Settings.read(self.folder / config_name).with_values(max_model_len=max_length)
@@ -75,7 +63,7 @@ class Checkpoint:
             max_length = check_integer("max_model_len", max_length, 2)
         given = cls(source, options.get("revision"), max_length)
         if not given.config.get("speculators_model_type"):
-            return given
+            return given.with_adapter(options.get("lora"))
         verifier = given.config.section("speculators_config").section("verifier")
         if not isinstance(name := verifier.get("name_or_path"), str) or not name:
             verifier.refuse("name_or_path", "the hub id or folder of the target")
@@ -87,12 +75,29 @@ class Checkpoint:
                 f"Give the target as the model, and this as the drafter. {error}"
             ) from error
         target.own_drafter = given
-        return target
+        return target.with_adapter(options.get("lora"))
+
+    def with_adapter(self, source: Any) -> "Checkpoint":
+        """One whose tensors have a LoRA adapter merged in as they are read."""
+        if source is None:
+            return self
+        adapted = copy.copy(self)
+        adapted.adapter, adapted.models = Adapter(source), {}
+        if (tokens := adapted.adapter.vocab_size) is not None:
+            adapted.config = self.config.with_values(vocab_size=tokens)
+        for cached in ("tensors", "tokenizer"):
+            vars(adapted).pop(cached, None)
+        return adapted
+
+    def digest(self) -> str:
+        """Of all that an answer depends on. Large files are only sampled."""
+        parts = self._source.digest(self._weight_files()), self.adapter and self.adapter.digest()
+        return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     @property
     def address(self) -> str:
         """A name that leads here from any folder."""
-        return self.name if self._on_hub else str(self.folder.absolute())
+        return self.name if self._source.on_hub else str(self.folder.absolute())
 
     def already_quantised(self, evidence: str) -> CheckpointError:
         return CheckpointError(
@@ -107,21 +112,21 @@ class Checkpoint:
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        return load_tokenizer(self.folder)
+        own = self.adapter and load_tokenizer(self.adapter.folder)
+        return own or load_tokenizer(self.folder)
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
         for file in self._weight_files():
-            list_file = list_safetensors if file.endswith(".safetensors") else list_torch_tensors
-            found = list_file(self.folder / file)
+            found = self._source.list_tensors(file)
             for name in found.keys() & tensors.keys():
                 raise CheckpointError(
                     f"The tensor {show(name)} of {self.folder / file} is in another file too. "
                     "Keep the shards of one checkpoint only."
                 )
             tensors |= found
-        return tensors
+        return self.adapter.merge(tensors, self.name) if self.adapter else tensors
 
     def _weight_files(self) -> list[str]:
         """What is already here wins, so that a second start needs no network."""
@@ -130,9 +135,7 @@ class Checkpoint:
             if files and all((self.folder / file).exists() for file in files):
                 return files
         for layout, files in layouts:
-            fetched = [
-                self._on_hub and hub.fetch_weights(self.name, self.folder, file) for file in files
-            ]
+            fetched = [self._source.fetch(file) for file in files]
             if any(fetched) or (files and layout not in files):
                 return files
         raise CheckpointError(

@@ -7,8 +7,8 @@ from specjax.core.errors import CheckpointError, show, summary
 
 logger = logging.getLogger("specjax")
 
-_DESCRIPTIVE_FILES = [
-    *("config.json", "params.json", "generation_config.json", "freq_*.pt"),
+DESCRIPTIVE_FILES = [
+    *("config.json", "params.json", "generation_config.json", "adapter_config.json", "freq_*.pt"),
     *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
@@ -52,7 +52,7 @@ def fetch_description(repo: str, revision: str | None) -> Path:
     try:
         return Path(
             snapshot_download(
-                repo, revision=revision, allow_patterns=_DESCRIPTIVE_FILES, tqdm_class=Silent
+                repo, revision=revision, allow_patterns=DESCRIPTIVE_FILES, tqdm_class=Silent
             )
         )
     except Exception as error:  # its HTTP client's errors differ from release to release

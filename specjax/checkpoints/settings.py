@@ -17,12 +17,12 @@ class Settings:
         self.values, self.origin = values, origin
 
     @classmethod
-    def read(cls, path: Path) -> "Settings":
+    def read(cls, path: Path, limit: int | None = MAX_JSON_BYTES) -> "Settings":
         try:
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing. Copy or download the checkpoint again.")
-            if path.stat().st_size > MAX_JSON_BYTES:
-                raise CheckpointError(f"{path} is larger than the {MAX_JSON_BYTES >> 20} MB limit.")
+            if limit and path.stat().st_size > limit:
+                raise CheckpointError(f"{path} is larger than the {limit >> 20} MB limit.")
             values = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from specjax.core.errors import CheckpointError, summary
 from specjax.core.files import replacing
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 INTEGER_TYPES = {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 

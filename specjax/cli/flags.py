@@ -17,7 +17,7 @@ DRAFTERS = (
     f"{', '.join(NAMED)}, a hub id, a folder or module:Class[@FOLDER]; "
     "A+B joins two (default: auto)"
 )
-PROMPTS = "JSON Lines, JSON or a prompt a line"
+PROMPTS = "JSON Lines, JSON, CSV or a prompt a line"
 TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
 
 
@@ -62,9 +62,13 @@ def add_model_flags(parser: argparse.ArgumentParser) -> Any:
     add("--revision", help="the model's branch, tag or commit on the hub")
     add("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
     add("--quantize", metavar="int8", help="hold the weights in 8 bits")
+    add("--kv-dtype", help="int8 halves the cache (default: --dtype)")
+    add("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a hub id or a folder")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and answer together")
-    add("--cache-bytes", type=int, metavar="N", help="most memory for the cache")
+    add("--cache-bytes", type=int, metavar="N", help="most memory for a device's cache")
     add("--platform", help=f"{', '.join(NAMES)} (default: auto)")
+    add("--tensor-parallel", type=int, metavar="N", help="cut the model among N devices")
+    add("--data-parallel", type=int, metavar="N", help="copies of it (default: as many as fit)")
     return group
 
 
@@ -92,7 +96,9 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
 
 
 def add_batch_flag(group: Any) -> None:
-    group.add_argument("--max-num-seqs", type=int, metavar="N", help="most sequences in a batch")
+    group.add_argument(
+        "--max-num-seqs", type=int, metavar="N", help="most sequences in a replica's batch"
+    )
 
 
 def add_seed_flags(group: Any) -> None:

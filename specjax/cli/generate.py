@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -> None:
     merge_drafter_options(options)
+    options.setdefault("data_parallel", 1)  # for one prompt
     engine_options = take_engine_options(options)
     check_options(options, "specjax generate")
     if prompt == "-":

@@ -9,12 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import specjax
-from specjax.cli import bench, doctor, extract, generate, train
+from specjax.cli import batch, bench, doctor, extract, generate, train
 from specjax.cli.terminal import report, show_progress
 from specjax.core.errors import SpecjaxError, show
 
 COMMANDS = {
     "generate": generate,
+    "batch": batch,
     "bench": bench,
     "extract": extract,
     "train": train,
@@ -58,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        COMMANDS[arguments.pop("command")].run(**arguments)
+        return COMMANDS[arguments.pop("command")].run(**arguments) or 0
     except SpecjaxError as error:
         report(f"specjax: error: {error}")
         return 1
@@ -72,4 +73,3 @@ def main(argv: Sequence[str] | None = None) -> int:
             return 141
         report(f"specjax: error: {error}")
         return 1
-    return 0

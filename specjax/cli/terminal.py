@@ -19,7 +19,8 @@ def report(message: str) -> None:
 
 class _Progress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        report(f"{record.getMessage()} ...")
+        form = "{} ..." if record.levelno < logging.WARNING else "specjax: warning: {}"
+        report(form.format(record.getMessage()))
 
 
 def show_progress() -> None:

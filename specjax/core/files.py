@@ -1,12 +1,13 @@
 """Writes files so that a reader, or a run that was killed, never finds half of one."""
 
 import contextlib
+import fcntl
 import json
 import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from specjax.core.errors import OptionError, SpecjaxError, show, summary
 
@@ -46,6 +47,35 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def lock(file: IO[Any], guarded: Path) -> None:
+    """Until the file is closed, or the process ends."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise OptionError(
+            f"Another run is writing to {guarded}. Wait for it, or stop it."
+        ) from None
+    except OSError:  # some network file systems have no locks
+        pass
+
+
+def is_url(name: str) -> bool:
+    return "://" in name
+
+
+def open_store(url: str) -> tuple[Any, str]:
+    """An fsspec file system, and the path in it."""
+    import fsspec
+
+    try:
+        return fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise OptionError(
+            f"{show(url)} cannot be reached ({summary(error)}). A bucket needs its package, such "
+            "as gcsfs for gs:// or s3fs for s3://."
+        ) from error
 
 
 def write_json(path: Path, values: Any) -> None:

@@ -1,13 +1,15 @@
 """A platform is a value: its kernels, its sampler and the shapes it compiles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from specjax.core.devices import Devices
 from specjax.core.sequences import Sequences
 from specjax.core.span import Span
+from specjax.core.split import Split
 from specjax.core.tree import Tree
 from specjax.core.weights import Matrix
 
@@ -16,6 +18,7 @@ Rows = Float[Array, "batch rows _"]
 Heads = Float[Array, "batch rows _ dim"]
 Logits = Float[Array, "batch rows vocab"]
 Keys = UInt32[Array, "batch rows 2"]
+Pool = Any  # a pytree
 
 
 class Picks(NamedTuple):
@@ -31,10 +34,13 @@ class Kernels(Protocol):
     Only the kernels that made a matrix or a pool know its layout.
     """
 
-    def pack(self, values: np.ndarray, /, quantize: bool) -> Matrix:
+    def pack(
+        self, values: np.ndarray, /, quantize: bool, scales: np.ndarray | None = None
+    ) -> Matrix:
         """Takes [outputs, inputs], or a stack of them for `linear_by_expert`.
 
-        Quantised, each output gets int8 weights and one scale.
+        Quantised, each output gets int8 weights and one scale; a shard brings the `scales` of the
+        whole matrix.
         """
 
     def embed(self, matrix: Any, tokens: Int[Array, "batch rows"], /) -> Rows: ...
@@ -57,17 +63,17 @@ class Kernels(Protocol):
     def rotate(self, x: Heads, cos: Rows, sin: Rows, live: Live, heads: range, /) -> Heads:
         """Takes some heads of `x`, and turns as many pairs of each as there are angles."""
 
-    def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any, /) -> Array:
-        """One layer's keys and values."""
+    def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any, /) -> Pool:
+        """One layer's keys and values. In int8, each head of each slot has its own scales."""
 
-    def write(self, pool: Array, keys: Heads, values: Heads, span: Span, /) -> Array:
+    def write(self, pool: Pool, keys: Heads, values: Heads, span: Span, /) -> Pool:
         """Caches the span's live rows. What lay in later slots is lost."""
 
     def attend(
-        self, queries: Heads, pool: Array, span: Span, /, scale: float, window: int | None
+        self, queries: Heads, pool: Pool, span: Span, /, scale: float, window: int | None
     ) -> Heads: ...
 
-    def keep(self, pool: Array, span: Span, path: Int[Array, "batch path"], /) -> Array:
+    def keep(self, pool: Pool, span: Span, path: Int[Array, "batch path"], /) -> Pool:
         """Moves the nodes of `path` to the slots that follow the prefix."""
 
 
@@ -103,7 +109,7 @@ class Platform:
     """Sizes are rounded up to a bucket, and each combination of buckets is compiled once."""
 
     description: str
-    device: Any
+    devices: Devices
     kernels: Kernels
     sampler: Sampler
     page_size: int
@@ -114,3 +120,9 @@ class Platform:
     skips_padding: bool  # whether a pass pays only for its live rows
     exact: bool = False  # whether a row's result is bitwise independent of the other rows
     compiler_options: tuple[tuple[str, Any], ...] = ()
+    split: Split = field(default_factory=Split)  # of the model that is loaded next
+
+    @property
+    def device(self) -> Any:
+        """The first on this host."""
+        return self.devices.local[0]

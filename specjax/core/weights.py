@@ -5,8 +5,10 @@ from typing import Protocol
 
 from jaxtyping import Array, Float
 
-# Logical names of a matrix's output and input axes.
-Axes = tuple[str, str]
+from specjax.core.split import Axis
+
+# A matrix's output and input axes, by which it is cut among devices.
+Axes = tuple[Axis, Axis]
 
 
 class Matrix(Protocol):
@@ -21,11 +23,12 @@ class Weights(Protocol):
     """Hands out a checkpoint's tensors by name.
 
     `parts` maps names to their number of outputs; several parts are joined along that axis.
-    With `experts`, the joined matrix is cut into a stack of that many.
+    With `experts`, the joined matrix is cut into a stack of that many. Sizes are those of the
+    whole model, of which a device is given its shard.
     """
 
     def matrix(
         self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0
     ) -> Matrix: ...
 
-    def vector(self, parts: Mapping[str, int]) -> Float[Array, "size"]: ...
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Float[Array, "size"]: ...

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from specjax.core.arrays import take
 from specjax.core.platform import Logits, Sampler
@@ -76,6 +76,7 @@ def prefill(
     state: State,
     sequences: Sequences,
     start: Int[Array, "batch"],
+    begins: Bool[Array, "batch"],
 ) -> State:
     """Caches up to `rows` tokens from `start`. The last token is left to be the first root."""
     target, drafter = models
@@ -83,7 +84,7 @@ def prefill(
     count = jnp.minimum(sequences.root_positions - start, rows)
     span = Span.causal(sequences.page_table, start, count, rows)
     final, taps, cache = target(target.embed(tokens), span, state.cache, drafter.taps())
-    seen = Observation(tokens, start, count, final, taps, checked=None)
+    seen = Observation(tokens, start, count, final, taps, checked=None, begins=begins)
     return observe(method, models, state._replace(cache=cache), sequences, seen)
 
 

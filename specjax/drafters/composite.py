@@ -23,6 +23,8 @@ class Composite(Drafter):
     def __init__(self, members: Sequence[Drafter]) -> None:
         self.members = nnx.List(members)
         self.reads_states = any(member.reads_states for member in members)
+        stated = [ahead for ahead in map(guard.lookahead_of, members) if ahead is not None]
+        self.lookahead = max(stated) if len(stated) == len(members) else None
 
     @property
     def name(self) -> str:

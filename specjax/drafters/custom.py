@@ -20,7 +20,8 @@ from specjax.core.platform import Platform
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models.loading import outline_model
-from specjax.models.sources import Precision, check_shapes
+from specjax.models.precision import Precision
+from specjax.models.sources import check_shapes
 
 FORMAT_VERSION = 1
 _CLASS_KEY = "specjax_drafter"

@@ -16,7 +16,7 @@ from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.loading import load_model, outline_model
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.models.target import Capacity, Target
 
 
@@ -27,7 +27,7 @@ class State(NamedTuple):
 
 
 class DraftModel(Drafter):
-    name, reads_states = "draft model", False
+    name, reads_states, lookahead = "draft model", False, 0
 
     def __init__(self, model: Target) -> None:
         self.model = nnx.data(model)

@@ -24,7 +24,7 @@ from specjax.drafters.protocol import Drafter
 from specjax.drafters.untrained import layer_settings, new_student
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers import Linear, Parts, RMSNorm, scaled
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.models.target import States
 
 NOISE, TOKEN_WEIGHT = 0.1, 0.1

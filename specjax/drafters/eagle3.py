@@ -24,7 +24,7 @@ from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers import Attention, GatedMLP, Linear, Parts, RMSNorm
 from specjax.models.loading import outline_model, stored_tables
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.models.target import States
 
 STEP_DECAY = 0.8

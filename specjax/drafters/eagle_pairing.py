@@ -16,8 +16,9 @@ from specjax.models import minicpm
 from specjax.models.config import DecoderConfig, read_decoder_config, read_layer_windows
 from specjax.models.layers import Parts
 from specjax.models.loading import outline_model, stored_tables
+from specjax.models.precision import Precision
 from specjax.models.rope import ROPE_KEYS, read_rope
-from specjax.models.sources import Precision, Renamed, build_from_tensors
+from specjax.models.sources import Renamed, build_from_tensors
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 

@@ -20,7 +20,7 @@ from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.layers import Parts, scaled, vocabulary_table
+from specjax.models.layers import Parts, Table, scaled
 from specjax.models.target import Capacity, States, Target
 
 
@@ -50,11 +50,9 @@ class Vocabulary(nnx.Module):
     ) -> None:
         """`own` says which of the two it has, and `tokens` what a reduced head's rows stand for."""
         rows = size if tokens is None else len(tokens)
-        self.kernels, self.scale = parts.kernels, scale
-        self.table = nnx.data(
-            vocabulary_table(parts, "embed_tokens", size, width) if own[0] else None
-        )
-        self.head = nnx.data(vocabulary_table(parts, "lm_head", rows, width) if own[1] else None)
+        self.scale = scale
+        self.table = nnx.data(Table(parts, "embed_tokens", size, width) if own[0] else None)
+        self.head = nnx.data(Table(parts, "lm_head", rows, width) if own[1] else None)
         self.tokens, self.rows_by_token = nnx.data(tokens), nnx.data(None)
         if tokens is not None:
             rows_by_token = np.full(size, -1, np.int32)
@@ -62,7 +60,7 @@ class Vocabulary(nnx.Module):
             self.rows_by_token = rows_by_token
 
     def embed(self, tokens: Int[Array, "batch rows"], target: Target | Teacher) -> States:
-        return self.kernels.embed(self.table.weight, tokens) if self.table else target.embed(tokens)
+        return (self.table or target).embed(tokens)
 
     def logits(self, final: States, live: Live, target: Target) -> Logits:
         """Over the target's whole vocabulary."""
@@ -76,6 +74,7 @@ class Vocabulary(nnx.Module):
 class FeatureDrafter(Drafter):
     """A subclass gives `feature` and `step`, and sets these attributes."""
 
+    lookahead = 1
     width: int
     vocabulary: Vocabulary
     layers: Any  # each with its `self_attn`

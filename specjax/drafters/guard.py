@@ -27,6 +27,13 @@ def taps_of(drafter: Drafter, depth: int) -> tuple[int, ...]:
     return tuple(check_integer(name, tap, 0, depth) for tap in drafter.taps())
 
 
+def lookahead_of(drafter: Drafter) -> int | None:
+    """None if it must be shown the whole of each prompt. One without a state need not be."""
+    if drafter.lookahead is None:
+        return 0 if type(drafter).init_state is Drafter.init_state else None
+    return check_integer(f"{type(drafter).__name__}.lookahead", drafter.lookahead, 0)
+
+
 def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
     proposal, state = propose_unrepaired(drafter, state, context)
     return proposal._replace(tree=_repair(proposal.tree, context)), state

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx, struct
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import as_chances, take
 from specjax.core.errors import OptionError
@@ -61,10 +61,12 @@ class Observation(struct.PyTreeNode):
     checked: Checked | None  # only after a round that drafted
     # Tokens just before `start` that passed while the drafter was suspended, and are never shown.
     skipped: Int[Array, "batch"] | int = 0
+    # Whether these are the first rows shown of a sequence. Any before them are a shared prefix.
+    begins: Bool[Array, "batch"] | bool = False
 
     def all_skipped(self, earlier: Int[Array, "batch"]) -> Int[Array, "batch"]:
         """The running total, by which a drafter with a cache closes its gaps."""
-        return jnp.where(self.start == 0, 0, earlier + self.skipped)
+        return jnp.where(self.begins, 0, earlier + self.skipped)
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,9 @@ class Drafter(nnx.Module):
     fixed_cost = False
     # Whether `observe` uses the target's states. If not, none are kept for it during a suspension.
     reads_states = True
+    # How many tokens after a slot its paged state depends on. Stating it lets prompts share the
+    # pages of a prefix, which `observe` is then not shown again.
+    lookahead: int | None = None
 
     @classmethod
     def for_target(cls, target: Target, **options: Any) -> Self:
@@ -150,7 +155,7 @@ class Drafter(nnx.Module):
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
         """Called after each chunk of a prompt, each round and each suspension.
 
-        A `start` of 0 is a new sequence.
+        `seen.begins` marks a new sequence, which without a `lookahead` has a `start` of 0.
         """
         return state
 

@@ -36,7 +36,7 @@ Windows = Int[Array, "batch rows window"]  # the tokens that end at a node, late
 
 
 class Recycle(Drafter):
-    name, fixed_cost, reads_states = "recycle", True, False
+    name, fixed_cost, reads_states, lookahead = "recycle", True, False, 0
 
     def default_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))

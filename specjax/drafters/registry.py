@@ -1,5 +1,6 @@
 """Turns the `drafter` option into a drafter. A new one is one file and one line here."""
 
+import dataclasses
 import inspect
 import os
 from collections.abc import Callable
@@ -7,15 +8,16 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints import eagle_dialects
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_names, show
+from specjax.core.errors import OptionError, check_integer, check_names, show
 from specjax.core.platform import Platform
+from specjax.core.split import Split
 from specjax.drafters import custom, draft_model, eagle, eagle3
 from specjax.drafters.composite import Composite
 from specjax.drafters.lesson import Student
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.recycle import Recycle
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 
 
 class Kind(NamedTuple):
@@ -43,7 +45,7 @@ KINDS = (
     Kind("draft model", lambda _: True, draft_model.load),
 )
 METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
-_LOADING_OPTIONS = ("dtype", "quantize", "revision")
+_LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
 
 
 def options_of(function: Callable[..., Any]) -> list[str]:
@@ -58,8 +60,8 @@ def _check_named(name: str, options: dict[str, Any]) -> None:
 class Draft:
     """A drafter's source with options of its own.
 
-    A checkpoint takes `revision`, `dtype` and `quantize`; unless given, the last two are the
-    engine's. docs/drafters.md has the options of each kind.
+    A checkpoint takes `revision` and `lora`; and `dtype`, `quantize`, `kv_dtype` and
+    `tensor_parallel`, which unless given are the engine's. docs/drafters.md has the others.
     """
 
     def __init__(self, source: str | os.PathLike[str], /, **options: Any) -> None:
@@ -131,7 +133,19 @@ def _load(
     kind = next(kind for kind in KINDS if kind.holds(draft))
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*_LOADING_OPTIONS, *options_of(kind.load)), owner)
-    inherited = {"dtype": precision.dtype, "quantize": "int8" if precision.quantize else None}
-    own = Precision.from_options(inherited | options)
+    own = Precision.from_options(precision.as_options() | options)
     others = {name: value for name, value in options.items() if name not in _LOADING_OPTIONS}
-    return kind.load(draft, target, platform, own, **others)
+    platform = _with_degree(platform, options.get("tensor_parallel"))
+    return kind.load(draft.with_adapter(options.get("lora")), target, platform, own, **others)
+
+
+def _with_degree(platform: Platform, degree: Any) -> Platform:
+    if degree is None:
+        return platform
+    width = platform.devices.width
+    if width % check_integer("A drafter's tensor_parallel", degree, 1):
+        raise OptionError(
+            f"A drafter's tensor_parallel must divide the engine's, which is {width}, but got "
+            f"{degree}."
+        )
+    return dataclasses.replace(platform, split=Split(int(degree), width))

@@ -1,6 +1,7 @@
 """Lays running generations out as the arrays of a device batch."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,12 +18,7 @@ def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int
     def column(values: Iterable[Any], filler: float, dtype: Any = np.int32) -> Any:
         return np.array([*values, *[filler] * (size - len(leases))], dtype)
 
-    def table(rows: Iterable[Sequence[Any]], width: int, filler: int, dtype: Any = np.int32) -> Any:
-        array = np.full((size, width), filler, dtype)
-        for target, row in zip(array, rows, strict=False):
-            target[: len(row)] = row[:width]
-        return array
-
+    table = partial(_table, size)
     generations = [lease.generation for lease in leases]
     options = [generation.options for generation in generations]
 
@@ -51,6 +47,19 @@ def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int
         lengths=column((g.length for g in generations), 0),
         prompt_lengths=column((len(g.prompt) for g in generations), 0),
         seats=column((lease.seat for lease in leases), SPARE_SEAT),
-        page_table=table((lease.pages for lease in leases), -(-context // page_size), SPARE_PAGE),
+        page_table=build_page_table(leases, size, context, page_size),
         sampling=sampling,
     )
+
+
+def build_page_table(leases: Sequence[Lease], size: int, context: int, page_size: int) -> Any:
+    return _table(size, (lease.pages for lease in leases), -(-context // page_size), SPARE_PAGE)
+
+
+def _table(
+    size: int, rows: Iterable[Sequence[Any]], width: int, filler: int, dtype: Any = np.int32
+) -> Any:
+    array = np.full((size, width), filler, dtype)
+    for target, row in zip(array, rows, strict=False):
+        target[: len(row)] = row[:width]
+    return array

@@ -1,7 +1,10 @@
 """The engine: a model, a drafter and a cache, ready to generate."""
 
+import hashlib
 import logging
 import os
+import secrets
+import threading
 from collections.abc import Generator, Sequence
 from typing import Any, Self
 
@@ -14,6 +17,7 @@ from specjax.core.errors import (
 )
 from specjax.decode.acceptance import RULES
 from specjax.decode.round import Models
+from specjax.drafters.guard import lookahead_of
 from specjax.drafters.registry import DrafterChoice, make_drafter
 from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.generation import Generation
@@ -28,15 +32,16 @@ from specjax.engine.scheduler import Scheduler
 from specjax.engine.shapes import check_rule_fits, read_shape
 from specjax.engine.sizing import Limits, plan_cache
 from specjax.models.loading import load_model, outline_model
-from specjax.models.sources import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.models.precision import Precision
+from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
 
-ENGINE_OPTIONS = (
-    *("drafter", "num_speculative_tokens", "tree", "acceptance", "dtype", "quantize"),
-    *("max_model_len", "max_num_seqs", "cache_bytes", "platform", "revision"),
+TARGET_OPTIONS = (
+    *("revision", "lora", "dtype", "quantize", "kv_dtype", "max_model_len", "max_num_seqs"),
+    *("cache_bytes", "platform", "tensor_parallel", "data_parallel"),
 )
+ENGINE_OPTIONS = ("drafter", "num_speculative_tokens", "tree", "acceptance", *TARGET_OPTIONS)
 
 
 def take_engine_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -44,11 +49,15 @@ def take_engine_options(options: dict[str, Any]) -> dict[str, Any]:
     return {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
 
 
+def _digest(*values: Any) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()
+
+
 class Engine:
     """Loads `model`, a hub id or a folder. docs/usage.md describes the options.
 
     Nothing is compiled until it is needed. Calls, streams and threads may share one engine; they
-    are batched together.
+    are batched together. If it spans hosts, each must make the same calls.
 
     Attributes:
         max_model_len: The most tokens that a prompt and its answer may have together.
@@ -66,9 +75,13 @@ class Engine:
         acceptance: str = "match",
         dtype: Any = None,
         quantize: str | None = None,
+        kv_dtype: Any = None,
+        lora: str | os.PathLike[str] | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         cache_bytes: int | None = None,
+        tensor_parallel: int | None = None,
+        data_parallel: int | None = None,
         platform: str = "auto",
         revision: str | None = None,
         **unknown: Any,
@@ -81,13 +94,14 @@ class Engine:
         rule = RULES[check_choice("acceptance", acceptance, RULES)]
         shape = read_shape(num_speculative_tokens, tree)
         check_rule_fits(acceptance, shape)
-        precision = Precision.from_options({"dtype": dtype, "quantize": quantize})
+        given: dict[str, Any] = {"revision": revision, "lora": lora, "max_model_len": max_model_len}
+        given |= {"dtype": dtype, "quantize": quantize, "kv_dtype": kv_dtype, "platform": platform}
+        given |= {"tensor_parallel": tensor_parallel, "data_parallel": data_parallel}
+        precision = Precision.from_options(given)
         limits = Limits(max_model_len, max_num_seqs, cache_bytes)
-        chosen = choose_platform(platform)
+        chosen = platform_for(given)
 
-        checkpoint = Checkpoint.of_target(
-            model, {"revision": revision, "max_model_len": max_model_len}
-        )
+        checkpoint = Checkpoint.of_target(model, given)
         outline, _ = outline_model(checkpoint.config)
         made = make_drafter(drafter, checkpoint, chosen, precision)
         made, menu = settle_drafting(made, shape, rule, chosen, outline.depth)
@@ -100,7 +114,12 @@ class Engine:
         self._intake = Intake(checkpoint, outline.vocab_size, self.max_model_len)
         enable_compile_cache()
         programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len + menu.slots)
-        self._open_scheduler: Scheduler | None = Scheduler(Runner(programs, menu, chosen), capacity)
+        self._hosts, self._thread = chosen.devices.hosts, threading.get_ident()
+        self._open_scheduler: Scheduler | None = Scheduler(
+            Runner(programs, menu, chosen), capacity, lookahead_of(made)
+        )
+        if self._hosts.several:
+            self._hosts.check_same(_digest(precision, capacity, menu, made.name), "engine options")
 
     def generate(self, prompts: Any, **options: Any) -> Any:
         """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""
@@ -127,7 +146,7 @@ class Engine:
 
     def warmup(self) -> None:
         """Compiles every shape now, so that no later call has to."""
-        with self._scheduler.lock:
+        with self._scheduler.turn():
             self._scheduler.runner.programs.compile_all()
 
     def close(self) -> None:
@@ -155,7 +174,19 @@ class Engine:
                 f"{name!r} is an option of Engine(...), not of {owner}. Give it there."
             )
         requests, several = as_requests(prompts)
-        return self._intake.prepare(requests, check_options(options, owner)), several
+        if self._hosts.several and threading.get_ident() != self._thread:
+            raise SpecjaxError(
+                "An engine that spans hosts serves only the thread that made it, since all hosts "
+                "must take the same steps. Give the prompts in one call."
+            )
+        options = check_options(options, owner)
+        if "seed" not in options:
+            options["seed"] = self._hosts.decide(lambda: secrets.randbits(48))
+        generations = self._intake.prepare(requests, options)
+        if self._hosts.several:
+            calls = [(each.prompt, each.options, each.seed) for each in generations]
+            self._hosts.check_same(_digest(calls), "prompts or options")
+        return generations, several
 
     def _cancel(self, generations: list[Generation]) -> None:
         if scheduler := self._open_scheduler:
@@ -166,7 +197,7 @@ class Engine:
         try:
             self._scheduler.submit([generation])
             while True:
-                with self._scheduler.lock:  # another thread may be in the middle of a round
+                with self._scheduler.turn():  # another thread may be in the middle of a round
                     result, text = generation.result, generation.text.ready
                     drafted = generation.drafted_text(characters, len(text))
                     piece = Piece(text[characters:], generation.tokens[tokens:], drafted, result)

@@ -2,8 +2,9 @@
 
 import bisect
 import dataclasses
+from collections.abc import Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,6 +90,18 @@ class Generation:
             if reason:
                 return self.finish(reason)
         return None
+
+    def progress(self) -> dict[str, Any]:
+        """As JSON, for `recall`."""
+        scores = [[each.logprob, list(each.top.items())] for each in self._logprobs]
+        return {"tokens": self.tokens, "logprobs": scores}
+
+    def recall(self, progress: Mapping[str, Any]) -> None:
+        """Takes up where an earlier process left off."""
+        self._logprobs = [TokenLogprob(own, dict(top)) for own, top in progress["logprobs"]]
+        for token in progress["tokens"]:
+            if reason := self._append(token):
+                self.finish(reason)
 
     def _count_draft(self, depth: int) -> None:
         by_depth = self.stats.accepted_by_depth

@@ -1,6 +1,5 @@
 """Checks a call's prompts and options, and turns them into generations."""
 
-import secrets
 from collections.abc import Mapping
 from typing import Any
 
@@ -29,8 +28,8 @@ class Intake:
         self._defaults = checkpoint_defaults(checkpoint.generation_config)
 
     def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[Generation]:
-        """All are checked before any runs."""
-        call_seed = shared.get("seed", secrets.randbits(48))
+        """All are checked before any runs. `shared` has the call's options, its seed included."""
+        call_seed = shared["seed"]
         generations: list[Generation] = []
         for index, request in enumerate(requests):
             try:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 
+from specjax.core.devices import Program
 from specjax.core.sequences import Sequences
 from specjax.core.shape import Shape
 from specjax.decode.round import Outcome, State, observe, propose, verify
@@ -15,7 +16,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.generation import Advance, Generation
 from specjax.engine.pages import Lease
 from specjax.engine.policy import Plan
-from specjax.engine.programs import Program, Rounds
+from specjax.engine.programs import Rounds
 from specjax.engine.runner import Runner
 from specjax.engine.sizing import bytes_per_page
 
@@ -57,9 +58,9 @@ class _StagingRunner(Runner):
         def lower() -> Any:
             blanks, costs = programs.blanks(size, context), programs.blank_costs(shape, size)
             yield (first := programs.lower(partial(propose, method), blanks, donated=(1,)))
-            arguments = *blanks, first.program.out_info[1], costs
+            arguments = *blanks, self.devices.as_one_sees(first.program.out_info[1]), costs
             yield (second := programs.lower(partial(verify, method), arguments, donated=(1, 2)))
-            seen = second.program.out_info[3]
+            seen = self.devices.as_one_sees(second.program.out_info[3])
             yield programs.lower(partial(observe, method), (*blanks, seen), donated=(1,))
 
         return programs.get(("stages", shape, size, context), None, lower)
@@ -80,8 +81,8 @@ class _StagingRunner(Runner):
     def _in_stages(
         self, plan: Plan, state: State, sequences: Sequences
     ) -> tuple[State, Sequences, Outcome]:
-        draft, check, learn = self._compile_stages(plan.shape, *sequences.tokens.shape)
-        times = [time.perf_counter()]
+        draft, check, learn = self._compile_stages(plan.shape, *sequences.tokens.shape[-2:])
+        costs, times = self._to_all(plan.costs), [time.perf_counter()]
 
         def timed(results: Any) -> Any:
             jax.block_until_ready(results)
@@ -89,7 +90,7 @@ class _StagingRunner(Runner):
             return results
 
         state, proposal = timed(draft(state, sequences))
-        state, sequences, outcome, seen = timed(check(state, sequences, proposal, plan.costs))
+        state, sequences, outcome, seen = timed(check(state, sequences, proposal, costs))
         state = timed(learn(state, sequences, seen))
         self.last_stages = times[1] - times[0] + times[3] - times[2], times[3] - times[0]
         return state, sequences, outcome
@@ -122,8 +123,8 @@ class Meter:
         return bool(self._scheduler.waiting or self._scheduler.running)
 
     def forget(self) -> None:
-        """Drops what the drafter and the policy have learned."""
-        self._runner.reset()
+        """Drops cached prefixes, and what the drafter and the policy have learned."""
+        self._scheduler.start_over()
 
     def submit(self, prompts: list[Any], **options: Any) -> dict[Generation, Tally]:
         generations, _ = self.engine._prepare(prompts, options, "bench")

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from specjax.core.devices import Program
 from specjax.core.platform import Platform
 from specjax.core.shape import Shape
 from specjax.decode.acceptance import Rule
@@ -21,8 +22,6 @@ from specjax.engine.menu import Menu
 from specjax.models.target import Capacity
 
 logger = logging.getLogger("specjax")
-
-Program = Callable[..., Any]
 
 
 class Buckets:
@@ -51,7 +50,7 @@ class _Flat(NamedTuple):
     @classmethod
     def of(cls, models: Models, platform: Platform) -> "_Flat":
         weights, structure = jax.tree.flatten(models)
-        return cls(jax.device_put(weights, platform.device), structure)
+        return cls(platform.devices.adopt(weights), structure)
 
 
 class Lowered(NamedTuple):
@@ -86,7 +85,7 @@ class Programs:
         self._suspended = _Flat.of(self.models._replace(drafter=stand_in), platform)
         self._menu, self._capacity = menu, capacity
         self.method = partial(Method, rule=rule, sampler=platform.sampler, trims=menu.trims)
-        self._placement = jax.device_put(0, platform.device).sharding
+        self._devices = platform.devices
         self._compiler_options = dict(platform.compiler_options)
         self._compiled: dict[tuple[Any, ...], list[Program]] = {}
         self.batches = Buckets(platform.batch_buckets, capacity.seats - 1)
@@ -105,7 +104,8 @@ class Programs:
     def prefill(self, rows: int, context: int) -> Program:
         def lower() -> Iterable[Any]:
             step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
-            yield self.lower(step, (*self.blanks(1, context), np.zeros(1, np.int32)), donated=(1,))
+            arguments = *self.blanks(1, context), np.zeros(1, np.int32), np.zeros(1, bool)
+            yield self.lower(step, arguments, donated=(1,))
 
         title = f"prefill for {rows} tokens at a time"
         return self.get(("prefill", rows, context), title, lower)[0]
@@ -169,8 +169,7 @@ class Programs:
         def program(leaves: list[Any], *rest: Any) -> Any:
             return step(jax.tree.unflatten(structure, leaves), *rest)
 
-        jitted = jax.jit(program, donate_argnums=donated, out_shardings=self._placement)
-        return Lowered(jitted.lower(weights, *arguments), weights)
+        return Lowered(self._devices.lower(program, weights, arguments, donated), weights)
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:

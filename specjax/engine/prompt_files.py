@@ -1,23 +1,21 @@
 """Reads a file or a list of prompts, for the commands that take many."""
 
 import contextlib
-import json
+import io
 import os
-import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import PromptError, SpecjaxError, check_integer, show, summary
-from specjax.core.text import read_text
+from specjax.core.errors import PromptError, SpecjaxError, check_integer, show
+from specjax.core.text import MAX_INPUT_BYTES
 from specjax.engine.options import Options
 from specjax.engine.prompts import PromptEncoder, Request, closed, is_finished
+from specjax.engine.row_files import PROMPT_KEYS, Cells, parse_cell, read_rows
 from specjax.models.loading import outline_model
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-_PROMPT_KEYS = ("prompt", "messages", "turns", "conversations")
-_LIKE_JSON = re.compile(r'\s*[\[{][\s\[{]*"')
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
 
@@ -57,40 +55,19 @@ def spread(tasks: list[Task], limit: int | None) -> list[Task]:
 
 
 def _rows_of_file(path: Path) -> list[tuple[str, Any]]:
-    if path.suffix.lower() in (".csv", ".tsv", ".xlsx", ".parquet"):
-        raise PromptError(f"{path} is a table. Save the prompts as JSON Lines, JSON or text.")
     try:
-        with path.open("rb") as file:
-            text = read_text(file, str(path))
+        with path.open("rb") as file:  # whole, since it may be a pipe
+            data = file.read(MAX_INPUT_BYTES + 1)
     except OSError as error:
         raise PromptError(f"The prompts {path} cannot be read ({error.strerror}).") from error
-
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _LIKE_JSON.match(text):
-        return _json_rows(text, path)
-    lines = enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), start=1)
-    return [(f"line {number} of {path}", line) for number, line in lines if line.strip()]
-
-
-def _json_rows(text: str, path: Path) -> list[tuple[str, Any]]:
-    """Values one after another, however they are laid out; or a single array of them."""
-    rows, decoder, place, line = [], json.JSONDecoder(), 0, 1
-    skip_space = json.decoder.WHITESPACE.match  # type: ignore[attr-defined]
-    while (start := skip_space(text, place).end()) < len(text):
-        line += text.count("\n", place, start)
-        try:
-            row, place = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise PromptError(f"{path} is not valid JSON ({summary(error)}).") from error
-        rows.append((f"line {line} of {path}", row))
-        line += text.count("\n", start, place)
-    if len(rows) == 1 and isinstance(items := rows[0][1], list) and not _is_one_prompt(items):
-        return [(f"item {number} of {path}", item) for number, item in enumerate(items, start=1)]
+    if len(data) > MAX_INPUT_BYTES:
+        raise PromptError(f"{path} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
+    rows = []
+    for row in read_rows(io.BytesIO(data), str(path)):
+        if row.problem:
+            raise PromptError(f"In {row.place} of {path}: {row.problem}")
+        rows.append((f"{row.place} of {path}", row.value))
     return rows
-
-
-def _is_one_prompt(items: list[Any]) -> bool:
-    first = items[0] if items else None
-    return isinstance(first, int) or (isinstance(first, Mapping) and "role" in first)
 
 
 def _from_sharegpt(message: Any) -> Any:
@@ -105,20 +82,34 @@ def _task(row: Any, origin: str) -> Task:
             f"In {origin}: a Request has options of its own, but here all prompts share the "
             "call's. Give its prompt alone."
         )
-    if not isinstance(row, Mapping):
-        return Task(row, "other", origin)
-    key = next((key for key in _PROMPT_KEYS if row.get(key) is not None), None)
-    if key is None:
+    fields = row if isinstance(row, Mapping) else {"prompt": row}
+    if isinstance(fields, Cells):
+        fields = fields.named(("category",))
+    category = fields.get("category")
+    task = Task(None, "other" if category in (None, "") else str(category), origin)
+    with blaming(task):
+        return task._replace(prompt=turns_of(fields)[0])
+
+
+def turns_of(fields: Mapping[str, Any]) -> list[Any]:
+    """A row's prompt, and what the user says after each answer."""
+    given = [key for key in PROMPT_KEYS if fields.get(key) is not None]
+    if not given:
         raise PromptError(
-            f"In {origin}: a row needs one of the keys {', '.join(map(repr, _PROMPT_KEYS))}, "
-            f"but has {show(list(row))}."
+            f"A row needs one of the keys {', '.join(map(repr, PROMPT_KEYS))}, "
+            f"but has {show(list(fields))}."
         )
-    prompt, category = row[key], row.get("category")
-    if key == "turns" and isinstance(prompt, list) and prompt:
-        prompt = prompt[0]
+    key = next((key for key in given if not _is_blank(fields[key])), given[0])
+    prompt = fields[key]
+    if isinstance(fields, Cells) and key != "prompt":
+        prompt = parse_cell(prompt)
     if key == "conversations" and isinstance(prompt, list):
-        prompt = list(map(_from_sharegpt, prompt))
-    return Task(prompt, "other" if category in (None, "") else str(category), origin)
+        return [list(map(_from_sharegpt, prompt))]
+    return prompt if key == "turns" and isinstance(prompt, list) and prompt else [prompt]
+
+
+def _is_blank(value: Any) -> bool:
+    return isinstance(value, str) and not value
 
 
 def encode_workload(

@@ -13,19 +13,16 @@ from jaxtyping import Array, Float
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.errors import OptionError
 from specjax.core.span import SPARE_PAGE
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.engine.engine import Engine
 from specjax.engine.generation import Generation
+from specjax.engine.pages import Lease
 from specjax.engine.prompts import Request
 from specjax.engine.results import Result, succeeded
 from specjax.models.loading import outline_model
 from specjax.models.target import Capacity
-
-# The options of `Engine` that are not about drafting.
-TARGET_OPTIONS = (
-    *("dtype", "quantize", "max_model_len", "max_num_seqs", "cache_bytes", "platform", "revision"),
-)
 
 Pages = Float[Array, "pages slots kinds embed"]
 
@@ -40,7 +37,7 @@ class Recorded(NamedTuple):
 
 
 class _Recorder(Drafter):
-    name, reads_states = "recorder", False  # it is never suspended
+    name, reads_states, lookahead = "recorder", False, 0  # it is never suspended
 
     def __init__(self, taps: tuple[int, ...], width: int) -> None:
         self.wanted, self.width = taps, width
@@ -69,6 +66,11 @@ class Recording:
         recorder = _Recorder(taps, outline_model(target.config)[0].hidden_size)
         self._engine = Engine(target, drafter=recorder, num_speculative_tokens=1, **options)
         self._scheduler = self._engine._scheduler
+        if self._scheduler.runner.hosts.several:
+            raise OptionError(
+                "Hidden states are recorded on one host. Set data_parallel so that its own devices "
+                "suffice."
+            )
         self._labels: dict[Generation, Any] = {}
 
     @property
@@ -82,7 +84,7 @@ class Recording:
 
     @property
     def _has_room(self) -> bool:
-        return len(self._labels) < self._scheduler.capacity.seats - 1
+        return len(self._labels) < self._scheduler.seats
 
     def submit(self, label: Any, request: Request) -> None:
         (generation,), _ = self._engine._prepare(request, {}, "a recording")
@@ -93,7 +95,7 @@ class Recording:
         """Those that this step finished. Their pages are not reused before the next."""
         leases = list(self._scheduler.running)
         self._scheduler.step()
-        return [self._collect(e.generation, e.pages) for e in leases if e.generation.over]
+        return [self._collect(lease) for lease in leases if lease.generation.over]
 
     def steps(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[list[Recorded]]:
         """Keeps the batch full, and holds no more than that."""
@@ -107,10 +109,11 @@ class Recording:
     def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
         return itertools.chain.from_iterable(self.steps(requests))
 
-    def _collect(self, generation: Generation, pages: list[int]) -> Recorded:
+    def _collect(self, lease: Lease) -> Recorded:
+        generation, pages, runner = lease.generation, lease.pages, self._scheduler.runner
         result = succeeded(generation.result)
         # Reading them compiles, so their number is rounded up to a power of two.
         padded = np.resize(pages, 1 << (len(pages) - 1).bit_length())
-        held = np.asarray(self._scheduler.runner.drafter_state[padded])
+        held = runner.devices.read(runner.drafter_state, lease.replica, padded)
         states = held.reshape(-1, *held.shape[2:])[: generation.length - 1]
         return Recorded(self._labels.pop(generation), result, states[:, 0], states[:, 1:])

@@ -27,6 +27,7 @@ class Stats:
     accepted: int = 0  # drafts that are in the output
     accepted_by_depth: list[int] = field(default_factory=list)
     tokens_per_round: float = 0.0
+    shared_tokens: int = 0  # of the prompt, found in the cache
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
 

@@ -53,13 +53,13 @@ def _amount(size: float) -> str:
 def plan_cache(
     models: Models, platform: Platform, limits: Limits, nodes: int
 ) -> tuple[Capacity, int]:
-    """The capacity and the longest sequence. A sequence needs `nodes` slots beyond its length."""
+    """A replica's capacity, and the longest sequence, which needs `nodes` slots beyond itself."""
     context, page_size = min(models.target.context_length, MAX_CONTEXT), platform.page_size
     if limits.max_model_len is not None:
         check_integer("For this model, max_model_len", limits.max_model_len, 2, context)
     sequences = int(limits.max_num_seqs or platform.default_max_num_seqs)
 
-    free = free_memory(platform.device)
+    free = min(platform.devices.hosts.gather(free_memory(platform.devices.local)))
     if limits.cache_bytes is not None and limits.cache_bytes > free:
         raise OptionError(
             f"cache_bytes asks for {_amount(limits.cache_bytes)}, but only {_amount(free)} of "

@@ -11,13 +11,12 @@ from specjax.core.errors import OptionError, check_integer, check_names
 from specjax.core.text import defuse
 from specjax.drafters.protocol import NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
-from specjax.engine.engine import Engine, take_engine_options
+from specjax.engine.engine import TARGET_OPTIONS, Engine, take_engine_options
 from specjax.engine.options import check_options
 from specjax.engine.prompt_files import encode_workload, read_workload, spread
-from specjax.engine.recording import TARGET_OPTIONS
 from specjax.engine.results import Result, acceptance_by_depth, succeeded
-from specjax.models.sources import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.models.precision import Precision
+from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
 
@@ -148,7 +147,7 @@ class _Clinic:
         given = self._engine_options = take_engine_options(options)
         self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
         self._precision = Precision.from_options(given)
-        self._platform = choose_platform(given.get("platform", "auto"))
+        self._platform = platform_for(given)
         self.target = Checkpoint.of_target(model, given)
         self._tasks, self._depth = tasks, depth
         self.templated = bool(self.target.tokenizer and self.target.tokenizer.has_chat_template)

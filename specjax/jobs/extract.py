@@ -15,13 +15,13 @@ from specjax.checkpoints.tensors import FLOAT_TYPES, open_safetensors, write_saf
 from specjax.core.errors import OptionError, check_flag, check_layers, check_names
 from specjax.core.files import make_folder
 from specjax.core.progress import progress_bar
-from specjax.engine.engine import take_engine_options
+from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.prompt_files import encode_workload, read_workload
 from specjax.engine.prompts import Request, derive_seed, is_finished
-from specjax.engine.recording import TARGET_OPTIONS, Recording
+from specjax.engine.recording import Recording
 from specjax.models.loading import fingerprint, outline_model, stored_tables
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 
 FORMAT_VERSION = 1
 _OPTIONS = (*TARGET_OPTIONS, *(name for name in OPTION_NAMES if name not in ("n", "logprobs")))

@@ -4,23 +4,15 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Live, Logits
+from specjax.core.platform import Live, Logits, Pool
 from specjax.core.span import Span
 from specjax.models.config import DecoderConfig
 from specjax.models.experts import Experts
-from specjax.models.layers import (
-    Attention,
-    GatedMLP,
-    Linear,
-    Parts,
-    RMSNorm,
-    scaled,
-    vocabulary_table,
-)
+from specjax.models.layers import Attention, GatedMLP, Parts, RMSNorm, Table, scaled
 from specjax.models.rope import Angles
 from specjax.models.target import Capacity, Output, States
 
-Pools = tuple[Array, ...]
+Pools = tuple[Pool, ...]
 
 
 class DecoderLayer(nnx.Module):
@@ -40,7 +32,7 @@ class DecoderLayer(nnx.Module):
         self.mlp_layernorm = norm("post_attention_layernorm")
         self.mlp = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
 
-    def __call__(self, x: States, span: Span, angles: Angles, pool: Array) -> tuple[States, Array]:
+    def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
         normed = self.input_layernorm(x, span.live) if self.input_layernorm else x
         x, pool = self.self_attn(normed, span, angles, pool, residual=x)
         return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
@@ -57,8 +49,8 @@ class Decoder(nnx.Module):
         self.depth, self.context_length = len(config.windows), config.rope.context_length
         self.embed_scale, self.final_scale = config.embed_scale, config.final_scale
 
-        def table(name: str) -> Linear:
-            return vocabulary_table(parts, name, config.vocab_size, config.hidden_size)
+        def table(name: str) -> Table:
+            return Table(parts, name, config.vocab_size, config.hidden_size)
 
         # The largest tensors are read first, while most memory is still free.
         self.embed_tokens = table("model.embed_tokens")
@@ -76,14 +68,14 @@ class Decoder(nnx.Module):
         return sum(array.nbytes for array in jax.tree.leaves(read)) - idle
 
     @property
-    def _head(self) -> Linear:
+    def _head(self) -> Table:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def empty_cache(self, capacity: Capacity) -> Pools:
         return tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
-        return self.kernels.embed(self.embed_tokens.weight, tokens)
+        return self.embed_tokens.embed(tokens)
 
     def __call__(self, x: States, span: Span, cache: Pools, taps: tuple[int, ...] = ()) -> Output:
         x, angles = scaled(x, self.embed_scale), self.rope.angles(span.row_positions)

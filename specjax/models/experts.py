@@ -37,7 +37,7 @@ class Experts(nnx.Module):
 
     def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
         embed, inner, experts = config.hidden_size, config.intermediate_size, config.experts
-        self.kernels, self.scale = parts.kernels, config.residual_scale
+        self.kernels, self.split, self.scale = parts.kernels, parts.split, config.residual_scale
         self.experts, self.per_token = experts, config.experts_per_token
 
         def named(*members: str) -> list[str]:
@@ -64,4 +64,5 @@ class Experts(nnx.Module):
         gated = kernels.swiglu(kernels.linear_by_expert(x, self.gate_up, experts, live), live)
         gated *= scaled(weights, self.scale)[..., None]
         outputs = kernels.linear_by_expert(gated, self.down, experts, live)
-        return residual + _sum_in_order(outputs.reshape(batch, rows, self.per_token, -1), axis=2)
+        mixed = _sum_in_order(outputs.reshape(batch, rows, self.per_token, -1), axis=2)
+        return residual + self.split.sum(mixed)

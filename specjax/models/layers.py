@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
-from specjax.core.platform import Kernels, Live, Rows
+from specjax.core.platform import Kernels, Live, Logits, Pool, Rows
 from specjax.core.span import Span
+from specjax.core.split import HeadAxis, Split
 from specjax.core.weights import Axes, Weights
 from specjax.models.config import DecoderConfig
 from specjax.models.rope import Angles
@@ -24,6 +25,7 @@ class Parts:
     weights: Weights
     kernels: Kernels
     cache_dtype: Any
+    split: Split = field(default_factory=Split)
 
 
 def scaled(x: Array, factor: float) -> Array:
@@ -34,7 +36,10 @@ def scaled(x: Array, factor: float) -> Array:
 
 
 class Linear(nnx.Module):
-    """One product for all of `outputs`, a map from the checkpoint's modules to their widths."""
+    """One product for all of `outputs`, a map from the checkpoint's modules to their widths.
+
+    If its inputs are cut among devices, their shares of the product are added up.
+    """
 
     def __init__(
         self, parts: Parts, outputs: Mapping[str, int], inputs: int, axes: Axes, bias: bool = False
@@ -42,12 +47,15 @@ class Linear(nnx.Module):
         def named(suffix: str) -> dict[str, int]:
             return {f"{name}.{suffix}": size for name, size in outputs.items()}
 
-        self.kernels = parts.kernels
+        self.kernels, self.split, self.sums = parts.kernels, parts.split, parts.split.cuts(axes[1])
         self.weight = nnx.data(parts.weights.matrix(named("weight"), inputs, axes))
-        self.bias = nnx.data(parts.weights.vector(named("bias")) if bias else None)
+        self.bias = nnx.data(parts.weights.vector(named("bias"), axes[0]) if bias else None)
 
     def __call__(self, x: Rows, live: Live, residual: Rows | None = None) -> Rows:
-        return self.kernels.linear(x, self.weight, live, self.bias, residual)
+        if not self.sums:
+            return self.kernels.linear(x, self.weight, live, self.bias, residual)
+        product = self.split.sum(self.kernels.linear(x, self.weight, live, None, None))
+        return sum((term for term in (self.bias, residual) if term is not None), product)
 
 
 class RMSNorm(nnx.Module):
@@ -59,8 +67,25 @@ class RMSNorm(nnx.Module):
         return self.kernels.rms_norm(x, self.weight, self.epsilon, live)
 
 
-def vocabulary_table(parts: Parts, name: str, tokens: int, width: int) -> Linear:
-    return Linear(parts, {name: tokens}, width, ("vocab", "embed"))
+class Table(nnx.Module):
+    """A row for each token: an embedding, a head, or both."""
+
+    def __init__(self, parts: Parts, name: str, tokens: int, width: int) -> None:
+        self.kernels, self.split = parts.kernels, parts.split
+        self.tokens, self.held = tokens, parts.split.share(tokens, "vocab")
+        rows = {f"{name}.weight": tokens}
+        self.weight = nnx.data(parts.weights.matrix(rows, width, ("vocab", "embed")))
+
+    def embed(self, tokens: Int[Array, "batch rows"]) -> States:
+        if self.split.degree == 1:
+            return self.kernels.embed(self.weight, tokens)
+        own = jnp.clip(tokens, 0, self.tokens - 1) - self.split.shard * self.held
+        is_here = ((own >= 0) & (own < self.held))[..., None]
+        return self.split.sum(jnp.where(is_here, self.kernels.embed(self.weight, own), 0))
+
+    def __call__(self, final: States, live: Live) -> Logits:
+        logits = self.kernels.linear(final, self.weight, live, None, None)
+        return logits if self.split.degree == 1 else self.split.join(logits)[..., : self.tokens]
 
 
 class GatedMLP(nnx.Module):
@@ -89,13 +114,15 @@ class Attention(nnx.Module):
         """`inputs` is the width that it reads, if not the model's."""
         self.kernels, self.cache_dtype, self.window = parts.kernels, parts.cache_dtype, window
         self.scale, self.query_growth = config.residual_scale, config.query_growth
-        self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
-        embed, wide = config.hidden_size, config.heads * config.head_dim
-        narrow = config.kv_heads * config.head_dim
+        embed, self.head_dim = config.hidden_size, config.head_dim
+        wide, narrow = config.heads * self.head_dim, config.kv_heads * self.head_dim
+        axis = HeadAxis(config.kv_heads, self.head_dim)
+        self.heads = parts.split.share(wide, axis) // self.head_dim
+        self.kv_heads = parts.split.share(narrow, axis) // self.head_dim
         qkv = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self.qkv_proj = Linear(parts, qkv, inputs or embed, ("heads", "embed"), config.qkv_bias)
+        self.qkv_proj = Linear(parts, qkv, inputs or embed, (axis, "embed"), config.qkv_bias)
         self.o_proj = Linear(
-            parts, {f"{name}.o_proj": embed}, wide, ("embed", "heads"), config.output_bias
+            parts, {f"{name}.o_proj": embed}, wide, ("embed", axis), config.output_bias
         )
         self.q_norm, self.k_norm = (
             nnx.data(
@@ -106,14 +133,14 @@ class Attention(nnx.Module):
             for norm in ("q_norm", "k_norm")
         )
 
-    def empty_pool(self, capacity: Capacity) -> Array:
+    def empty_pool(self, capacity: Capacity) -> Pool:
         return self.kernels.empty_pool(
             capacity.pages, capacity.page_size, self.kv_heads, self.head_dim, self.cache_dtype
         )
 
     def __call__(
-        self, x: States, span: Span, angles: Angles, pool: Array, residual: States
-    ) -> tuple[States, Array]:
+        self, x: States, span: Span, angles: Angles, pool: Pool, residual: States
+    ) -> tuple[States, Pool]:
         kernels, live = self.kernels, span.live
         heads = self.qkv_proj(x, live).reshape(*live.shape, -1, self.head_dim)
         edges = itertools.accumulate((0, self.heads, self.kv_heads, self.kv_heads))

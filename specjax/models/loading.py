@@ -6,13 +6,12 @@ from functools import partial
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle_dialects import refuse_as_model
 from specjax.checkpoints.settings import Settings
-from specjax.checkpoints.tensors import StoredTensor
+from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
 from specjax.core.platform import Platform
 from specjax.models.families import family_of
-from specjax.models.sources import Blueprint, Precision, build_from_tensors, check_tensors, outline
+from specjax.models.precision import Precision
+from specjax.models.sources import Blueprint, build_from_tensors, check_tensors, outline
 from specjax.models.target import Target
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 def outline_model(config: Settings) -> tuple[Target, Blueprint]:
@@ -21,7 +20,7 @@ def outline_model(config: Settings) -> tuple[Target, Blueprint]:
 
 def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
     """Those who share a `Checkpoint` share its weights."""
-    key = platform.description, precision
+    key = platform.description, platform.split, precision
     if key not in checkpoint.models:
         outline_model(checkpoint.config)  # refuses a bad config before the download
         config, tensors = _settle_tied_head(checkpoint)
@@ -34,7 +33,7 @@ def stored_tables(checkpoint: Checkpoint) -> tuple[StoredTensor, StoredTensor]:
     """The embedding and the head, which may be one tensor."""
     config, tensors = _settle_tied_head(checkpoint)
     check_tensors(checkpoint, tensors, outline_model(config)[1])
-    return tensors[_EMBEDDING], tensors.get(_HEAD, tensors[_EMBEDDING])
+    return tensors[EMBEDDING], tensors.get(HEAD, tensors[EMBEDDING])
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
@@ -44,6 +43,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for name, tensor in sorted(checkpoint.tensors.items()):
         if f".{model.depth - 1}.self_attn." in name:
             digest.update(tensor.digest())
+    if checkpoint.adapter:
+        digest.update(checkpoint.adapter.digest().encode())
     return digest.hexdigest()[:32]
 
 
@@ -52,11 +53,11 @@ def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, Store
     refuse_as_model(checkpoint)
     config = checkpoint.config
     tensors = {n: t for n, t in checkpoint.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
-    if _HEAD not in tensors or _HEAD in outline_model(config)[1].shapes:
+    if HEAD not in tensors or HEAD in outline_model(config)[1].shapes:
         return config, tensors
-    head = tensors[_HEAD]
-    embedding = tensors.setdefault(_EMBEDDING, head)
+    head = tensors[HEAD]
+    embedding = tensors.setdefault(EMBEDDING, head)
     if embedding is not head and not embedding.same_values(head):
         return config.with_values(tie_word_embeddings=False), tensors
-    del tensors[_HEAD]
+    del tensors[HEAD]
     return config, tensors

@@ -8,14 +8,16 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
-from specjax.core.errors import CheckpointError, OptionError, check_choice, show, show_some
-from specjax.core.platform import Kernels, Platform
+from specjax.core.errors import CheckpointError, OptionError, show, show_some
+from specjax.core.platform import Platform
+from specjax.core.split import Axis
 from specjax.core.weights import Axes, Matrix, Weights
 from specjax.models.layers import Parts
+from specjax.models.precision import Precision
+from specjax.models.stored import StoredWeights
 from specjax.ops import reference
 from specjax.ops.host import free_memory
 from specjax.ops.reference.dense import DenseMatrix
@@ -23,26 +25,6 @@ from specjax.ops.reference.dense import DenseMatrix
 logger = logging.getLogger("specjax")
 
 Module = TypeVar("Module")
-_DTYPE_ALIASES = {"auto": None, "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
-
-
-@dataclass(frozen=True)
-class Precision:
-    dtype: str | None = None  # None is the checkpoint's own
-    quantize: bool = False
-
-    @classmethod
-    def from_options(cls, options: Mapping[str, Any]) -> "Precision":
-        dtype, quantize = options.get("dtype"), options.get("quantize")
-        if isinstance(dtype, np.dtype | type):
-            dtype = dtype.name if isinstance(dtype, np.dtype) else dtype.__name__
-        if isinstance(dtype, str):
-            dtype = _DTYPE_ALIASES.get(dtype, dtype)
-        if dtype is not None:
-            check_choice("dtype", dtype, tuple(FLOAT_TYPES.values()))
-        if quantize is not None:
-            check_choice("quantize", quantize, ("int8",))
-        return cls(dtype, quantize is not None)
 
 
 class Blueprint:
@@ -61,31 +43,9 @@ class Blueprint:
         values: Any = jax.ShapeDtypeStruct(shape, self.dtype)
         return DenseMatrix(values, None, self.dtype)
 
-    def vector(self, parts: Mapping[str, int]) -> Any:
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
         self.shapes |= {name: (size,) for name, size in parts.items()}
         return jax.ShapeDtypeStruct((sum(parts.values()),), jnp.float32)
-
-
-@dataclass(frozen=True)
-class _StoredWeights:
-    tensors: Mapping[str, StoredTensor]
-    kernels: Kernels
-    dtype: np.dtype
-    quantize: bool
-
-    def _joined(self, parts: Mapping[str, int]) -> np.ndarray:
-        with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
-            arrays = [self.tensors[name].read().astype(self.dtype, copy=False) for name in parts]
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
-
-    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        values = self._joined(parts)
-        return self.kernels.pack(
-            values.reshape(experts, -1, inputs) if experts else values, self.quantize
-        )
-
-    def vector(self, parts: Mapping[str, int]) -> jax.Array:
-        return jax.device_put(self._joined(parts).astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -98,8 +58,8 @@ class Renamed:
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         return self.weights.matrix(self._spelled(parts), inputs, axes, experts)
 
-    def vector(self, parts: Mapping[str, int]) -> jax.Array:
-        return self.weights.vector(self._spelled(parts))
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
+        return self.weights.vector(self._spelled(parts), axis)
 
     def _spelled(self, parts: Mapping[str, int]) -> dict[str, int]:
         return {self.spell(name): size for name, size in parts.items()}
@@ -124,15 +84,17 @@ def build_from_tensors(
 
     dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(blueprint.axes))].dtype])
     needed = sum(map(math.prod, blueprint.shapes.values())) * (precision.quantize or dtype.itemsize)
-    if needed > (free := free_memory(platform.device)):
+    needed //= platform.split.degree
+    if needed > (free := free_memory(platform.devices.local)):
         raise OptionError(
-            f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB, but only "
-            f"{free / 1e9:.1f} GB is free. Use quantize='int8' or a smaller model."
+            f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
+            f"but only {free / 1e9:.1f} GB is free. Use quantize='int8', a larger tensor_parallel "
+            "or a smaller model."
         )
     logger.info("Loading %s (%s)", checkpoint.name, "int8" if precision.quantize else dtype.name)
-    weights = _StoredWeights(tensors, platform.kernels, dtype, precision.quantize)
-    with jax.default_device(platform.device):
-        return build(Parts(weights, platform.kernels, dtype))
+    weights = StoredWeights(tensors, platform, dtype, precision.quantize)
+    cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
+    return build(Parts(weights, platform.kernels, cache_dtype, platform.split))
 
 
 def check_tensors(

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.core.platform import Kernels
+from specjax.core.split import Axis
 from specjax.core.weights import Axes, Matrix
 from specjax.models.layers import Parts
 from specjax.models.sources import Module, outline
@@ -24,7 +25,7 @@ class _Arrays:
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         return DenseMatrix(self.vector(parts), None, self.dtype)
 
-    def vector(self, parts: Mapping[str, int]) -> Array:
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Array:
         return jnp.concatenate([self.arrays[name] for name in parts])
 
 

@@ -1,6 +1,7 @@
 """The cores, instructions and memory that this process may use."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,13 @@ def multiplies_bfloat16(device: Any) -> bool:
     return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
 
 
-def free_memory(device: Any) -> int:
-    stats = device.memory_stats() or {}
-    if device.platform != "cpu" and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats["bytes_in_use"]
+def free_memory(devices: Sequence[Any]) -> int:
+    """What each of these devices of one host can count on."""
+    stats = [device.memory_stats() or {} for device in devices]
+    if devices[0].platform != "cpu" and "bytes_limit" in stats[0]:
+        return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
     used = psutil.Process().memory_info().rss
     limits = _container_numbers("memory.max") + _container_numbers("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)]) // len(
+        devices
+    )

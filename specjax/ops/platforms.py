@@ -3,17 +3,21 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 
+from specjax.core.devices import OneDevice
 from specjax.core.errors import OptionError, check_choice, summary
 from specjax.core.platform import Platform
+from specjax.core.split import Split
 from specjax.ops import reference
 from specjax.ops.cpu import kernels as cpu_kernels
 from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.cpu.library import KernelsUnavailableError, library
 from specjax.ops.cpu.panels import PANEL
+from specjax.ops.meshes import arrange
 from specjax.ops.reference.sampling import XlaSampler
 
 NAMES = ("auto", "cpu", "gpu", "tpu", "reference")
@@ -23,7 +27,7 @@ def xla_platform(device: Any, branches: bool = True) -> Platform:
     on_cpu = device.platform == "cpu"
     return Platform(
         description=f"XLA on {device.device_kind}",
-        device=device,
+        devices=OneDevice(device),
         kernels=reference,
         sampler=XlaSampler(branches),
         page_size=16,
@@ -66,7 +70,28 @@ def _warn_once(reason: str) -> None:
     )
 
 
+def platform_for(options: Mapping[str, Any]) -> Platform:
+    """On the devices that an engine's options ask for. Otherwise a `Platform` keeps its own."""
+    named = options.get("platform", "auto")
+    platform = choose_platform(named)
+    asked = options.get("tensor_parallel"), options.get("data_parallel")
+    if platform is named and asked == (None, None):
+        return platform
+    devices = arrange(platform.device.platform, *asked)
+    if devices == platform.devices:
+        return platform
+    layout = f"tensor_parallel={devices.width}, data_parallel={devices.replicas}"
+    return dataclasses.replace(
+        platform,
+        description=f"{platform.description} ({layout})",
+        devices=devices,
+        split=Split(devices.width, devices.width),
+        exact=platform.exact and devices.width == 1,
+    )
+
+
 def choose_platform(name: str | Platform) -> Platform:
+    """On one device."""
     if isinstance(name, Platform):
         return name
     check_choice("platform", name, NAMES)

@@ -15,7 +15,7 @@ from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
 from specjax.engine.prompts import Request
 from specjax.models.loading import outline_model
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.ops.platforms import choose_platform
 from specjax.testing.spy import Sighting, WatchedEngine
 

@@ -48,7 +48,7 @@ class _Log:
 class _Spy(Drafter):
     def __init__(self, drafter: Drafter, shape: Shape, log: _Log) -> None:
         self.drafter, self.shape, self.log = drafter, nnx.static(shape), log
-        self.reads_states = drafter.reads_states
+        self.reads_states, self.lookahead = drafter.reads_states, guard.lookahead_of(drafter)
 
     def taps(self) -> tuple[int, ...]:
         return self.drafter.taps()

@@ -1,7 +1,6 @@
 """A training run's folder: who may use it, and what a resumed run must keep."""
 
 import contextlib
-import fcntl
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import OptionError, show
-from specjax.core.files import write_json
+from specjax.core.files import lock, write_json
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
@@ -25,14 +24,7 @@ class Start(NamedTuple):
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     with (folder / ".lock").open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise OptionError(
-                f"Another run is writing to {folder}. Wait for it, or stop it."
-            ) from None
-        except OSError:  # some network file systems have no locks
-            pass
+        lock(file, folder)
         yield
 
 
@@ -74,5 +66,5 @@ class Record:
         return Start(shards, own)
 
     def _update(self, **values: Any) -> None:
-        self._stated = Settings({**self._stated.values, **values}, self._stated.origin)
+        self._stated = self._stated.with_values(**values)
         write_json(self._path, self._stated.values)

@@ -18,10 +18,9 @@ from specjax.drafters.guard import taps_of
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.registry import options_of
 from specjax.engine.compile_cache import enable_compile_cache
-from specjax.engine.engine import take_engine_options
+from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
 from specjax.engine.options import Options, check_options
 from specjax.engine.prompt_files import read_workload
-from specjax.engine.recording import TARGET_OPTIONS
 from specjax.models.loading import outline_model, stored_tables
 from specjax.ops.platforms import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix

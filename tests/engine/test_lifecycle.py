@@ -27,8 +27,9 @@ def answers(plain):
 
 def check_idle_and_sound(engine, answers):
     scheduler = engine._scheduler
-    assert sorted(scheduler.allocator.free_pages) == list(range(1, scheduler.capacity.pages))
-    assert sorted(scheduler.allocator.free_seats) == list(range(1, scheduler.capacity.seats))
+    (allocator,), capacity = scheduler.allocators, scheduler.capacity
+    assert sorted([*allocator.free_pages, *allocator.idle_pages]) == list(range(1, capacity.pages))
+    assert sorted(allocator.free_seats) == list(range(1, capacity.seats))
     assert [result.token_ids for result in engine.generate(PROMPTS, **OPTIONS)] == answers
 
 

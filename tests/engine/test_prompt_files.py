@@ -46,11 +46,11 @@ def test_text_has_a_prompt_on_each_line(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.jsonl", LINES + '{"prompt": ', "not valid JSON.*line 5"),
+        ("a.jsonl", LINES + '{"prompt": ', "line 5.*not valid JSON"),
         ("a.jsonl", LINES + '\n{"text": "x"}', r"line 6 of .*but has \['text'\]"),
         pytest.param("a.json", "[" * 10**5, "not valid JSON", id="deeply nested"),
         ("a.txt", " \n", "no prompts"),
-        ("a.csv", "prompt\nHi", "is a table"),
+        ("a.csv", "question\nHi", "must name the columns"),
     ],
     ids=lambda value: value[-12:],
 )

@@ -17,6 +17,7 @@ CASES = [
     ("float32", 12, 1, 3),
     ("bfloat16", 80, 7, 40),
     ("float16", 128, 2, None),
+    ("int8", 72, 3, None),
 ]
 
 
@@ -29,6 +30,9 @@ class Scene:
 
         def normal(heads):
             values = random.normal(size=(BATCH, LONGEST + NODES + 1, heads, dim))
+            if dtype == "int8":  # on a grid of its own for each token and head
+                step = np.abs(values).max(axis=-1, keepdims=True) / 127
+                return (np.round(values / step) * step).astype(np.float32)
             return values.astype(dtype).astype(np.float32)
 
         self.queries, self.keys, self.values = normal(2 * group), normal(2), normal(2)
@@ -80,13 +84,14 @@ def test_the_kernels_attend_to_prefix_and_ancestors(case, instruction_set):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_the_reference_attends_to_prefix_and_ancestors(case):
     # It rounds the attention weights to the cache's type.
-    Scene(*case).check("reference", {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}[case[0]])
+    Scene(*case).check("reference", {"float32": 1e-5, "float16": 2e-3}.get(case[0], 2e-2))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
 @pytest.mark.parametrize("part", ["keys", "values"])
-def test_a_node_that_is_not_finite_spoils_only_its_descendants(platform, part):
-    scene = Scene(*CASES[0])
+@pytest.mark.parametrize("case", [CASES[0], CASES[-1]], ids=str)
+def test_a_node_that_is_not_finite_spoils_only_its_descendants(platform, part, case):
+    scene = Scene(*case)
     getattr(scene, part)[1, LONGEST + 1] = np.nan
     spoilt = ~np.isfinite(scene.run(choose_platform(platform))).all(axis=(2, 3))
     assert np.argwhere(spoilt).tolist() == [[1, 1], [1, 3]]

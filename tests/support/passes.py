@@ -15,7 +15,7 @@ from specjax.engine.generation import Generation
 from specjax.engine.options import Options, check_options
 from specjax.engine.pages import Lease
 from specjax.models.loading import load_model
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.models.target import Capacity
 from specjax.ops.platforms import choose_platform
 

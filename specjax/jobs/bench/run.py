@@ -21,9 +21,9 @@ from specjax.engine.results import succeeded
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
 from specjax.jobs.bench.report import Report, describe_system, free_folder, prepare_folder
-from specjax.models.sources import Precision
+from specjax.models.precision import Precision
 from specjax.ops.bandwidth import measure_bandwidth
-from specjax.ops.platforms import choose_platform
+from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
 
@@ -101,11 +101,12 @@ def _file_name(prompts: Any) -> str | None:
 
 class _Run:
     def __init__(self, model: Any, tasks: list[Task], options: dict[str, Any]) -> None:
-        self._engine_options = take_engine_options(options)
+        # A cell's batch size is that of one replica.
+        self._engine_options: dict[str, Any] = {"data_parallel": 1} | take_engine_options(options)
         defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
         self._options = defaults | check_options(options, "bench")
         self._checkpoint = Checkpoint.of_target(model, self._engine_options)
-        self._platform = choose_platform(self._engine_options.get("platform", "auto"))
+        self._platform = platform_for(self._engine_options)
         self._categories = [task.category for task in tasks]
         self._drafters: dict[int, Drafter] = {}
 

@@ -86,7 +86,10 @@ def rotate(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
 def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:
     if page_size != PANEL:
         raise ValueError(f"The CPU kernels need pages of {PANEL} slots, but got {page_size}.")
-    return kernel("allocate", (pages, heads, 2, padded(dim), PANEL), dtype, fresh=True)()
+    scale_bytes = 4 * (jnp.dtype(dtype) == jnp.int8)
+    return kernel(
+        "allocate", (pages, heads, 2, padded(dim) + scale_bytes, PANEL), dtype, fresh=True
+    )()
 
 
 def write(pool: Array, keys: Heads, values: Heads, span: Span) -> Array:

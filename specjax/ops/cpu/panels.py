@@ -64,7 +64,7 @@ class _Arena:
 _arena = _Arena()
 
 
-def pack(values: np.ndarray, quantize: bool) -> PanelMatrix:
+def pack(values: np.ndarray, quantize: bool, scales: np.ndarray | None = None) -> PanelMatrix:
     values = np.ascontiguousarray(values)
     *experts, outputs, inputs = values.shape
     dtype = np.dtype(np.int8) if quantize else values.dtype
@@ -73,7 +73,9 @@ def pack(values: np.ndarray, quantize: bool) -> PanelMatrix:
     panels = _arena.empty(shape, dtype)
     if outputs % PANEL or inputs % PANEL:
         panels.fill(0)
-    scales = np.empty(values.shape[:-1], np.float32) if quantize else None
+    if quantize:  # the kernel works out those that are zero
+        scales = np.full(values.shape[:-1], 0 if scales is None else scales.reshape(*experts, -1))
+        scales = scales.astype(np.float32)
     for expert in np.ndindex(*experts):
         library().native.specjax_pack(
             ctypes.c_void_p(values[expert].ctypes.data),

@@ -1,51 +1,73 @@
-"""Paged attention over trees. A pool is [page, slot, keys or values, head, dim]."""
+"""Paged attention over trees."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from specjax.core.arrays import MASKED, take
+from specjax.core.arrays import MASKED, all_finite, take
 from specjax.core.platform import Heads
 from specjax.core.span import SPARE_PAGE, Span
 from specjax.ops.reference.dense import contract
 
 # XLA's CPU scatter widens a whole pool of 16-bit floats, so they are stored as integers.
-_STORED_AS = {"bfloat16": "uint16", "float16": "int16", "float32": "float32"}
+_STORED_AS = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}
 _HOLDS = {stored: held for held, stored in _STORED_AS.items()}
 
 
-def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:
-    return jnp.zeros((pages, page_size, 2, heads, dim), _STORED_AS[jnp.dtype(dtype).name])
+class Pool(NamedTuple):
+    entries: Shaped[Array, "pages slots 2 heads dim"]  # keys, then values
+    scales: Float[Array, "pages slots 2 heads"] | None  # in int8
+
+
+def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Pool:
+    entries = jnp.zeros((pages, page_size, 2, heads, dim), _STORED_AS[jnp.dtype(dtype).name])
+    scaled = entries.dtype == jnp.int8
+    return Pool(entries, jnp.zeros(entries.shape[:-1], jnp.float32) if scaled else None)
 
 
 def _locate(
-    pool: Array, span: Span, nodes: Int[Array, "#batch rows"], used: Bool[Array, "batch rows"]
+    pool: Pool, span: Span, nodes: Int[Array, "#batch rows"], used: Bool[Array, "batch rows"]
 ) -> tuple[Array, Array]:
     """The page and slot of each node; unused ones go to the spare page."""
     places = span.prefix_lengths[:, None] + nodes
-    page_size = pool.shape[1]
+    page_size = pool.entries.shape[1]
     entries = jax.lax.div(places, jnp.int32(page_size))
     return jnp.where(used, take(span.page_table, entries), SPARE_PAGE), places - entries * page_size
 
 
-def write(pool: Array, keys: Heads, values: Heads, span: Span) -> Array:
-    dtype = _HOLDS[pool.dtype.name]
+def _quantized(entries: Array) -> Pool:
+    finite = all_finite(entries)
+    scales = jnp.abs(entries).max(axis=-1) / 127
+    rounded = jnp.where(
+        (finite & (scales > 0))[..., None], jnp.rint(entries / scales[..., None]), 0
+    )
+    return Pool(rounded.astype(jnp.int8), jnp.where(finite, scales, jnp.nan))
+
+
+def write(pool: Pool, keys: Heads, values: Heads, span: Span) -> Pool:
+    stored = pool.entries.dtype
+    dtype = _HOLDS[stored.name] if pool.scales is None else "float32"
     # Attention weighs unseen slots by zero, so every stored value must be finite. A value that is
     # not is stored as zero under a NaN key, which spoils exactly the queries that see it.
     finite = jnp.all(jnp.abs(values) <= jnp.finfo(dtype).max, axis=-1, keepdims=True)
     entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
     nodes = span.first_node + jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
-    return pool.at[_locate(pool, span, nodes, span.live)].set(
-        entries.astype(dtype).view(pool.dtype)
+    new = (
+        Pool(entries.astype(dtype).view(stored), None)
+        if pool.scales is None
+        else _quantized(entries)
     )
+    places = _locate(pool, span, nodes, span.live)
+    return jax.tree.map(lambda held, rows: held.at[places].set(rows), pool, new)
 
 
-def keep(pool: Array, span: Span, path: Int[Array, "batch path"]) -> Array:
+def keep(pool: Pool, span: Span, path: Int[Array, "batch path"]) -> Pool:
     levels = jnp.arange(path.shape[1], dtype=jnp.int32)[None]
     moves = path > levels
-    return pool.at[_locate(pool, span, levels, moves)].set(pool[_locate(pool, span, path, moves)])
+    to, origin = _locate(pool, span, levels, moves), _locate(pool, span, path, moves)
+    return jax.tree.map(lambda held: held.at[to].set(held[origin]), pool)
 
 
 def _visible(span: Span, size: int, window: int | None) -> Bool[Array, "batch rows context"]:
@@ -60,14 +82,18 @@ def _visible(span: Span, size: int, window: int | None) -> Bool[Array, "batch ro
     return visible & (span.row_positions[:, :, None] - positions[:, None] < window)
 
 
-def attend(queries: Heads, pool: Array, span: Span, scale: float, window: int | None) -> Heads:
+def attend(queries: Heads, pool: Pool, span: Span, scale: float, window: int | None) -> Heads:
     batch, rows, _, dim = queries.shape
-    dtype, kv_heads = jnp.dtype(_HOLDS[pool.dtype.name]), pool.shape[3]
-    entries = pool[span.page_table].view(dtype).reshape(batch, -1, 2, kv_heads, dim)
+    held, kv_heads = jnp.dtype(_HOLDS[pool.entries.dtype.name]), pool.entries.shape[3]
+    entries = pool.entries[span.page_table].view(held).reshape(batch, -1, 2, kv_heads, dim)
     keys, values = entries[:, :, 0], entries[:, :, 1]
+    dtype, key_scales, value_scales = held, 1, 1
+    if pool.scales is not None:
+        scales = pool.scales[span.page_table].reshape(batch, -1, 2, kv_heads).transpose(2, 0, 3, 1)
+        dtype, (key_scales, value_scales) = jnp.dtype("bfloat16"), scales[:, :, :, None, None]
 
     grouped = queries.reshape(batch, rows, kv_heads, -1, dim)
-    scores = contract("brkgd,bskd->bkgrs", grouped, keys, dtype) * scale
+    scores = contract("brkgd,bskd->bkgrs", grouped, keys, dtype) * (scale * key_scales)
     visible = _visible(span, keys.shape[1], window)[:, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED))
+    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED)) * value_scales
     return contract("bkgrs,bskd->brkgd", weights, values, dtype).reshape(queries.shape)

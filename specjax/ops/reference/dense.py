@@ -1,5 +1,6 @@
 """Matrices, and the operations that treat each token alone."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,18 +22,26 @@ class DenseMatrix(struct.PyTreeNode):
         return values if self.scales is None else values * self.scales[..., None]
 
 
-def pack(values: np.ndarray, quantize: bool) -> DenseMatrix:
+def _blocks(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    """Rows in float32, a few at a time to spare memory."""
+    rows = values.reshape(-1, values.shape[-1])
+    for start in range(0, len(rows), 1024):
+        yield slice(start, start + 1024), rows[start : start + 1024].astype(np.float32)
+
+
+def int8_scales(values: np.ndarray) -> np.ndarray:
+    return np.concatenate([np.abs(block).max(axis=1) / 127 for _, block in _blocks(values)])
+
+
+def pack(values: np.ndarray, quantize: bool, scales: np.ndarray | None = None) -> DenseMatrix:
     if not quantize:
         return DenseMatrix(jax.device_put(values), None, values.dtype)
-    shape, values = values.shape, values.reshape(-1, values.shape[-1])
-    rounded, scales = np.empty(values.shape, np.int8), np.empty(len(values), np.float32)
-    for start in range(0, len(values), 1024):
-        rows = slice(start, start + 1024)
-        block = values[rows].astype(np.float32)
-        scales[rows] = np.abs(block).max(axis=1) / 127
+    scales = int8_scales(values) if scales is None else scales
+    rounded = np.empty((len(scales), values.shape[-1]), np.int8)
+    for rows, block in _blocks(values):
         with np.errstate(invalid="ignore"):  # rows of zeros, and rows that are not finite
             rounded[rows] = np.nan_to_num(np.rint(block / scales[rows, None]))
-    stored = jax.device_put((rounded.reshape(shape), scales.reshape(shape[:-1])))
+    stored = jax.device_put((rounded.reshape(values.shape), scales.reshape(values.shape[:-1])))
     return DenseMatrix(stored[0], stored[1], values.dtype)
 
 

@@ -64,6 +64,13 @@ inline float exponentiate(const ScoreRow& row, const View& view) {
   return sum_lanes(total);
 }
 
+// Multiplies each row's scores on one page by the scales of its slots.
+inline void scale_slots(float* scores, int64_t rows, const float* scales) {
+  for (int64_t i = 0; i < rows * kPanel; i += kLanes) {
+    store(scores + i, load(scores + i) * load(scales + i % kPanel));
+  }
+}
+
 inline View view_of(const AttentionArgs& args, int64_t sequence, int64_t query) {
   const Span& span = args.span;
   const int32_t* positions = args.positions + sequence * span.nodes;
@@ -112,6 +119,7 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
     const T* next = page + 1 < end_page ? pages.keys(page + 1) : pages.values(first_page);
     float* const out = scores + (page - first_page) * stride;
     multiply<T>({q, stride, pages.keys(page), chunks, out, false, next}, rows);
+    if constexpr (HeadPages<T>::kScaled) scale_slots(out, rows, pages.key_scales(page));
   }
   for (int64_t row = 0; row < rows; ++row) {
     const ScoreRow score_row{scores + row * kPanel, stride, first_page, end_page};
@@ -120,10 +128,12 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
   }
   for (int64_t page = first_page; page < end_page; ++page) {
     const T* next = pages.values(least(page + 1, end_page - 1));
+    float* const weights = scores + (page - first_page) * stride;
+    if constexpr (HeadPages<T>::kScaled) scale_slots(weights, rows, pages.value_scales(page));
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const int64_t offset = chunk * kPanel * kPanel;
-      multiply<T>({scores + (page - first_page) * stride, stride, pages.values(page) + offset, 1,
-                   mixed + chunk * stride, page > first_page, next + offset},
+      multiply<T>({weights, stride, pages.values(page) + offset, 1, mixed + chunk * stride,
+                   page > first_page, next + offset},
                   rows);
     }
   }
@@ -148,7 +158,7 @@ inline void attend(const AttentionArgs& args) {
       if (span.live[sequence * span.queries + query]) queries[count++] = query;
     }
     if (count == 0) return;
-    with_float_type(args.pool.format, [&](auto type) {
+    with_cache_type(args.pool.format, [&](auto type) {
       attend_queries<decltype(type)>(args, sequence, head, queries, count);
     });
   });

@@ -2,17 +2,22 @@
 //
 // A head's keys are one panel whose columns are the page's slots. Its values are panels whose
 // inputs are the slots. Attention is then two products with the same loop as a linear layer.
+// In int8, the keys and the values are each followed by a float scale for every slot.
 
 template <typename T>
 struct HeadPages {
+  static constexpr bool kScaled = std::is_same_v<T, Byte>;
+
   HeadPages(const Pool& pool, const Pages& pages, int64_t sequence, int64_t head)
-      : size(padded(pool.head_dim) * kPanel),
+      : size((padded(pool.head_dim) + kScaled * sizeof(float)) * kPanel),
         stride(pool.heads * 2 * size),
         base(static_cast<T*>(pool.data) + head * 2 * size),
         table(pages.table + sequence * pages.width) {}
 
   T* keys(int64_t page) const { return base + table[page] * stride; }
   T* values(int64_t page) const { return keys(page) + size; }
+  float* key_scales(int64_t page) const { return reinterpret_cast<float*>(values(page)) - kPanel; }
+  float* value_scales(int64_t page) const { return key_scales(page) + size / sizeof(float); }
   T& key(uint64_t slot, uint64_t i) const {
     return keys(slot / kPanel)[panel_index<T>(i, slot % kPanel)];
   }
@@ -37,8 +42,20 @@ void write_slot(const HeadPages<T> head, int64_t slot, const float* key, const f
   }
 }
 
+inline void write_slot(const HeadPages<Byte> head, int64_t slot, const float* key,
+                       const float* value, int64_t head_dim) {
+  int8_t* const bytes = scratch<int8_t>(Scratch::kCounts, padded(head_dim));
+  const float value_scale = quantize_row(value, head_dim, 0, bytes);
+  for (int64_t i = 0; i < head_dim; ++i) head.value(slot, i) = {bytes[i]};
+  const float key_scale = quantize_row(key, head_dim, 0, bytes);
+  for (int64_t i = 0; i < head_dim; ++i) head.key(slot, i) = {bytes[i]};
+  const bool finite = value_scale < kInfinity;
+  head.key_scales(slot / kPanel)[slot % kPanel] = finite ? key_scale : __builtin_nanf("");
+  head.value_scales(slot / kPanel)[slot % kPanel] = finite ? value_scale : 0;
+}
+
 inline void write(const Pool& pool, const Span& span, const float* keys, const float* values) {
-  with_float_type(pool.format, [&](auto type) {
+  with_cache_type(pool.format, [&](auto type) {
     using T = decltype(type);
     parallel_for(span.pages.batch * pool.heads, [&](int64_t task) {
       const int64_t sequence = task / pool.heads, head = task % pool.heads;
@@ -62,7 +79,7 @@ inline void write(const Pool& pool, const Span& span, const float* keys, const f
 
 // Moves node path[d] to the d-th slot after the prefix.
 inline void keep(const Pool& pool, const Pages& table, const int32_t* path, int64_t depth) {
-  with_float_type(pool.format, [&](auto type) {
+  with_cache_type(pool.format, [&](auto type) {
     for (int64_t sequence = 0; sequence < table.batch; ++sequence) {
       for (int64_t level = 0; level < depth; ++level) {
         const int64_t to = table.lengths[sequence] + level;
@@ -73,6 +90,11 @@ inline void keep(const Pool& pool, const Pages& table, const int32_t* path, int6
           for (int64_t i = 0; i < pool.head_dim; ++i) {
             pages.key(to, i) = pages.key(from, i);
             pages.value(to, i) = pages.value(from, i);
+          }
+          if constexpr (HeadPages<decltype(type)>::kScaled) {
+            const int64_t page = from / kPanel, slot = from % kPanel;
+            pages.key_scales(to / kPanel)[to % kPanel] = pages.key_scales(page)[slot];
+            pages.value_scales(to / kPanel)[to % kPanel] = pages.value_scales(page)[slot];
           }
         }
       }

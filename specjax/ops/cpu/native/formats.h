@@ -9,6 +9,10 @@ struct BFloat16 {
 struct Float16 {
   uint16_t bits;
 };
+// int8 in a cache, where it is multiplied as a float.
+struct Byte {
+  int8_t value;
+};
 
 template <typename T>
 constexpr int kGroup = std::is_same_v<T, BFloat16> || std::is_same_v<T, int8_t> ? 2 : 1;
@@ -54,6 +58,12 @@ void with_float_type(Format format, const Body& body) {
   if (format == Format::kBFloat16) return body(BFloat16{});
   if (format == Format::kFloat16) return body(Float16{});
   body(float{});
+}
+
+template <typename Body>
+void with_cache_type(Format format, const Body& body) {
+  if (format == Format::kInt8) return body(Byte{});
+  with_float_type(format, body);
 }
 
 template <typename Body>

@@ -69,7 +69,9 @@ RowArgs take_rows(Call& call) {
   return {x, live, call.out, live.size(), call.out.size() / live.size()};
 }
 
-Pool pool_of(const Array& pool) { return {pool.format(), pool, pool.dim(1), pool.dim(3)}; }
+Pool pool_of(const Array& pool) {
+  return {pool.format(), pool, pool.dim(1), pool.dim(3) / kPanel * kPanel};
+}
 
 Pages take_pages(Call& call) {
   const Array table = call.next(), lengths = call.next();

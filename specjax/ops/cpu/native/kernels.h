@@ -35,7 +35,7 @@ struct RowArgs {
   int64_t rows, width;  // the width of `out`
 };
 
-// [pages][heads][keys, values][padded head_dim * kPanel]
+// [pages][heads][keys, values][padded head_dim * kPanel, then any scales]
 struct Pool {
   Format format;
   void* data;

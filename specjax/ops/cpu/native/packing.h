@@ -1,15 +1,14 @@
 // Into and out of panels: packing a matrix at load time, and reading rows of an embedding.
 
-// One output's weights as int8; returns the factor that restores them.
+// One output's weights as int8; returns the factor that restores them, which is `scale` unless 0.
 template <typename Source>
-float quantize_row(const Source* row, int64_t inputs, int8_t* out) {
+float quantize_row(const Source* row, int64_t inputs, float scale, int8_t* out) {
   float* const values = scratch<float>(Scratch::kTask, inputs);
   for (int64_t i = 0; i < inputs; ++i) values[i] = decode(row[i]);
-  const float scale = largest_magnitude(values, inputs) / 127;
+  if (scale == 0) scale = largest_magnitude(values, inputs) / 127;
   for (int64_t i = 0; i < inputs; i += kLanes) {
     const Ints rounded =
         scale > 0 ? round_to_ints(load_some(values + i, inputs - i) / scale) : Ints{};
-    typedef int8_t Bytes __attribute__((vector_size(kLanes)));
     store(out + i, __builtin_convertvector(rounded, Bytes));
   }
   return scale;
@@ -35,7 +34,7 @@ inline void pack(const void* source, Format format, const Matrix& packed) {
         const Source* row = static_cast<const Source*>(source) + output * inputs;
         if (packed.format == Format::kInt8) {
           int8_t* const bytes = scratch<int8_t>(Scratch::kCounts, padded(inputs));
-          packed.scales[output] = quantize_row(row, inputs, bytes);
+          packed.scales[output] = quantize_row(row, inputs, packed.scales[output], bytes);
           place_column(bytes, inputs, static_cast<int8_t*>(packed.panels) + panel * panel_size,
                        column);
         } else {

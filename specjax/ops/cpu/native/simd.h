@@ -19,6 +19,7 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 2)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
 
 template <typename Vector = Floats>
 SPECJAX_INLINE Vector load(const void* source) {
@@ -77,6 +78,9 @@ SPECJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 SPECJAX_INLINE Floats load_halves(const void* source) {
   return _mm512_cvtph_ps(load<__m256i>(source));
 }
+SPECJAX_INLINE Floats load_bytes(const void* source) {
+  return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(source)));
+}
 SPECJAX_INLINE Ints widen_pairs(const int8_t* source) {
   return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(source));
 }
@@ -97,6 +101,9 @@ SPECJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 }
 SPECJAX_INLINE Floats load_halves(const void* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
+}
+SPECJAX_INLINE Floats load_bytes(const void* source) {
+  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
 }
 SPECJAX_INLINE Ints widen_pairs(const int8_t* source) {
   return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(source));
@@ -144,4 +151,10 @@ SPECJAX_INLINE Ints add_pair_products(Ints sum, Ints weights, int32_t pair) {
          (weights >> 16) * (pair >> 16);
 }
 
+#endif
+
+#if SPECJAX_VECTOR_BITS == 128
+SPECJAX_INLINE Floats load_bytes(const void* source) {
+  return to_floats(__builtin_convertvector(load<Bytes>(source), Ints));
+}
 #endif

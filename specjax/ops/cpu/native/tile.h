@@ -31,6 +31,8 @@ SPECJAX_INLINE Floats load_weights(const T* pair, int member, int vector) {
     return (Floats)(member == 0 ? both << 16 : both & 0xffff0000);
   } else if constexpr (std::is_same_v<T, Float16>) {
     return load_halves(pair + member * kPanel + vector * kLanes);
+  } else if constexpr (std::is_same_v<T, Byte>) {
+    return load_bytes(pair + member * kPanel + vector * kLanes);
   } else {
     return load(pair + member * kPanel + vector * kLanes);
   }

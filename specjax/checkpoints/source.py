@@ -1,0 +1,63 @@
+"""The folder of a model or an adapter, on this machine or in the hub's cache."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from specjax.checkpoints import hub
+from specjax.checkpoints.tensors import StoredTensor, list_safetensors
+from specjax.checkpoints.torch_files import list_torch_tensors
+from specjax.core.errors import CheckpointError, OptionError, show, summary
+
+_SAMPLES, _SAMPLE_BYTES = 512, 1 << 15
+
+
+class Source:
+    """`title` names it in messages."""
+
+    def __init__(self, title: str, source: Any, revision: Any = None) -> None:
+        if not isinstance(source, str | os.PathLike) or not os.fspath(source):
+            raise OptionError(f"{title} is a hub id or a folder, but got {show(source)}.")
+        if not isinstance(revision, str | None):
+            raise OptionError(
+                f"revision must be a branch, tag or commit, but got {show(revision)}."
+            )
+        self.name: str = os.fspath(source)
+        local = os.path.expanduser(self.name)
+        self.on_hub = not os.path.isdir(local)
+        if self.on_hub and os.path.isfile(local):
+            raise CheckpointError(
+                f"{show(self.name)} is a file. Give the folder of the config and the weights."
+            )
+        if self.on_hub and (not isinstance(source, str) or self.name.startswith((".", "/", "~"))):
+            raise CheckpointError(f"The folder {show(self.name)} does not exist.")
+        self.folder = hub.fetch_description(self.name, revision) if self.on_hub else Path(local)
+
+    def fetch(self, file: str) -> bool:
+        """Whether the hub had it."""
+        return self.on_hub and hub.fetch_weights(self.name, self.folder, file)
+
+    def list_tensors(self, file: str) -> dict[str, StoredTensor]:
+        list_file = list_safetensors if file.endswith(".safetensors") else list_torch_tensors
+        return list_file(self.folder / file)
+
+    def digest(self, weights: list[str]) -> str:
+        """Of these files and those that describe them. Above 16 MB, of evenly spaced samples."""
+        described = {
+            path for pattern in hub.DESCRIPTIVE_FILES for path in self.folder.glob(pattern)
+        }
+        digest = hashlib.sha256()
+        try:
+            for path in [*sorted(described), *(self.folder / file for file in weights)]:
+                size = path.stat().st_size
+                digest.update(f"{path.name} {size}".encode())
+                with path.open("rb") as file:
+                    for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                        file.seek(start)
+                        digest.update(file.read(_SAMPLE_BYTES))
+        except OSError as error:
+            raise CheckpointError(
+                f"{show(self.name)} cannot be read ({summary(error)})."
+            ) from error
+        return digest.hexdigest()

@@ -1,0 +1,45 @@
+"""`specjax batch`: answers a file of prompts."""
+
+import argparse
+from typing import Any
+
+from specjax.cli.cluster import add_cluster_flags, joined
+from specjax.cli.flags import (
+    PROMPTS,
+    add_batch_flag,
+    add_drafting_flags,
+    add_model_flags,
+    add_sampling_flags,
+    add_seed_flags,
+    merge_drafter_options,
+)
+from specjax.cli.terminal import report
+from specjax.jobs.batch.run import batch, describe
+
+HELP = "answer a file of prompts; the same command resumes"
+ROWS_FAILED = 3  # apart from 1, after which it is worth running again
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--input", required=True, metavar="FILE", help=f"{PROMPTS}; a path or a bucket's URL")
+    add("--output", "--out", required=True, metavar="FILE.jsonl", help="a path or a bucket's URL")
+    add("--shard", metavar="I/N", help="answer every Nth row, from row I (counted from 0)")
+    add("--raw", action="store_true", default=False, help="apply no chat template")
+    add_batch_flag(add_model_flags(parser))
+    add_drafting_flags(parser)
+    sampling = add_sampling_flags(parser)
+    add_seed_flags(sampling)
+    sampling.add_argument("--n", type=int, help="samples for each row")
+    sampling.add_argument("--logprobs", type=int, metavar="K", help="with K alternatives")
+    add_cluster_flags(parser)
+
+
+def run(raw: bool, **options: Any) -> int:
+    merge_drafter_options(options)
+    with joined(options):
+        done = batch(chat=not raw, **options)
+    failed = f", of which {done.failed:,} failed (see their 'error')" * bool(done.failed)
+    speed = f"; {describe(done)}" * bool(done.tokens)
+    report(f"{options['output']} has {done.rows:,} row{'s' * (done.rows != 1)}{failed}{speed}")
+    return ROWS_FAILED if done.failed else 0

@@ -1,0 +1,1 @@
+"""`specjax batch`: answers a file of prompts, and survives being killed."""

@@ -1,0 +1,156 @@
+"""Output to a store that can neither append nor lock.
+
+Beside the output is a folder of parts and numbered manifests, none of which is ever rewritten. The
+newest whole manifest says which parts count. In place of a lock, each process keeps a heartbeat.
+"""
+
+import contextlib
+import itertools
+import json
+import logging
+import secrets
+import shutil
+import threading
+import time
+from pathlib import PurePosixPath
+from typing import Any
+
+from specjax.checkpoints.settings import Settings
+from specjax.core.errors import OptionError, SpecjaxError
+from specjax.core.files import open_store
+from specjax.jobs.batch.manifest import Manifest
+
+logger = logging.getLogger("specjax")
+
+_BEAT_SECONDS, _BEATS_MISSED = 2.0, 5
+
+
+class BucketOutput:
+    commit_seconds = 5.0
+
+    def __init__(self, url: str) -> None:
+        self._url, (self._store, self._path) = url, open_store(url)
+        self._token, self._manifests = secrets.token_hex(6), 0
+        self._own_beat = f"running-{self._token}"
+        self._closing = threading.Event()
+        self._heart = threading.Thread(target=self._keep_beating, daemon=True)
+
+    def _at(self, name: str) -> str:
+        return f"{self._path}.parts/{name}"
+
+    def _listed(self, prefix: str) -> list[str]:
+        self._store.invalidate_cache()
+        names = (PurePosixPath(path).name for path in self._store.ls(self._at(""), detail=False))
+        return sorted(name for name in names if name.startswith(prefix))
+
+    def _exists(self, path: str) -> bool:
+        self._store.invalidate_cache()
+        return self._store.exists(path)
+
+    def _delete(self, names: list[str]) -> None:
+        for name in names:
+            with contextlib.suppress(FileNotFoundError):
+                self._store.rm_file(self._at(name))
+
+    def claim(self) -> Manifest | None:
+        with contextlib.suppress(OSError):  # only some stores have folders
+            self._store.makedirs(self._at(""), exist_ok=True)
+        self._store.pipe_file(self._at(self._own_beat), b"0")
+        self._heart.start()
+        self._wait_out_others()
+        manifest, exists = self._newest_manifest(), self._exists(self._path)
+        if manifest is None and exists:
+            raise OptionError(
+                f"{self._url} exists, and has no manifest beside it. Delete it, or choose another "
+                "output."
+            )
+        # Deleting the output starts the job afresh.
+        return None if manifest and manifest.joined and not exists else manifest
+
+    def _keep_beating(self) -> None:
+        for beat in itertools.count(1):
+            if self._closing.wait(_BEAT_SECONDS):
+                return
+            with contextlib.suppress(Exception):  # the next commit reports a store that is down
+                if self._exists(self._at(self._own_beat)):
+                    self._store.pipe_file(self._at(self._own_beat), str(beat).encode())
+
+    def _other_beats(self) -> dict[str, bytes]:
+        beats = {}
+        for name in set(self._listed("running-")) - {self._own_beat}:
+            with contextlib.suppress(FileNotFoundError):
+                beats[name] = self._store.cat_file(self._at(name))
+        return beats
+
+    def _wait_out_others(self) -> None:
+        """Watches for a change, since the clocks of two machines may disagree."""
+        if not (first := self._other_beats()):
+            return
+        logger.info("Checking that the last run has stopped")
+        for _ in range(_BEATS_MISSED):
+            time.sleep(_BEAT_SECONDS)
+            if any(first.get(name, beat) != beat for name, beat in self._other_beats().items()):
+                raise OptionError(
+                    f"Another run is writing to {self._url}. Wait for it, or stop it."
+                )
+        self._delete(list(first))
+
+    def _newest_manifest(self) -> Manifest | None:
+        for name in reversed(self._listed("manifest-")):
+            self._manifests = max(self._manifests, int(name.split("-")[1]))
+            try:
+                values = json.loads(self._store.cat_file(self._at(name)))
+            except ValueError:  # torn, in a store whose writes are not atomic
+                continue
+            return Manifest.read(Settings(values, f"{self._url}.parts/{name}"))
+        return None
+
+    def begin(self, manifest: Manifest) -> None:
+        stale = self._listed("manifest-")
+        if not manifest.rows:
+            with contextlib.suppress(FileNotFoundError):
+                self._store.rm_file(self._path)
+        self._write_manifest(manifest)
+        self._delete(stale)
+
+    def commit(self, lines: bytes, manifest: Manifest) -> None:
+        if not self._exists(self._at(self._own_beat)):
+            raise SpecjaxError(f"Another run has taken over {self._url}, as this one had stalled.")
+        if lines:
+            count = manifest.parts.get(self._token, 0)
+            self._store.pipe_file(self._at(_part(self._token, count)), lines)
+            manifest.parts[self._token] = count + 1
+        self._write_manifest(manifest)
+
+    def _write_manifest(self, manifest: Manifest) -> None:
+        self._manifests += 1
+        new, old = (f"manifest-{self._manifests - age:010}-{self._token}.json" for age in (0, 1))
+        self._store.pipe_file(self._at(new), manifest.encode())
+        self._delete([old])
+
+    def finish(self, manifest: Manifest) -> None:
+        if not manifest.joined:
+            logger.info("Joining the parts")
+            with self._store.open(self._path, "wb") as whole:
+                for token, count in manifest.parts.items():
+                    for number in range(count):
+                        self._copy(_part(token, number), whole)
+            manifest.joined = True
+            self.commit(b"", manifest)
+        if parts := self._listed("part-"):
+            self._store.rm(list(map(self._at, parts)))
+
+    def _copy(self, name: str, whole: Any) -> None:
+        with self._store.open(self._at(name), "rb") as part:
+            shutil.copyfileobj(part, whole)
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._heart.is_alive():
+            self._heart.join()
+            with contextlib.suppress(Exception):  # a heartbeat that has stopped only delays
+                self._delete([self._own_beat])
+
+
+def _part(token: str, number: int) -> str:
+    return f"part-{token}-{number:08}.jsonl"

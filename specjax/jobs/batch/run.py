@@ -1,0 +1,158 @@
+"""Runs a batch job."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import FLOAT_TYPES
+from specjax.core.errors import OptionError, check_names, show
+from specjax.core.hosts import Hosts
+from specjax.core.progress import progress_bar
+from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
+from specjax.engine.options import OPTION_NAMES, check_options
+from specjax.jobs.batch.ledger import Ledger
+from specjax.jobs.batch.lines import LineWriter
+from specjax.jobs.batch.pipeline import Pipeline
+from specjax.jobs.batch.source import Source, read_shard
+from specjax.models.loading import outline_model, stored_tables
+from specjax.models.precision import Precision
+from specjax.ops.platforms import platform_for
+
+logger = logging.getLogger("specjax")
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int  # in the output, an earlier run's included
+    failed: int
+    tokens: int = 0  # this and the rest are of this run
+    seconds: float = 0.0
+    tokens_per_round: float = 0.0
+
+
+def batch(
+    model: str | os.PathLike[str],
+    input: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    shard: str | tuple[int, int] | None = None,
+    **options: Any,
+) -> Summary:
+    """Answers each row of `input` in `output`; the same call resumes. See docs/batch.md."""
+    check_names(options, ("shard", *OPTION_NAMES, *ENGINE_OPTIONS), "batch")
+    engine_options = take_engine_options(options)
+    options = {"chat": True, "seed": 0} | check_options(options, "batch")
+    input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
+    if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
+        raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
+    hosts, source = platform_for(engine_options).devices.hosts, Source(input, shard)
+    target = Checkpoint.of_target(model, engine_options)
+    identity = {"input": source.digest, "shard": shard, **_model_identity(target, engine_options)}
+    identity = json.loads(json.dumps(identity | options, default=repr))
+    hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
+
+    with contextlib.closing(Ledger(output, hosts)) as ledger:
+        manifest = ledger.open(identity)
+        if manifest.rows == source.rows and manifest.max_model_len:
+            ledger.finish()
+            return Summary(manifest.rows, manifest.failed)
+        if manifest.max_model_len:
+            engine_options["max_model_len"] = manifest.max_model_len
+            logger.info("Resuming after %s of %s rows", f"{manifest.rows:,}", f"{source.rows:,}")
+        with Engine(target, **engine_options) as engine:
+            engine._prepare([0], options, "batch")  # what would fail every row fails the job
+            manifest.max_model_len = engine.max_model_len
+            ledger.begin()
+            pipeline = Pipeline(engine, source.orders(manifest.next_index), options, manifest.begun)
+            return _run(pipeline, LineWriter(target, source.for_openai), ledger, source.rows, hosts)
+
+
+def _name(option: str, path: Any) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise OptionError(f"{option} must be a file or a URL, but got {show(path)}.")
+    return os.fspath(path)
+
+
+def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
+    precision, rule = Precision.from_options(options), options.get("acceptance", "match")
+    outline_model(target.config)  # refuses a bad config before the download
+    dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
+    settled = Precision(dtype, precision.quantize, precision.kv_dtype or dtype).as_options()
+    # Under the other rules, a sample depends on what was drafted.
+    drafting = () if rule == "match" else ("drafter", "num_speculative_tokens", "tree")
+    return {
+        "model or lora": target.digest(),
+        **settled,
+        "max_model_len": target.max_length,
+        "acceptance": rule,
+        **{name: getattr(options.get(name), "name", options.get(name)) for name in drafting},
+    }
+
+
+def _run(
+    pipeline: Pipeline, writer: LineWriter, ledger: Ledger, total: int, hosts: Hosts
+) -> Summary:
+    manifest, began = ledger.manifest, time.perf_counter()
+
+    def summary() -> Summary:
+        seconds, per_round = time.perf_counter() - began, pipeline.tokens / max(pipeline.rounds, 1)
+        return Summary(manifest.rows, manifest.failed, pipeline.tokens, seconds, per_round)
+
+    shown = {"initial": manifest.rows, "disable": not hosts.leads}
+    with (
+        _signals_deferred() as received,
+        progress_bar("Answering", total, unit=" rows", smoothing=0, **shown) as bar,
+    ):
+        while not pipeline.over:
+            for order, results in pipeline.step():
+                ledger.add(writer.line(order, results), order.error)
+            due, stops = zip(*hosts.gather([ledger.due, max(received, default=0)]), strict=True)
+            if due[0] or any(stops) or pipeline.over:
+                ledger.commit(pipeline.begun)
+            if any(stops):
+                received.append(max(stops))
+                break
+            bar.set_postfix_str(describe(summary()), refresh=False)
+            bar.update(manifest.rows - bar.n)
+    ledger.finish()
+    return summary()
+
+
+def describe(summary: Summary) -> str:
+    rate = f"{summary.tokens / max(summary.seconds, 1e-9):,.1f} tokens/s"
+    return f"{rate}, {summary.tokens_per_round:.2f} tokens per round"
+
+
+@contextlib.contextmanager
+def _signals_deferred() -> Iterator[list[int]]:
+    """A first request to stop is noted, and takes effect at the end. A second does not wait."""
+    received: list[int] = []
+    in_main = threading.current_thread() is threading.main_thread()
+    stops = (signal.SIGINT, signal.SIGTERM) if in_main else ()
+    usual = {n: h for n in stops if (h := signal.getsignal(n)) not in (None, signal.SIG_IGN)}
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def note(number: int, _: object) -> None:
+        received.append(number)
+        restore()
+
+    for number in usual:
+        signal.signal(number, note)
+    try:
+        yield received
+    finally:
+        restore()
+    if received:
+        signal.raise_signal(received[0])
+        raise KeyboardInterrupt  # if the program's own handler has returned
