@@ -24,7 +24,7 @@ _ENDINGS = {
     "lora_magnitude_vector.weight": ("weight", "magnitude"),
     **{
         f"{wrapper}{kind}": (kind, "whole")
-        for wrapper in ("base_layer.", "")
+        for wrapper in ("base_layer.", "modules_to_save.", "")
         for kind in ("weight", "bias")
     },
 }
@@ -50,6 +50,8 @@ class Adapter:
         self._file = self._find_weights()
         self._changes: dict[str, Change] = defaultdict(dict)
         for name, tensor in self._source.list_tensors(self._file).items():
+            if ".original_module." in name:  # saved beside the module that replaces it
+                continue
             if not (found := _NAME.fullmatch(name)) or tensor.dtype not in FLOAT_TYPES:
                 raise CheckpointError(f"{show(self.name)} has the unknown tensor {show(name)}.")
             kind, part = _ENDINGS[found[2]]

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
@@ -45,9 +46,6 @@ class OneDevice:
         jitted = jax.jit(program, donate_argnums=donated, out_shardings=here)
         return jitted.lower(weights, *arguments)
 
-    def as_one_sees(self, shapes: Any) -> Any:
-        return shapes
-
     def spread(self, by_replica: Sequence[Any]) -> Any:
         """An argument for a program."""
         return by_replica[0]
@@ -63,7 +61,10 @@ class OneDevice:
 
 @dataclass(frozen=True)
 class DeviceMesh:
-    """As `OneDevice`. Apart from weights, every array has a first axis with an entry per device."""
+    """As `OneDevice`. The devices' own arrays lie end to end along the first axis.
+
+    With an axis of their own, XLA would copy the cache to take that axis off.
+    """
 
     mesh: Mesh
 
@@ -120,12 +121,13 @@ class DeviceMesh:
     def lower(
         self, program: Program, weights: list[Any], arguments: Any, donated: tuple[int, ...]
     ) -> jax.stages.Lowered:
-        def on_each(own_weights: list[Any], *stacked: Any) -> Any:
-            results = program(own_weights, *jax.tree.map(lambda x: x[0], stacked))
-            return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], results)
+        def on_each(own_weights: list[Any], *own: Any) -> Any:
+            own = jax.tree.map(lambda x, like: x.reshape(like.shape), own, arguments)
+            return jax.tree.map(jnp.atleast_1d, program(own_weights, *own))
 
-        def for_all(shape: Any) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct((self.mesh.size, *shape.shape), shape.dtype, sharding=each)
+        def for_all(one: Any) -> jax.ShapeDtypeStruct:
+            first, *rest = one.shape or (1,)
+            return jax.ShapeDtypeStruct((self.mesh.size * first, *rest), one.dtype, sharding=each)
 
         each = NamedSharding(self.mesh, _EACH)
         specs = [weight.sharding.spec for weight in weights], *[_EACH] * len(arguments)
@@ -135,12 +137,9 @@ class DeviceMesh:
         jitted = jax.jit(mapped, donate_argnums=donated, out_shardings=each)
         return jitted.lower(weights, *jax.tree.map(for_all, arguments))
 
-    def as_one_sees(self, shapes: Any) -> Any:
-        return jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape[1:], each.dtype), shapes)
-
     def spread(self, by_replica: Sequence[Any]) -> Any:
         by_device = [by_replica[number // self.width] for number in self._numbers.values()]
-        return self._assemble(jax.tree.map(lambda x: x[None], by_device), self.mesh.size, _EACH)
+        return self._assemble(jax.tree.map(np.atleast_1d, by_device), self.mesh.size, _EACH)
 
     def fetch(self, arrays: Sequence[jax.Array]) -> list[list[np.ndarray]]:
         """A replica's first device speaks for it, so that hosts cannot see different results."""
@@ -148,17 +147,19 @@ class DeviceMesh:
             gathered = list(map(np.asarray, self._gather_firsts(list(arrays))))
             return [[array[replica] for array in gathered] for replica in range(self.replicas)]
         return [
-            [np.asarray(self._held(array, replica))[0] for array in arrays]
+            [np.asarray(self._held(array, replica)) for array in arrays]
             for replica in range(self.replicas)
         ]
 
     @cached_property
     def _gather_firsts(self) -> Program:
-        everywhere = NamedSharding(self.mesh, PartitionSpec())
-        return jax.jit(lambda arrays: [x[:: self.width] for x in arrays], out_shardings=everywhere)
+        def firsts(arrays: list[jax.Array]) -> list[jax.Array]:
+            return [x.reshape(self.replicas, self.width, -1, *x.shape[1:])[:, 0] for x in arrays]
+
+        return jax.jit(firsts, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
 
     def read(self, array: jax.Array, replica: int, index: Any) -> np.ndarray:
-        return np.asarray(self._held(array, replica)[0, index])
+        return np.asarray(self._held(array, replica)[index])
 
     def _held(self, array: jax.Array, replica: int) -> jax.Array:
         device = self.mesh.devices[replica, 0]

@@ -58,9 +58,9 @@ class _StagingRunner(Runner):
         def lower() -> Any:
             blanks, costs = programs.blanks(size, context), programs.blank_costs(shape, size)
             yield (first := programs.lower(partial(propose, method), blanks, donated=(1,)))
-            arguments = *blanks, self.devices.as_one_sees(first.program.out_info[1]), costs
+            arguments = *blanks, first.results[1], costs
             yield (second := programs.lower(partial(verify, method), arguments, donated=(1, 2)))
-            seen = self.devices.as_one_sees(second.program.out_info[3])
+            seen = second.results[3]
             yield programs.lower(partial(observe, method), (*blanks, seen), donated=(1,))
 
         return programs.get(("stages", shape, size, context), None, lower)
@@ -81,7 +81,9 @@ class _StagingRunner(Runner):
     def _in_stages(
         self, plan: Plan, state: State, sequences: Sequences
     ) -> tuple[State, Sequences, Outcome]:
-        draft, check, learn = self._compile_stages(plan.shape, *sequences.tokens.shape[-2:])
+        rows, context = sequences.tokens.shape
+        size = rows // (self.devices.replicas * self.devices.width)
+        draft, check, learn = self._compile_stages(plan.shape, size, context)
         costs, times = self._to_all(plan.costs), [time.perf_counter()]
 
         def timed(results: Any) -> Any:

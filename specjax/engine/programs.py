@@ -56,9 +56,14 @@ class _Flat(NamedTuple):
 class Lowered(NamedTuple):
     program: jax.stages.Lowered
     weights: list[Any]  # its first argument
+    results: Any  # their shapes, as one device sees them
 
     def compile(self, options: dict[str, Any]) -> Program:
         return partial(self.program.compile(options), self.weights)
+
+
+def _shape_of(value: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(jax.typeof(value).shape, jax.typeof(value).dtype)
 
 
 def _suspended(state: State) -> State:
@@ -164,12 +169,16 @@ class Programs:
         flat: _Flat | None = None,
     ) -> Lowered:
         """`step` takes the models, then `arguments`."""
-        weights, structure = flat or self._both
+        (weights, structure), shapes = flat or self._both, []
 
         def program(leaves: list[Any], *rest: Any) -> Any:
-            return step(jax.tree.unflatten(structure, leaves), *rest)
+            results = step(jax.tree.unflatten(structure, leaves), *rest)
+            shapes.append(jax.tree.map(_shape_of, results))
+            return results
 
-        return Lowered(self._devices.lower(program, weights, arguments, donated), weights)
+        return Lowered(
+            self._devices.lower(program, weights, arguments, donated), weights, shapes[0]
+        )
 
     @contextlib.contextmanager
     def preparing(self) -> Iterator[None]:

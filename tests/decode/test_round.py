@@ -48,6 +48,14 @@ def test_the_cache_is_updated_in_place(tiny, platform, dtype):
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
 
 
+def test_one_row_is_written_in_place(tiny):
+    engine = Engine(tiny, drafter=None, platform="reference", max_num_seqs=64)
+    runner = engine._scheduler.runner
+    lowered = runner.programs.lower_round(runner.menu.shapes[0], 1, 64).program
+    memory = lowered.compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 20
+
+
 def test_the_recycled_table_is_updated_in_place(tiny):
     memory = lowered_round(tiny, drafter="recycle").compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 50

@@ -34,9 +34,11 @@ def run_pass(model, tokens, span, cache, taps=()):
 
 
 class Model:
-    def __init__(self, source, platform="cpu", dtype="float32", quantize=False):
+    def __init__(self, source, platform="cpu", dtype="float32", quantize=False, lora=None):
         self.platform = choose_platform(platform)
-        self.target = load_model(Checkpoint(source), self.platform, Precision(dtype, quantize))
+        self.target = load_model(
+            Checkpoint(source).with_adapter(lora), self.platform, Precision(dtype, quantize)
+        )
 
     def empty(self, batch, length):
         """A cache, and a page table in no helpful order."""

@@ -60,6 +60,8 @@ def write(pool: Pool, keys: Heads, values: Heads, span: Span) -> Pool:
         else _quantized(entries)
     )
     places = _locate(pool, span, nodes, span.live)
+    if span.live.size == 1:  # XLA would fuse a scatter of one row into the read, and copy the pool
+        places, new = jax.tree.map(lambda x: jnp.concatenate([x, x]), (places, new))
     return jax.tree.map(lambda held, rows: held.at[places].set(rows), pool, new)
 
 

@@ -1,0 +1,108 @@
+"""Four simulated devices give the tokens of one. They need a process of their own."""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from specjax import Draft, DynamicTree, Engine, SpecjaxError
+from tests.support import meshes
+from tests.support.checkpoints import MINICPM, write_checkpoint
+from tests.support.eagles import TOKENS, RandomEagle
+
+long = pytest.mark.long
+pytestmark = pytest.mark.slow
+TREE = {0: [1, 2], 1: [3, 4], 2: [5], 3: [6]}
+
+
+@pytest.fixture(scope="module")
+def four():
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, meshes.simulate_devices, (4,)) as pool:
+        yield lambda work, *arguments, **options: pool.submit(work, *arguments, **options).result()
+
+
+def check_like_one_device(four, model, layout, drafter=None, **options):
+    alone = drafter.source if isinstance(drafter, Draft) else drafter
+    expected = meshes.answers(model, drafter=alone, **options)
+    assert four(meshes.answers, model, drafter=drafter, **layout, **options) == expected
+    return sum(accepted for _, accepted in expected)
+
+
+@pytest.mark.parametrize(
+    ("width", "own_degree", "platform"),
+    [
+        (2, None, "cpu"),  # in two replicas
+        pytest.param(1, None, "cpu", marks=long),
+        pytest.param(3, 1, "cpu", marks=long),
+        pytest.param(4, 2, "reference", marks=long),  # with two key heads
+    ],
+)
+def test_a_tree_from_a_draft_model(four, tiny, tiny_draft, width, own_degree, platform):
+    drafter, layout = Draft(tiny_draft, tensor_parallel=own_degree), {"tensor_parallel": width}
+    assert check_like_one_device(four, tiny, layout, drafter, tree=TREE, platform=platform) > 30
+
+
+@long
+def test_eagle3_with_a_dynamic_tree(four, deep, tmp_path):
+    meant = {"taps": [2, 4, 5], "tokens": TOKENS}
+    eagle = RandomEagle(deep, 3, ["lm_head.weight"], meant=meant, draft_vocab_size=len(TOKENS))
+    # Under this rule a sample depends on the drafter's logits, so they are compared too.
+    options = {"tree": DynamicTree(nodes=6)}, {"num_speculative_tokens": 2, "acceptance": "block"}
+    for each in options:
+        check_like_one_device(four, deep, {"tensor_parallel": 4}, eagle.save(tmp_path), **each)
+
+
+@long
+@pytest.mark.parametrize(
+    "family",
+    [
+        MINICPM | {"num_experts": 3, "num_experts_per_tok": 2, "tie_word_embeddings": True},
+        {"family": "Qwen3", "attention_bias": True, "num_key_value_heads": 3},
+    ],
+    ids=["experts", "biases and head norms"],
+)
+def test_other_layers(four, tmp_path, family):
+    check_like_one_device(four, write_checkpoint(tmp_path, **family), {"tensor_parallel": 4})
+
+
+@long
+def test_the_default_drafter_in_int8_under_pressure(four, tiny):
+    options = {"quantize": "int8", "kv_dtype": "int8", "max_model_len": 128}
+    expected = meshes.answers(tiny, drafter=None, **options)
+    found = four(meshes.answers, tiny, data_parallel=2, cache_bytes=110_000, **options)
+    assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]
+
+
+@long
+@pytest.mark.parametrize("platform", ["cpu", "reference"])
+def test_each_device_holds_its_share_and_copies_none_of_it(four, tmp_path, platform):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 1024, "head_dim": 32}
+    model = write_checkpoint(tmp_path, num_attention_heads=8, num_key_value_heads=4, **sizes)
+    whole, quarter = (four(meshes.footprint, model, width, platform) for width in (1, 4))
+    assert quarter["weights"] < 0.26 * whole["weights"]
+    assert quarter["cache"] == whole["cache"] / 4
+    assert quarter["scratch"] < quarter["cache"] / 2
+
+
+@long
+def test_the_other_commands(four, deep, tmp_path):
+    assert four(meshes.run_commands, deep, tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tensor_parallel": 2}, "needs 2 devices, but JAX has 1"),
+        ({"data_parallel": 0}, "data_parallel"),
+        ({"tensor_parallel": "2"}, "tensor_parallel"),
+    ],
+)
+def test_bad_layouts(tiny, options, reason):
+    with pytest.raises(SpecjaxError, match=reason):
+        Engine(tiny, **options)
+
+
+def test_a_drafters_degree_must_divide_the_targets(tiny):
+    with pytest.raises(SpecjaxError, match="tensor_parallel"):
+        Engine(tiny, drafter=Draft(tiny, tensor_parallel=2))

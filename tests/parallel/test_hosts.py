@@ -1,0 +1,87 @@
+"""Two real processes, joined over loopback."""
+
+import os
+import signal
+import socket
+
+import pytest
+
+import specjax
+from specjax.cli.main import main
+from tests.support.jobs import read_output, start_batch, varied_rows, wait_for_growth, write_rows
+
+
+@pytest.fixture
+def start_pair(tiny, tmp_path):
+    started = []
+
+    def start_pair(*flags, devices=1, programs=("specjax", "specjax")):
+        with socket.socket() as free:
+            free.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{free.getsockname()[1]}"
+        flags += (
+            "--model",
+            tiny,
+            "--input",
+            tmp_path / "in.jsonl",
+            "--out",
+            tmp_path / "out.jsonl",
+        )
+        flags += ("--coordinator", address, "--num-processes", 2, "--max-num-seqs", 4)
+        env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "SPECJAX_NUM_THREADS": "1"}
+        for number, program in enumerate(programs):
+            started.append(start_batch(*flags, "--process-id", number, program=program, env=env))
+        return started[-2:]
+
+    yield start_pair
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def outcomes(processes):
+    errors = [process.communicate(timeout=300)[1] for process in processes]
+    return [process.returncode for process in processes], errors
+
+
+def tokens(path):
+    return [[each.get("token_ids") for each in r.get("answers", [r])] for r in read_output(path)]
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
+    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(400)), tmp_path / "out.jsonl"
+    specjax.batch(tiny, source, tmp_path / "alone.jsonl", drafter=None)
+    tree = "--tensor-parallel", 2, "--drafter", tiny_draft, "--tree", "{0: [1, 2], 1: [3]}"
+
+    for stop, victim in ((signal.SIGKILL, 1), (signal.SIGKILL, 0), (signal.SIGTERM, 1)):
+        pair = start_pair(*tree)
+        wait_for_growth(output, *pair)
+        pair[victim].send_signal(stop)
+        statuses, errors = outcomes(pair)
+        if stop == signal.SIGTERM:
+            assert statuses == [130, 130], errors
+        else:
+            assert statuses[1 - victim] == 1, errors
+            assert "one of them has stopped" in errors[1 - victim]
+
+    # The default drafter's policy goes by the clock.
+    slowed = "specjax", "tests.support.slow_host"
+    statuses, errors = outcomes(start_pair("--tensor-parallel", 2, devices=2, programs=slowed))
+    assert statuses == [3, 3], errors
+    assert "Resuming" in errors[0]
+    assert tokens(output) == tokens(tmp_path / "alone.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--process-id 0", "go together"),
+        ("--coordinator localhost --num-processes 2 --process-id 0", "HOST:PORT"),
+        ("--coordinator localhost:1 --num-processes 2 --process-id 2", "--process-id"),
+    ],
+)
+def test_bad_cluster_flags(flags, reason, command_line, capsys):
+    assert main(f"batch --input in --output out {flags}".split()) == 1
+    assert reason in capsys.readouterr().err

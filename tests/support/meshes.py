@@ -1,0 +1,60 @@
+"""Work for a process that has several devices."""
+
+from collections import Counter
+
+import jax
+import numpy as np
+from safetensors.numpy import load_file
+
+import specjax
+from specjax import Engine, Request
+from tests.support.passes import one_bucket, random_text
+
+PROMPTS = [random_text(70)[:length] + random_text(4, length) for length in (70, 3, 40, 9, 66, 1)]
+REQUESTS = [Request(p, temperature=t) for p in PROMPTS for t in (0, 0.8)]
+
+
+def simulate_devices(count):
+    jax.config.update("jax_num_cpu_devices", count)
+
+
+def answers(model, platform="cpu", **options):
+    """Greedy and seeded tokens, each with the number of drafts that were accepted."""
+    engine = Engine(model, platform=one_bucket(platform), max_num_seqs=2, **options)
+    results = engine.generate(REQUESTS, max_new_tokens=40, ignore_eos=True, seed=3, logprobs=0)
+    return [(result.token_ids, result.stats.accepted) for result in results]
+
+
+def most_on_a_device(arrays):
+    held = Counter()
+    for array in jax.tree.leaves(arrays):
+        held.update({shard.device: shard.data.nbytes for shard in array.addressable_shards})
+    return max(held.values())
+
+
+def footprint(model, width, platform):
+    layout = {"tensor_parallel": width, "data_parallel": 1, "platform": platform}
+    runner = Engine(model, drafter=None, max_num_seqs=64, **layout)._scheduler.runner
+    programs, (shape,) = runner.programs, runner.menu.shapes
+    compiled = programs.lower_round(shape, 1, programs.contexts.sizes[0]).program.compile()
+    return {
+        "weights": most_on_a_device(programs.models),
+        "cache": most_on_a_device(programs.initial_state()().cache),
+        "scratch": compiled.memory_analysis().temp_size_in_bytes,
+    }
+
+
+def run_commands(model, folder):
+    """The names of those that go wrong on a mesh."""
+    prompts, states = ["One", "Two and three", "Four"], []
+    for width, replicas in ((1, 1), (2, 2)):
+        out, layout = folder / str(width), {"tensor_parallel": width, "data_parallel": replicas}
+        specjax.extract(model, prompts, out, layers=[1, 5], max_new_tokens=4, **layout)
+        files = sorted(out.glob("*.safetensors"))
+        states.append(np.concatenate([load_file(file)["hidden_states"] for file in files]))
+    report = specjax.bench(model, prompts, drafters=["ngram"], max_new_tokens=50, **layout)
+    sound = {
+        "extract": np.allclose(*states, atol=1e-4),
+        "bench": all(row["same_as_plain"] == row["prompts"] for row in report.rows),
+    }
+    return [name for name in sound if not sound[name]]

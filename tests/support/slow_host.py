@@ -1,0 +1,20 @@
+"""The command line on a host that stalls at random, so that its clock tells another story."""
+
+import random
+import sys
+import time
+
+from specjax.cli.main import main
+from specjax.engine.runner import Runner
+
+
+def stalling(execute, chance):
+    def stall(*arguments):
+        time.sleep(0.03 * (chance.random() < 0.1))
+        return execute(*arguments)
+
+    return stall
+
+
+Runner._execute = stalling(Runner._execute, random.Random(0))
+sys.exit(main())
