@@ -4,6 +4,7 @@ import itertools
 import operator
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import gguf
 import llama_cpp
@@ -53,16 +54,30 @@ def export_gguf(checkpoint: Checkpoint, kind: str, path: Path) -> None:
     out.close()
 
 
+def common_length(one: list[int], other: list[int]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    slot: int
+    wants_logits: bool
+
+
 class LlamaCpp:
     BATCH = 512
 
-    def __init__(self, path: Path, threads: int, flash_attention: bool, context: int) -> None:
+    def __init__(
+        self, path: Path, threads: int, flash_attention: bool, context: int, slots: int = 1
+    ) -> None:
         llama_cpp.llama_log_set(_silence, None)
         llama_cpp.llama_backend_init()
         model_options = llama_cpp.llama_model_default_params()
         self._model = llama_cpp.llama_model_load_from_file(bytes(path), model_options)
         options = llama_cpp.llama_context_default_params()
-        options.n_ctx, options.n_batch, options.n_ubatch = context, self.BATCH, self.BATCH
+        options.n_ctx, options.n_seq_max = context * slots, slots
+        options.n_batch = options.n_ubatch = self.BATCH
         options.n_threads = options.n_threads_batch = threads
         options.flash_attn_type = int(flash_attention)
         self._context = llama_cpp.llama_init_from_model(self._model, options)
@@ -71,25 +86,31 @@ class LlamaCpp:
 
     def run(self, tokens: list[int], start: int, all_logits: bool) -> float:
         """Seconds to process `tokens` from position `start`, in place of whatever was there."""
-        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), 0, start, -1)
+        self.forget(0, start)
         self._tokens[start:] = tokens
-        batch, seconds = self._batch, 0.0
-        for offset in range(0, len(tokens), self.BATCH):
-            batch.n_tokens = min(self.BATCH, len(tokens) - offset)
-            for row in range(batch.n_tokens):
-                batch.token[row], batch.pos[row] = tokens[offset + row], start + offset + row
-                batch.n_seq_id[row], batch.seq_id[row][0] = 1, 0
-                batch.logits[row] = all_logits or offset + row == len(tokens) - 1
-            began = time.perf_counter()
-            if llama_cpp.llama_decode(self._context, batch):
-                raise RuntimeError("llama_decode failed")
-            llama_cpp.llama_synchronize(self._context)
-            seconds += time.perf_counter() - began
-        return seconds
+        last = len(tokens) - 1
+        rows = [Row(t, start + n, 0, all_logits or n == last) for n, t in enumerate(tokens)]
+        return sum(self.decode(rows[n : n + self.BATCH]) for n in range(0, len(rows), self.BATCH))
+
+    def forget(self, slot: int, start: int) -> None:
+        llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self._context), slot, start, -1)
+
+    def decode(self, rows: list[Row]) -> float:
+        """Seconds for one pass."""
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for n, row in enumerate(rows):
+            batch.token[n], batch.pos[n], batch.seq_id[n][0], batch.logits[n] = row
+            batch.n_seq_id[n] = 1
+        began = time.perf_counter()
+        if llama_cpp.llama_decode(self._context, batch):
+            raise RuntimeError("llama_decode failed")
+        llama_cpp.llama_synchronize(self._context)
+        return time.perf_counter() - began
 
     def catch_up(self, tokens: list[int]) -> float:
         """Runs the tokens that are not cached yet, and at least the last."""
-        cached = sum(itertools.takewhile(bool, map(operator.eq, self._tokens, tokens[:-1])))
+        cached = common_length(self._tokens, tokens[:-1])
         return self.run(tokens[cached:], cached, all_logits=False)
 
     def best_token(self, row: int = -1) -> int:

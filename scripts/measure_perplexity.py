@@ -23,6 +23,8 @@ PRECISIONS = {
     "float32": Precision("float32"),
     "bfloat16": Precision("bfloat16"),
     "int8": Precision("bfloat16", quantize=True),
+    "bfloat16, int8 cache": Precision("bfloat16", kv_dtype="int8"),
+    "int8, int8 cache": Precision("bfloat16", quantize=True, kv_dtype="int8"),
 }
 
 
