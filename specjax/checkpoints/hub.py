@@ -1,7 +1,10 @@
 """Downloads from the Hugging Face hub. Only data is fetched, never code."""
 
+import contextlib
 import logging
+from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from specjax.core.errors import CheckpointError, show, summary
 
@@ -49,14 +52,27 @@ def fetch_description(repo: str, revision: str | None) -> Path:
         def __init__(self, *args: object, **options: object) -> None:
             super().__init__(*args, **{**options, "disable": True})
 
+    options: dict[str, Any] = {"revision": revision, "tqdm_class": Silent}
     try:
-        return Path(
-            snapshot_download(
-                repo, revision=revision, allow_patterns=DESCRIPTIVE_FILES, tqdm_class=Silent
-            )
-        )
+        return Path(snapshot_download(repo, allow_patterns=DESCRIPTIVE_FILES, **options))
     except Exception as error:  # its HTTP client's errors differ from release to release
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            with contextlib.suppress(Exception):
+                if folder := _fetch_by_name(repo, options):
+                    return folder
         raise _explain(error, repo, revision) from error
+
+
+def _fetch_by_name(repo: str, options: dict[str, Any]) -> Path | None:
+    """Some mirrors serve a model's description and its files, but not the tree of a commit."""
+    from huggingface_hub import HfApi, hf_hub_download
+
+    folder = None
+    for file in HfApi().model_info(repo, revision=options["revision"]).siblings or ():
+        if any(fnmatch(name := file.rfilename, pattern) for pattern in DESCRIPTIVE_FILES):
+            folder = Path(hf_hub_download(repo, name, **options)).parents[name.count("/")]
+            options = options | {"revision": folder.name}
+    return folder
 
 
 def fetch_weights(repo: str, folder: Path, filename: str) -> bool:

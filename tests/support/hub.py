@@ -31,6 +31,8 @@ class Handler(BaseHTTPRequestHandler):
         if found["revision"] not in (None, "main", COMMIT):
             return self.reply(404, error="RevisionNotFound")
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
+        if found["kind"] == "tree" and found["repo"].startswith("unlisted/"):
+            return self.reply(404)
         if found["kind"] == "tree":
             entries = [
                 {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
