@@ -5,17 +5,18 @@ import contextlib
 import os
 import re
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from specjax.cli.terminal import report
-from specjax.core.errors import OptionError, check_integer, show, summary
-from specjax.core.hosts import HostLostError
+from specjax.core.errors import OptionError, SpecjaxError, check_integer, show, summary
 
 _EXPLICIT = ("coordinator", "num_processes", "process_id")
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_GRACE_SECONDS = 2  # for the others to report, since JAX aborts them once process 0 is gone
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +57,10 @@ def joined(options: dict[str, Any]) -> Iterator[None]:
             ) from error
     try:
         yield
-    except HostLostError as error:
+    except SpecjaxError as error:
+        if not (settings or detect):
+            raise
         report(f"specjax: error: {error}")
         sys.stderr.flush()
-        os._exit(1)  # an orderly exit would wait for the process that is gone
+        time.sleep(_GRACE_SECONDS * (jax.process_index() == 0))
+        os._exit(1)  # an orderly exit would wait for the others, who may be waiting for this one

@@ -18,6 +18,10 @@ class OptionError(SpecjaxError, ValueError):
     """An option is misspelt, out of range or at odds with another."""
 
 
+class NoRoomError(OptionError):
+    """The weights or the cache do not fit in memory."""
+
+
 class PromptError(SpecjaxError, ValueError):
     """A prompt cannot be run."""
 

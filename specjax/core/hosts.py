@@ -19,10 +19,6 @@ from specjax.core.errors import OptionError, SpecjaxError, summary
 _SHORT_MESSAGE = 256  # bytes, which one exchange carries
 
 
-class HostLostError(SpecjaxError):
-    """The processes can no longer work together."""
-
-
 @dataclass(frozen=True)
 class Hosts:
     several: bool = False
@@ -51,17 +47,21 @@ class Hosts:
 
     def decide(self, work: Callable[[], Any]) -> Any:
         """Only process 0 does the work. All get its result, or its error."""
-        if not self.several:
-            return work()
+        with self.all_or_none():
+            result = work() if self.leads else None
+        return self.gather(result)[0]
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """An error on one process is raised on all. The block itself must exchange nothing."""
         try:
-            outcome = {"result": work()} if self.leads else None
+            yield
         except SpecjaxError as error:
-            self.gather({"error": str(error)})
+            self.gather(str(error))
             raise
-        outcome = self.gather(outcome)[0]
-        if "error" in outcome:
-            raise SpecjaxError(f"On process 0: {outcome['error']}")
-        return outcome["result"]
+        for number, message in enumerate(self.gather(None)):
+            if message is not None:
+                raise SpecjaxError(f"On process {number}: {message}")
 
     def broadcast(self, arrays: Any) -> Any:
         """Process 0's arrays. The others give arrays of the same shapes."""
@@ -86,7 +86,7 @@ class Hosts:
             exchange = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
             if not self.several or not exchange:
                 raise
-            raise HostLostError(
+            raise SpecjaxError(
                 f"A step that the processes share has failed, probably because one of them has "
                 f"stopped ({summary(error)}). Start them all again."
             ) from error

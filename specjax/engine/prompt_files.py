@@ -94,6 +94,8 @@ def _task(row: Any, origin: str) -> Task:
 def turns_of(fields: Mapping[str, Any]) -> list[Any]:
     """A row's prompt, and what the user says after each answer."""
     given = [key for key in PROMPT_KEYS if fields.get(key) is not None]
+    if not given and (empty := [key for key in PROMPT_KEYS if key in fields]):
+        raise PromptError(f"Its {empty[0]!r} is null. Give a prompt, or leave the row out.")
     if not given:
         raise PromptError(
             f"A row needs one of the keys {', '.join(map(repr, PROMPT_KEYS))}, "

@@ -8,6 +8,7 @@ import itertools
 import json
 import math
 import re
+import warnings
 import zlib
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
@@ -226,6 +227,14 @@ def _table(text: TextIO, name: str) -> Iterator[Row]:
             yield Row(row.line, Cells((column, cell) for column, cell in cells if column))
 
 
+def _warn_of_merged_lines(line: int) -> None:
+    warnings.warn(
+        f"A quote in line {line} makes one row of several lines, though each has a row's tabs. "
+        "If they are rows, put quotes around each such cell, and double those inside it.",
+        stacklevel=1,
+    )
+
+
 def _records(lines: Iterator[Row], delimiter: str) -> Iterator[Row]:
     """A stray quote spoils only its own line: those that it swallowed are read again."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -243,6 +252,10 @@ def _records(lines: Iterator[Row], delimiter: str) -> Iterator[Row]:
             reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=True)
             if (cells := next(reader, None)) is None:
                 return
+            if len(taken) > 1 and all(
+                (r.value or "").count("\t") == len(cells) - 1 > 0 for r in taken
+            ):
+                _warn_of_merged_lines(taken[0].line)
             yield next((row for row in taken if row.problem), Row(taken[0].line, cells))
         except csv.Error as error:
             again.extendleft(reversed(taken[1:]))

@@ -1,15 +1,18 @@
 """Decides how long a sequence may be and how large the cache is."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
 import jax
 
-from specjax.core.errors import OptionError, check_integer, check_number
+from specjax.core.errors import NoRoomError, OptionError, check_integer, check_number
 from specjax.core.platform import Platform
 from specjax.decode.round import Models, initial_state
 from specjax.models.target import Capacity
 from specjax.ops.host import free_memory
+
+logger = logging.getLogger("specjax")
 
 MAX_SEQUENCES = 4096
 # Lookup packs a match's length and its place into one 32-bit number.
@@ -78,10 +81,17 @@ def plan_cache(
     needed = spare + pages_each * page_bytes
     if pages < pages_each and (limits.cache_bytes or needed > free):
         advice = "Lower max_model_len, or give" if limits.max_model_len else "Give"
-        raise OptionError(
+        raise NoRoomError(
             f"The cache for one sequence of {length} tokens needs {_amount(needed)}, but there is "
             f"room for only {_amount(limits.cache_bytes or free)}. {advice} the cache more memory "
             "(cache_bytes)."
+        )
+    if length < context and not limits.max_model_len:
+        logger.warning(
+            "The cache has room for sequences of %s tokens, not the model's %s, so an answer ends "
+            "there. Set max_model_len to choose the limit yourself.",
+            f"{length:,}",
+            f"{context:,}",
         )
     pages = min(max(pages, pages_each), sequences * pages_each)
     return Capacity(pages + 1, page_size, sequences + 1), length

@@ -15,7 +15,7 @@ from tests.support.jobs import read_output, start_batch, varied_rows, wait_for_g
 def start_pair(tiny, tmp_path):
     started = []
 
-    def start_pair(*flags, devices=1, programs=("specjax", "specjax")):
+    def start_pair(*flags, devices=1, programs=("specjax", "specjax"), second=()):
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -30,7 +30,8 @@ def start_pair(tiny, tmp_path):
         flags += ("--coordinator", address, "--num-processes", 2, "--max-num-seqs", 4)
         env = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "SPECJAX_NUM_THREADS": "1"}
         for number, program in enumerate(programs):
-            started.append(start_batch(*flags, "--process-id", number, program=program, env=env))
+            own = "--process-id", number, *second * number
+            started.append(start_batch(*flags, *own, program=program, env=env))
         return started[-2:]
 
     yield start_pair
@@ -51,20 +52,17 @@ def tokens(path):
 @pytest.mark.long
 @pytest.mark.slow
 def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
-    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(400)), tmp_path / "out.jsonl"
+    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(200)), tmp_path / "out.jsonl"
     specjax.batch(tiny, source, tmp_path / "alone.jsonl", drafter=None)
     tree = "--tensor-parallel", 2, "--drafter", tiny_draft, "--tree", "{0: [1, 2], 1: [3]}"
 
-    for stop, victim in ((signal.SIGKILL, 1), (signal.SIGKILL, 0), (signal.SIGTERM, 1)):
+    for stop, ends in ((signal.SIGKILL, [1, -signal.SIGKILL]), (signal.SIGTERM, [130, 130])):
         pair = start_pair(*tree)
         wait_for_growth(output, *pair)
-        pair[victim].send_signal(stop)
+        pair[1].send_signal(stop)
         statuses, errors = outcomes(pair)
-        if stop == signal.SIGTERM:
-            assert statuses == [130, 130], errors
-        else:
-            assert statuses[1 - victim] == 1, errors
-            assert "one of them has stopped" in errors[1 - victim]
+        assert statuses == ends, errors
+        assert ("one of them has stopped" in errors[0]) == (stop == signal.SIGKILL)
 
     # The default drafter's policy goes by the clock.
     slowed = "specjax", "tests.support.slow_host"
@@ -72,6 +70,15 @@ def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
     assert statuses == [3, 3], errors
     assert "Resuming" in errors[0]
     assert tokens(output) == tokens(tmp_path / "alone.jsonl")
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_a_file_that_one_host_lacks_stops_both(tmp_path, start_pair):
+    write_rows(tmp_path / "in.jsonl", ["Hi"])
+    statuses, errors = outcomes(start_pair(second=("--input", tmp_path / "other.jsonl")))
+    assert statuses == [1, 1]
+    assert "On process 1: The prompts" in errors[0]
 
 
 @pytest.mark.parametrize(

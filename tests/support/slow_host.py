@@ -4,7 +4,7 @@ import random
 import sys
 import time
 
-from specjax.cli.main import main
+from specjax.__main__ import program
 from specjax.engine.runner import Runner
 
 
@@ -17,4 +17,4 @@ def stalling(execute, chance):
 
 
 Runner._execute = stalling(Runner._execute, random.Random(0))
-sys.exit(main())
+sys.exit(program())

@@ -8,7 +8,10 @@ from specjax.checkpoints.settings import Settings
 from specjax.core.errors import OptionError, show
 
 FORMAT_VERSION = 1
-_DIGESTS = ("input", "model or lora")
+_DIGESTS = {
+    "input": "another input",
+    "model or lora": "another model (weights, config or tokenizer) or lora",
+}
 
 
 @dataclass
@@ -51,8 +54,8 @@ class Manifest:
         if self.rows == self.failed and not self.begun:
             return Manifest(identity)
         name, before, now = changed[0], self.identity.get(changed[0]), identity.get(changed[0])
-        what = f"{name}={show(before)}, not {show(now)}"
+        what = _DIGESTS.get(name) or f"{name}={show(before)}, not {show(now)}"
         raise OptionError(
-            f"{output} was begun with {f'another {name}' if name in _DIGESTS else what}. Give the "
-            "same again to resume, or choose another output."
+            f"{output} was begun with {what}. Give the same again to resume, or choose another "
+            "output."
         )

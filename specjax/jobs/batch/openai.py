@@ -33,6 +33,8 @@ def read_request(request: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in body.items():
         if key not in (*_READ, *_WITHOUT_EFFECT) and value and value != _NEUTRAL.get(key):
             raise OptionError(f"{show(key)} is not supported in a request's body. Leave it out.")
+    if isinstance(texts := body.get("prompt"), list) and texts and isinstance(texts[0], str | list):
+        raise PromptError("A request may have one prompt, not a list. Give each a line of its own.")
     row = {**body, "chat": chat}
     if chat:
         wanted = check_flag("logprobs", body.get("logprobs") or False)

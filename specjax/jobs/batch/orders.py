@@ -1,6 +1,7 @@
 """What a row of the input asks for."""
 
 import re
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +9,12 @@ from typing import Any
 from specjax.core.errors import PromptError, SpecjaxError, show
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.prompt_files import turns_of
-from specjax.engine.row_files import Cells, Row, parse_cell
+from specjax.engine.row_files import PROMPT_KEYS, Cells, Row, parse_cell
 from specjax.jobs.batch import openai
 
 _ALIASES = {"max_tokens": "max_new_tokens", "max_completion_tokens": "max_new_tokens"}
 _OPTION_KEYS = (*_ALIASES, *OPTION_NAMES)
+_LOOK_LIKE_ORDERS = ("system", "system_prompt", "sampling_params", "params", "parameters")
 
 
 @dataclass
@@ -42,6 +44,7 @@ def read_order(index: int, row: Row) -> Order:
     try:
         asked = openai.read_request(value) if openai.is_request(value) else value
         order.turns, order.options = turns_of(asked), _options(asked)
+        _warn_of_unread(asked)
         if len(order.turns) > 1 and not all(isinstance(turn, str) for turn in order.turns):
             raise PromptError(f"'turns' must be a list of texts, but got {show(order.turns)}.")
     except SpecjaxError as error:
@@ -49,11 +52,23 @@ def read_order(index: int, row: Row) -> Order:
     return order
 
 
+def _warn_of_unread(fields: Mapping[str, Any]) -> None:
+    """Python shows each warning once."""
+    prompts = [key for key in PROMPT_KEYS if fields.get(key)]
+    for key in [*prompts[1:], *(key for key in fields if key.lower() in _LOOK_LIKE_ORDERS)]:
+        warnings.warn(
+            f"The field {show(key)} is copied to the output, but not used. A row gives one prompt "
+            "(a system prompt goes in its 'messages'), and each option as a field of its own.",
+            stacklevel=1,
+        )
+
+
 def _options(fields: Mapping[str, Any]) -> dict[str, Any]:
     options = {}
+    spelt = {re.sub(r"[\s-]+", "_", key.strip().lower()): value for key, value in fields.items()}
     for key in _OPTION_KEYS:
-        value = fields.get(key)
-        if isinstance(fields, Cells) and value is not None:
+        value = fields.get(key, spelt.get(key))
+        if isinstance(value, str) and (isinstance(fields, Cells) or key != "stop"):
             value = _from_cell(key, value)
         if isinstance(value, float) and value.is_integer():  # as in a column with gaps
             value = int(value)

@@ -13,7 +13,7 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES
-from specjax.core.errors import OptionError, check_names, show
+from specjax.core.errors import NoRoomError, OptionError, check_names, show
 from specjax.core.hosts import Hosts
 from specjax.core.progress import progress_bar
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
@@ -53,10 +53,13 @@ def batch(
     input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
     if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
         raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
-    hosts, source = platform_for(engine_options).devices.hosts, Source(input, shard)
-    target = Checkpoint.of_target(model, engine_options)
-    identity = {"input": source.digest, "shard": shard, **_model_identity(target, engine_options)}
-    identity = json.loads(json.dumps(identity | options, default=repr))
+    hosts = platform_for(engine_options).devices.hosts
+    with hosts.all_or_none():
+        source, target = Source(input, shard), Checkpoint.of_target(model, engine_options)
+        identity = {"input": source.digest, "shard": shard} | _model_identity(
+            target, engine_options
+        )
+    identity = json.loads(json.dumps(identity | {"n": 1} | options, default=repr))
     hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
     with contextlib.closing(Ledger(output, hosts)) as ledger:
@@ -65,14 +68,27 @@ def batch(
             ledger.finish()
             return Summary(manifest.rows, manifest.failed)
         if manifest.max_model_len:
-            engine_options["max_model_len"] = manifest.max_model_len
             logger.info("Resuming after %s of %s rows", f"{manifest.rows:,}", f"{source.rows:,}")
-        with Engine(target, **engine_options) as engine:
+        with _load(target, engine_options, manifest.max_model_len) as engine:
             engine._prepare([0], options, "batch")  # what would fail every row fails the job
             manifest.max_model_len = engine.max_model_len
             ledger.begin()
             pipeline = Pipeline(engine, source.orders(manifest.next_index), options, manifest.begun)
             return _run(pipeline, LineWriter(target, source.for_openai), ledger, source.rows, hosts)
+
+
+def _load(target: Checkpoint, options: dict[str, Any], settled_length: int | None) -> Engine:
+    """A job keeps its first run's limit on a sequence, since answers may end there."""
+    if settled_length is None:
+        return Engine(target, **options)
+    options = options | {"max_model_len": settled_length}
+    try:
+        return Engine(target, **options)
+    except NoRoomError as error:
+        raise NoRoomError(
+            f"This job was begun with room for sequences of {settled_length:,} tokens, and needs "
+            "as much to resume. Give it more memory, or begin another output."
+        ) from error
 
 
 def _name(option: str, path: Any) -> str:
@@ -83,7 +99,7 @@ def _name(option: str, path: Any) -> str:
 
 def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
     precision, rule = Precision.from_options(options), options.get("acceptance", "match")
-    outline_model(target.config)  # refuses a bad config before the download
+    outline, _ = outline_model(target.config)  # refuses a bad config before the download
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
     settled = Precision(dtype, precision.quantize, precision.kv_dtype or dtype).as_options()
     # Under the other rules, a sample depends on what was drafted.
@@ -91,7 +107,7 @@ def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, An
     return {
         "model or lora": target.digest(),
         **settled,
-        "max_model_len": target.max_length,
+        "max_model_len": target.max_length or outline.context_length,
         "acceptance": rule,
         **{name: getattr(options.get(name), "name", options.get(name)) for name in drafting},
     }
@@ -102,7 +118,7 @@ def _run(
 ) -> Summary:
     manifest, began = ledger.manifest, time.perf_counter()
 
-    def summary() -> Summary:
+    def so_far() -> Summary:
         seconds, per_round = time.perf_counter() - began, pipeline.tokens / max(pipeline.rounds, 1)
         return Summary(manifest.rows, manifest.failed, pipeline.tokens, seconds, per_round)
 
@@ -120,15 +136,15 @@ def _run(
             if any(stops):
                 received.append(max(stops))
                 break
-            bar.set_postfix_str(describe(summary()), refresh=False)
+            bar.set_postfix_str(describe(so_far()), refresh=False)
             bar.update(manifest.rows - bar.n)
     ledger.finish()
-    return summary()
+    return so_far()
 
 
-def describe(summary: Summary) -> str:
-    rate = f"{summary.tokens / max(summary.seconds, 1e-9):,.1f} tokens/s"
-    return f"{rate}, {summary.tokens_per_round:.2f} tokens per round"
+def describe(done: Summary) -> str:
+    rate = f"{done.tokens / max(done.seconds, 1e-9):,.1f} tokens/s"
+    return f"{rate}, {done.tokens_per_round:.2f} tokens per round"
 
 
 @contextlib.contextmanager

@@ -51,8 +51,22 @@ def test_a_rows_options_win_and_its_fields_are_kept(answer, plain):
     assert (row["id"], row["input_text"], row["input_seed"]) == ("a", "mine", 9)
     assert row["token_ids"] == expected.token_ids
     assert [each["logprob"] for each in row["logprobs"]] == [e.logprob for e in expected.logprobs]
-    (cells,) = answer(b"Prompt;Temperature;seed;Max_Tokens;top_k\nHi;0,5;9;3.0;\n", "in.csv")
-    assert cells["token_ids"] == expected.token_ids
+    (cells,) = answer(b"Prompt;Temperature;seed;Max Tokens;top_k\nHi;0,5;9;3.0;\n", "in.csv")
+    (texts,) = answer([{"prompt": "Hi", "Temperature": "0.5", "seed": "9", "max-tokens": 3}])
+    assert cells["token_ids"] == texts["token_ids"] == expected.token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "warning"),
+    [
+        ("in.csv", b"System,prompt\nBe brief,Hi", "'System' is copied"),
+        ("in.jsonl", b'{"prompt": "Hi", "turns": ["Ho"]}', "'turns' is copied"),
+        ("in.tsv", b'id\tprompt\n1\t"Hi\n2\tHo"\n', "quote in line 2"),
+    ],
+)
+def test_what_may_not_mean_what_it_says_gets_a_warning(answer, name, content, warning):
+    with pytest.warns(UserWarning, match=warning):
+        assert len(answer(content, name)) == 1
 
 
 def test_each_turn_sees_the_answers_before_it(answer, plain):
@@ -107,6 +121,7 @@ def test_openai_requests(answer, plain):
 
 BAD_ROWS = {
     b'{"prompt": "cut': "not valid JSON",
+    b'{"prompt": null}': "is null",
     b'{"question": "Hi"}': "needs one of the keys",
     b'{"prompt": "Hi", "temperature": -1}': "temperature",
     b'{"prompt": "caf\xe9"}': "not UTF-8",
@@ -133,7 +148,7 @@ def test_bad_rows_are_reported_and_the_rest_go_on(
         assert row["error"].startswith(f"In line {line}: ")
         assert reason in row["error"]
         assert f"In line {line}: " in err
-    assert "12 rows, of which 10 failed" in err
+    assert "13 rows, of which 11 failed" in err
     assert main(command) == 3
 
 

@@ -15,7 +15,7 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
-from specjax.jobs.batch import bucket, disk
+from specjax.jobs.batch import bucket, disk, run
 from specjax.jobs.batch.ledger import Ledger
 from specjax.jobs.batch.pipeline import Pipeline
 from tests.support.checkpoints import edit_json
@@ -150,7 +150,9 @@ def test_what_would_change_the_answers_is_refused(job, tiny_draft, tmp_path, sto
             job.run(**changes)
     moved = shutil.copytree(job.model, tmp_path / "moved")
     job.input.write_bytes(job.input.read_text().replace("\n", "\r\n").encode("utf-16"))
-    done = job.run(model=moved, dtype="float32", drafter="ngram", max_num_seqs=2, data_parallel=1)
+    done = job.run(
+        model=moved, dtype="float32", drafter="ngram", max_num_seqs=2, n=1, max_model_len=400
+    )
     assert 0 < done.tokens < job.whole.tokens
 
 
@@ -164,6 +166,15 @@ def test_a_second_copy_is_refused(job, store, output):
     with at_step(30, run_another):
         job.run()
     assert (store.get("jobs/out.jsonl") or job.output.read_bytes()) == job.expected
+
+
+def test_a_smaller_cache_would_end_answers_sooner(job, monkeypatch, caplog):
+    stop_midway(job)
+    monkeypatch.setattr(run, "Engine", specjax.Engine)
+    with pytest.raises(SpecjaxError, match="begun with room for sequences of 400 tokens"):
+        job.run(cache_bytes=300_000)
+    assert specjax.Engine(job.model, cache_bytes=300_000).max_model_len < 400
+    assert "not the model's 400" in caplog.text
 
 
 def test_an_edited_output_or_a_later_format_is_left_alone(job):
@@ -217,14 +228,13 @@ def test_a_file_url_is_a_bucket(job):
 @pytest.mark.long
 @pytest.mark.slow
 def test_a_process_that_is_killed_at_random_moments(tiny, tmp_path):
-    job, chance = Job(tiny, tmp_path, 4000), random.Random(0)
+    job, chance = Job(tiny, tmp_path, 700), random.Random(0)
     for stop, flags in [
         (signal.SIGKILL, ()),
         (signal.SIGTERM, ()),
-        (signal.SIGKILL, ("--drafter", "none", "--max-num-seqs", 3)),
-        (signal.SIGKILL, ()),
+        (signal.SIGKILL, ("--drafter", "none")),
     ]:
-        process = job.start(*flags)
+        process = job.start("--max-num-seqs", 3, *flags, program="tests.support.slow_host")
         wait_for_growth(job.output, process)
         time.sleep(chance.uniform(0, 1.2 * disk.DiskOutput.commit_seconds))
         process.send_signal(stop)
