@@ -171,6 +171,8 @@ def student(
         constants = {"d2t": tokens - np.arange(size), "t2d": np.isin(np.arange(whole), tokens)}
     if check_flag("store_head", store_head):
         constants["lm_head.weight"] = head.rows(tokens).read()
+        # Without it, speculators takes the target's only if its unset memory holds a NaN.
+        constants["embed_tokens.weight"] = embedding.read()
     build = partial(Eagle3, wiring, Pairing(files, target), steps=steps)
     made = new_student(config, build, target, seed, constants)
     if len(seen := tokens[token_counts[tokens] > 0]):

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import specjax
 from specjax.drafters import TreeShape
@@ -82,6 +83,7 @@ def test_speculators_reads_what_is_trained_here(deep, tmp_path):
     options = {"draft_vocab_size": 100, "draft_steps": 1}
     prompts = ["a", "b", "c"]
     specjax.train(deep, tmp_path, prompts=prompts, method_options=options, sequence_length=32)
+    assert "embed_tokens.weight" in load_file(tmp_path / "model.safetensors")
     config = SpeculatorModelConfig.from_pretrained(tmp_path)
     config.transformer_layer_config._attn_implementation = "eager"
     check_against(SpeculatorModel.from_pretrained(tmp_path, config=config), deep, tmp_path)
