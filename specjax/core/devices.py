@@ -17,13 +17,14 @@ from specjax.core.hosts import Hosts
 from specjax.core.split import DATA, MODEL
 
 Program = Callable[..., Any]
+Fetched = list[list[jax.Array]]  # by replica
 _EACH = PartitionSpec((DATA, MODEL))
 
 
 @dataclass(frozen=True)
 class OneDevice:
     device: Any
-    replicas, width, hosts = 1, 1, Hosts()
+    replicas, width, hosts, present = 1, 1, Hosts(), True
 
     @property
     def local(self) -> list[Any]:
@@ -50,9 +51,9 @@ class OneDevice:
         """An argument for a program."""
         return by_replica[0]
 
-    def fetch(self, arrays: Sequence[jax.Array]) -> list[list[np.ndarray]]:
-        """Results of a program, by replica."""
-        return [list(map(np.asarray, arrays))]
+    def fetch(self, arrays: Sequence[jax.Array]) -> Fetched:
+        """Starts to bring a program's results to the host, ahead of any later program."""
+        return [jax.copy_to_host_async(list(arrays))]
 
     def read(self, array: jax.Array, replica: int, index: Any) -> np.ndarray:
         """A part of one replica's result, which must be on this host."""
@@ -67,6 +68,7 @@ class DeviceMesh:
     """
 
     mesh: Mesh
+    present = True  # or they are only compiled for
 
     @property
     def replicas(self) -> int:
@@ -135,26 +137,27 @@ class DeviceMesh:
             on_each, mesh=self.mesh, in_specs=specs, out_specs=_EACH, check_vma=False
         )
         jitted = jax.jit(mapped, donate_argnums=donated, out_shardings=each)
-        return jitted.lower(weights, *jax.tree.map(for_all, arguments))
+        return self._lower(jitted, weights, *jax.tree.map(for_all, arguments))
+
+    def _lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
+        return jitted.lower(*arguments)
 
     def spread(self, by_replica: Sequence[Any]) -> Any:
         by_device = [by_replica[number // self.width] for number in self._numbers.values()]
         return self._assemble(jax.tree.map(np.atleast_1d, by_device), self.mesh.size, _EACH)
 
-    def fetch(self, arrays: Sequence[jax.Array]) -> list[list[np.ndarray]]:
+    def fetch(self, arrays: Sequence[jax.Array]) -> Fetched:
         """A replica's first device speaks for it, so that hosts cannot see different results."""
         if self.hosts.several:
-            gathered = list(map(np.asarray, self._gather_firsts(list(arrays))))
-            return [[array[replica] for array in gathered] for replica in range(self.replicas)]
-        return [
-            [np.asarray(self._held(array, replica)) for array in arrays]
-            for replica in range(self.replicas)
-        ]
+            return jax.copy_to_host_async(self._gather_firsts(list(arrays)))
+        held = [[self._held(array, n) for array in arrays] for n in range(self.replicas)]
+        return jax.copy_to_host_async(held)
 
     @cached_property
     def _gather_firsts(self) -> Program:
-        def firsts(arrays: list[jax.Array]) -> list[jax.Array]:
-            return [x.reshape(self.replicas, self.width, -1, *x.shape[1:])[:, 0] for x in arrays]
+        def firsts(arrays: list[jax.Array]) -> Fetched:
+            arrays = [x.reshape(self.replicas, self.width, -1, *x.shape[1:]) for x in arrays]
+            return [[x[replica, 0] for x in arrays] for replica in range(self.replicas)]
 
         return jax.jit(firsts, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
 

@@ -119,6 +119,7 @@ class Platform:
     default_max_num_seqs: int
     skips_padding: bool  # whether a pass pays only for its live rows
     exact: bool = False  # whether a row's result is bitwise independent of the other rows
+    overlaps: bool = False  # whether a round is sent before the host has read the last
     compiler_options: tuple[tuple[str, Any], ...] = ()
     split: Split = field(default_factory=Split)  # of the model that is loaded next
 

@@ -39,7 +39,7 @@ class _StagingRunner(Runner):
     last: list[Lease]
     last_stages: tuple[float, float]  # seconds in the drafter, and in all
 
-    def run_round(self, leases: Sequence[Lease], queued: bool) -> list[Advance]:
+    def run_round(self, leases: Sequence[Lease], queued: bool) -> dict[Lease, Advance]:
         self.last, self.last_stages = list(leases), (0.0, 0.0)
         return super().run_round(leases, queued)
 
@@ -71,6 +71,7 @@ class _StagingRunner(Runner):
         self.rounds_run += 1
         if self.rounds_run % STAGED_EVERY != 2:
             return super()._execute(rounds, plan, state, sequences)
+        jax.block_until_ready(state)  # a round may be under way
         if plan.shape.size > 1:
             return self._in_stages(plan, state, sequences)
         began = time.perf_counter()

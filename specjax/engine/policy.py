@@ -50,13 +50,19 @@ class Policy:
         return self._chooser.plan(batch)
 
     def record(
-        self, advances: Sequence[Advance], seconds: float, resuming: float, queued: bool = False
+        self,
+        advances: Sequence[Advance],
+        seconds: float,
+        resuming: float,
+        queued: bool = False,
+        shape: Shape | None = None,
     ) -> None:
-        """Takes the planned round's results, and the seconds that waking the drafter took.
+        """Takes a round's results, and the seconds that waking the drafter took.
 
-        `queued` says whether other sequences wait for a seat.
+        `queued` says whether other sequences wait for a seat. A round that was sent early may have
+        a `shape` that is no longer the plan, and then does not count.
         """
-        if len(self._menu.shapes) > 1:
+        if len(self._menu.shapes) > 1 and shape in (None, self._chooser.shape):
             self._chooser.record(advances, seconds, resuming, queued)
 
 
@@ -113,9 +119,13 @@ class _Chooser:
         self._advances: list[Advance] = []
         self._plans: dict[int, Plan] = {}
 
+    @property
+    def shape(self) -> Shape:
+        return self._shapes[self._choice]
+
     def plan(self, batch: int) -> Plan:
         if batch not in self._plans:
-            shape, costs = self._shapes[self._choice], None
+            shape, costs = self.shape, None
             if self._trims and shape.size > 1:
                 rows = batch + np.arange(self._bucket * (shape.size - 1) + 1)
                 costs = self._costs.seconds(self._choice, rows, hopeful=True).astype(np.float32)
@@ -128,7 +138,7 @@ class _Chooser:
     def record(
         self, advances: Sequence[Advance], seconds: float, resuming: float, queued: bool
     ) -> None:
-        batch, size = len(advances), self._shapes[self._choice].size
+        batch, size = len(advances), self.shape.size
         rows = batch + sum(each.drafted for each in advances) if self._trims else batch * size
         self._costs.record(self._choice, rows, seconds)
         self._credit = min(self._credit + _ALLOWANCE, 1) - resuming / max(seconds, 1e-9)

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from specjax.core.devices import Fetched
 from specjax.core.platform import Platform
 from specjax.core.sequences import Sequences
+from specjax.core.shape import Shape
 from specjax.decode.round import Outcome, State
 from specjax.engine.batch import build_batch, build_page_table
 from specjax.engine.generation import Advance
@@ -20,11 +22,37 @@ from specjax.engine.pages import Lease
 from specjax.engine.policy import Plan, Policy
 from specjax.engine.programs import Programs, Rounds
 
+# An exchange between hosts waits for the round that is under way, so they are rare.
+_ROUNDS_PER_AGREEMENT = 8
+
 
 class Batch(NamedTuple):
     by_replica: list[list[Lease]]
     size: int
     context: int
+
+    @property
+    def leases(self) -> list[Lease]:
+        return [lease for leases in self.by_replica for lease in leases]
+
+    @property
+    def fullest(self) -> list[Lease]:
+        """The replica's that sets the pace."""
+        return max(self.by_replica, key=len)
+
+
+class Flight(NamedTuple):
+    """A round that has been sent to the devices."""
+
+    batch: Batch
+    shape: Shape
+    results: Fetched
+    resuming: float  # the seconds that waking the drafter took
+    timed: bool = True  # whether the wait for it tells its cost
+
+
+def _wants_logits(lease: Lease) -> bool:
+    return lease.generation.options.logprobs is not None
 
 
 class Runner:
@@ -39,6 +67,10 @@ class Runner:
         self.policy = Policy(self.menu)
         self._state: State | None = None
         self._resident: tuple[Batch, int, Sequences] | None = None
+        self._flight: Flight | None = None
+        self._agreed: list[
+            tuple[int, Plan]
+        ] = []  # for the next rounds, if the batch keeps its size
 
     @property
     def drafter_state(self) -> Any:
@@ -50,6 +82,7 @@ class Runner:
         rows, batch = self.programs.chunks.fit(max(left)), self._arrange(leases)._replace(size=1)
         program, state = self.programs.prefill(rows, batch.context), self._current_state()
 
+        self._flight = self._flight and self._flight._replace(timed=False)
         began = time.perf_counter()
         start = self._column(batch, lambda lease: lease.cached, np.int32)
         begins = self._column(batch, lambda lease: lease.cached == lease.shared, bool)
@@ -59,13 +92,39 @@ class Runner:
             lease.cached, lease.prefilled = lease.cached + min(rows, count), count <= rows
         return time.perf_counter() - began
 
-    def run_round(self, leases: Sequence[Lease], queued: bool) -> list[Advance]:
-        batch = self._arrange(leases)
-        rounds, state = self._ready(batch.size, batch.context), self._current_state()
-        fullest = max(batch.by_replica, key=len)  # which sets the pace
+    def run_round(self, leases: Sequence[Lease], queued: bool) -> dict[Lease, Advance]:
+        """The results of the next round. If that was sent early, it may lack the newest leases.
 
+        Where the platform overlaps, the round after it is sent first, for as long as the batch
+        stays the same. So the devices never wait for the host between tokens.
+        """
+        batch = self._arrange(leases)
+        rounds, began = self._ready(batch.size, batch.context), time.perf_counter()
+        flight = self._flight or self._send(batch, rounds)
+        goes_on = self.platform.overlaps and flight.batch == batch
+        goes_on = goes_on and all(self._can_run_ahead(lease, batch) for lease in leases)
+        self._flight = self._send(batch, rounds) if goes_on else None
+        advances = self._read(flight, began)
+
+        if self.hosts.leads and flight.timed:
+            paced = [advances[lease] for lease in flight.batch.fullest]
+            seconds = max(paced[0].seconds - flight.resuming, paced[0].seconds / 10)
+            self.policy.record(paced, seconds, flight.resuming, queued, flight.shape)
+        return {lease: advances[lease] for lease in leases if lease in advances}
+
+    def slots_needed(self, length: int) -> int:
+        """In the cache, for the rounds that may be under way."""
+        room = self.slots * (1 + self.platform.overlaps)
+        return min(length + room, self.programs.contexts.sizes[-1])
+
+    def _can_run_ahead(self, lease: Lease, batch: Batch) -> bool:
+        length = lease.generation.length
+        return length + 1 < lease.generation.max_length and length + 2 * self.slots <= batch.context
+
+    def _send(self, batch: Batch, rounds: Rounds) -> Flight:
+        state, leases = self._current_state(), batch.leases
         began, pages = time.perf_counter(), sum(len(lease.pages) for lease in leases)
-        sequences, plan = self._sequences(batch, pages), self._plan(fullest, batch.size)
+        sequences, plan = self._sequences(batch, pages), self._plan(batch.fullest, batch.size)
         suspended, resuming = plan.shape.size == 1, 0.0
         if rounds.resume and not suspended and any(lease.unobserved for lease in leases):
             missed = self._column(batch, lambda lease: lease.unobserved, np.int32)
@@ -73,20 +132,22 @@ class Runner:
             resuming = time.perf_counter() - began
         self._state, sequences, outcome = self._execute(rounds, plan, state, sequences)
         self._resident = batch, pages, sequences
-        advances = self._read(batch, outcome, began)
-
         for lease in leases:
             lease.unobserved = lease.unobserved + 1 if suspended else 0
-        if self.hosts.leads:
-            paced = [advances[lease] for lease in fullest]
-            self.policy.record(paced, paced[0].seconds - resuming, resuming, queued)
-        return [advances[lease] for lease in leases]
+        scored = any(map(_wants_logits, leases))
+        return Flight(batch, plan.shape, self.devices.fetch(outcome[: 4 + scored]), resuming)
 
     def _plan(self, leases: Sequence[Lease], size: int) -> Plan:
         """The policy goes by the clock, so on several hosts only the first may ask it."""
         lengths, shapes = [lease.generation.length for lease in leases], self.menu.for_batch(size)
         if not self.hosts.several or len(shapes) == 1:
             return self.policy.plan(lengths, size)
+        if not self._agreed or self._agreed[-1][0] != size:
+            self._agreed = [(size, self._agree(lengths, size))] * _ROUNDS_PER_AGREEMENT
+        return self._agreed.pop()[1]
+
+    def _agree(self, lengths: list[int], size: int) -> Plan:
+        shapes = self.menu.for_batch(size)
         choice, costs = 0, np.zeros(size * shapes[-1].size, np.float32)
         if self.hosts.leads:
             plan = self.policy.plan(lengths, size)
@@ -97,20 +158,14 @@ class Runner:
         blank = self.programs.blank_costs(shapes[choice], size)
         return Plan(shapes[choice], None if blank is None else costs[: len(blank)])
 
-    def _read(self, batch: Batch, outcome: Outcome, began: float) -> dict[Lease, Advance]:
-        scored = {
-            lease
-            for leases in batch.by_replica
-            for lease in leases
-            if lease.generation.options.logprobs is not None
-        }
-        fetched = self.devices.fetch(outcome if scored else outcome[:4])
+    def _read(self, flight: Flight, began: float) -> dict[Lease, Advance]:
+        fetched = [list(map(np.asarray, arrays)) for arrays in flight.results]
         seconds, advances = time.perf_counter() - began, {}
-        for leases, arrays in zip(batch.by_replica, fetched, strict=True):
+        for leases, arrays in zip(flight.batch.by_replica, fetched, strict=True):
             tokens, accepted, drafted, paths = (array.tolist() for array in arrays[:4])
             for row, lease in enumerate(leases):
                 path = paths[row][: accepted[row] + 1]
-                logits = arrays[4][row, path] if lease in scored else None
+                logits = arrays[4][row, path] if _wants_logits(lease) else None
                 advances[lease] = Advance(
                     tokens[row][: len(path)], drafted[row], path[1:], logits, seconds
                 )
@@ -152,7 +207,7 @@ class Runner:
             by_replica[lease.replica].append(lease)
         size = self.programs.batches.fit(max(map(len, by_replica)))
         longest = max(lease.generation.length for lease in leases)
-        return Batch(by_replica, size, self.programs.contexts.fit(longest + self.slots))
+        return Batch(by_replica, size, self.programs.contexts.fit(self.slots_needed(longest)))
 
     def _sequences(self, batch: Batch, pages: int) -> Sequences:
         """The batch stays on the devices for as long as its members do."""

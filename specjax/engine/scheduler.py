@@ -106,7 +106,7 @@ class Scheduler:
         return None
 
     def _slots(self, generation: Generation) -> int:
-        return generation.length + self.runner.slots
+        return self.runner.slots_needed(generation.length)
 
     def _keys(self, generation: Generation) -> list[bytes]:
         """They are kept while it waits at the head of the queue."""
@@ -149,8 +149,7 @@ class Scheduler:
     def _run_round(self) -> None:
         self._make_room()
         leases = [lease for lease in self.running if lease.prefilled]
-        advances = self.runner.run_round(leases, queued=bool(self.waiting))
-        for lease, advance in zip(leases, advances, strict=True):
+        for lease, advance in self.runner.run_round(leases, queued=bool(self.waiting)).items():
             try:
                 lease.generation.advance(advance)
             except BaseException:

@@ -28,6 +28,8 @@ from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
 
+_STEPS_PER_EXCHANGE = 16  # between hosts, since one waits for the round that is under way
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -128,8 +130,9 @@ def _run(
         progress_bar("Answering", total, unit=" rows", smoothing=0, **shown) as bar,
     ):
         while not pipeline.over:
-            for order, results in pipeline.step():
-                ledger.add(writer.line(order, results), order.error)
+            for _ in range(_STEPS_PER_EXCHANGE if hosts.several else 1):
+                for order, results in pipeline.step():
+                    ledger.add(writer.line(order, results), order.error)
             due, stops = zip(*hosts.gather([ledger.due, max(received, default=0)]), strict=True)
             if due[0] or any(stops) or pipeline.over:
                 ledger.commit(pipeline.begun)
