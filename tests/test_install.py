@@ -25,7 +25,8 @@ def python(code, folder, *arguments, **environment):
 
 @pytest.fixture
 def source(tmp_path):
-    shutil.copytree(ROOT / "specjax", tmp_path / "specjax")
+    for package in ("specjax", "pallas_kernels"):
+        shutil.copytree(ROOT / package, tmp_path / package)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
     return tmp_path
@@ -43,7 +44,7 @@ def test_without_a_compiler_there_is_one_warning_and_the_same_answer(source, rec
     python(build, source, CC="no-such-compiler", CXX="no-such-compiler")
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
         assert not [name for name in wheel.namelist() if name.startswith("_specjax_cpu")]
-        assert "specjax/engine/prompts.jsonl" in wheel.namelist()
+        assert {"specjax/engine/prompts.jsonl", "pallas_kernels/tpu.py"} <= set(wheel.namelist())
         wheel.extractall(source / "installed")
 
     # The kernels of the installation under test must not be found instead.

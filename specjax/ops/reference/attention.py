@@ -13,18 +13,20 @@ from specjax.ops.reference.dense import contract
 
 # XLA's CPU scatter widens a whole pool of 16-bit floats, so they are stored as integers.
 _STORED_AS = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}
-_HOLDS = {stored: held for held, stored in _STORED_AS.items()}
+_HOLDS = {name: held for held, stored in _STORED_AS.items() for name in (held, stored)}
 
 
 class Pool(NamedTuple):
-    entries: Shaped[Array, "pages slots 2 heads dim"]  # keys, then values
-    scales: Float[Array, "pages slots 2 heads"] | None  # in int8
+    """A slot is one row, since a TPU would pad an axis of a few heads to a whole tile."""
+
+    entries: Shaped[Array, "pages slots width"]  # each head's key, then each head's value
+    scales: Float[Array, "pages slots vectors"] | None  # in int8
 
 
 def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Pool:
-    entries = jnp.zeros((pages, page_size, 2, heads, dim), _STORED_AS[jnp.dtype(dtype).name])
+    entries = jnp.zeros((pages, page_size, 2 * heads * dim), _STORED_AS[jnp.dtype(dtype).name])
     scaled = entries.dtype == jnp.int8
-    return Pool(entries, jnp.zeros(entries.shape[:-1], jnp.float32) if scaled else None)
+    return Pool(entries, jnp.zeros((pages, page_size, 2 * heads), jnp.float32) if scaled else None)
 
 
 def _locate(
@@ -59,6 +61,7 @@ def write(pool: Pool, keys: Heads, values: Heads, span: Span) -> Pool:
         if pool.scales is None
         else _quantized(entries)
     )
+    new = jax.tree.map(lambda rows: rows.reshape(*span.live.shape, -1), new)
     places = _locate(pool, span, nodes, span.live)
     if span.live.size == 1:  # XLA would fuse a scatter of one row into the read, and copy the pool
         places, new = jax.tree.map(lambda x: jnp.concatenate([x, x]), (places, new))
@@ -84,9 +87,17 @@ def _visible(span: Span, size: int, window: int | None) -> Bool[Array, "batch ro
     return visible & (span.row_positions[:, :, None] - positions[:, None] < window)
 
 
-def attend(queries: Heads, pool: Pool, span: Span, scale: float, window: int | None) -> Heads:
+def attend(
+    queries: Heads,
+    pool: Pool,
+    span: Span,
+    scale: float,
+    window: int | None,
+    sinks: Float[Array, "heads"] | None = None,
+) -> Heads:
+    """A head's sink is a score that takes its share of the softmax, and has no value."""
     batch, rows, _, dim = queries.shape
-    held, kv_heads = jnp.dtype(_HOLDS[pool.entries.dtype.name]), pool.entries.shape[3]
+    held, kv_heads = jnp.dtype(_HOLDS[pool.entries.dtype.name]), pool.entries.shape[2] // (2 * dim)
     entries = pool.entries[span.page_table].view(held).reshape(batch, -1, 2, kv_heads, dim)
     keys, values = entries[:, :, 0], entries[:, :, 1]
     dtype, key_scales, value_scales = held, 1, 1
@@ -97,5 +108,9 @@ def attend(queries: Heads, pool: Pool, span: Span, scale: float, window: int | N
     grouped = queries.reshape(batch, rows, kv_heads, -1, dim)
     scores = contract("brkgd,bskd->bkgrs", grouped, keys, dtype) * (scale * key_scales)
     visible = _visible(span, keys.shape[1], window)[:, None, None]
-    weights = jax.nn.softmax(jnp.where(visible, scores, MASKED)) * value_scales
+    scores = jnp.where(visible, scores, MASKED)
+    weights = jax.nn.softmax(scores) * value_scales
+    if sinks is not None:
+        masses = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+        weights *= jax.nn.sigmoid(masses - sinks.reshape(kv_heads, -1, 1, 1))
     return contract("bkgrs,bskd->brkgd", weights, values, dtype).reshape(queries.shape)

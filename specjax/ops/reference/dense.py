@@ -14,7 +14,7 @@ from specjax.core.platform import Heads, Live, Rows
 
 class DenseMatrix(struct.PyTreeNode):
     values: Shaped[Any, "*experts outputs inputs"]  # an array, or in an outline only its shape
-    scales: Float[Array, "*experts outputs"] | None
+    scales: Float[Any, "*experts outputs"] | None
     dtype: Any = struct.field(pytree_node=False)  # of the product's operands
 
     def unpack(self) -> Float[Array, "*experts outputs inputs"]:

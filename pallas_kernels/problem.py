@@ -1,0 +1,105 @@
+"""What both kernels are given, and how it is cut into tiles of rows and blocks of slots."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+MASKED = -1e30
+_BITS = 32
+
+
+class Span(NamedTuple):
+    """Nodes in the slots after each sequence's prefix, of which the last `rows` ask.
+
+    A row sees the prefix and the nodes that `mask` allows. Slots after the last that a live row
+    sees may hold anything, and pages after that are not read. Earlier values must be finite.
+    """
+
+    page_table: Int[Array, "batch pages"]
+    prefix_lengths: Int[Array, "batch"]
+    positions: Int[Array, "batch nodes"]
+    mask: Bool[Array, "batch rows nodes"]
+    live: Bool[Array, "batch rows"]
+
+
+class Sight(NamedTuple):
+    """What each folded row sees. The tail is the blocks from the one where the prefix ends.
+
+    Bit t of `tail_bits[row, j]` stands for slot j of the tail's block t, so a kernel gets a block's
+    mask by one shift, and the mask does not grow with the context.
+    """
+
+    first_blocks: Int[Array, "batch tiles"]
+    tail_blocks: Int[Array, "batch"]
+    ends: Int[Array, "batch tiles"]  # in slots; 0 for a tile without a live row
+    tail_bits: Int[Array, "batch folded block"]
+    lowest: Int[Array, "batch folded"]  # the first slot in the window
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def most_nodes(block: int) -> int:
+    return (_BITS - 1) * block
+
+
+def fold(
+    queries: Float[Array, "batch rows heads dim"], kv_heads: int, tile: int
+) -> Float[Array, "batch kv_heads folded dim"]:
+    """All queries that read one key head become the rows of one product, in whole tiles."""
+    batch, rows, _, dim = queries.shape
+    grouped = queries.reshape(batch, rows, kv_heads, -1, dim).swapaxes(1, 2)
+    return _pad(grouped.reshape(batch, kv_heads, -1, dim), 2, tile)
+
+
+def unfold(
+    folded: Float[Array, "batch kv_heads folded dim"], shape: tuple[int, ...]
+) -> Float[Array, "batch rows heads dim"]:
+    (batch, rows, heads, dim), kv_heads = shape, folded.shape[1]
+    grouped = folded[:, :, : rows * heads // kv_heads].reshape(batch, kv_heads, rows, -1, dim)
+    return grouped.swapaxes(1, 2).reshape(shape)
+
+
+def fold_sinks(
+    sinks: Float[Array, "heads"], rows: int, kv_heads: int, tile: int
+) -> Float[Array, "kv_heads folded 1"]:
+    by_row = jnp.broadcast_to(sinks.astype(jnp.float32)[:, None], (1, rows, len(sinks), 1))
+    return fold(by_row, kv_heads, tile)[0]
+
+
+def sight(span: Span, window: int | None, group: int, tile: int, block: int) -> Sight:
+    """The same for all layers with one window, so XLA computes it once."""
+    (batch, rows, nodes), prefix = span.mask.shape, span.prefix_lengths
+    mask, lowest = span.mask & span.live[..., None], jnp.zeros((batch, rows), jnp.int32)
+    if window is not None:
+        lowest = jnp.maximum(span.positions[:, nodes - rows :] - window + 1, 0)
+        mask &= span.positions[:, None] >= lowest[..., None]
+    ends = jnp.max(jnp.where(mask, prefix[:, None, None] + jnp.arange(1, nodes + 1), 0), axis=-1)
+
+    tail_blocks, depth = prefix // block, -(-(nodes + block - 1) // block)
+    slots = (tail_blocks * block)[:, None] + jnp.arange(depth * block)
+    # A product moves the mask to its slots; a gather of single entries is slow on a TPU.
+    is_node = slots[:, None] - prefix[:, None, None] == jnp.arange(nodes)[:, None]
+    in_tree = jnp.einsum("brn,bns->brs", mask.astype(jnp.float32), is_node.astype(jnp.float32)) > 0
+    in_prefix = (slots < prefix[:, None])[:, None] & (slots[:, None] >= lowest[..., None])
+    visible = (in_tree | in_prefix).reshape(batch, rows, depth, block).astype(jnp.int32)
+    tail_bits = (visible << jnp.arange(depth)[:, None]).sum(axis=2)
+
+    def folded(by_row: Array) -> Array:
+        return _pad(by_row.repeat(group, axis=1), 1, tile)
+
+    def by_tile(by_row: Array) -> Array:
+        return folded(by_row).reshape(batch, -1, tile).max(axis=-1)
+
+    # How far before the end of the prefix the rows of a tile look.
+    reach = by_tile(jnp.where(span.live, jnp.maximum(prefix[:, None] - lowest, 0), 0))
+    first_blocks = (prefix[:, None] - reach) // block
+    return Sight(first_blocks, tail_blocks, by_tile(ends), folded(tail_bits), folded(lowest))
+
+
+def _pad(values: Array, axis: int, unit: int) -> Array:
+    widths = [(0, 0)] * values.ndim
+    widths[axis] = 0, -values.shape[axis] % unit
+    return jnp.pad(values, widths)
