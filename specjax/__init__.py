@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from specjax.engine.results import Result as Result
     from specjax.jobs.batch.run import batch as batch
     from specjax.jobs.bench.run import bench as bench
+    from specjax.jobs.compile.run import compile as compile
     from specjax.jobs.doctor import doctor as doctor
     from specjax.jobs.extract import extract as extract
     from specjax.training.run import train as train
@@ -32,6 +33,7 @@ _HOMES = {
     "Result": "engine.results",
     "batch": "jobs.batch.run",
     "bench": "jobs.bench.run",
+    "compile": "jobs.compile.run",
     "doctor": "jobs.doctor",
     "extract": "jobs.extract",
     "train": "training.run",

@@ -10,6 +10,7 @@ from specjax.core.errors import show
 from specjax.decode.acceptance import RULES
 from specjax.drafters.registry import NAMED, Draft
 from specjax.engine.options import as_list
+from specjax.ops import pallas
 from specjax.ops.platforms import NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -55,7 +56,8 @@ def add_drafting_flags(parser: argparse.ArgumentParser) -> None:
     add("--acceptance", help=f"{', '.join(RULES)} (default: match)")
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> Any:
+def add_model_flags(parser: argparse.ArgumentParser, runs: bool = True) -> Any:
+    """`runs` is whether the command runs the model."""
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
@@ -63,12 +65,14 @@ def add_model_flags(parser: argparse.ArgumentParser) -> Any:
     add("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
     add("--quantize", metavar="int8", help="hold the weights in 8 bits")
     add("--kv-dtype", help="int8 halves the cache (default: --dtype)")
-    add("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a hub id or a folder")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and answer together")
     add("--cache-bytes", type=int, metavar="N", help="most memory for a device's cache")
-    add("--platform", help=f"{', '.join(NAMES)} (default: auto)")
+    add("--attention", help=f"{', '.join(pallas.NAMES)} (default: auto)")
     add("--tensor-parallel", type=int, metavar="N", help="cut the model among N devices")
-    add("--data-parallel", type=int, metavar="N", help="copies of it (default: as many as fit)")
+    if runs:
+        add("--data-parallel", type=int, metavar="N", help="copies of it (default: as many as fit)")
+        add("--platform", help=f"{', '.join(NAMES)} (default: auto)")
+        add("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a hub id or a folder")
     return group
 
 

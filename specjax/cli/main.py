@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import specjax
-from specjax.cli import batch, bench, doctor, extract, generate, train
+from specjax.cli import batch, bench, compile, doctor, extract, generate, train
 from specjax.cli.terminal import report, show_progress
 from specjax.core.errors import SpecjaxError, show
 
@@ -20,6 +20,7 @@ COMMANDS = {
     "extract": extract,
     "train": train,
     "doctor": doctor,
+    "compile": compile,
 }
 
 

@@ -1,5 +1,7 @@
 """Small array helpers that lower to operations every platform has."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
@@ -7,6 +9,11 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 # Finite, because some accelerators turn arithmetic on infinities into NaN.
 MASKED = -1e30
 NO_TOKEN = -1
+
+
+def size_in_bytes(arrays: Any) -> int:
+    """Of a pytree of arrays, or of their shapes."""
+    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def first_true(flags: Bool[Array, "*lead size"]) -> Int[Array, "*lead"]:

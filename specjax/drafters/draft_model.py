@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.arrays import MASKED, take
 from specjax.core.errors import CheckpointError, show
 from specjax.core.platform import Logits, Platform
@@ -15,7 +16,7 @@ from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.loading import load_model, outline_model
+from specjax.models.loading import imagine_weights, load_model, outline_model
 from specjax.models.precision import Precision
 from specjax.models.target import Capacity, Target
 
@@ -69,6 +70,10 @@ def _fit_vocabulary(logits: Logits, size: int) -> Logits:
     """Vocabularies may differ by padding rows."""
     missing = (0, 0), (0, 0), (0, max(size - logits.shape[-1], 0))
     return jnp.pad(logits[..., :size], missing, constant_values=MASKED)
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor]:
+    return imagine_weights(draft).tensors
 
 
 def load(

@@ -14,7 +14,9 @@ from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle_dialects import EagleFiles, read_eagle
+from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.platform import Live, Platform
 from specjax.core.span import Span
 from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
@@ -25,6 +27,7 @@ from specjax.drafters.untrained import layer_settings, new_student
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers import Linear, Parts, RMSNorm, scaled
 from specjax.models.precision import Precision
+from specjax.models.sources import outline
 from specjax.models.target import States
 
 NOISE, TOKEN_WEIGHT = 0.1, 0.1
@@ -94,6 +97,15 @@ def load(
     rope: Any = None,
 ) -> Drafter:
     return Pairing(read_eagle(draft), target, rope).load(Eagle, draft, platform, precision)
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+    """Its config passes for that of a model of one layer, as wide as the target."""
+    layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
+    if (layers, width) != (1, target.config.get("hidden_size")):
+        return None
+    pairing = Pairing(EagleFiles("original", draft.config, {}), target)
+    return imagine_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
 
 
 def student(

@@ -11,7 +11,9 @@ from jaxtyping import Array
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle3_layout import Wiring, read_wiring, speculators_config
 from specjax.checkpoints.eagle_dialects import EagleFiles, flatten_config, read_eagle
+from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.errors import check_flag, check_integer
 from specjax.core.platform import Live, Platform
 from specjax.core.span import Span
@@ -20,6 +22,7 @@ from specjax.drafters.features import Step
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.untrained import layer_settings, new_student, start_as_copier
+from specjax.models import sources
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers import Attention, GatedMLP, Linear, Parts, RMSNorm
@@ -136,6 +139,22 @@ def load(
     if wiring.taps and wiring.taps[-1] > pairing.outline.depth:
         raise pairing.misfit(f"it reads layer {wiring.taps[-1]} of {pairing.outline.depth}")
     return pairing.load(partial(Eagle3, wiring), draft, platform, precision)
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+    config = flatten_config(draft.config)
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    if "eagle3" not in names and not config.get("draft_vocab_size"):
+        return None
+    whole = config.integer("vocab_size")
+    tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))
+    narrower = config.get("hidden_size") != target.config.get("hidden_size")
+    tables = dict.fromkeys(["lm_head.weight", *["embed_tokens.weight"] * narrower], (0,))
+    files = EagleFiles("", config, imagine_tensors(tables, config), vocabulary=tokens)
+    pairing = Pairing(files, target)
+    build = partial(Eagle3, read_wiring(files, pairing.outline.depth, None, {}), pairing)
+    offsets = StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
+    return imagine_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
 
 
 def student(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints import eagle_dialects
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.errors import OptionError, check_integer, check_names, show
 from specjax.core.platform import Platform
 from specjax.core.split import Split
@@ -27,6 +28,8 @@ class Kind(NamedTuple):
     holds: Callable[[Checkpoint], bool]
     load: Callable[..., Drafter]
     student: Callable[..., Student] | None = None  # an untrained one
+    # The tensors that a drafter's config implies beside its target, if it looks like this kind's.
+    imagine: Callable[[Checkpoint, Checkpoint], dict[str, StoredTensor] | None] | None = None
 
 
 MAX_MEMBERS = 8
@@ -40,9 +43,9 @@ NAMED: dict[str, type[Drafter]] = {
 # The first that fits a checkpoint loads it.
 KINDS = (
     Kind("custom", custom.is_saved, custom.load),
-    Kind("eagle3", eagle_dialects.is_eagle3, eagle3.load, eagle3.student),
-    Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student),
-    Kind("draft model", lambda _: True, draft_model.load),
+    Kind("eagle3", eagle_dialects.is_eagle3, eagle3.load, eagle3.student, eagle3.imagine),
+    Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student, eagle.imagine),
+    Kind("draft model", lambda _: True, draft_model.load, imagine=draft_model.imagine),
 )
 METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
 _LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
@@ -130,10 +133,15 @@ def _load(
     precision: Precision,
     options: dict[str, Any],
 ) -> Drafter:
+    if not platform.devices.present and not custom.is_saved(draft):
+        guesses = (kind.imagine(draft, target) for kind in KINDS if kind.imagine)
+        draft.tensors = next(filter(None, guesses))
     kind = next(kind for kind in KINDS if kind.holds(draft))
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*_LOADING_OPTIONS, *options_of(kind.load)), owner)
     own = Precision.from_options(precision.as_options() | options)
+    if own.dtype is None and platform.device.platform == "tpu":  # which has no float16 products
+        own = dataclasses.replace(own, dtype="bfloat16")
     others = {name: value for name, value in options.items() if name not in _LOADING_OPTIONS}
     platform = _with_degree(platform, options.get("tensor_parallel"))
     return kind.load(draft.with_adapter(options.get("lora")), target, platform, own, **others)

@@ -15,6 +15,7 @@ from specjax.core.errors import (
     check_choice,
     check_names,
 )
+from specjax.core.platform import Platform
 from specjax.decode.acceptance import RULES
 from specjax.decode.round import Models
 from specjax.drafters.guard import lookahead_of
@@ -39,7 +40,7 @@ logger = logging.getLogger("specjax")
 
 TARGET_OPTIONS = (
     *("revision", "lora", "dtype", "quantize", "kv_dtype", "max_model_len", "max_num_seqs"),
-    *("cache_bytes", "platform", "tensor_parallel", "data_parallel"),
+    *("cache_bytes", "platform", "attention", "tensor_parallel", "data_parallel"),
 )
 ENGINE_OPTIONS = ("drafter", "num_speculative_tokens", "tree", "acceptance", *TARGET_OPTIONS)
 
@@ -82,7 +83,8 @@ class Engine:
         cache_bytes: int | None = None,
         tensor_parallel: int | None = None,
         data_parallel: int | None = None,
-        platform: str = "auto",
+        platform: str | Platform = "auto",
+        attention: str = "auto",
         revision: str | None = None,
         **unknown: Any,
     ) -> None:
@@ -97,6 +99,7 @@ class Engine:
         given: dict[str, Any] = {"revision": revision, "lora": lora, "max_model_len": max_model_len}
         given |= {"dtype": dtype, "quantize": quantize, "kv_dtype": kv_dtype, "platform": platform}
         given |= {"tensor_parallel": tensor_parallel, "data_parallel": data_parallel}
+        given |= {"attention": attention}
         precision = Precision.from_options(given)
         limits = Limits(max_model_len, max_num_seqs, cache_bytes)
         chosen = platform_for(given)

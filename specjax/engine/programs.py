@@ -103,17 +103,11 @@ class Programs:
         return jax.tree.unflatten(self._both.structure, self._both.weights)
 
     def initial_state(self) -> Program:
-        step = partial(initial_state, capacity=self._capacity)
-        return self.get(("state",), None, lambda: [self.lower(step, (), ())])[0]
+        return self.get(("state",), None, lambda: [self.lower_state()])[0]
 
     def prefill(self, rows: int, context: int) -> Program:
-        def lower() -> Iterable[Any]:
-            step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
-            arguments = *self.blanks(1, context), np.zeros(1, np.int32), np.zeros(1, bool)
-            yield self.lower(step, arguments, donated=(1,))
-
-        title = f"prefill for {rows} tokens at a time"
-        return self.get(("prefill", rows, context), title, lower)[0]
+        key, title = ("prefill", rows, context), f"prefill for {rows} tokens at a time"
+        return self.get(key, title, lambda: [self.lower_prefill(rows, context)])[0]
 
     def rounds(self, batch: int, context: int) -> Rounds:
         shapes = self._menu.for_batch(batch)
@@ -121,8 +115,7 @@ class Programs:
         def lower() -> Iterable[Any]:
             yield from (self.lower_round(shape, batch, context) for shape in reversed(shapes))
             if len(shapes) > 1:
-                arguments = *self.blanks(batch, context), np.zeros(batch, np.int32)
-                yield self.lower(partial(resume, self.method(shapes[-1])), arguments, donated=(1,))
+                yield self.lower_resume(batch, context)
 
         programs = self.get(("rounds", batch, context), f"the round for a batch of {batch}", lower)
         by_shape = {
@@ -130,6 +123,18 @@ class Programs:
             for shape, program in zip(reversed(shapes), programs, strict=False)
         }
         return Rounds(by_shape, programs[-1] if len(shapes) > 1 else None)
+
+    def lower_state(self) -> Lowered:
+        return self.lower(partial(initial_state, capacity=self._capacity), (), ())
+
+    def lower_prefill(self, rows: int, context: int) -> Lowered:
+        step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
+        arguments = *self.blanks(1, context), np.zeros(1, np.int32), np.zeros(1, bool)
+        return self.lower(step, arguments, donated=(1,))
+
+    def lower_resume(self, batch: int, context: int) -> Lowered:
+        step = partial(resume, self.method(self._menu.for_batch(batch)[-1]))
+        return self.lower(step, (*self.blanks(batch, context), np.zeros(batch, np.int32)), (1,))
 
     def lower_round(self, shape: Shape, batch: int, context: int) -> Lowered:
         """A plain round is not handed the drafter, since even idle arguments take time."""

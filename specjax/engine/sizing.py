@@ -6,7 +6,8 @@ from functools import partial
 
 import jax
 
-from specjax.core.errors import NoRoomError, OptionError, check_integer, check_number
+from specjax.core.arrays import size_in_bytes
+from specjax.core.errors import NoRoomError, check_integer, check_number
 from specjax.core.platform import Platform
 from specjax.decode.round import Models, initial_state
 from specjax.models.target import Capacity
@@ -40,8 +41,7 @@ class Limits:
 
 @jax.enable_x64(False)
 def state_bytes(models: Models, capacity: Capacity) -> int:
-    state = jax.eval_shape(partial(initial_state, models, capacity))
-    return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
+    return size_in_bytes(jax.eval_shape(partial(initial_state, models, capacity)))
 
 
 def bytes_per_page(models: Models, page_size: int) -> int:
@@ -64,7 +64,7 @@ def plan_cache(
 
     free = min(platform.devices.hosts.gather(free_memory(platform.devices.local)))
     if limits.cache_bytes is not None and limits.cache_bytes > free:
-        raise OptionError(
+        raise NoRoomError(
             f"cache_bytes asks for {_amount(limits.cache_bytes)}, but only {_amount(free)} of "
             "memory is free. Lower it, or leave it unset."
         )

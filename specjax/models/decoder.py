@@ -4,6 +4,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Int
 
+from specjax.core.arrays import size_in_bytes
 from specjax.core.platform import Live, Logits, Pool
 from specjax.core.span import Span
 from specjax.models.config import DecoderConfig
@@ -65,7 +66,7 @@ class Decoder(nnx.Module):
     def bytes_per_pass(self) -> int:
         idle = sum(layer.mlp.idle_bytes for layer in self.layers if isinstance(layer.mlp, Experts))
         read = self.layers, self.norm, self._head
-        return sum(array.nbytes for array in jax.tree.leaves(read)) - idle
+        return size_in_bytes(read) - idle
 
     @property
     def _head(self) -> Table:

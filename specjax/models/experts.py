@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from specjax.core.arrays import MASKED, first_max
+from specjax.core.arrays import MASKED, first_max, size_in_bytes
 from specjax.core.platform import Live, Picks
 from specjax.models.config import DecoderConfig
 from specjax.models.layers import Linear, Parts, scaled
@@ -53,7 +53,7 @@ class Experts(nnx.Module):
     @property
     def idle_bytes(self) -> int:
         """The weights that one token leaves unread."""
-        held = sum(array.nbytes for array in jax.tree.leaves((self.gate_up, self.down)))
+        held = size_in_bytes((self.gate_up, self.down))
         return held // self.experts * (self.experts - self.per_token)
 
     def __call__(self, x: States, live: Live, residual: States) -> States:

@@ -5,6 +5,7 @@ from functools import partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle_dialects import refuse_as_model
+from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
 from specjax.core.platform import Platform
@@ -16,6 +17,13 @@ from specjax.models.target import Target
 
 def outline_model(config: Settings) -> tuple[Target, Blueprint]:
     return outline(partial(family_of(config).build, config))
+
+
+def imagine_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Gives it random ones, in place of any that it has."""
+    shapes = outline_model(checkpoint.config)[1].shapes
+    checkpoint.tensors = imagine_tensors(shapes, checkpoint.config)
+    return checkpoint
 
 
 def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:

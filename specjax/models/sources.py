@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
-from specjax.core.errors import CheckpointError, OptionError, show, show_some
+from specjax.core.errors import CheckpointError, NoRoomError, show, show_some
 from specjax.core.platform import Platform
 from specjax.core.split import Axis
 from specjax.core.weights import Axes, Matrix, Weights
 from specjax.models.layers import Parts
+from specjax.models.planned import PlannedWeights
 from specjax.models.precision import Precision
 from specjax.models.stored import StoredWeights
 from specjax.ops import reference
@@ -86,13 +87,17 @@ def build_from_tensors(
     needed = sum(map(math.prod, blueprint.shapes.values())) * (precision.quantize or dtype.itemsize)
     needed //= platform.split.degree
     if needed > (free := free_memory(platform.devices.local)):
-        raise OptionError(
+        raise NoRoomError(
             f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
             f"but only {free / 1e9:.1f} GB is free. Use quantize='int8', a larger tensor_parallel "
             "or a smaller model."
         )
-    logger.info("Loading %s (%s)", checkpoint.name, "int8" if precision.quantize else dtype.name)
-    weights = StoredWeights(tensors, platform, dtype, precision.quantize)
+    weights: Weights = PlannedWeights(platform, dtype, precision.quantize)
+    if platform.devices.present:
+        logger.info(
+            "Loading %s (%s)", checkpoint.name, "int8" if precision.quantize else dtype.name
+        )
+        weights = StoredWeights(tensors, platform, dtype, precision.quantize)
     cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
     return build(Parts(weights, platform.kernels, cache_dtype, platform.split))
 

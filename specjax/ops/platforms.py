@@ -12,7 +12,7 @@ from specjax.core.devices import OneDevice
 from specjax.core.errors import OptionError, check_choice, summary
 from specjax.core.platform import Platform
 from specjax.core.split import Split
-from specjax.ops import reference
+from specjax.ops import pallas, reference
 from specjax.ops.cpu import kernels as cpu_kernels
 from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.cpu.library import KernelsUnavailableError, library
@@ -21,6 +21,8 @@ from specjax.ops.meshes import arrange
 from specjax.ops.reference.sampling import XlaSampler
 
 NAMES = ("auto", "cpu", "gpu", "tpu", "reference")
+# This pass counts a donated cache twice, and then repeats whole products to save memory.
+_GPU_OPTIONS = (("xla_disable_hlo_passes", "rematerialization"),)
 
 
 def xla_platform(device: Any, branches: bool = True) -> Platform:
@@ -36,6 +38,8 @@ def xla_platform(device: Any, branches: bool = True) -> Platform:
         context_buckets=tuple(512 * 4**power for power in range(6)),
         default_max_num_seqs=4 if on_cpu else 32,
         skips_padding=False,
+        overlaps=not on_cpu,
+        compiler_options=_GPU_OPTIONS if device.platform == "gpu" else (),
     )
 
 
@@ -73,7 +77,7 @@ def _warn_once(reason: str) -> None:
 def platform_for(options: Mapping[str, Any]) -> Platform:
     """On the devices that an engine's options ask for. Otherwise a `Platform` keeps its own."""
     named = options.get("platform", "auto")
-    platform = choose_platform(named)
+    platform = choose_platform(named, options.get("attention", "auto"))
     asked = options.get("tensor_parallel"), options.get("data_parallel")
     if platform is named and asked == (None, None):
         return platform
@@ -90,7 +94,7 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
     )
 
 
-def choose_platform(name: str | Platform) -> Platform:
+def choose_platform(name: str | Platform, attention: str = "auto") -> Platform:
     """On one device."""
     if isinstance(name, Platform):
         return name
@@ -103,10 +107,11 @@ def choose_platform(name: str | Platform) -> Platform:
             "install specjax[cuda] for NVIDIA GPUs or specjax[tpu] for TPUs."
         ) from error
     if name == "reference":
-        return xla_platform(device, branches=False)
-    if device.platform == "cpu":
+        plain = "xla" if attention == "auto" else attention
+        return pallas.with_attention(xla_platform(device, branches=False), plain)
+    if device.platform == "cpu" and attention == "auto":
         try:
             return cpu_platform(device)
         except KernelsUnavailableError as error:
             _warn_once(str(error))
-    return xla_platform(device)
+    return pallas.with_attention(xla_platform(device), attention)

@@ -88,7 +88,7 @@ class WatchedEngine:
     ) -> None:
         self._log = _Log()
         spy = _Spy(drafter, shape, self._log)
-        self._engine = Engine(target, drafter=spy, platform=platform, **options)  # type: ignore[arg-type]
+        self._engine = Engine(target, drafter=spy, platform=platform, **options)
 
     def run(
         self, requests: Sequence[Request], drafting: Sequence[bool] = (True,)

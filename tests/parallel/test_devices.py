@@ -86,6 +86,14 @@ def test_each_device_holds_its_share_and_copies_none_of_it(four, tmp_path, platf
 
 
 @long
+def test_pallas_attention_runs_on_each_shard(four, tmp_path):
+    model = write_checkpoint(tmp_path, head_dim=64, num_hidden_layers=1)
+    layout = {"tensor_parallel": 2, "data_parallel": 1}
+    found = four(meshes.interpreted, model, attention="interpret-tpu", **layout)
+    assert found == meshes.interpreted(model)
+
+
+@long
 def test_the_other_commands(four, deep, tmp_path):
     assert four(meshes.run_commands, deep, tmp_path) == []
 

@@ -1,5 +1,6 @@
 """Work for a process that has several devices."""
 
+import dataclasses
 from collections import Counter
 
 import jax
@@ -19,10 +20,19 @@ def simulate_devices(count):
 
 
 def answers(model, platform="cpu", **options):
-    """Greedy and seeded tokens, each with the number of drafts that were accepted."""
-    engine = Engine(model, platform=one_bucket(platform), max_num_seqs=2, **options)
+    """Greedy and seeded tokens, each with the number of drafts that were accepted.
+
+    Several devices overlap their rounds, as accelerators do.
+    """
+    platform = dataclasses.replace(one_bucket(platform), overlaps=jax.device_count() > 1)
+    engine = Engine(model, platform=platform, max_num_seqs=2, **options)
     results = engine.generate(REQUESTS, max_new_tokens=40, ignore_eos=True, seed=3, logprobs=0)
     return [(result.token_ids, result.stats.accepted) for result in results]
+
+
+def interpreted(model, **options):
+    engine = Engine(model, drafter=None, max_num_seqs=1, max_model_len=99, **options)
+    return engine.generate(PROMPTS[4], max_new_tokens=5, ignore_eos=True).token_ids
 
 
 def most_on_a_device(arrays):

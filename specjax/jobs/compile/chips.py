@@ -1,0 +1,93 @@
+"""Accelerators that are only compiled for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
+
+from specjax.core.arrays import size_in_bytes
+from specjax.core.devices import DeviceMesh
+from specjax.core.hosts import Hosts
+from specjax.core.split import DATA, MODEL
+from specjax.jobs.compile import compilers
+
+
+@dataclass(frozen=True)
+class Chip:
+    platform: str
+    device_kind: str
+    memory: int  # what JAX may use of it
+    bandwidth: float  # bytes a second, as its maker states
+    model: str  # as its compiler knows it
+    compute_capability: str | None = None
+
+
+CHIPS = {
+    "tpu-v5e": Chip("tpu", "TPU v5 lite", int(15.75 * 2**30), 819e9, "v5e"),
+    "tpu-v6e": Chip("tpu", "TPU v6 lite", int(31.25 * 2**30), 1640e9, "v6e"),
+    # JAX takes three quarters of a GPU's memory, unless it is told otherwise.
+    "cuda": Chip("gpu", "NVIDIA H100", int(0.75 * 79.2 * 2**30), 3350e9, "h100", "9.0"),
+}
+MAX_CHIPS = 256
+
+
+@dataclass(eq=False)
+class _StandIn:
+    """Answers what an engine asks of a device."""
+
+    chip: Chip
+    bytes_in_use: int = 0
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.chip, name)
+
+    def memory_stats(self) -> dict[str, int]:
+        return {"bytes_limit": self.chip.memory, "bytes_in_use": self.bytes_in_use}
+
+
+@dataclass(frozen=True)
+class AbsentDevices(DeviceMesh):
+    """One replica. Its arrays are shapes, and its mesh is abstract unless there is a compiler."""
+
+    stand_in: _StandIn = field(kw_only=True)
+    present = False
+
+    @classmethod
+    def of(cls, chip: Chip, count: int) -> "AbsentDevices":
+        mesh: Any
+        if devices := compilers.targets(chip.platform, chip.model, count):
+            mesh = Mesh(np.array(devices[:count]).reshape(1, count), (DATA, MODEL))
+        else:
+            kind = AbstractDevice(chip.device_kind, 1, chip.platform)  # type: ignore[call-arg,unused-ignore]
+            mesh = AbstractMesh((1, count), (DATA, MODEL), abstract_device=kind)
+        return cls(mesh, stand_in=_StandIn(chip))
+
+    @property
+    def compiles(self) -> bool:
+        return isinstance(self.mesh, Mesh)
+
+    @property
+    def hosts(self) -> Any:
+        return Hosts()
+
+    @property
+    def local(self) -> list[Any]:
+        return [self.stand_in]
+
+    def place(self, make_shard: Callable[[int], Any], degree: int) -> Any:
+        def for_all(one: Any) -> jax.ShapeDtypeStruct:
+            shape = (self.width * one.shape[0], *one.shape[1:]) if degree > 1 else one.shape
+            spec = PartitionSpec(MODEL) if degree > 1 else PartitionSpec()
+            return jax.ShapeDtypeStruct(shape, one.dtype, sharding=NamedSharding(self.mesh, spec))
+
+        shard = make_shard(0)
+        self.stand_in.bytes_in_use += size_in_bytes(shard)
+        return jax.tree.map(for_all, shard)
+
+    def _lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
+        platform = {"gpu": "cuda"}.get(self.stand_in.platform, self.stand_in.platform)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jitted.trace(*arguments).lower(lowering_platforms=(platform,))

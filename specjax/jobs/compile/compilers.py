@@ -1,0 +1,57 @@
+"""The real compilers of accelerators, which need no chip if they are told which one it is."""
+
+import contextlib
+import importlib.util
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+_CUDA_PLUGINS = "jax_cuda12_plugin", "jax_cuda13_plugin"
+# NVIDIA's figures for the H100 SXM, in the terms of XLA's GpuTargetConfigProto.
+_H100 = """
+    platform_name: "CUDA" device_description_str: "NVIDIA H100"
+    gpu_device_info {
+        cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+        core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
+        device_memory_size: 85000000000 memory_bandwidth: 3350000000000 l2_cache_size: 52428800
+        threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+        registers_per_block_limit: 65536 registers_per_core_limit: 65536
+        shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+        shared_memory_per_core: 233472
+        block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+    }
+"""
+
+
+def targets(platform: str, model: str, count: int) -> list[Any]:
+    """At least `count` devices to compile for, or none if their compiler is not installed."""
+    if platform == "gpu" and any(map(importlib.util.find_spec, _CUDA_PLUGINS)):
+        jax.devices("cpu")  # loads the plugins
+        layout = {"target_config": _H100, "topology": f"1x1x{count}"}
+        return topologies.get_topology_desc(model, "cuda", **layout).devices
+    if platform == "tpu" and importlib.util.find_spec("libtpu"):
+        power = max(math.ceil(math.log2(count)), 2)
+        grid = f"{2 ** (power // 2)}x{2 ** (power - power // 2)}"
+        return topologies.get_topology_desc(f"{model}:{grid}", "tpu").devices
+    return []
+
+
+@contextlib.contextmanager
+def no_cloud_queries() -> Iterator[None]:
+    """Without these, libtpu asks a cloud's metadata server about its machine as it starts."""
+    quiet = {
+        "TPU_SKIP_MDS_QUERY": "1",
+        "TPU_WORKER_HOSTNAMES": "localhost",
+        "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    }
+    added = {name: value for name, value in quiet.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

@@ -1,0 +1,166 @@
+"""Lowers and compiles all that an engine would, from configs alone."""
+
+import dataclasses
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.arrays import size_in_bytes
+from specjax.core.errors import NoRoomError, check_choice, check_integer, check_names, summary
+from specjax.core.files import make_folder, replacing
+from specjax.core.platform import Platform
+from specjax.core.progress import progress_bar
+from specjax.core.shape import Shape
+from specjax.core.split import Split
+from specjax.engine.engine import ENGINE_OPTIONS, Engine
+from specjax.engine.programs import Lowered
+from specjax.engine.sizing import bytes_per_page, state_bytes
+from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
+from specjax.jobs.compile.compilers import no_cloud_queries
+from specjax.jobs.compile.report import Program, Report
+from specjax.models.loading import imagine_weights
+from specjax.ops.host import usable_cores
+from specjax.ops.pallas import with_attention
+from specjax.ops.platforms import xla_platform
+
+OPTIONS = tuple(name for name in ENGINE_OPTIONS if name not in ("lora", "data_parallel"))
+_MOST_AT_ONCE = 8  # each compilation takes gigabytes
+
+
+def compile(
+    model: str | os.PathLike[str],
+    *,
+    platform: str,
+    dump: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Report:
+    """Takes an `Engine`'s options, and no weights or accelerator. See docs/accelerators.md."""
+    check_names(options, ("dump", *OPTIONS), "compile")
+    chip = CHIPS[check_choice("platform", platform, CHIPS)]
+    folder = None if dump is None else make_folder("dump", dump)
+    with no_cloud_queries():
+        try:
+            return Plan(model, chip, options).carry_out(folder)
+        except NoRoomError as error:
+            return Report(
+                f"{os.fspath(model)} on {chip.device_kind}", chip.memory, problem=str(error)
+            )
+
+
+def absent_platform(chip: Chip, count: Any, attention: str) -> Platform:
+    count = check_integer("tensor_parallel", 1 if count is None else count, 1, MAX_CHIPS)
+    devices = AbsentDevices.of(chip, count)
+    platform = xla_platform(devices.stand_in)
+    platform = dataclasses.replace(platform, devices=devices, split=Split(count, count))
+    return with_attention(platform, attention)
+
+
+class Plan:
+    """An engine without weights."""
+
+    def __init__(self, model: Any, chip: Chip, options: dict[str, Any]) -> None:
+        options, self._chip = dict(options), chip
+        layout = options.pop("tensor_parallel", None), options.pop("attention", "auto")
+        self._platform: Any = absent_platform(chip, *layout)
+        self._target = imagine_weights(Checkpoint.of_target(model, options))
+        self._engine = Engine(self._target, platform=self._platform, **options)
+        runner, self._capacity = self._engine._scheduler.runner, self._engine._scheduler.capacity
+        self.programs, self.menu = runner.programs, runner.menu
+        self.shard = jax.tree.map(_on_one_chip, self.programs.models)
+        self._page_bytes = bytes_per_page(self.programs.models, self._capacity.page_size)
+
+    def steps(self) -> Iterator[tuple[str, Callable[[], Lowered], Any]]:
+        """Each program's name, what lowers it, and its estimate."""
+        programs = self.programs
+        yield "state", programs.lower_state, None
+        for context in programs.contexts.sizes:
+            for rows in programs.chunks.sizes:
+                lower = partial(programs.lower_prefill, rows, context)
+                yield f"prefill-context{context}-rows{rows}", lower, None
+            for batch in programs.batches.sizes:
+                sizes, shapes = f"context{context}-batch{batch}", self.menu.for_batch(batch)
+                for shape in shapes:
+                    lower = partial(programs.lower_round, shape, batch, context)
+                    estimate = self._seconds(shape, 0), self._seconds(shape, batch * context)
+                    yield f"round-{sizes}-nodes{shape.size}", lower, estimate
+                if len(shapes) > 1:
+                    yield f"resume-{sizes}", partial(programs.lower_resume, batch, context), None
+
+    def compile(self, lowered: Lowered) -> jax.stages.Compiled:
+        return lowered.program.compile(dict(self._platform.compiler_options))
+
+    def _seconds(self, shape: Shape, tokens: int) -> float:
+        """A drafter's weights are read once for each level of the tree."""
+        pages = min(math.ceil(tokens / self._capacity.page_size), self._capacity.pages)
+        target, drafter = self.shard
+        weights = target.bytes_per_pass + shape.depth * size_in_bytes(drafter)
+        return (weights + pages * self._page_bytes) / self._chip.bandwidth
+
+    def carry_out(self, folder: Path | None) -> Report:
+        devices, capacity, problem = self._platform.devices, self._capacity, None
+        found: list[Program] = []
+        try:
+            found.extend(self._each_program(folder))
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            problem = f"The compiler says: {summary(error)}"
+        chips = f"{devices.width} chip{'s' * (devices.width > 1)}"
+        engine, name = self._engine, self._target.name
+        return Report(
+            title=f"{name}, drafter {engine.drafter!r}; {engine.kernels}; {chips}",
+            memory_bytes=self._chip.memory,
+            weight_bytes=size_in_bytes(self.shard),
+            cache_bytes=state_bytes(self.programs.models, capacity),
+            cache_tokens=(capacity.pages - 1) * capacity.page_size,
+            max_model_len=engine.max_model_len,
+            compiled=devices.compiles,
+            programs=found,
+            problem=problem,
+        )
+
+    def _each_program(self, folder: Path | None) -> Iterator[Program]:
+        """Some compile while the next is lowered."""
+        steps, compiles = list(self.steps()), self._platform.devices.compiles
+        pending: deque[Future[Program]] = deque()
+
+        def finish(name: str, lowered: Lowered, estimate: Any) -> Program:
+            return Program(
+                name, scratch_bytes(self.compile(lowered)) if compiles else None, estimate
+            )
+
+        workers = min(usable_cores(), _MOST_AT_ONCE)
+        title = "Compiling" if compiles else "Lowering"
+        with (
+            progress_bar(title, len(steps), unit=" programs") as bar,
+            ThreadPoolExecutor(workers) as pool,
+        ):
+            for number, (name, lower, estimate) in enumerate(steps, start=1):
+                lowered = lower()
+                if folder:
+                    with replacing(folder / f"{name}.mlir") as temporary:
+                        temporary.write_text(lowered.program.as_text(), "utf-8")
+                pending.append(pool.submit(finish, name, lowered, estimate))
+                while len(pending) > (workers if number < len(steps) else 0):
+                    yield pending.popleft().result()
+                    bar.update()
+
+
+def scratch_bytes(compiled: Any) -> int:
+    """Its code, its temporaries, and those of its results that replace no argument."""
+    memory = compiled.memory_analysis()
+    is_state = not memory.alias_size_in_bytes  # the one program that makes the cache
+    results = 0 if is_state else memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return memory.generated_code_size_in_bytes + memory.temp_size_in_bytes + results
+
+
+def _on_one_chip(weight: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(weight.sharding.shard_shape(weight.shape), weight.dtype)

@@ -1,0 +1,128 @@
+"""`specjax compile`, as far as it goes without an accelerator's compiler."""
+
+import os
+import re
+
+import jax
+import pytest
+
+import specjax
+from specjax import Engine, SpecjaxError
+from specjax.cli.main import main
+from specjax.core.arrays import size_in_bytes
+from specjax.jobs.compile import compilers
+from specjax.jobs.compile.chips import CHIPS
+from specjax.jobs.compile.run import Plan
+from tests.support.checkpoints import MINICPM, write_checkpoint
+from tests.support.eagles import RandomEagle
+from tests.support.shapes import EAGLE3_8B, LLAMA_8B, LLAMA_70B, write_config
+
+SMALL = {"max_model_len": 100, "max_num_seqs": 1}
+pytestmark = pytest.mark.usefixtures("no_compiler")
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(compilers, "targets", lambda *_: [])
+
+
+def functions_of(text):
+    return dict(re.findall(r"func\.func \w+ @([\w.]+)(.*?)(?=\n  func\.func|\Z)", text, re.DOTALL))
+
+
+def count_runs(operation, functions, name="main"):
+    """How often it runs, given that a function may be called many times."""
+    body = functions[name]
+    called = re.findall(r"call @([\w.]+)", body.replace("custom_call", ""))
+    return body.count(operation) + sum(count_runs(operation, functions, each) for each in called)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("platform", "count"), [("tpu-v5e", 4), ("tpu-v6e", 1), ("cuda", 1)])
+def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platform, count):
+    if platform == "cuda" and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("The GPU kernel needs JAX 0.11.2")
+    model, drafter = write_config(tmp_path / "m", LLAMA_8B), write_config(tmp_path / "d", EAGLE3_8B)
+    options = {"tree": "dynamic:31:5", "tensor_parallel": count, "attention": "pallas"}
+    plan = Plan(model, CHIPS[platform], {"drafter": drafter, **options})
+    text = plan.programs.lower_round(plan.menu.shapes[0], 4, 2048).program.as_text()
+    kernel = "@mosaic_gpu" if platform == "cuda" else "@tpu_custom_call"
+    # The target's layers; the drafter's four levels after the root; and its repair.
+    assert count_runs(kernel, functions_of(text)) == 32 + 4 + 1
+    assert "callback" not in text
+
+
+@pytest.mark.long
+def test_70b_on_eight_chips_sums_twice_a_layer_and_gathers_only_logits(tmp_path):
+    options = {"drafter": None, "tensor_parallel": 8}
+    plan = Plan(write_config(tmp_path, LLAMA_70B), CHIPS["tpu-v6e"], options)
+    assert size_in_bytes(plan.shard) == pytest.approx(70.55e9 * 2 / 8, rel=1e-3)
+    text = plan.programs.lower_round(plan.menu.shapes[0], 1, 2048).program.as_text()
+    assert count_runs("stablehlo.all_reduce", functions_of(text)) == 2 * 80 + 1  # and the embedding
+    assert re.findall(r"all_gather.* -> tensor<(\w+)>", text) == ["1x1x128256xf32"]
+
+
+def test_the_command_dumps_every_program_and_reports(tmp_path, command_line, capsys):
+    model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": 1})
+    flags = "--platform tpu-v6e --drafter none --max-model-len 100 --max-num-seqs 1"
+    assert main(f"compile --model {model} --dump {tmp_path / 'dump'} {flags}".split()) == 0
+    names = ["prefill-context101-rows101", "round-context101-batch1-nodes1", "state"]
+    assert sorted(file.stem for file in (tmp_path / "dump").iterdir()) == names
+    assert "tpu_custom_call" in (tmp_path / "dump" / f"{names[1]}.mlir").read_text()
+    out = capsys.readouterr().out
+    # A layer has 218.1 million weights, and the embedding and the head 525.3 million each.
+    assert re.search(r"weights +2.54 GB", out)
+    assert re.search(rf"{names[1]} +0.9 to 0.9", out)
+    assert "estimate is no measurement" in out
+    assert "compiler is not installed" in out
+
+
+def test_a_model_that_does_not_fit(tmp_path, command_line, capsys):
+    flags = ["--platform", "tpu-v5e", "--tensor-parallel", "8"]
+    assert main(["compile", "--model", str(write_config(tmp_path, LLAMA_70B)), *flags]) == 3
+    assert re.search(r"does not fit.*17.6 GB on each device", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "draft model", "experts"])
+def test_configs_alone_give_the_shapes_that_loading_does(deep, tiny, tmp_path, kind):
+    model, drafter, options = deep, tiny, {"dtype": "float32", "quantize": "int8"}
+    if kind == "experts":
+        model = write_checkpoint(tmp_path, **MINICPM, num_experts=3, num_experts_per_tok=2)
+    elif kind.startswith("eagle"):
+        third = kind == "eagle3"
+        reduced = {"draft_vocab_size": 100} if third else {}
+        drafter = RandomEagle(deep, 3 if third else 1, **reduced).save(tmp_path)
+    options |= {"drafter": drafter, "attention": "xla", **SMALL}
+    loaded = Engine(model, **options)._scheduler.runner.programs.models
+    for file in tmp_path.glob("*.safetensors"):
+        file.unlink()
+    planned = Plan(model, CHIPS["tpu-v5e"], options).programs.models
+    assert planned.drafter.name == loaded.drafter.name
+    shapes = [[(x.shape, x.dtype) for x in jax.tree.leaves(each)] for each in (planned, loaded)]
+    assert shapes[0] == shapes[1]
+
+
+def test_libtpu_would_be_told_to_ask_no_server(tiny, monkeypatch):
+    def targets(*_):
+        raise SpecjaxError(f"skip={os.environ['TPU_SKIP_MDS_QUERY']}")
+
+    monkeypatch.delenv("TPU_SKIP_MDS_QUERY", raising=False)
+    monkeypatch.setattr(compilers, "targets", targets)
+    with pytest.raises(SpecjaxError, match="skip=1"):
+        specjax.compile(tiny, platform="tpu-v5e")
+    assert "TPU_SKIP_MDS_QUERY" not in os.environ
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"platform": "tpu"}, "tpu-v5e"),
+        ({"tensor_parallel": 0}, "tensor_parallel"),
+        ({"temperature": 1}, "temperature"),
+        ({"attention": "interpret-tpu"}, "platform='cpu'"),
+        ({"attention": "pallas"}, "not 12"),
+    ],
+)
+def test_bad_options(tiny, options, reason):
+    with pytest.raises(SpecjaxError, match=reason):
+        specjax.compile(tiny, **{"platform": "tpu-v5e"} | options)

@@ -1,0 +1,74 @@
+"""What the accelerators' own compilers make of a round. Each case needs its compiler installed."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+
+import specjax
+from specjax.core.arrays import size_in_bytes
+from specjax.jobs.compile import compilers
+from specjax.jobs.compile.chips import CHIPS
+from specjax.jobs.compile.run import Plan, scratch_bytes
+from tests.support.shapes import EAGLE3_8B, LLAMA_8B, write_config
+
+pytestmark = pytest.mark.long
+
+
+@pytest.fixture(autouse=True)
+def no_cloud_queries():
+    with compilers.no_cloud_queries():
+        yield
+
+
+def need_compiler(platform):
+    chip = CHIPS[platform]
+    if not compilers.targets(chip.platform, chip.model, 1) or jax.__version_info__ < (0, 11, 2):
+        pytest.skip(f"There is no compiler for {platform}")
+
+
+def compiled_round(tmp_path, platform, layers, **options):
+    need_compiler(platform)
+    model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": layers})
+    plan = Plan(model, CHIPS[platform], {"attention": "pallas", **options})
+    return plan, plan.compile(plan.programs.lower_round(plan.menu.shapes[0], 1, 2048))
+
+
+@pytest.mark.parametrize(
+    ("platform", "chips", "layers"), [("tpu-v5e", 4, 32), ("tpu-v6e", 1, 32), ("cuda", 2, 3)]
+)
+def test_a_round_with_eagle3_copies_no_cache_or_weight(tmp_path, platform, chips, layers):
+    taps = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+    drafter = write_config(tmp_path / "drafter", EAGLE3_8B | taps)
+    options = {"drafter": drafter, "tree": "dynamic:7:2", "tensor_parallel": chips}
+    plan, program = compiled_round(tmp_path, platform, layers, **options)
+    pool = size_in_bytes(plan.programs.blanks(1, 2048)[0].cache[0])
+    assert program.memory_analysis().alias_size_in_bytes > layers * pool > 10**9
+    assert program.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 2 / chips  # one o_proj
+    assert scratch_bytes(program) < pool
+
+
+@pytest.mark.parametrize("platform", CHIPS)
+def test_a_large_pool_costs_no_scratch_memory_and_no_repeated_work(tmp_path, platform):
+    small, large = (
+        compiled_round(tmp_path, platform, 2, drafter=None, max_num_seqs=count)[1]
+        for count in (1, 64)
+    )
+    memory = small.memory_analysis(), large.memory_analysis()
+    assert memory[1].alias_size_in_bytes > 5 * memory[0].alias_size_in_bytes
+    assert memory[1].temp_size_in_bytes == memory[0].temp_size_in_bytes
+    assert not re.search(r"\.remat\d* =", large.as_text())
+
+
+@pytest.mark.parametrize("platform", CHIPS)
+def test_the_report_counts_scratch_memory(tmp_path, platform):
+    need_compiler(platform)
+    model = write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 1})
+    report = specjax.compile(
+        model, platform=platform, drafter=None, max_model_len=99, max_num_seqs=1
+    )
+    assert report.compiled
+    assert report.fits
+    assert report.scratch_bytes > 4 * LLAMA_8B["vocab_size"]  # a row of logits
+    assert not dataclasses.replace(report, memory_bytes=report.total_bytes - 1).fits

@@ -1,0 +1,35 @@
+"""The configs of published models, for what needs no weights."""
+
+from tests.support.checkpoints import edit_json
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "torch_dtype": "bfloat16",
+}
+LLAMA_70B = LLAMA_8B | {
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+}
+EAGLE3_8B = LLAMA_8B | {
+    "num_hidden_layers": 1,
+    "draft_vocab_size": 32000,
+    "max_position_embeddings": 2048,
+    "torch_dtype": "float16",
+}
+
+
+def write_config(folder, config):
+    folder.mkdir(exist_ok=True)
+    edit_json(folder / "config.json", **config)
+    return folder
