@@ -71,8 +71,10 @@ class Tokenizer:
             ) from error
 
 
-def _not_about_pytorch(record: logging.LogRecord) -> bool:
-    return "PyTorch was not found" not in record.getMessage()
+def _not_about_its_models(record: logging.LogRecord) -> bool:
+    """Only transformers' tokenizers are used."""
+    message = record.getMessage()
+    return "PyTorch was not found" not in message and "a model of type ``" not in message
 
 
 def _encoding(path: Path) -> str:
@@ -101,7 +103,8 @@ def _in_plain_utf8(folder: Path) -> Iterator[Path]:
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     if not any((folder / name).exists() for name in _FILES):
         return None
-    logging.getLogger("transformers").addFilter(_not_about_pytorch)
+    for name in ("transformers", "transformers.configuration_utils"):
+        logging.getLogger(name).addFilter(_not_about_its_models)
     from transformers import AutoTokenizer  # slow to import
 
     try:

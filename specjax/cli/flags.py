@@ -15,7 +15,7 @@ from specjax.ops.platforms import NAMES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFTERS = (
-    f"{', '.join(NAMED)}, a hub id, a folder or module:Class[@FOLDER]; "
+    f"{', '.join(NAMED)}, mtp, a hub id, a folder or module:Class[@FOLDER]; "
     "A+B joins two (default: auto)"
 )
 PROMPTS = "JSON Lines, JSON, CSV or a prompt a line"

@@ -12,7 +12,7 @@ from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.errors import OptionError, check_integer, check_names, show
 from specjax.core.platform import Platform
 from specjax.core.split import Split
-from specjax.drafters import custom, draft_model, eagle, eagle3
+from specjax.drafters import custom, draft_model, eagle, eagle3, mtp
 from specjax.drafters.composite import Composite
 from specjax.drafters.lesson import Student
 from specjax.drafters.ngram import NgramDrafter
@@ -47,6 +47,8 @@ KINDS = (
     Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student, eagle.imagine),
     Kind("draft model", lambda _: True, draft_model.load, imagine=draft_model.imagine),
 )
+# It lies in the target's own checkpoint, so it is asked for by name.
+MTP = Kind("mtp", lambda _: False, mtp.load)
 METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
 _LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
 
@@ -76,7 +78,7 @@ class Draft:
         if source in NAMED and source != "auto":  # which may turn out to be a checkpoint
             _check_named(str(source), options)
         elif source not in NAMED and not custom.names_a_class(source):
-            known = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
+            known = dict.fromkeys(name for kind in (*KINDS, MTP) for name in options_of(kind.load))
             check_names(options, (*_LOADING_OPTIONS, *known), "a drafter's checkpoint")
             Precision.from_options(options)
 
@@ -112,15 +114,18 @@ def make_drafter(
     source, options = choice.source, choice.options
     if source == "auto" and target.own_drafter:
         return _load(target.own_drafter, target, platform, precision, options)
+    if source == MTP.name or (source == "auto" and mtp.comes_with(target, platform)):
+        return _load(target, target, platform, precision, options, MTP)
     if source in NAMED:
         _check_named(str(source), options)
         return NAMED[str(source)](**options)
     if custom.names_a_class(source):
         return custom.make(str(source), target, options)
     if isinstance(source, str) and "/" not in source and not os.path.exists(source):
+        names = ", ".join(map(repr, (*NAMED, MTP.name)))
         raise OptionError(
             f"The drafter {show(source)} is not a folder, not a hub id such as 'owner/name', not "
-            f"a class such as 'module:Class', and not one of {', '.join(map(repr, NAMED))}."
+            f"a class such as 'module:Class', and not one of {names}."
         )
     draft = Checkpoint(source, options.get("revision"), target.max_length)
     return _load(draft, target, platform, precision, options)
@@ -132,11 +137,12 @@ def _load(
     platform: Platform,
     precision: Precision,
     options: dict[str, Any],
+    kind: Kind | None = None,
 ) -> Drafter:
-    if not platform.devices.present and not custom.is_saved(draft):
+    if not kind and not platform.devices.present and not custom.is_saved(draft):
         guesses = (kind.imagine(draft, target) for kind in KINDS if kind.imagine)
         draft.tensors = next(filter(None, guesses))
-    kind = next(kind for kind in KINDS if kind.holds(draft))
+    kind = kind or next(kind for kind in KINDS if kind.holds(draft))
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*_LOADING_OPTIONS, *options_of(kind.load)), owner)
     own = Precision.from_options(precision.as_options() | options)

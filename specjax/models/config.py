@@ -5,7 +5,19 @@ from dataclasses import dataclass
 from specjax.checkpoints.settings import Settings
 from specjax.models.rope import Rope, read_rope
 
-MAX_LAYERS = 1024
+MAX_LAYERS = MAX_EXPERTS = 1024
+
+
+@dataclass(frozen=True)
+class Routing:
+    """DeepSeek-V3's experts: chosen by sigmoids within the best groups, beside a shared one."""
+
+    expert_size: int
+    shared_size: int
+    groups: int
+    groups_kept: int
+    normalised: bool
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,8 @@ class DecoderConfig:
     gate_threshold: float | None = None  # FATReLU's, in place of SiLU
     experts: int = 0
     experts_per_token: int = 0
+    routing: Routing | None = None  # otherwise experts are Mixtral's
+    dense_layers: int = 0  # the first ones, which have no experts
     query_growth: tuple[float, int] | None = None  # Llama 4's beta and original context
 
 
@@ -38,6 +52,7 @@ def read_decoder_config(
     default_context: int,
     default_head_dim: int | None = None,
     activations: tuple[str, ...] = ("silu", "swish"),
+    rotary_share: float | None = None,
 ) -> DecoderConfig:
     config.choice("hidden_act", activations, "silu")
     hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
@@ -56,7 +71,7 @@ def read_decoder_config(
         kv_heads=kv_heads,
         head_dim=head_dim,
         norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_dim, context),
+        rope=read_rope(config, head_dim, context, rotary_share),
         tied_head=config.flag("tie_word_embeddings"),
         windows=(None,) * config.integer("num_hidden_layers", high=MAX_LAYERS),
     )

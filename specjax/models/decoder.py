@@ -1,5 +1,7 @@
 """The decoder of Llama and its relatives: a `Target` whose cache is one pool per layer."""
 
+from dataclasses import replace
+
 import jax
 from flax import nnx
 from jaxtyping import Array, Int
@@ -45,7 +47,7 @@ _run_layer = jax.jit(DecoderLayer.__call__)
 
 class Decoder(nnx.Module):
     def __init__(self, parts: Parts, config: DecoderConfig) -> None:
-        self.kernels, self.rope = parts.kernels, config.rope
+        self.kernels, self.config, self.rope = parts.kernels, config, config.rope
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.depth, self.context_length = len(config.windows), config.rope.context_length
         self.embed_scale, self.final_scale = config.embed_scale, config.final_scale
@@ -53,13 +55,14 @@ class Decoder(nnx.Module):
         def table(name: str) -> Table:
             return Table(parts, name, config.vocab_size, config.hidden_size)
 
+        def layer(index: int) -> DecoderLayer:
+            own = replace(config, experts=0) if index < config.dense_layers else config
+            return DecoderLayer(parts, f"model.layers.{index}", own, config.windows[index])
+
         # The largest tensors are read first, while most memory is still free.
         self.embed_tokens = table("model.embed_tokens")
         self.lm_head = nnx.data(None if config.tied_head else table("lm_head"))
-        self.layers = nnx.List(
-            DecoderLayer(parts, f"model.layers.{index}", config, window)
-            for index, window in enumerate(config.windows)
-        )
+        self.layers = nnx.List(map(layer, range(self.depth)))
         self.norm = RMSNorm(parts, "model.norm", config.hidden_size, config.norm_epsilon)
 
     @property

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from specjax.checkpoints import mtp_layouts
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import CheckpointError, show
-from specjax.models import llama, minicpm, mistral, qwen2, qwen3
+from specjax.models import glm4_moe, llama, minicpm, mistral, qwen2, qwen3
 from specjax.models.layers import Parts
 from specjax.models.target import Target
 
@@ -14,10 +15,13 @@ class Family(NamedTuple):
     architecture: str
     model_type: str
     build: Callable[[Settings, Parts], Target]
+    mtp: mtp_layouts.Layout | None = None  # of the modules that its checkpoints may hold
 
 
 FAMILIES = (
+    Family("Glm4MoeForCausalLM", "glm4_moe", glm4_moe.build, mtp_layouts.DEEPSEEK),
     Family("LlamaForCausalLM", "llama", llama.build),
+    Family("MiMoForCausalLM", "mimo", qwen2.build, mtp_layouts.MIMO),
     Family("MiniCPMForCausalLM", "minicpm", minicpm.build),
     Family("MistralForCausalLM", "mistral", mistral.build),
     Family("Qwen2ForCausalLM", "qwen2", qwen2.build),

@@ -59,8 +59,12 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, StoredTensor]]:
     """A tied matrix may be stored under either name or both. If the two differ, both are used."""
     refuse_as_model(checkpoint)
-    config = checkpoint.config
-    tensors = {n: t for n, t in checkpoint.tensors.items() if not n.endswith("rotary_emb.inv_freq")}
+    config, mtp = checkpoint.config, family_of(checkpoint.config).mtp
+    tensors = {
+        name: tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not name.endswith("rotary_emb.inv_freq") and not (mtp and mtp.holds(config, name))
+    }
     if HEAD not in tensors or HEAD in outline_model(config)[1].shapes:
         return config, tensors
     head = tensors[HEAD]

@@ -4,11 +4,9 @@ import math
 from dataclasses import replace
 
 from specjax.checkpoints.settings import Settings
-from specjax.models.config import DecoderConfig, read_decoder_config
+from specjax.models.config import MAX_EXPERTS, DecoderConfig, read_decoder_config
 from specjax.models.decoder import Decoder
 from specjax.models.layers import Parts
-
-MAX_EXPERTS = 1024
 
 
 def read_config(settings: Settings, depth: float) -> DecoderConfig:

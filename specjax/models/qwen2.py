@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen2.5: Llama with biased queries, keys and values."""
+"""Qwen2, Qwen2.5 and MiMo: Llama with biased queries, keys and values."""
 
 from dataclasses import replace
 

@@ -32,16 +32,19 @@ class Rope:
         return jnp.cos(turns) * self.gain, jnp.sin(turns) * self.gain
 
 
-def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
-    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
+def read_rope(
+    config: Settings, head_dim: int, context_length: int, usual_share: float | None = None
+) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+
+    With a `usual_share`, the family turns only a part of each head.
+    """
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     newer = config.section("rope_parameters")
     base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
     if base <= 1:
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
-    for settings in (config, rope):
-        if settings.get("partial_rotary_factor", 1) != 1:
-            settings.refuse("partial_rotary_factor", "1 for this architecture")
+    head_dim = _turned_size((newer, rope, config), head_dim, usual_share)
     kind_key = "rope_type" if rope.get("rope_type") else "type"
     kind = rope.choice(kind_key, ("default", "linear", "llama3", "yarn", "longrope"), "default")
     original = config.integer(
@@ -70,6 +73,17 @@ def read_rope(config: Settings, head_dim: int, context_length: int) -> Rope:
         gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
         gain = rope.number(f"{length}_mscale", rope.number("attention_factor", gain))
     return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind)
+
+
+def _turned_size(places: tuple[Settings, ...], head_dim: int, usual_share: float | None) -> int:
+    key = "partial_rotary_factor"
+    stated = next((each for each in places if each.get(key) is not None), places[-1])
+    share = stated.number(key, usual_share or 1)
+    if usual_share is None and share != 1:
+        stated.refuse(key, "1 for this architecture")
+    if share > 1 or not (size := int(head_dim * share)) or size % 2:
+        stated.with_values(**{key: share}).refuse(key, f"a share of {head_dim} that is even")
+    return size
 
 
 def _factors(rope: Settings, key: str, count: int) -> np.ndarray:

@@ -22,7 +22,11 @@ class StoredWeights:
     quantize: bool
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        whole, split, devices = self._joined(parts), self.platform.split, self.platform.devices
+        whole, split, devices = (
+            self._joined(parts, self.dtype),
+            self.platform.split,
+            self.platform.devices,
+        )
 
         def pack(values: np.ndarray, scales: np.ndarray | None = None) -> Matrix:
             stacked = values.reshape(experts, -1, values.shape[1]) if experts else values
@@ -43,13 +47,13 @@ class StoredWeights:
         return devices.place(pack_columns, split.degree)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
-        whole = self._joined(parts).astype(np.float32)
+        whole = self._joined(parts, np.dtype(np.float32))
         shards = whole[self._rows(parts, axis)] if self.platform.split.cuts(axis) else [whole]
         return self.platform.devices.place(lambda shard: jax.device_put(shards[shard]), len(shards))
 
-    def _joined(self, parts: Mapping[str, int]) -> np.ndarray:
+    def _joined(self, parts: Mapping[str, int], dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
-            arrays = [self.tensors[name].read().astype(self.dtype, copy=False) for name in parts]
+            arrays = [self.tensors[name].read().astype(dtype, copy=False) for name in parts]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     def _rows(self, parts: Mapping[str, int], axis: Axis) -> np.ndarray:

@@ -9,6 +9,7 @@ from specjax import Draft, DynamicTree, Engine, SpecjaxError
 from tests.support import meshes
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
+from tests.support.mtps import write_mtp_model
 
 long = pytest.mark.long
 pytestmark = pytest.mark.slow
@@ -64,6 +65,13 @@ def test_eagle3_with_a_dynamic_tree(four, deep, tmp_path):
 )
 def test_other_layers(four, tmp_path, family):
     check_like_one_device(four, write_checkpoint(tmp_path, **family), {"tensor_parallel": 4})
+
+
+@long
+def test_grouped_experts_and_their_mtp_module(four, tmp_path):
+    model = write_mtp_model(tmp_path, "Glm4Moe")
+    options = {"num_speculative_tokens": 2, "acceptance": "block"}
+    check_like_one_device(four, model, {"tensor_parallel": 4}, "mtp", **options)
 
 
 @long
