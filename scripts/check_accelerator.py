@@ -7,6 +7,7 @@
 
 import argparse
 import contextlib
+import dataclasses
 import itertools
 import json
 import statistics
@@ -37,6 +38,10 @@ from specjax.ops.platforms import platform_for
 from specjax.ops.reference.attention import Pool
 
 KERNELS_DEADLINE = time.monotonic() + 180  # leaves the model five minutes
+
+CACHED_TOKENS = 2**19  # in all the layers of a timing
+PEAKS = {chip.device_kind: chip.bandwidth for chip in CHIPS.values() if chip.platform == "tpu"}
+PEAKS |= {"NVIDIA H100 80GB HBM3": CHIPS["cuda"].bandwidth, "NVIDIA H200": 4800e9}
 
 
 class Size(NamedTuple):
@@ -77,10 +82,14 @@ def check_kernel(platform: Platform, size: Size) -> bool:
     verdicts = []
     for heads, dim, window in size.checks:
         attend = platform.kernels.run_kernel
-        error = largest_error(attend, platform.page_size, heads, dim, jnp.bfloat16, window)
-        verdicts.append("right" if error < TOLERANCE else "WRONG")
+        try:
+            error = largest_error(attend, platform.page_size, heads, dim, jnp.bfloat16, window)
+            verdicts.append("right" if error < TOLERANCE else "WRONG")
+        except Exception as failure:
+            error = np.nan
+            verdicts.append(f"FAILED: {summary(failure)}")
         print(f"| {heads} | {dim} | {window or ''} | {error:.4f} | {verdicts[-1]} |", flush=True)
-    return "WRONG" not in verdicts
+    return set(verdicts) == {"right"}
 
 
 def dense_peers(platform: Platform) -> dict[str, Callable]:
@@ -97,7 +106,8 @@ def dense_peers(platform: Platform) -> dict[str, Callable]:
 
 def attention_runs(platform: Platform, size: Size, batch: int, context: int, nodes: int) -> Any:
     """A pass through several layers with their own caches, for each way to attend."""
-    config, layers = size.config, min(size.config["num_hidden_layers"], 8)
+    config, layers = size.config, size.config["num_hidden_layers"]
+    layers = min(layers, CACHED_TOKENS // (batch * context))
     heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
     dim, pages = config["hidden_size"] // heads, context // platform.page_size
     keys = map(jax.random.key, itertools.count())
@@ -117,7 +127,7 @@ def attention_runs(platform: Platform, size: Size, batch: int, context: int, nod
 
     def dense(attend: Callable, queries: Any, pair: Any, span: Span) -> Any:
         whole = jnp.pad(span.mask, ((0, 0), (0, 0), (context - nodes, 0)), constant_values=True)
-        return attend(queries, *pair, mask=whole[:, None])
+        return attend(queries, *pair, mask=whole[:, None] if nodes > 1 else None)
 
     def run_of(layer: Callable, caches: list) -> Callable[[], float]:
         @jax.jit
@@ -152,7 +162,10 @@ def attention_runs(platform: Platform, size: Size, batch: int, context: int, nod
 def time_kernels(platform: Platform, size: Size, peak: float) -> None:
     print("\n| sequences | context | nodes | attention | µs | of peak | against Pallas |")
     print("|---|---|---|---|---|---|---|")
-    for case in itertools.takewhile(lambda _: time.monotonic() < KERNELS_DEADLINE, size.timed):
+    for case in size.timed:
+        if time.monotonic() > KERNELS_DEADLINE:
+            print(f"| {' | '.join(map(str, case))} | left out, for lack of time | | | |")
+            continue
         runs, read = attention_runs(platform, size, *case)
         for name, seconds in (times := interleave(runs, size.repeats)).items():
             cells = f"{seconds * 1e6:.1f} | {read / seconds / peak:.0%}"
@@ -167,10 +180,12 @@ def time_rounds(platform: Platform, size: Size, peak: float, folder: Path) -> No
     (folder / "config.json").write_text(json.dumps(config | size.config))
     model, prompt = imagine_weights(Checkpoint(folder)), [n % 256 for n in range(size.context)]
 
+    platform = dataclasses.replace(platform, chunk_buckets=platform.chunk_buckets[-1:])
+
     def engine_of(nodes: int) -> specjax.Engine:
         paths = [tuple(map(int, f"{number:b}"[1:])) for number in range(2, nodes + 1)]
         drafting = {"drafter": WrongDrafter(), "tree": paths} if paths else {"drafter": None}
-        room = 2 * size.context - nodes  # the same cache for all, so that they share a prefill
+        room = 2 * size.context - nodes  # so that all that draft can share a prefill
         return specjax.Engine(
             model, platform=platform, max_model_len=room, max_num_seqs=1, **drafting
         )
@@ -182,10 +197,10 @@ def time_rounds(platform: Platform, size: Size, peak: float, folder: Path) -> No
         return 1 / len(list(stream)) * (time.perf_counter() - began)
 
     engines = {nodes: engine_of(nodes) for nodes in (1, *size.trees)}
-    round_seconds(engines[1])
     with ThreadPoolExecutor() as compilers:
         programs = [engine._scheduler.runner.programs for engine in engines.values()]
-        list(compilers.map(lambda each: each.rounds(1, each.contexts.sizes[0]), programs))
+        list(compilers.map(lambda each: each.compile_all(), programs[:2]))
+        list(compilers.map(lambda each: each.compile_all(), programs[2:]))
     times = interleave({n: partial(round_seconds, e) for n, e in engines.items()}, size.repeats)
     read = programs[0].models.target.bytes_per_pass / platform.devices.width
     print("\n| nodes | round, ms | against plain | weights, of peak |\n|---|---|---|---|")
@@ -197,7 +212,7 @@ def time_rounds(platform: Platform, size: Size, peak: float, folder: Path) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--interpret", choices=("tpu", "gpu"))
-    parser.add_argument("--peak", type=float, help="GB/s (known for v5e, v6e and H100 SXM)")
+    parser.add_argument("--peak", type=float, help="GB/s (known for v5e, v6e, H100 SXM and H200)")
     parser.add_argument("--tensor-parallel", type=int, default=1, help="for the model; v5e needs 2")
     arguments = parser.parse_args()
     size = SMALL if arguments.interpret else FULL
@@ -206,17 +221,20 @@ def main() -> None:
     try:
         platform = platform_for({"attention": attention, **layout})
     except specjax.SpecjaxError as error:
-        sys.exit(str(error))
-    known = (c.bandwidth for c in CHIPS.values() if c.device_kind in platform.device.device_kind)
-    peak = arguments.peak * 1e9 if arguments.peak else next(known, np.nan)
+        sys.exit(f"{str(error).partition('. Use')[0]}. Without one, rehearse with --interpret tpu.")
+    peak = arguments.peak * 1e9 if arguments.peak else PEAKS.get(platform.device.device_kind)
+    if not (peak or arguments.interpret):
+        sys.exit(f"Give the memory bandwidth of {platform.device.device_kind} with --peak.")
+    peak = peak or np.nan
     print(f"{platform.description}; JAX {jax.__version__}; peak {peak / 1e9:.0f} GB/s")
     if arguments.interpret:
         print("This is a rehearsal in an interpreter. Its times mean nothing.")
-    if not check_kernel(platform, size):
-        sys.exit("The kernel is wrong on this device. Please report it, with the lines above.")
+    sound = check_kernel(platform, size)
     time_kernels(platform, size, peak)
     with tempfile.TemporaryDirectory() as folder:
         time_rounds(platform, size, peak, Path(folder))
+    if not sound:
+        sys.exit("The kernel is at fault on this device. Please report it, with the lines above.")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,8 @@ def add_model_flags(parser: argparse.ArgumentParser, runs: bool = True) -> Any:
     add("--kv-dtype", help="int8 halves the cache (default: --dtype)")
     add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and answer together")
     add("--cache-bytes", type=int, metavar="N", help="most memory for a device's cache")
-    add("--attention", help=f"{', '.join(pallas.NAMES)} (default: auto)")
+    attentions = (name for name in pallas.NAMES if runs or "interpret" not in name)
+    add("--attention", help=f"{', '.join(attentions)} (default: auto)")
     add("--tensor-parallel", type=int, metavar="N", help="cut the model among N devices")
     if runs:
         add("--data-parallel", type=int, metavar="N", help="copies of it (default: as many as fit)")

@@ -34,6 +34,7 @@ from specjax.engine.shapes import check_rule_fits, read_shape
 from specjax.engine.sizing import Limits, plan_cache
 from specjax.models.loading import load_model, outline_model
 from specjax.models.precision import Precision
+from specjax.ops import pallas
 from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
@@ -113,9 +114,11 @@ class Engine:
             logger.info("Using the drafter %r", made.name)
 
         capacity, self.max_model_len = plan_cache(models, chosen, limits, menu.slots)
+        chosen = pallas.settled(chosen)
         self.kernels, self.drafter = chosen.description, made.name
         self._intake = Intake(checkpoint, outline.vocab_size, self.max_model_len)
-        enable_compile_cache()
+        if chosen.devices.present:
+            enable_compile_cache()
         programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len + menu.slots)
         self._hosts, self._thread = chosen.devices.hosts, threading.get_ident()
         self._open_scheduler: Scheduler | None = Scheduler(

@@ -25,10 +25,10 @@ logger = logging.getLogger("specjax")
 
 
 class Buckets:
-    """The platform's sizes below `largest`, and `largest` itself."""
+    """The platform's sizes that are well below `largest`, and `largest` itself."""
 
     def __init__(self, sizes: tuple[int, ...], largest: int) -> None:
-        self.sizes = (*(size for size in sizes if size < largest), largest)
+        self.sizes = (*(size for size in sizes if size * 9 // 8 < largest), largest)
 
     def fit(self, size: int) -> int:
         return next((bucket for bucket in self.sizes if bucket >= size), self.sizes[-1])

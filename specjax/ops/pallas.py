@@ -32,7 +32,7 @@ class PallasKernels:
     interpret: Any = None
     required: bool = False  # whether it was asked for by name
     trial_device: Any = None  # where each geometry must match XLA's attention before it is used
-    _said: set[str] = field(default_factory=set, compare=False)
+    objections: set[str] = field(default_factory=set, compare=False)
 
     pack, embed = staticmethod(reference.pack), staticmethod(reference.embed)
     linear, swiglu = staticmethod(reference.linear), staticmethod(reference.swiglu)
@@ -44,9 +44,9 @@ class PallasKernels:
         reason = self.kernel.objection(heads, dim, dtype, nodes)
         if not reason and self.trial_device is not None:
             reason = _fault(self, heads, dim, dtype)
-        if reason and reason not in self._said:
+        if reason and reason not in self.objections:
             _give_way(reason, self.required)
-            self._said.add(reason)
+            self.objections.add(reason)
         return not reason
 
     def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Pool:
@@ -131,5 +131,15 @@ def with_attention(platform: Platform, name: str) -> Platform:
         description=f"{platform.description} with {how}",
         kernels=PallasKernels(kernel, interpret, name != "auto", trial_device),
         page_size=kernel.PAGE_SIZE,
-        context_buckets=(2048, 16384, 131072),  # its work follows the live length
     )
+
+
+def settled(platform: Platform) -> Platform:
+    """Once the pools are planned, it is known whether XLA's attention must serve any of them."""
+    if not isinstance(platform.kernels, PallasKernels):
+        return platform
+    if platform.kernels.objections:
+        description = platform.description.replace(" with ", " with its own attention in place of ")
+        return dataclasses.replace(platform, description=description)
+    # The kernel's work follows the live length, so a few wide buckets do.
+    return dataclasses.replace(platform, context_buckets=(2048, 16384, 131072))

@@ -67,8 +67,10 @@ def test_the_command_dumps_every_program_and_reports(tmp_path, command_line, cap
     flags = "--platform tpu-v6e --drafter none --max-model-len 100 --max-num-seqs 1"
     assert main(f"compile --model {model} --dump {tmp_path / 'dump'} {flags}".split()) == 0
     names = ["prefill-context101-rows101", "round-context101-batch1-nodes1", "state"]
-    assert sorted(file.stem for file in (tmp_path / "dump").iterdir()) == names
-    assert "tpu_custom_call" in (tmp_path / "dump" / f"{names[1]}.mlir").read_text()
+    assert sorted(file.stem for file in (tmp_path / "dump").iterdir()) == [
+        f"v6e-{name}" for name in names
+    ]
+    assert "tpu_custom_call" in (tmp_path / "dump" / f"v6e-{names[1]}.mlir").read_text()
     out = capsys.readouterr().out
     # A layer has 218.1 million weights, and the embedding and the head 525.3 million each.
     assert re.search(r"weights +2.54 GB", out)
@@ -119,7 +121,7 @@ def test_libtpu_would_be_told_to_ask_no_server(tiny, monkeypatch):
         ({"platform": "tpu"}, "tpu-v5e"),
         ({"tensor_parallel": 0}, "tensor_parallel"),
         ({"temperature": 1}, "temperature"),
-        ({"attention": "interpret-tpu"}, "platform='cpu'"),
+        ({"attention": "interpret-tpu"}, "'auto', 'xla', 'pallas'"),
         ({"attention": "pallas"}, "not 12"),
     ],
 )

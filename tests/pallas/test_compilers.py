@@ -2,6 +2,8 @@
 
 import dataclasses
 import re
+import subprocess
+import sys
 
 import jax
 import pytest
@@ -17,8 +19,8 @@ pytestmark = pytest.mark.long
 
 
 @pytest.fixture(autouse=True)
-def no_cloud_queries():
-    with compilers.no_cloud_queries():
+def without_hardware():
+    with compilers.without_hardware():
         yield
 
 
@@ -72,3 +74,15 @@ def test_the_report_counts_scratch_memory(tmp_path, platform):
     assert report.fits
     assert report.scratch_bytes > 4 * LLAMA_8B["vocab_size"]  # a row of logits
     assert not dataclasses.replace(report, memory_bytes=report.total_bytes - 1).fits
+
+
+@pytest.mark.slow
+def test_cudas_compiler_is_found_with_no_setting(monkeypatch):
+    need_compiler("cuda")
+    for name in ("JAX_PLATFORMS", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK"):
+        monkeypatch.delenv(name)
+    code = (
+        "from specjax.jobs.compile.compilers import *\n"
+        "with without_hardware(): assert targets('gpu', 'h100', 1)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

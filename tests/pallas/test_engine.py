@@ -64,6 +64,8 @@ def test_otherwise_xla_takes_over_and_says_so_once(tiny, plain, caplog):
     assert found.token_ids == expected.token_ids
     (message,) = caplog.messages
     assert "Using XLA's attention" in message
+    assert "its own attention in place of" in engine.kernels
+    assert engine._scheduler.runner.platform.context_buckets[0] == 512
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Any
 
 import jax
 from jax.experimental import topologies
+
+logger = logging.getLogger("specjax")
 
 _CUDA_PLUGINS = "jax_cuda12_plugin", "jax_cuda13_plugin"
 # NVIDIA's figures for the H100 SXM, in the terms of XLA's GpuTargetConfigProto.
@@ -32,7 +35,10 @@ def targets(platform: str, model: str, count: int) -> list[Any]:
     if platform == "gpu" and any(map(importlib.util.find_spec, _CUDA_PLUGINS)):
         jax.devices("cpu")  # loads the plugins
         layout = {"target_config": _H100, "topology": f"1x1x{count}"}
-        return topologies.get_topology_desc(model, "cuda", **layout).devices
+        try:
+            return topologies.get_topology_desc(model, "cuda", **layout).devices
+        except NotImplementedError:
+            logger.warning("JAX started without CUDA's plugin. Compile first, or in a new process.")
     if platform == "tpu" and importlib.util.find_spec("libtpu"):
         power = max(math.ceil(math.log2(count)), 2)
         grid = f"{2 ** (power // 2)}x{2 ** (power - power // 2)}"
@@ -41,9 +47,10 @@ def targets(platform: str, model: str, count: int) -> list[Any]:
 
 
 @contextlib.contextmanager
-def no_cloud_queries() -> Iterator[None]:
-    """Without these, libtpu asks a cloud's metadata server about its machine as it starts."""
+def without_hardware() -> Iterator[None]:
+    """Otherwise libtpu asks a cloud's metadata server, and CUDA's plugin wants its libraries."""
     quiet = {
+        "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",

@@ -24,7 +24,7 @@ from specjax.engine.engine import ENGINE_OPTIONS, Engine
 from specjax.engine.programs import Lowered
 from specjax.engine.sizing import bytes_per_page, state_bytes
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
-from specjax.jobs.compile.compilers import no_cloud_queries
+from specjax.jobs.compile.compilers import without_hardware
 from specjax.jobs.compile.report import Program, Report
 from specjax.models.loading import imagine_weights
 from specjax.ops.host import usable_cores
@@ -32,6 +32,7 @@ from specjax.ops.pallas import with_attention
 from specjax.ops.platforms import xla_platform
 
 OPTIONS = tuple(name for name in ENGINE_OPTIONS if name not in ("lora", "data_parallel"))
+ATTENTIONS = "auto", "xla", "pallas"
 _MOST_AT_ONCE = 8  # each compilation takes gigabytes
 
 
@@ -46,7 +47,7 @@ def compile(
     check_names(options, ("dump", *OPTIONS), "compile")
     chip = CHIPS[check_choice("platform", platform, CHIPS)]
     folder = None if dump is None else make_folder("dump", dump)
-    with no_cloud_queries():
+    with without_hardware():
         try:
             return Plan(model, chip, options).carry_out(folder)
         except NoRoomError as error:
@@ -57,6 +58,7 @@ def compile(
 
 def absent_platform(chip: Chip, count: Any, attention: str) -> Platform:
     count = check_integer("tensor_parallel", 1 if count is None else count, 1, MAX_CHIPS)
+    check_choice("attention", attention, ATTENTIONS)
     devices = AbsentDevices.of(chip, count)
     platform = xla_platform(devices.stand_in)
     platform = dataclasses.replace(platform, devices=devices, split=Split(count, count))
@@ -146,7 +148,7 @@ class Plan:
             for number, (name, lower, estimate) in enumerate(steps, start=1):
                 lowered = lower()
                 if folder:
-                    with replacing(folder / f"{name}.mlir") as temporary:
+                    with replacing(folder / f"{self._chip.model}-{name}.mlir") as temporary:
                         temporary.write_text(lowered.program.as_text(), "utf-8")
                 pending.append(pool.submit(finish, name, lowered, estimate))
                 while len(pending) > (workers if number < len(steps) else 0):
