@@ -35,7 +35,7 @@ def surprise(model: Target, window: jax.Array, page_size: int) -> jax.Array:
     table = jnp.arange(1, pages + 1)[None]
     span = Span.causal(table, jnp.zeros(1, jnp.int32), jnp.full(1, WINDOW), WINDOW)
     cache = model.empty_cache(Capacity(pages + 1, page_size, seats=2))
-    logits = model.logits(model(model.embed(window[None]), span, cache).final, span.live)[0]
+    logits = model.logits(model(window[None], span, cache).final, span.live)[0]
     return -jax.nn.log_softmax(logits)[jnp.arange(WINDOW - 1), window[1:]].mean()
 
 

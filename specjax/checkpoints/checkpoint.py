@@ -50,7 +50,8 @@ class Checkpoint:
                 "transformers; GGUF files are not read, and an adapter goes in lora=."
             )
         self._layouts = _LAYOUTS[config_name]
-        self.config = Settings.read(self.folder / config_name).with_values(max_model_len=max_length)
+        stated = Settings.read(self.folder / config_name).with_defaults_from("text_config")
+        self.config = stated.with_values(max_model_len=max_length)
         if self.config.get("quantization_config") or self.config.get("quantization"):
             raise self.already_quantised("its config says so")
 
@@ -88,6 +89,14 @@ class Checkpoint:
         for cached in ("tensors", "tokenizer"):
             vars(adapted).pop(cached, None)
         return adapted
+
+    def sibling(self, suffix: str) -> "Checkpoint":
+        """The one that is named after it, on the hub or in the same parent folder."""
+        folder = self.folder.absolute()
+        named = (
+            self.name + suffix if self._source.on_hub else folder.with_name(folder.name + suffix)
+        )
+        return Checkpoint(named, max_length=self.max_length)
 
     def digest(self) -> str:
         """Of all that an answer depends on. Large files are only sampled."""

@@ -7,6 +7,7 @@ from typing import Any
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle_dialects import EagleFiles
 from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.speculators import new_config
 from specjax.core.errors import OptionError, check_flag, check_layers, is_integer
 
 
@@ -100,20 +101,8 @@ def speculators_config(
     layer: dict[str, Any], target: Checkpoint, draft_vocab_size: int, draft_tokens: int
 ) -> dict[str, Any]:
     """Every optional norm is on: residual streams differ widely in scale between layers."""
-    verifier = {
-        "name_or_path": target.address,
-        "architectures": target.config.get("architectures", []),
-    }
     return {
-        "architectures": ["Eagle3DraftModel"],
-        "speculators_model_type": "eagle3",
-        "speculators_config": {
-            "algorithm": "eagle3",
-            "default_proposal_method": "greedy",
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
-            "verifier": verifier,
-        },
-        "transformer_layer_config": layer,
+        **new_config("eagle3", "Eagle3DraftModel", layer, target, draft_tokens),
         "draft_vocab_size": draft_vocab_size,
         "tie_word_embeddings": False,
         **dict.fromkeys(("fc_norm", "norm_before_residual", "norm_output"), True),

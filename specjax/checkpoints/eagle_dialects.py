@@ -17,6 +17,7 @@ from specjax.checkpoints.torch_files import read_torch_file
 from specjax.core.errors import CheckpointError, is_integer, show
 
 _UNUSED = re.compile(r"(^|\.)(rotary_emb\.|verifier_norm\.|verifier_lm_head\.|t2d$)")
+_MODEL_LAYERS = "model.layers.", "model.language_model.layers."
 _MISTRAL_NAMES = {
     "fc.": "eagle_linear.",
     "embed_tokens.": "tok_embeddings.",
@@ -63,7 +64,9 @@ def is_eagle3(checkpoint: Checkpoint) -> bool:
 
 
 def _fuses(checkpoint: Checkpoint) -> bool:
-    return _has(checkpoint, "fc", "fusion_fc", "input_norm1", "eagle_linear")
+    """A whole model may have such a tensor too, in its MTP module."""
+    is_model = any(name.startswith(_MODEL_LAYERS) for name in checkpoint.tensors)
+    return not is_model and _has(checkpoint, "fc", "fusion_fc", "input_norm1", "eagle_linear")
 
 
 def is_eagle(checkpoint: Checkpoint) -> bool:
@@ -73,7 +76,7 @@ def is_eagle(checkpoint: Checkpoint) -> bool:
 
 def refuse_as_model(checkpoint: Checkpoint) -> None:
     """Their configs pass for those of one-layer models."""
-    if _fuses(checkpoint) and not any(n.startswith("model.layers.") for n in checkpoint.tensors):
+    if _fuses(checkpoint):
         raise CheckpointError(
             f"{show(checkpoint.name)} is an EAGLE drafter. Give its target as the model, and this "
             "as the drafter."

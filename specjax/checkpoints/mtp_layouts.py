@@ -1,57 +1,78 @@
-"""Where families keep their multi-token-prediction modules, and how those are wired."""
+"""Where checkpoints keep their multi-token-prediction modules, and how those are wired."""
 
-import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from specjax.checkpoints.settings import Settings
 
+MAX_MODULES = 16
+_COUNT_KEYS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
 
-@dataclass(frozen=True)
-class Layout:
-    prefix: str  # of a module's tensors, before its number
-    follows_layers: bool  # whether that number counts on from the target's layers
+
+class Names(NamedTuple):
+    """Of a module's parts. In a layout, {} stands for the module's number."""
+
+    block: str
     token_norm: str
     state_norm: str
     projection: str
     final_norm: str
-    state_first: bool  # in the projection's input; the names do not tell
-    reads_normed_state: bool  # or the target's stream before its last norm
 
-    def first(self, config: Settings) -> str:
-        """The name of the first module."""
-        return f"{self.prefix}.{self._start(config)}"
+    @classmethod
+    def under(cls, block: str, *parts: str) -> "Names":
+        return cls(block, *(f"{block}.{part}" for part in parts))
 
-    def holds(self, config: Settings, tensor: str) -> bool:
-        """Whether it belongs to any module."""
-        found = re.match(rf"{re.escape(self.prefix)}\.(\d{{1,9}})\.", tensor)
-        start, stated = self._start(config), max(count_modules(config), 1)
-        return found is not None and start <= int(found[1]) < start + stated
 
-    def _start(self, config: Settings) -> int:
-        return config.integer("num_hidden_layers") * self.follows_layers
+@dataclass(frozen=True)
+class Wiring:
+    """The choices on which implementations disagree."""
+
+    reads_normed_state: bool = True  # or the target's stream before its last norm
+    norm_output: bool = True  # whether the feedback is taken after the last norm
+    blank_first_token: bool = False
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: Names
+    wiring: Wiring
+    follows_layers: bool = False  # whether the numbers count on from the target's layers
+    state_first: bool = False  # in the projection's input; the names do not tell
+
+    def modules(self, config: Settings, count: int) -> list[Names]:
+        first = config.integer("num_hidden_layers") if self.follows_layers else 0
+        return [Names(*(n.format(first + m) for n in self.names)) for m in range(count)]
+
+    def prefixes(self, config: Settings) -> tuple[str, ...]:
+        """Of the tensors of all modules. One may be there though the config counts none."""
+        return prefixes_of(self.modules(config, max(count_modules(config), 1)))
+
+
+def prefixes_of(modules: Iterable[Names]) -> tuple[str, ...]:
+    return tuple(f"{name}." for names in modules for name in names)
 
 
 def count_modules(config: Settings) -> int:
-    return config.integer("num_nextn_predict_layers", config.integer("num_mtp_layers", 0, 0), 0)
+    key = next((key for key in _COUNT_KEYS if config.get(key) is not None), _COUNT_KEYS[0])
+    return config.integer(key, 0, 0, MAX_MODULES)
 
 
+_MIMO_PARTS = "token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm"
 MIMO = Layout(
-    prefix="model.mtp_layers",
-    follows_layers=False,
-    token_norm="token_layernorm",
-    state_norm="hidden_layernorm",
-    projection="input_proj",
-    final_norm="final_layernorm",
+    Names.under("model.mtp_layers.{}", *_MIMO_PARTS),
+    Wiring(reads_normed_state=False, blank_first_token=True),
     state_first=True,
-    reads_normed_state=False,
 )
+SPECULATORS = Layout(Names.under("mtp_layers.{}", *_MIMO_PARTS), Wiring())
 DEEPSEEK = Layout(
-    prefix="model.layers",
+    Names.under("model.layers.{}", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
+    Wiring(blank_first_token=True),
     follows_layers=True,
-    token_norm="enorm",
-    state_norm="hnorm",
-    projection="eh_proj",
-    final_norm="shared_head.norm",
-    state_first=False,
-    reads_normed_state=True,
+)
+QWEN = Layout(
+    Names(
+        "mtp.layers.{}", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"
+    ),
+    Wiring(),
 )

@@ -39,6 +39,10 @@ class Settings:
     def with_values(self, **values: Any) -> "Settings":
         return Settings({**self.values, **values}, self.origin)
 
+    def with_defaults_from(self, section: str) -> "Settings":
+        own = {key: value for key, value in self.values.items() if value is not None}
+        return Settings({**self.values, **self.section(section).values, **own}, self.origin)
+
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = "it is missing" if self.get(key) is None else f"it is {show(self.get(key))}"
         raise CheckpointError(f"In {self.origin}, {key!r} must be {expected}, but {found}.")

@@ -26,6 +26,16 @@ class StoredTensor:
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], np.ndarray]
+    read_part: Callable[[Any], np.ndarray] | None = None  # without reading the rest
+
+    def __getitem__(self, index: Any) -> "StoredTensor":
+        """By integers and slices."""
+        read_part = self.read_part or (lambda index: self.read()[index])
+        shape = np.broadcast_to(0, self.shape)[index].shape
+        return StoredTensor(shape, self.dtype, partial(read_part, index))
+
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
     def rows(self, order: np.ndarray) -> "StoredTensor":
         return StoredTensor((len(order), *self.shape[1:]), self.dtype, lambda: self.read()[order])
@@ -37,6 +47,9 @@ class StoredTensor:
 
     def digest(self) -> bytes:
         return hashlib.sha256(self.read().ravel().view(np.uint8).data).digest()
+
+
+Tensors = dict[str, StoredTensor]
 
 
 @contextlib.contextmanager
@@ -54,17 +67,18 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def _read(path: Path, name: str) -> np.ndarray:
+def _read(path: Path, name: str, index: Any = None) -> np.ndarray:
     with open_safetensors(path) as file:
-        return file.get_tensor(name)
+        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
 
 
 def list_safetensors(path: Path) -> dict[str, StoredTensor]:
     with open_safetensors(path) as file:
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (no dict)
+        readers = {name: partial(_read, path, name) for name in headers}
         return {
             name: StoredTensor(
-                tuple(each.get_shape()), each.get_dtype(), partial(_read, path, name)
+                tuple(each.get_shape()), each.get_dtype(), readers[name], readers[name]
             )
             for name, each in headers.items()
         }

@@ -24,7 +24,17 @@ HELP = "stream the answer to one prompt"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", help="the prompt, or - to read it from standard input")
+    parser.add_argument(
+        "prompt", nargs="?", default="", help="the prompt, or - to read it from standard input"
+    )
+    parser.add_argument(
+        "--image",
+        "--images",
+        dest="images",
+        action="append",
+        metavar="FILE",
+        help="a page, for a model that reads them",
+    )
     parser.add_argument("--raw", action="store_true", default=False, help="apply no chat template")
     parser.add_argument(
         "--show-drafts", action="store_true", default=False, help="colour the drafted tokens"
@@ -41,7 +51,7 @@ def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -
     check_options(options, "specjax generate")
     if prompt == "-":
         prompt = read_text(sys.stdin.buffer, "The prompt") if sys.stdin else ""
-    if not prompt:
+    if not prompt and "images" not in options:
         raise PromptError("The prompt is empty. Give some text.")
 
     with Engine(model, **engine_options) as engine:

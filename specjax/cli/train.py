@@ -16,6 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", "--output", required=True, metavar="FOLDER", help="where the drafter goes")
     add("--method", help=f"{', '.join(METHODS)} or module:Class (default: eagle3)")
     add("--method-options", type=json_object, metavar="JSON", help="such as '{\"draft_steps\": 5}'")
+    add(
+        "--modules", type=int, metavar="N", help="of mtp: one for each depth (default: one for all)"
+    )
     add("--max-minutes", type=float, metavar="N", help="for data and training together")
 
     group = parser.add_argument_group("data")

@@ -1,5 +1,7 @@
 """Small array helpers that lower to operations every platform has."""
 
+import functools
+import operator
 from typing import Any
 
 import jax
@@ -14,6 +16,18 @@ NO_TOKEN = -1
 def size_in_bytes(arrays: Any) -> int:
     """Of a pytree of arrays, or of their shapes."""
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+
+
+def rounded(x: Array) -> Array:
+    """XLA fuses a multiplication with a later addition for some numbers of rows only, which changes
+    the last bit. It does not across this.
+    """
+    return jax.lax.optimization_barrier(x)
+
+
+def sum_in_order(terms: Array, axis: int) -> Array:
+    """XLA's own sums change their order with the number of rows."""
+    return functools.reduce(operator.add, jnp.unstack(terms, axis=axis))
 
 
 def first_true(flags: Bool[Array, "*lead size"]) -> Int[Array, "*lead"]:

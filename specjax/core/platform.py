@@ -18,6 +18,7 @@ Rows = Float[Array, "batch rows _"]
 Heads = Float[Array, "batch rows _ dim"]
 Logits = Float[Array, "batch rows vocab"]
 Keys = UInt32[Array, "batch rows 2"]
+Memories = Float[Array, "seats heads key value"]
 Pool = Any  # a pytree
 
 
@@ -26,6 +27,16 @@ class Picks(NamedTuple):
 
     tokens: Int[Array, "*lead count"]
     chances: Float[Array, "*lead count"]
+
+
+class Deltas(NamedTuple):
+    """What each row does to a recurrent state, and asks of it. A key head serves several heads."""
+
+    queries: Heads
+    keys: Heads
+    values: Heads
+    log_decays: Float[Array, "batch rows heads"]
+    rates: Float[Array, "batch rows heads"]
 
 
 class Kernels(Protocol):
@@ -57,6 +68,10 @@ class Kernels(Protocol):
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live, /) -> Array:
         """Normalises the last axis."""
 
+    def layer_norm(
+        self, x: Rows, weight: Array, bias: Array, epsilon: float, live: Live, /
+    ) -> Rows: ...
+
     def swiglu(self, x: Rows, live: Live, /) -> Rows:
         """silu(first half) * second half."""
 
@@ -75,6 +90,12 @@ class Kernels(Protocol):
 
     def keep(self, pool: Pool, span: Span, path: Int[Array, "batch path"], /) -> Pool:
         """Moves the nodes of `path` to the slots that follow the prefix."""
+
+    def recur(self, memories: Memories, deltas: Deltas, span: Span, /) -> tuple[Heads, Any]:
+        """The gated delta rule along each row's ancestors, and its trace. Nothing is changed."""
+
+    def remember(self, memories: Memories, trace: Any, span: Span, kept: Live, /) -> Memories:
+        """Applies the rows of one path for good."""
 
 
 @runtime_checkable

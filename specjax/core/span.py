@@ -21,6 +21,7 @@ class Span(struct.PyTreeNode):
     positions: Int[Array, "batch nodes"]
     mask: Bool[Array, "batch rows nodes"]
     live: Bool[Array, "batch rows"]
+    seats: Int[Array, "batch"] | None = None  # for a model with a recurrent state
 
     @classmethod
     def causal(

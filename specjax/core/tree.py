@@ -75,4 +75,4 @@ class Tree(struct.PyTreeNode):
         start = sequences.root_positions
         positions = start[:, None] + self.depths
         mask, live = self.ancestors[:, first:], self.live[:, first:]
-        return Span(sequences.page_table, start, positions, mask, live)
+        return Span(sequences.page_table, start, positions, mask, live, sequences.seats)

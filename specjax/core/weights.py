@@ -1,7 +1,7 @@
 """Weights as models see them, wherever they come from."""
 
 from collections.abc import Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from jaxtyping import Array, Float
 
@@ -27,8 +27,14 @@ class Weights(Protocol):
     whole model, of which a device is given its shard.
     """
 
+    @property
+    def dtype(self) -> Any: ...
+
     def matrix(
         self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0
     ) -> Matrix: ...
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Float[Array, "size"]: ...
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Array:
+        """Whole on every device, and never packed or quantised."""

@@ -23,7 +23,7 @@ from specjax.drafters.protocol import (
     Observation,
     Proposal,
 )
-from specjax.models.target import Capacity, Target
+from specjax.models.target import Capacity, Pictured, Target
 
 
 class Models(NamedTuple):
@@ -77,13 +77,15 @@ def prefill(
     sequences: Sequences,
     start: Int[Array, "batch"],
     begins: Bool[Array, "batch"],
+    pictured: Pictured | None = None,
 ) -> State:
     """Caches up to `rows` tokens from `start`. The last token is left to be the first root."""
     target, drafter = models
     tokens = sequences.read(start, rows)
     count = jnp.minimum(sequences.root_positions - start, rows)
-    span = Span.causal(sequences.page_table, start, count, rows)
-    final, taps, cache = target(target.embed(tokens), span, state.cache, drafter.taps())
+    span = Span.causal(sequences.page_table, start, count, rows).replace(seats=sequences.seats)
+    final, taps, cache = target(tokens, span, state.cache, drafter.taps(), pictured)
+    cache = target.commit(cache, span, None)
     seen = Observation(tokens, start, count, final, taps, checked=None, begins=begins)
     return observe(method, models, state._replace(cache=cache), sequences, seen)
 
@@ -119,8 +121,7 @@ def verify(
     tree = proposal.tree if costs is None else budget.trim(proposal, record, costs, sequences)
 
     span = tree.span(sequences)
-    x = target.embed(tree.tokens)
-    final, taps, cache = target(x, span, state.cache, models.drafter.taps())
+    final, taps, cache = target(tree.tokens, span, state.cache, models.drafter.taps())
     logits = target.logits(final, span.live)
     node, token = method.rule(
         logits, Proposal(tree, proposal.probabilities), sequences, method.sampler

@@ -25,6 +25,7 @@ class Composite(Drafter):
         self.reads_states = any(member.reads_states for member in members)
         stated = [ahead for ahead in map(guard.lookahead_of, members) if ahead is not None]
         self.lookahead = max(stated) if len(stated) == len(members) else None
+        self.max_depth = min(filter(None, (member.max_depth for member in members)), default=None)
 
     @property
     def name(self) -> str:
@@ -47,8 +48,12 @@ class Composite(Drafter):
         return tuple(_joined(nodes, parts) for nodes in (3, 7, 15))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape:
-        chain = TreeShape.chain(min(tree.depth or tree.nodes, tree.nodes))
-        return _joined(tree.nodes, [member.dynamic_shape(tree) or chain for member in self.members])
+        def chain(member: Drafter) -> Shape:
+            return TreeShape.chain(min(filter(None, (tree.nodes, tree.depth, member.max_depth))))
+
+        return _joined(
+            tree.nodes, [each.dynamic_shape(tree) or chain(each) for each in self.members]
+        )
 
     def init_state(self, capacity: Capacity) -> tuple[Any, ...]:
         return tuple(member.init_state(capacity) for member in self.members)

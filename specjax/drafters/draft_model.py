@@ -29,6 +29,7 @@ class State(NamedTuple):
 
 class DraftModel(Drafter):
     name, reads_states, lookahead = "draft model", False, 0
+    borrows_head = False
 
     def __init__(self, model: Target) -> None:
         self.model = nnx.data(model)
@@ -46,7 +47,7 @@ class DraftModel(Drafter):
         seats, count = sequences.seats, (seen.count + 1) * sequences.active
         skipped = seen.all_skipped(state.skipped[seats])
         span = Span.causal(sequences.page_table, seen.start - skipped, count, rows)
-        output = self.model(self.model.embed(sequences.read(seen.start, rows)), span, state.cache)
+        output = self.model(sequences.read(seen.start, rows), span, state.cache)
         roots = state.roots.at[seats].set(take(output.final, count - 1))
         return State(output.cache, roots, state.skipped.at[seats].set(skipped))
 
@@ -59,7 +60,7 @@ class DraftModel(Drafter):
             if level.start == 0:
                 final = state.roots[sequences.seats][:, None]
             else:
-                final, _, cache = model(model.embed(tree.tokens[:, level.start :]), span, cache)
+                final, _, cache = model(tree.tokens[:, level.start :], span, cache)
             return cache, _fit_vocabulary(model.logits(final, span.live), context.target.vocab_size)
 
         cache, proposal = grow(context, next_logits, state.cache)
@@ -79,7 +80,13 @@ def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor]:
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
-    sizes = [outline_model(checkpoint.config)[0].vocab_size for checkpoint in (draft, target)]
+    models = [outline_model(checkpoint.config)[0] for checkpoint in (draft, target)]
+    if models[0].recurrent:
+        raise CheckpointError(
+            f"{show(draft.name)} has recurrent layers, so it cannot be a draft model. Use the "
+            "target's own MTP module (drafter='auto'), or drafter='recycle'."
+        )
+    sizes = [model.vocab_size for model in models]
     if draft.tokenizer and target.tokenizer:
         agree = draft.tokenizer.vocabulary() == target.tokenizer.vocabulary()
         fault = "have different tokenizers"

@@ -6,7 +6,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle3_layout import Wiring, read_wiring, speculators_config
@@ -19,18 +18,22 @@ from specjax.core.platform import Live, Platform
 from specjax.core.span import Span
 from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
 from specjax.drafters.features import Step
-from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.untrained import layer_settings, new_student, start_as_copier
+from specjax.drafters.untrained import (
+    commonest_tokens,
+    layer_settings,
+    new_student,
+    teach_copying,
+)
 from specjax.models import sources
+from specjax.models.attention import Attention
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
-from specjax.models.layers import Attention, GatedMLP, Linear, Parts, RMSNorm
+from specjax.models.layers import GatedMLP, Linear, Parts, RMSNorm
 from specjax.models.loading import outline_model, stored_tables
 from specjax.models.precision import Precision
 from specjax.models.target import States
-
-STEP_DECAY = 0.8
 
 
 class FirstLayer(nnx.Module):
@@ -61,7 +64,6 @@ class Eagle3(EagleDrafter):
     name = "eagle3"
 
     def __init__(self, wiring: Wiring, pairing: Pairing, parts: Parts, steps: int = 1) -> None:
-        """`steps` is the length of the drafts that its loss covers."""
         config, tap_width = pairing.config, pairing.outline.hidden_size
         self.wiring, self.steps = wiring, steps
         self.width, self.rope = config.hidden_size, config.rope
@@ -104,19 +106,6 @@ class Eagle3(EagleDrafter):
         normed, wiring = self.norm(x, span.live), self.wiring
         final = normed if wiring.norm_before_head else x
         return Step(final, normed if wiring.norm_output else x, tuple(pools))
-
-    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
-        """Drafts from every row at once, on its own feedback and the text's tokens."""
-        teacher, tokens = teacher.narrowed(lesson, self.vocabulary.tokens)
-        feature = self.feature(lesson.final, lesson.taps, lesson.span(0).live)
-        cache, loss, rows = ((),) * len(self.layers), jnp.float32(0), []
-        for step in range(self.steps):
-            embedded = teacher.embed(lesson.ahead(step).following)
-            final, feature, cache = self.step(embedded, feature, lesson.span(step), cache)
-            logits = teacher.logits(final)
-            loss += STEP_DECAY**step * teacher.cross_entropy(logits, lesson, step + 1)
-            rows.append(logits.argmax(axis=-1))
-        return loss, tokens[jnp.stack(rows, axis=-1)]
 
 
 def load(
@@ -172,11 +161,7 @@ def student(
     """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
     outline, _ = outline_model(target.config)
     whole, steps = outline.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
-    usual = min(whole, 32000 if whole > 2**16 else 8192)
-    size = check_integer(
-        "draft_vocab_size", usual if draft_vocab_size is None else draft_vocab_size, 1, whole
-    )
-    tokens = np.sort(np.argsort(-token_counts, kind="stable")[:size]).astype(np.int32)
+    size = len(tokens := commonest_tokens(token_counts, draft_vocab_size))
 
     layer = layer_settings(target, layer)
     config = speculators_config(layer, target, size, steps)
@@ -194,10 +179,6 @@ def student(
         constants["embed_tokens.weight"] = embedding.read()
     build = partial(Eagle3, wiring, Pairing(files, target), steps=steps)
     made = new_student(config, build, target, seed, constants)
-    if len(seen := tokens[token_counts[tokens] > 0]):
-        attention = {
-            n: made.weights[f"layers.0.self_attn.{n}.weight"] for n in ("v_proj", "o_proj")
-        }
-        tables = embedding.rows(seen).read(), head.rows(seen).read()
-        start_as_copier(attention, layer["head_dim"], *tables)
+    seen = tokens[token_counts[tokens] > 0]
+    teach_copying(made.weights, "layers.0.self_attn", layer["head_dim"], target, seen)
     return made

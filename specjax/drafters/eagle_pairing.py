@@ -11,7 +11,9 @@ from specjax.checkpoints.eagle_dialects import EagleFiles
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import CheckpointError, OptionError, is_number, show
 from specjax.core.platform import Platform
-from specjax.drafters.features import FeatureDrafter, Vocabulary
+from specjax.drafters.features import FeatureDrafter
+from specjax.drafters.pairing import check_sizes, misfit
+from specjax.drafters.vocabulary import Vocabulary
 from specjax.models import minicpm
 from specjax.models.config import DecoderConfig, read_decoder_config, read_layer_windows
 from specjax.models.layers import Parts
@@ -57,10 +59,8 @@ class Pairing:
 
     def _check_target(self) -> None:
         outline, settings, width = self.outline, self.settings, self.config.hidden_size
-        if (read := settings.integer("target_hidden_size", width)) != outline.hidden_size:
-            raise self.misfit(f"it reads states of width {read}, not {outline.hidden_size}")
-        if (tokens := self.config.vocab_size) != outline.vocab_size:
-            raise self.misfit(f"its vocabulary has {tokens} tokens, not {outline.vocab_size}")
+        read = settings.integer("target_hidden_size", width)
+        check_sizes(settings, self.target, outline, read, self.config.vocab_size)
         verifier = settings.section("speculators_config").section("verifier")
         named, found = verifier.get("architectures"), self.target.config.get("architectures")
         if named and found and named != found:
@@ -70,10 +70,7 @@ class Pairing:
                 raise self.misfit(f"it lacks {name!r}, and the target's is of another width")
 
     def misfit(self, reason: str) -> CheckpointError:
-        return CheckpointError(
-            f"The drafter of {self.settings.origin} is not for {show(self.target.name)}: {reason}. "
-            "Choose the drafter that was trained for this model, or train one with `specjax train`."
-        )
+        return misfit(self.settings, self.target, reason)
 
     def vocabulary(self, parts: Parts) -> Vocabulary:
         files, config = self.files, self.config

@@ -5,23 +5,24 @@ A drafted node has its parent's feedback for a feature. Once the target has read
 is written again with the true feature, so the cache is always that of a fresh prefill.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import MASKED, take
+from specjax.core.arrays import take
 from specjax.core.platform import Live, Logits
 from specjax.core.shape import DynamicTree, GrownShape, Shape
 from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
-from specjax.drafters.lesson import Teacher
+from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.layers import Parts, Table, scaled
-from specjax.models.target import Capacity, States, Target
+from specjax.drafters.vocabulary import Vocabulary
+from specjax.models.target import Capacity, States
+
+STEP_DECAY = 0.8
 
 
 class Step(NamedTuple):
@@ -36,61 +37,49 @@ class State(NamedTuple):
     skipped: Int[Array, "seats"]
 
 
-class Vocabulary(nnx.Module):
-    """A drafter's embedding and head. Those that it lacks are the target's."""
+class GrowingDrafter(Drafter):
+    """Runs a small model for each level of a tree."""
 
-    def __init__(
-        self,
-        parts: Parts,
-        size: int,
-        width: int,
-        own: tuple[bool, bool] = (False, False),
-        tokens: np.ndarray | None = None,
-        scale: float = 1.0,
-    ) -> None:
-        """`own` says which of the two it has, and `tokens` what a reduced head's rows stand for."""
-        rows = size if tokens is None else len(tokens)
-        self.scale = scale
-        self.table = nnx.data(Table(parts, "embed_tokens", size, width) if own[0] else None)
-        self.head = nnx.data(Table(parts, "lm_head", rows, width) if own[1] else None)
-        self.tokens, self.rows_by_token = nnx.data(tokens), nnx.data(None)
-        if tokens is not None:
-            rows_by_token = np.full(size, -1, np.int32)
-            rows_by_token[tokens] = np.arange(rows)
-            self.rows_by_token = rows_by_token
+    def default_shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
 
-    def embed(self, tokens: Int[Array, "batch rows"], target: Target | Teacher) -> States:
-        return (self.table or target).embed(tokens)
-
-    def logits(self, final: States, live: Live, target: Target) -> Logits:
-        """Over the target's whole vocabulary."""
-        logits = scaled((self.head or target.logits)(final, live), self.scale)
-        if self.rows_by_token is None:
-            return logits
-        spread = logits.at[..., jnp.maximum(self.rows_by_token, 0)].get(mode="promise_in_bounds")
-        return jnp.where(self.rows_by_token < 0, MASKED, spread)
+    def dynamic_shape(self, tree: DynamicTree) -> Shape:
+        usual = min(tree.nodes.bit_length() + (tree.nodes > 3), 8)
+        depth = min(tree.depth or usual, self.max_depth or tree.nodes)
+        width = max(tree.nodes // 4, 2) if depth > 1 else tree.nodes
+        return GrownShape.of(replace(tree, depth=depth), depth, width)
 
 
-class FeatureDrafter(Drafter):
+def unless_first(proposal: Proposal, context: DraftContext) -> Proposal:
+    """A text of one token has no feature yet."""
+    is_first = jnp.broadcast_to(context.sequences.lengths[:, None] < 2, proposal.tree.tokens.shape)
+    return proposal._replace(tree=proposal.tree.cut_at(is_first))
+
+
+def keep_latest(held: Array, rows: Array, seen: Observation, context: DraftContext) -> Array:
+    """`held` with each seat's entry replaced by the last of its live `rows`, if it has any."""
+    seats, has_rows = context.sequences.seats, jnp.expand_dims(seen.count > 0, range(1, held.ndim))
+    return held.at[seats].set(jnp.where(has_rows, take(rows, seen.count - 1), held[seats]))
+
+
+class FeatureDrafter(GrowingDrafter):
     """A subclass gives `feature` and `step`, and sets these attributes."""
 
     lookahead = 1
+    steps = 1  # the length of the drafts that its loss covers
     width: int
     vocabulary: Vocabulary
     layers: Any  # each with its `self_attn`
+
+    @property
+    def borrows_head(self) -> bool:  # type: ignore[override]
+        return self.vocabulary.head is None
 
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
         raise NotImplementedError
 
     def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
         raise NotImplementedError
-
-    def default_shapes(self) -> tuple[Shape, ...]:
-        return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
-
-    def dynamic_shape(self, tree: DynamicTree) -> Shape:
-        depth = min(tree.nodes.bit_length() + (tree.nodes > 3), 8)
-        return GrownShape.of(tree, depth, width=max(tree.nodes // 4, 2))
 
     def init_state(self, capacity: Capacity) -> State:
         cache = tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
@@ -105,9 +94,8 @@ class FeatureDrafter(Drafter):
         feature = self.feature(seen.final, seen.taps, span.live)
         final, feedback, cache = self.step(embedded, feature, span, state.cache)
 
-        last = jnp.stack([take(final, seen.count - 1), take(feedback, seen.count - 1)], axis=1)
-        roots = jnp.where(seen.count[:, None, None] > 0, last, state.roots[seats])
-        return State(cache, state.roots.at[seats].set(roots), state.skipped.at[seats].set(skipped))
+        roots = keep_latest(state.roots, jnp.stack([final, feedback], axis=2), seen, context)
+        return State(cache, roots, state.skipped.at[seats].set(skipped))
 
     def propose(self, state: State, context: DraftContext) -> tuple[Proposal, State]:
         sequences, target = context.sequences, context.target
@@ -124,8 +112,27 @@ class FeatureDrafter(Drafter):
 
         roots = state.roots[sequences.seats]
         grown, proposal = grow(context, next_logits, Step(roots[:, :1], roots[:, 1:], state.cache))
-        # A text of one token has no feature yet.
-        tree = proposal.tree.cut_at(
-            jnp.broadcast_to(sequences.lengths[:, None] < 2, proposal.tree.tokens.shape)
-        )
-        return proposal._replace(tree=tree), state._replace(cache=grown.cache)
+        return unless_first(proposal, context), state._replace(cache=grown.cache)
+
+    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
+        """Drafts from every row at once, on its own feedback and the text's tokens."""
+        feature = self.feature(lesson.final, lesson.taps, lesson.span(0).live)
+        cache, finals = ((),) * len(self.layers), []
+        for step in range(self.steps):
+            embedded = teacher.embed(lesson.ahead(step).following)
+            final, feature, cache = self.step(embedded, feature, lesson.span(step), cache)
+            finals.append(final)
+        return chain_loss(finals, lesson, teacher, self.vocabulary)
+
+
+def chain_loss(
+    finals: list[States], lesson: Lesson, teacher: Teacher, vocabulary: Vocabulary
+) -> tuple[Array, Guesses]:
+    """`finals` has what the head reads for each depth."""
+    teacher, tokens = teacher.narrowed(lesson, vocabulary.tokens)
+    loss, rows = jnp.float32(0), []
+    own = teacher if vocabulary.tokens is None else teacher.replace(logit_cap=None)  # as it drafts
+    for depth, logits in enumerate(map(own.logits, finals)):
+        loss += STEP_DECAY**depth * teacher.cross_entropy(logits, lesson, depth + 1)
+        rows.append(logits.argmax(axis=-1))
+    return loss, tokens[jnp.stack(rows, axis=-1)]

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from specjax.core.platform import Live, Logits
 from specjax.core.span import Span
+from specjax.models.layers import capped
 from specjax.models.target import States
 from specjax.ops.reference.unrolled import product
 
@@ -55,12 +56,13 @@ class Teacher(struct.PyTreeNode):
     embedding: Float[Array, "vocab embed"]
     head: Float[Array, "tokens embed"]
     counts: Float[Array, "vocab"]  # of each token in the corpus
+    logit_cap: float | None = struct.field(pytree_node=False, default=None)
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         return self.embedding[tokens].astype(jnp.float32)
 
     def logits(self, final: States, live: Live | None = None) -> Logits:
-        return product(final, self.head, self.head.dtype)
+        return capped(product(final, self.head, self.head.dtype), self.logit_cap)
 
     def narrowed(
         self, lesson: Lesson, tokens: Int[ArrayLike, "tokens"] | None = None
@@ -93,3 +95,4 @@ class Student(NamedTuple):
     assemble: Callable[[Mapping[str, Any], Any], Any]  # from the weights and the products' dtype
     constants: dict[str, np.ndarray]  # saved beside them
     dtype: str = "float32"  # in which the weights are saved
+    learning_rate: float = 4e-3  # unless the user gives one

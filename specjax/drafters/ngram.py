@@ -38,6 +38,7 @@ class NgramDrafter(Drafter):
     """
 
     name, fixed_cost, reads_states = "ngram", True, False
+    borrows_head = False
 
     def __init__(
         self, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None

@@ -127,6 +127,10 @@ class Drafter(nnx.Module):
     # How many tokens after a slot its paged state depends on. Stating it lets prompts share the
     # pages of a prefix, which `observe` is then not shown again.
     lookahead: int | None = None
+    # The most tokens in a row that it can draft.
+    max_depth: int | None = None
+    # Whether it scores tokens with `context.target.logits`, which a cheaper copy may then serve.
+    borrows_head = True
 
     @classmethod
     def for_target(cls, target: Target, **options: Any) -> Self:
@@ -143,7 +147,8 @@ class Drafter(nnx.Module):
 
     def default_shapes(self) -> tuple[Shape, ...]:
         """What the engine chooses among, each an extension of the one before."""
-        return tuple(map(TreeShape.chain, (1, 3, 6)))
+        lengths = sorted({min(length, self.max_depth or length) for length in (1, 3, 6)})
+        return tuple(map(TreeShape.chain, lengths))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape | None:
         """None if the drafter has no scores to grow a tree by."""

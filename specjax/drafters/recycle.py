@@ -37,6 +37,7 @@ Windows = Int[Array, "batch rows window"]  # the tokens that end at a node, late
 
 class Recycle(Drafter):
     name, fixed_cost, reads_states, lookahead = "recycle", True, False, 0
+    borrows_head = False
 
     def default_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))

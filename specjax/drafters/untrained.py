@@ -14,10 +14,11 @@ from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models import trainable
 from specjax.models.layers import Parts
-from specjax.models.loading import stored_tables
+from specjax.models.loading import outline_model, stored_tables
 from specjax.models.rope import ROPE_KEYS
 
 _MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
+_NOT_OF_LLAMA = "partial_rotary_factor", "mrope", "sliding_attention", "full_attention"
 
 
 def _checked_changes(layer: Any) -> dict[str, Any]:
@@ -34,13 +35,18 @@ def _checked_changes(layer: Any) -> dict[str, Any]:
 
 def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
     """The config of one Llama layer in the target's image, but for the user's `layer`."""
-    config = target.config
-    hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
+    config, (outline, _) = target.config, outline_model(target.config)
+    hidden_size = outline.hidden_size
+    heads = config.integer("num_attention_heads", max(hidden_size // 64, 1))
+    rope = {key: config.get(key) for key in ROPE_KEYS}
+    for key in ("rope_scaling", "rope_parameters"):  # a Llama layer turns the whole of each head
+        own = config.section(key).values.items()
+        rope[key] = {n: v for n, v in own if not n.startswith(_NOT_OF_LLAMA)} or None
     settings = {
         "model_type": "llama",
-        "vocab_size": config.integer("vocab_size"),
+        "vocab_size": outline.vocab_size,
         "hidden_size": hidden_size,
-        "intermediate_size": config.integer("intermediate_size"),
+        "intermediate_size": config.integer("intermediate_size", 3 * hidden_size),
         "num_hidden_layers": 1,
         "num_attention_heads": heads,
         "num_key_value_heads": config.integer("num_key_value_heads", heads),
@@ -48,10 +54,31 @@ def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": config.number("rms_norm_eps", 1e-6),
         "tie_word_embeddings": False,
-        **{key: config.get(key) for key in ROPE_KEYS},
+        **rope,
         **_checked_changes({} if layer is None else layer),
     }
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def commonest_tokens(counts: np.ndarray, size: Any) -> np.ndarray:
+    usual = min(len(counts), 32000 if len(counts) > 2**16 else 8192)
+    size = check_integer("draft_vocab_size", usual if size is None else size, 1, len(counts))
+    return np.sort(np.argsort(-counts, kind="stable")[:size]).astype(np.int32)
+
+
+def teach_copying(
+    weights: Mapping[str, np.ndarray],
+    name: str,
+    head_dim: int,
+    target: Checkpoint,
+    tokens: np.ndarray,
+) -> None:
+    """`name` is that of an attention among the `weights`."""
+    if len(tokens):
+        attention = {part: weights[f"{name}.{part}.weight"] for part in ("v_proj", "o_proj")}
+        start_as_copier(
+            attention, head_dim, *(t.rows(tokens).read() for t in stored_tables(target))
+        )
 
 
 def start_as_copier(

@@ -26,7 +26,7 @@ from specjax.engine.intake import Intake
 from specjax.engine.menu import settle_drafting
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.programs import Programs
-from specjax.engine.prompts import as_requests
+from specjax.engine.prompts import as_requests, deal_images
 from specjax.engine.results import Piece
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler
@@ -116,13 +116,14 @@ class Engine:
         capacity, self.max_model_len = plan_cache(models, chosen, limits, menu.slots)
         chosen = pallas.settled(chosen)
         self.kernels, self.drafter = chosen.description, made.name
-        self._intake = Intake(checkpoint, outline.vocab_size, self.max_model_len)
+        self._intake = Intake(checkpoint, outline, self.max_model_len)
         if chosen.devices.present:
             enable_compile_cache()
         programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len + menu.slots)
         self._hosts, self._thread = chosen.devices.hosts, threading.get_ident()
+        runner, lookahead = Runner(programs, menu, chosen), lookahead_of(made)
         self._open_scheduler: Scheduler | None = Scheduler(
-            Runner(programs, menu, chosen), capacity, lookahead_of(made)
+            runner, capacity, None if outline.recurrent else lookahead
         )
         if self._hosts.several:
             self._hosts.check_same(_digest(precision, capacity, menu, made.name), "engine options")
@@ -186,11 +187,13 @@ class Engine:
                 "must take the same steps. Give the prompts in one call."
             )
         options = check_options(options, owner)
+        if images := options.pop("images", None):
+            requests = deal_images(requests, images)
         if "seed" not in options:
             options["seed"] = self._hosts.decide(lambda: secrets.randbits(48))
         generations = self._intake.prepare(requests, options)
         if self._hosts.several:
-            calls = [(each.prompt, each.options, each.seed) for each in generations]
+            calls = [(each.prompt, each.picture, each.options, each.seed) for each in generations]
             self._hosts.check_same(_digest(calls), "prompts or options")
         return generations, several
 

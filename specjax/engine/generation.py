@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.core.arrays import NO_TOKEN
+from specjax.engine.images import Picture
 from specjax.engine.options import Options
 from specjax.engine.results import FinishReason, Result, Stats, TokenLogprob
 from specjax.engine.text import TextBuilder
@@ -46,8 +47,9 @@ class Generation:
         seed: int,
         max_model_len: int,
         tokenizer: Tokenizer | None,
+        picture: Picture | None = None,
     ) -> None:
-        self.prompt, self.options, self.seed = prompt, options, seed
+        self.prompt, self.options, self.seed, self.picture = prompt, options, seed, picture
         self.max_length = min(
             len(prompt) + (options.max_new_tokens or max_model_len), max_model_len
         )

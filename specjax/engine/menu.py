@@ -47,6 +47,11 @@ def settle_drafting(
         )
     guard.taps_of(drafter, depth)
 
+    if isinstance(asked, TreeShape) and asked.depth > (most := drafter.max_depth or asked.depth):
+        raise OptionError(
+            f"The drafter {drafter.name} drafts at most {most} token{'s' * (most > 1)} ahead, but "
+            f"num_speculative_tokens or tree asks for {asked.depth}. Lower it, or leave it unset."
+        )
     if asked is not None:
         shape = drafter.dynamic_shape(asked) if isinstance(asked, DynamicTree) else asked
         if shape is None:

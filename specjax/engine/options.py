@@ -23,6 +23,7 @@ from specjax.core.errors import (
     show,
 )
 from specjax.core.sequences import MAX_BIASED_TOKENS, MAX_STOP_IDS
+from specjax.engine.images import check_images
 
 MAX_SAMPLES = 65536
 # A lower temperature is greedy, as in vLLM; dividing by it would overflow.
@@ -118,6 +119,7 @@ class Options:
     chat: bool = _option(False, check_flag)
     chat_template: str | None = _option(None, _text)
     chat_template_kwargs: Mapping[str, Any] = _option({}, _variables)
+    images: tuple[Any, ...] = _option((), check_images)
 
 
 _CHECKS = {option.name: option.metadata["check"] for option in dataclasses.fields(Options)}

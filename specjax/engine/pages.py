@@ -28,14 +28,15 @@ class Lease:
     cached: int = 0  # tokens in the cache so far, while it is prefilled
     prefilled: bool = False
     unobserved: int = 0  # tokens that came while the drafter was suspended
+    image_rows: np.ndarray | None = None  # while they are prefilled
 
 
-def page_keys(tokens: list[int], page_size: int, lookahead: int) -> list[bytes]:
+def page_keys(tokens: list[int], page_size: int, lookahead: int, image: bytes = b"") -> list[bytes]:
     """For each whole page, a digest of all that its contents depend on.
 
     The root and the token before it are left out, since a prefill must start each sequence.
     """
-    data, digest, keys, start = np.array(tokens, np.int32), hashlib.sha256(), [], 0
+    data, digest, keys, start = np.array(tokens, np.int32), hashlib.sha256(image), [], 0
     for end in range(page_size, len(tokens) - max(lookahead, 2) + 1, page_size):
         digest.update(data[start : end + lookahead].data)
         keys.append(digest.digest())

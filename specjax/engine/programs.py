@@ -19,7 +19,7 @@ from specjax.decode.round import Method, Models, State, decode_round, initial_st
 from specjax.decode.suspension import StandIn
 from specjax.engine.batch import build_batch
 from specjax.engine.menu import Menu
-from specjax.models.target import Capacity
+from specjax.models.target import Capacity, Pictured
 
 logger = logging.getLogger("specjax")
 
@@ -97,6 +97,7 @@ class Programs:
         self.chunks = Buckets(platform.chunk_buckets, min(platform.chunk_buckets[-1], max_slots))
         self.contexts = Buckets(platform.context_buckets, max_slots)
         self.compile_seconds = 0.0
+        self.vision, self._width = self.models.target.vision, models.target.hidden_size
 
     @property
     def models(self) -> Models:
@@ -108,6 +109,10 @@ class Programs:
     def prefill(self, rows: int, context: int) -> Program:
         key, title = ("prefill", rows, context), f"prefill for {rows} tokens at a time"
         return self.get(key, title, lambda: [self.lower_prefill(rows, context)])[0]
+
+    def encoder(self, bucket: int) -> Program:
+        title = f"the encoder for images of up to {bucket} patches"
+        return self.get(("encoder", bucket), title, lambda: [self.lower_encoder(bucket)])[0]
 
     def rounds(self, batch: int, context: int) -> Rounds:
         shapes = self._menu.for_batch(batch)
@@ -130,7 +135,11 @@ class Programs:
     def lower_prefill(self, rows: int, context: int) -> Lowered:
         step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
         arguments = *self.blanks(1, context), np.zeros(1, np.int32), np.zeros(1, bool)
-        return self.lower(step, arguments, donated=(1,))
+        return self.lower(step, (*arguments, self.blank_pictured(rows)), donated=(1,))
+
+    def lower_encoder(self, bucket: int) -> Lowered:
+        arguments = (self.blank_image(bucket),)
+        return self.lower(lambda models, image: models.target.vision(image), arguments, ())
 
     def lower_resume(self, batch: int, context: int) -> Lowered:
         step = partial(resume, self.method(self._menu.for_batch(batch)[-1]))
@@ -146,6 +155,8 @@ class Programs:
 
     def compile_all(self) -> None:
         self.initial_state()
+        for bucket in self.vision.buckets if self.vision else ():
+            self.encoder(bucket)
         for context in self.contexts.sizes:
             for rows in self.chunks.sizes:
                 self.prefill(rows, context)
@@ -155,6 +166,13 @@ class Programs:
     def blanks(self, batch: int, context: int) -> tuple[State, Any]:
         """A state and a batch of the right shapes."""
         return self._state_shapes, build_batch([], batch, context, self._capacity.page_size)
+
+    def blank_image(self, bucket: int) -> Any:
+        return self.vision and self.vision.arrange(np.zeros((1, 1, 3), np.uint8), bucket)
+
+    def blank_pictured(self, rows: int) -> Any:
+        arrays: Any = np.zeros((1, rows, self._width), np.float32), np.zeros((1, rows), bool)
+        return self.vision and Pictured(*arrays)
 
     def blank_costs(self, shape: Shape, batch: int) -> np.ndarray | None:
         trims = self._menu.trims and shape.size > 1

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from specjax.checkpoints.tokenizer import Tokenizer
-from specjax.core.errors import PromptError, is_integer, show
+from specjax.core.errors import OptionError, PromptError, is_integer, show
 from specjax.engine.options import Options, check_options
 
 
@@ -39,6 +39,18 @@ def as_requests(prompts: Any) -> tuple[list[Request], bool]:
     )
     listed = prompts if several else [prompts]
     return [p if isinstance(p, Request) else Request(p) for p in listed], several
+
+
+def deal_images(requests: list[Request], images: tuple[Any, ...]) -> list[Request]:
+    """A call's one image goes with every prompt, and its one prompt with every image."""
+    count = max(len(requests), len(images))
+    if not {len(requests), len(images)} <= {1, count}:
+        raise OptionError(
+            f"There are {len(images)} images for {len(requests)} prompts. Give one for each, or "
+            "put each image in a Request with its prompt."
+        )
+    pairs = ((requests[n % len(requests)], images[n % len(images)]) for n in range(count))
+    return [Request(each.prompt, **{"images": image} | each.options) for each, image in pairs]
 
 
 def derive_seed(seed: int, index: int) -> int:
@@ -101,6 +113,18 @@ class PromptEncoder:
         elif prompt and isinstance(prompt[0], Mapping):
             prompt = self._encode_text(self._render(prompt, options), add_special_tokens=False)
         return self._checked(prompt)
+
+    def encode_after(self, rows: list[int], prompt: Any) -> list[int]:
+        """The prompt of an image is used as it is, with no template and no added token."""
+        if isinstance(prompt := _plain(prompt), str):
+            prompt = self._encode_text(prompt, add_special_tokens=False)
+        if not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt):
+            raise PromptError(
+                f"An image's prompt is a string or token ids, but got {show(prompt)}."
+            )
+        if len(rows) + len(prompt) >= self._max_model_len:
+            raise self._too_long(f"{len(prompt)} tokens after the {len(rows)} of its image")
+        return rows + self._checked(prompt)
 
     def needs_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:

@@ -21,6 +21,7 @@ from specjax.engine.menu import Menu
 from specjax.engine.pages import Lease
 from specjax.engine.policy import Plan, Policy
 from specjax.engine.programs import Programs, Rounds
+from specjax.engine.sight import pictured
 
 # An exchange between hosts waits for the round that is under way, so they are rare.
 _ROUNDS_PER_AGREEMENT = 8
@@ -83,11 +84,13 @@ class Runner:
         program, state = self.programs.prefill(rows, batch.context), self._current_state()
 
         self._flight = self._flight and self._flight._replace(timed=False)
-        began = time.perf_counter()
+        began, compiling = time.perf_counter(), self.programs.compile_seconds
+        image = pictured(self.programs, self.devices, leases, rows)
+        began += self.programs.compile_seconds - compiling
         start = self._column(batch, lambda lease: lease.cached, np.int32)
         begins = self._column(batch, lambda lease: lease.cached == lease.shared, bool)
         sequences = self._build(build_batch, batch)
-        self._state = jax.block_until_ready(program(state, sequences, start, begins))
+        self._state = jax.block_until_ready(program(state, sequences, start, begins, image))
         for lease, count in zip(leases, left, strict=True):
             lease.cached, lease.prefilled = lease.cached + min(rows, count), count <= rows
         return time.perf_counter() - began

@@ -111,11 +111,10 @@ class Scheduler:
     def _keys(self, generation: Generation) -> list[bytes]:
         """They are kept while it waits at the head of the queue."""
         if self._lookahead is not None and self._next_keys[0] is not generation:
-            tokens = generation.prompt + generation.tokens
-            self._next_keys = (
-                generation,
-                page_keys(tokens, self.capacity.page_size, self._lookahead),
-            )
+            tokens, picture = generation.prompt + generation.tokens, generation.picture
+            image = picture.digest if picture else b""
+            keys = page_keys(tokens, self.capacity.page_size, self._lookahead, image)
+            self._next_keys = generation, keys
         return self._next_keys[1]
 
     def _due_for_prefill(self) -> list[Lease]:

@@ -60,7 +60,6 @@ def plan_cache(
     context, page_size = min(models.target.context_length, MAX_CONTEXT), platform.page_size
     if limits.max_model_len is not None:
         check_integer("For this model, max_model_len", limits.max_model_len, 2, context)
-    sequences = int(limits.max_num_seqs or platform.default_max_num_seqs)
 
     free = min(platform.devices.hosts.gather(free_memory(platform.devices.local)))
     if limits.cache_bytes is not None and limits.cache_bytes > free:
@@ -72,8 +71,11 @@ def plan_cache(
     budget = int(limits.cache_bytes or free * share)
     page_bytes = bytes_per_page(models, page_size)
     # What a drafter holds for the whole engine is no part of the cache.
-    spare = state_bytes(models, Capacity(1, page_size, sequences + 1))
-    spare -= state_bytes(models, Capacity(1, page_size, 1)) - page_bytes
+    one, two = (state_bytes(models, Capacity(1, page_size, seats)) for seats in (1, 2))
+    # A recurrent model's seats are large, and by default leave half of the room to the pages.
+    fitting = max(budget // 2 // max(two - one, 1), 1) if models.target.recurrent else MAX_SEQUENCES
+    sequences = int(limits.max_num_seqs or min(platform.default_max_num_seqs, fitting))
+    spare = page_bytes + (sequences + models.target.recurrent) * (two - one)
     pages = (budget - spare) // page_bytes
 
     length = int(limits.max_model_len or max(min(context, pages * page_size - nodes), 2))

@@ -21,6 +21,7 @@ from specjax.ops.platforms import platform_for
 logger = logging.getLogger("specjax")
 
 _OPTIONS = (*TARGET_OPTIONS, "max_new_tokens", "chat", "chat_template", "chat_template_kwargs")
+_DEPTH = 4  # of its chains
 # A trial must accept this many more drafts, as a share and as a number, to count as better.
 _CLEARLY_BETTER, _LEAST_GAIN = 1.1, 8
 _HOPELESS = 1.05  # tokens a round
@@ -74,13 +75,14 @@ def doctor(
     *,
     prompts: Any = None,
     limit: int = 8,
-    num_speculative_tokens: int = 4,
+    num_speculative_tokens: int | None = None,
     **options: Any,
 ) -> Diagnosis:
     """Drafts greedy chains, as understood and with each usual mistake undone."""
     check_names(options, ("prompts", "limit", "num_speculative_tokens", *_OPTIONS), "doctor")
-    depth = check_integer("num_speculative_tokens", num_speculative_tokens, 1)
-    clinic = _Clinic(model, spread(read_workload(prompts), limit), depth, options)
+    if num_speculative_tokens is not None:
+        check_integer("num_speculative_tokens", num_speculative_tokens, 1)
+    clinic = _Clinic(model, spread(read_workload(prompts), limit), num_speculative_tokens, options)
     made = clinic.make(drafter)
     if isinstance(made, NoDrafter):
         raise OptionError("doctor needs a drafter to examine. Name one.")
@@ -143,7 +145,9 @@ def compare(plain: list[Result], drafted: list[Result], exact: bool) -> Comparis
 
 
 class _Clinic:
-    def __init__(self, model: Any, tasks: list[Any], depth: int, options: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Any, tasks: list[Any], depth: int | None, options: dict[str, Any]
+    ) -> None:
         given = self._engine_options = take_engine_options(options)
         self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
         self._precision = Precision.from_options(given)
@@ -160,7 +164,7 @@ class _Clinic:
         return make_drafter(choice, self.target, self._platform, self._precision)
 
     def engine(self, drafter: Any) -> Engine:
-        depth = self._depth if drafter else None
+        depth = drafter and (self._depth or min(drafter.max_depth or _DEPTH, _DEPTH))
         return Engine(
             self.target, drafter=drafter, num_speculative_tokens=depth, **self._engine_options
         )

@@ -24,7 +24,10 @@ from specjax.models.loading import fingerprint, outline_model, stored_tables
 from specjax.models.precision import Precision
 
 FORMAT_VERSION = 1
-_OPTIONS = (*TARGET_OPTIONS, *(name for name in OPTION_NAMES if name not in ("n", "logprobs")))
+_OPTIONS = (
+    *TARGET_OPTIONS,
+    *(name for name in OPTION_NAMES if name not in ("n", "logprobs", "images")),
+)
 _ONLY_READ = {"max_new_tokens": 1, "min_new_tokens": 0}
 
 

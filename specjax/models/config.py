@@ -1,23 +1,32 @@
 """The geometry of a Llama-like decoder, and the settings that its families spell alike."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from specjax.checkpoints.regrouping import MAX_EXPERTS as MAX_EXPERTS
 from specjax.checkpoints.settings import Settings
 from specjax.models.rope import Rope, read_rope
 
-MAX_LAYERS = MAX_EXPERTS = 1024
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class Groups:
+    """DeepSeek-V3 chooses experts by sigmoids, within the best groups."""
+
+    count: int
+    kept: int
+    normalised: bool
+    scale: float
 
 
 @dataclass(frozen=True)
 class Routing:
-    """DeepSeek-V3's experts: chosen by sigmoids within the best groups, beside a shared one."""
+    """Experts beside a shared one. Without groups, that has a gate, as in Qwen."""
 
     expert_size: int
     shared_size: int
-    groups: int
-    groups_kept: int
-    normalised: bool
-    scale: float
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,12 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    value_norm: bool = False  # which has no weights
+    norm_offset: float = 0.0  # added to the weights of each norm
+    gated_attention: bool = False
+    score_scale: float | None = None  # if not the usual one
+    gelu: bool = False  # in its tanh form, in place of SiLU
+    logit_cap: float | None = None
     embed_scale: float = 1.0
     residual_scale: float = 1.0  # of what each attention and MLP adds
     final_scale: float = 1.0
@@ -88,13 +103,19 @@ def read_layer_windows(
     config: Settings, window: int | None, first_sliding: int
 ) -> tuple[int | None, ...]:
     """Follows `layer_types`; without it, the layers from `first_sliding` on have the window."""
-    layers, kinds = config.integer("num_hidden_layers"), config.get("layer_types")
+    sliding = find_layers(config, "sliding_attention", lambda layer: layer >= first_sliding)
+    return tuple(window if slides else None for slides in sliding)
+
+
+def find_layers(config: Settings, kind: str, usually: Callable[[int], bool]) -> tuple[bool, ...]:
+    """Whether each layer is of that kind, and not of full attention."""
+    layers, kinds = config.integer("num_hidden_layers", high=MAX_LAYERS), config.get("layer_types")
     if kinds is None:
-        return tuple(window if layer >= first_sliding else None for layer in range(layers))
-    known = ("full_attention", "sliding_attention")
+        return tuple(map(usually, range(layers)))
+    known = "full_attention", kind
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
         config.refuse("layer_types", f"a list of {layers} of {known[0]!r} or {known[1]!r}")
-    return tuple(window if kind == "sliding_attention" else None for kind in kinds)
+    return tuple(each == kind for each in kinds)
 
 
 def read_qwen_windows(config: Settings) -> tuple[int | None, ...]:

@@ -1,19 +1,22 @@
 """The decoder of Llama and its relatives: a `Target` whose cache is one pool per layer."""
 
 from dataclasses import replace
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import size_in_bytes
 from specjax.core.platform import Live, Logits, Pool
 from specjax.core.span import Span
+from specjax.models.attention import Attention
 from specjax.models.config import DecoderConfig
-from specjax.models.experts import Experts
-from specjax.models.layers import Attention, GatedMLP, Parts, RMSNorm, Table, scaled
+from specjax.models.experts import Experts, ExpertStack
+from specjax.models.layers import GatedMLP, Parts, RMSNorm, Table, capped, scaled
 from specjax.models.rope import Angles
-from specjax.models.target import Capacity, Output, States
+from specjax.models.target import Capacity, Output, Path, Pictured, States
 
 Pools = tuple[Pool, ...]
 
@@ -26,14 +29,14 @@ class DecoderLayer(nnx.Module):
         config: DecoderConfig,
         window: int | None,
         normed: bool = True,
+        mixer: Any = None,
     ) -> None:
-        def norm(part: str) -> RMSNorm:
-            return RMSNorm(parts, f"{name}.{part}", config.hidden_size, config.norm_epsilon)
-
-        self.input_layernorm = nnx.data(norm("input_layernorm") if normed else None)
-        self.self_attn = Attention(parts, f"{name}.self_attn", config, window)
-        self.mlp_layernorm = norm("post_attention_layernorm")
-        self.mlp = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
+        """A `mixer` takes the place of attention."""
+        norm = RMSNorm.of(parts, f"{name}.input_layernorm", config) if normed else None
+        self.input_layernorm: Any = nnx.data(norm)
+        self.self_attn = mixer or Attention(parts, f"{name}.self_attn", config, window)
+        self.mlp_layernorm: Any = RMSNorm.of(parts, f"{name}.post_attention_layernorm", config)
+        self.mlp: Any = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
 
     def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
         normed = self.input_layernorm(x, span.live) if self.input_layernorm else x
@@ -41,35 +44,45 @@ class DecoderLayer(nnx.Module):
         return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
 
 
-# Layers that are alike are traced once.
-_run_layer = jax.jit(DecoderLayer.__call__)
+@jax.jit
+def run_layer(layer: Any, *arguments: Any) -> Any:
+    """Layers that are alike are traced once."""
+    return layer(*arguments)
 
 
 class Decoder(nnx.Module):
+    """A family with other layers, or another last norm, overrides what makes them."""
+
+    recurrent = False
+    vision: Any = None
+
     def __init__(self, parts: Parts, config: DecoderConfig) -> None:
-        self.kernels, self.config, self.rope = parts.kernels, config, config.rope
+        self.config, self.logit_cap = config, config.logit_cap
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.depth, self.context_length = len(config.windows), config.rope.context_length
-        self.embed_scale, self.final_scale = config.embed_scale, config.final_scale
 
         def table(name: str) -> Table:
             return Table(parts, name, config.vocab_size, config.hidden_size)
 
-        def layer(index: int) -> DecoderLayer:
-            own = replace(config, experts=0) if index < config.dense_layers else config
-            return DecoderLayer(parts, f"model.layers.{index}", own, config.windows[index])
-
         # The largest tensors are read first, while most memory is still free.
         self.embed_tokens = table("model.embed_tokens")
         self.lm_head = nnx.data(None if config.tied_head else table("lm_head"))
-        self.layers = nnx.List(map(layer, range(self.depth)))
-        self.norm = RMSNorm(parts, "model.norm", config.hidden_size, config.norm_epsilon)
+        self.layers = nnx.List(self.make_layer(parts, index) for index in range(self.depth))
+        self.norm = self.make_norm(parts)
+
+    def make_layer(self, parts: Parts, index: int) -> Any:
+        config = self.config
+        own = replace(config, experts=0) if index < config.dense_layers else config
+        return DecoderLayer(parts, f"model.layers.{index}", own, config.windows[index])
+
+    def make_norm(self, parts: Parts) -> Any:
+        return RMSNorm.of(parts, "model.norm", self.config)
 
     @property
     def bytes_per_pass(self) -> int:
-        idle = sum(layer.mlp.idle_bytes for layer in self.layers if isinstance(layer.mlp, Experts))
-        read = self.layers, self.norm, self._head
-        return size_in_bytes(read) - idle
+        parts = jax.tree.leaves(self.layers, is_leaf=lambda part: isinstance(part, ExpertStack))
+        idle = sum(part.idle_bytes for part in parts if isinstance(part, ExpertStack))
+        return size_in_bytes((self.layers, self.norm, self._head)) - idle
 
     @property
     def _head(self) -> Table:
@@ -81,21 +94,34 @@ class Decoder(nnx.Module):
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         return self.embed_tokens.embed(tokens)
 
-    def __call__(self, x: States, span: Span, cache: Pools, taps: tuple[int, ...] = ()) -> Output:
-        x, angles = scaled(x, self.embed_scale), self.rope.angles(span.row_positions)
-        stream, pools = [x], []
-        for layer, pool in zip(self.layers, cache, strict=True):
-            x, pool = _run_layer(layer, x, span, angles, pool)
-            stream.append(x)
-            pools.append(pool)
-        final = scaled(self.norm(x, span.live), self.final_scale)
+    def __call__(
+        self,
+        tokens: Int[Array, "batch rows"],
+        span: Span,
+        cache: Pools,
+        taps: tuple[int, ...] = (),
+        pictured: Pictured | None = None,
+    ) -> Output:
+        x = scaled(self.embed(tokens), self.config.embed_scale)
+        if pictured is not None:
+            x = jnp.where(pictured.where[..., None], pictured.states, x)
+        stream, pools = self.run_layers(tokens, x, span, cache)
+        final = scaled(self.norm(stream[-1], span.live), self.config.final_scale)
         return Output(final, tuple(stream[tap] for tap in taps), tuple(pools))
 
-    def logits(self, final: States, live: Live) -> Logits:
-        return self._head(final, live)
+    def run_layers(
+        self, tokens: Array, x: States, span: Span, cache: Pools
+    ) -> tuple[list[States], list[Pool]]:
+        """The stream before the first layer and after each, and the pools."""
+        stream, pools, angles = [x], list(cache), self.config.rope.angles(span.row_positions)
+        for index, layer in enumerate(self.layers):
+            x, pools[index] = run_layer(layer, x, span, angles, pools[index])
+            stream.append(x)
+        return stream, pools
 
-    def commit(self, cache: Pools, span: Span, path: Int[Array, "batch path"]) -> Pools:
-        if span.positions.shape[1] == 1:
-            return cache
-        keep = jax.jit(self.kernels.keep)
-        return tuple(keep(pool, span, path) for pool in cache)
+    def logits(self, final: States, live: Live) -> Logits:
+        return capped(self._head(final, live), self.logit_cap)
+
+    def commit(self, cache: Pools, span: Span, path: Path | None) -> Pools:
+        pairs = zip(self.layers, cache, strict=True)
+        return tuple(layer.self_attn.commit(pool, span, path) for layer, pool in pairs)

@@ -4,28 +4,61 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from specjax.checkpoints import mtp_layouts
+from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.tensors import Tensors
 from specjax.core.errors import CheckpointError, show
-from specjax.models import glm4_moe, llama, minicpm, mistral, qwen2, qwen3
+from specjax.models import (
+    gemma4,
+    glm4_moe,
+    llama,
+    minicpm,
+    mistral,
+    nemotron_parse,
+    qwen2,
+    qwen3,
+    qwen3_5,
+)
 from specjax.models.layers import Parts
 from specjax.models.target import Target
 
 
+def _as_stored(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+    return settings, single_experts(stored)
+
+
 class Family(NamedTuple):
-    architecture: str
+    stem: str  # of its architectures' names
     model_type: str
     build: Callable[[Settings, Parts], Target]
     mtp: mtp_layouts.Layout | None = None  # of the modules that its checkpoints may hold
+    # The tensors as `build` asks for them, and the settings with whatever only they tell.
+    regroup: Callable[[Settings, Tensors], tuple[Settings, Tensors]] = _as_stored
+    multimodal: bool = False  # whether it is also the text model of a larger architecture
+
+    @property
+    def architectures(self) -> list[str]:
+        tasks = ("CausalLM", "ConditionalGeneration")[: 1 + self.multimodal]
+        return [f"{self.stem}For{task}" for task in tasks]
 
 
+_QWEN3_5 = qwen3_5.Qwen35, mtp_layouts.QWEN, qwen3_5.regroup, True
+_GEMMA4 = gemma4.Gemma4, None, gemma4.regroup, True
 FAMILIES = (
-    Family("Glm4MoeForCausalLM", "glm4_moe", glm4_moe.build, mtp_layouts.DEEPSEEK),
-    Family("LlamaForCausalLM", "llama", llama.build),
-    Family("MiMoForCausalLM", "mimo", qwen2.build, mtp_layouts.MIMO),
-    Family("MiniCPMForCausalLM", "minicpm", minicpm.build),
-    Family("MistralForCausalLM", "mistral", mistral.build),
-    Family("Qwen2ForCausalLM", "qwen2", qwen2.build),
-    Family("Qwen3ForCausalLM", "qwen3", qwen3.build),
+    Family("Gemma4", "gemma4", *_GEMMA4),
+    Family("Gemma4Unified", "gemma4_unified", *_GEMMA4),
+    Family("Glm4Moe", "glm4_moe", glm4_moe.build, mtp_layouts.DEEPSEEK),
+    Family("Llama", "llama", llama.build),
+    Family("MiMo", "mimo", qwen2.build, mtp_layouts.MIMO),
+    Family("MiniCPM", "minicpm", minicpm.build),
+    Family("Mistral", "mistral", mistral.build),
+    Family("Qwen2", "qwen2", qwen2.build),
+    Family("Qwen3", "qwen3", qwen3.build),
+    Family("Qwen3_5", "qwen3_5", *_QWEN3_5),
+    Family("Qwen3_5Moe", "qwen3_5_moe", *_QWEN3_5),
+    Family(
+        "RadioMBartPrefix", "nemotron_parse", nemotron_parse.Parse, regroup=nemotron_parse.regroup
+    ),
 )
 
 
@@ -34,11 +67,16 @@ def family_of(config: Settings) -> Family:
     named = architectures[0] if isinstance(architectures, list) and architectures else architectures
     for family in FAMILIES:
         # Early conversions spell it LLaMAForCausalLM.
-        if str(named).lower() == family.architecture.lower():
+        if str(named).lower() in map(str.lower, family.architectures):
             return family
-        if not named and model_type == family.model_type:
+        if not named and model_type in (family.model_type, f"{family.model_type}_text"):
             return family
+    if str(model_type).endswith("_assistant"):
+        raise CheckpointError(
+            f"{config.origin} is that of an assistant, which drafts for another model. Give that "
+            "as the model, and this as the drafter."
+        )
     raise CheckpointError(
         f"The architecture {show(named or model_type)} of {config.origin} is not supported. "
-        f"The supported ones are {', '.join(family.architecture for family in FAMILIES)}."
+        f"The supported ones are {', '.join(family.architectures[0] for family in FAMILIES)}."
     )

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specjax.checkpoints.settings import Settings
-from specjax.models.config import MAX_EXPERTS, Routing, read_decoder_config
+from specjax.models.config import MAX_EXPERTS, Groups, Routing, read_decoder_config
 from specjax.models.decoder import Decoder
 from specjax.models.layers import Parts
 
@@ -14,14 +14,9 @@ def build(settings: Settings, parts: Parts) -> Decoder:
     if experts % groups or experts < 2 * groups:
         settings.refuse("n_group", f"a divisor of the {experts} experts that leaves 2 in each")
     kept = settings.integer("topk_group", 1, high=groups)
-    routing = Routing(
-        expert_size=size,
-        shared_size=size * settings.integer("n_shared_experts", 1, low=0),
-        groups=groups,
-        groups_kept=kept,
-        normalised=settings.flag("norm_topk_prob", True),
-        scale=settings.number("routed_scaling_factor", 1),
-    )
+    mixing = settings.flag("norm_topk_prob", True), settings.number("routed_scaling_factor", 1)
+    shared_size = size * settings.integer("n_shared_experts", 1, low=0)
+    routing = Routing(size, shared_size, Groups(groups, kept, *mixing))
     config = replace(
         read_decoder_config(settings, default_context=131072, rotary_share=0.5),
         norm_epsilon=settings.number("rms_norm_eps", 1e-5),

@@ -1,21 +1,20 @@
 """Layers that the families share. Every reduction goes through the platform's kernels."""
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Kernels, Live, Logits, Pool, Rows
-from specjax.core.span import Span
-from specjax.core.split import HeadAxis, Split
+from specjax.core.arrays import rounded
+from specjax.core.platform import Kernels, Live, Logits, Rows
+from specjax.core.split import Split
 from specjax.core.weights import Axes, Weights
 from specjax.models.config import DecoderConfig
-from specjax.models.rope import Angles
-from specjax.models.target import Capacity, States
+from specjax.models.target import States
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,10 @@ def scaled(x: Array, factor: float) -> Array:
     with the residual's addition for some rows only, which would round them differently.
     """
     return x if factor == 1 else x * factor
+
+
+def capped(logits: Logits, cap: float | None) -> Logits:
+    return logits if cap is None else cap * jnp.tanh(logits * (1 / cap))
 
 
 class Linear(nnx.Module):
@@ -59,12 +62,30 @@ class Linear(nnx.Module):
 
 
 class RMSNorm(nnx.Module):
+    def __init__(
+        self, parts: Parts, name: str, size: int, epsilon: float, offset: float = 0
+    ) -> None:
+        self.kernels, self.epsilon, self.offset = parts.kernels, epsilon, offset
+        self.weight = nnx.data(parts.weights.vector({f"{name}.weight": size}))
+
+    @classmethod
+    def of(cls, parts: Parts, name: str, config: DecoderConfig, size: int = 0) -> "RMSNorm":
+        """As wide as the model, unless a `size` is given."""
+        return cls(parts, name, size or config.hidden_size, config.norm_epsilon, config.norm_offset)
+
+    def __call__(self, x: Array, live: Live) -> Array:
+        weight = self.weight + self.offset if self.offset else self.weight
+        return self.kernels.rms_norm(x, weight, self.epsilon, live)
+
+
+class LayerNorm(nnx.Module):
     def __init__(self, parts: Parts, name: str, size: int, epsilon: float) -> None:
         self.kernels, self.epsilon = parts.kernels, epsilon
         self.weight = nnx.data(parts.weights.vector({f"{name}.weight": size}))
+        self.bias = nnx.data(parts.weights.vector({f"{name}.bias": size}))
 
-    def __call__(self, x: Array, live: Live) -> Array:
-        return self.kernels.rms_norm(x, self.weight, self.epsilon, live)
+    def __call__(self, x: Rows, live: Live) -> Rows:
+        return self.kernels.layer_norm(x, self.weight, self.bias, self.epsilon, live)
 
 
 class Table(nnx.Module):
@@ -88,77 +109,41 @@ class Table(nnx.Module):
         return logits if self.split.degree == 1 else self.split.join(logits)[..., : self.tokens]
 
 
+class Gate(nnx.Module):
+    """The activation of a row's first half, times its second."""
+
+    def __init__(self, parts: Parts, config: DecoderConfig) -> None:
+        self.kernels, self.threshold, self.gelu = parts.kernels, config.gate_threshold, config.gelu
+
+    def __call__(self, both: Rows, live: Live) -> Rows:
+        gate, values = jnp.split(both, 2, axis=-1)
+        if self.gelu:
+            return rounded(jax.nn.gelu(gate) * values)
+        if self.threshold is not None:
+            return jnp.where(gate > self.threshold, gate, 0) * values
+        return self.kernels.swiglu(both, live)
+
+
 class GatedMLP(nnx.Module):
     def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
         embed, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.kernels, self.scale = parts.kernels, config.residual_scale
-        self.threshold = config.gate_threshold
+        self.gate, self.scale = Gate(parts, config), config.residual_scale
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self.gate_up_proj = Linear(parts, gate_up, embed, ("mlp", "embed"), bias)
         self.down_proj = Linear(parts, {f"{name}.down_proj": embed}, inner, ("embed", "mlp"), bias)
 
-    def __call__(self, x: States, live: Live, residual: States) -> States:
-        both = self.gate_up_proj(x, live)
-        if self.threshold is None:
-            gated = self.kernels.swiglu(both, live)
-        else:
-            gate, values = jnp.split(both, 2, axis=-1)
-            gated = jnp.where(gate > self.threshold, gate, 0) * values
+    def __call__(self, x: States, live: Live, residual: States | None = None) -> States:
+        gated = self.gate(self.gate_up_proj(x, live), live)
         return self.down_proj(scaled(gated, self.scale), live, residual)
 
 
-class Attention(nnx.Module):
-    def __init__(
-        self, parts: Parts, name: str, config: DecoderConfig, window: int | None, inputs: int = 0
-    ) -> None:
-        """`inputs` is the width that it reads, if not the model's."""
-        self.kernels, self.cache_dtype, self.window = parts.kernels, parts.cache_dtype, window
-        self.scale, self.query_growth = config.residual_scale, config.query_growth
-        embed, self.head_dim = config.hidden_size, config.head_dim
-        wide, narrow = config.heads * self.head_dim, config.kv_heads * self.head_dim
-        axis = HeadAxis(config.kv_heads, self.head_dim)
-        self.heads = parts.split.share(wide, axis) // self.head_dim
-        self.kv_heads = parts.split.share(narrow, axis) // self.head_dim
-        qkv = {f"{name}.q_proj": wide, f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self.qkv_proj = Linear(parts, qkv, inputs or embed, (axis, "embed"), config.qkv_bias)
-        self.o_proj = Linear(
-            parts, {f"{name}.o_proj": embed}, wide, ("embed", axis), config.output_bias
-        )
-        self.q_norm, self.k_norm = (
-            nnx.data(
-                RMSNorm(parts, f"{name}.{norm}", self.head_dim, config.norm_epsilon)
-                if config.qk_norm
-                else None
-            )
-            for norm in ("q_norm", "k_norm")
-        )
+class PlainMLP(nnx.Module):
+    """Two biased products around an exact GELU."""
 
-    def empty_pool(self, capacity: Capacity) -> Pool:
-        return self.kernels.empty_pool(
-            capacity.pages, capacity.page_size, self.kv_heads, self.head_dim, self.cache_dtype
-        )
+    def __init__(self, parts: Parts, name: str, width: int, inner: int) -> None:
+        self.fc1 = Linear(parts, {f"{name}.fc1": inner}, width, ("mlp", "embed"), bias=True)
+        self.fc2 = Linear(parts, {f"{name}.fc2": width}, inner, ("embed", "mlp"), bias=True)
 
-    def __call__(
-        self, x: States, span: Span, angles: Angles, pool: Pool, residual: States
-    ) -> tuple[States, Pool]:
-        kernels, live = self.kernels, span.live
-        heads = self.qkv_proj(x, live).reshape(*live.shape, -1, self.head_dim)
-        edges = itertools.accumulate((0, self.heads, self.kv_heads, self.kv_heads))
-        q_heads, k_heads, v_heads = itertools.starmap(range, itertools.pairwise(edges))
-        # Slicing in the kernel leaves padding rows alone, which XLA would copy.
-        unturned = angles[0][..., :0], angles[1][..., :0]
-
-        def turned(which: range, norm: RMSNorm | None) -> Array:
-            if norm is None:
-                return kernels.rotate(heads, *angles, live, which)
-            normed = norm(kernels.rotate(heads, *unturned, live, which), live)
-            return kernels.rotate(normed, *angles, live, range(len(which)))
-
-        q, k = turned(q_heads, self.q_norm), turned(k_heads, self.k_norm)
-        if self.query_growth:
-            beta, period = self.query_growth
-            q *= 1 + beta * jnp.log1p(span.row_positions // period)[..., None, None]
-        v = kernels.rotate(heads, *unturned, live, v_heads)
-        pool = kernels.write(pool, k, v, span)
-        mixed = kernels.attend(q, pool, span, self.head_dim**-0.5, self.window)
-        return self.o_proj(scaled(mixed.reshape(*live.shape, -1), self.scale), live, residual), pool
+    def __call__(self, x: States, live: Live, residual: States) -> States:
+        x = self.fc1(x, live)
+        return self.fc2(x * (0.5 + rounded(0.5 * jax.lax.erf(x * 0.5**0.5))), live, residual)

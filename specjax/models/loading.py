@@ -1,6 +1,7 @@
 """Loads a language model from its checkpoint."""
 
 import hashlib
+import re
 from functools import partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -49,7 +50,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     model, blueprint = outline_model(checkpoint.config)
     digest = hashlib.sha256(repr(sorted(blueprint.shapes.items())).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
-        if f".{model.depth - 1}.self_attn." in name:
+        if re.search(rf"\.{model.depth - 1}\.(self|linear)_attn\.", name):
             digest.update(tensor.digest())
     if checkpoint.adapter:
         digest.update(checkpoint.adapter.digest().encode())
@@ -59,12 +60,14 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, StoredTensor]]:
     """A tied matrix may be stored under either name or both. If the two differ, both are used."""
     refuse_as_model(checkpoint)
-    config, mtp = checkpoint.config, family_of(checkpoint.config).mtp
-    tensors = {
+    family = family_of(checkpoint.config)
+    drafting = family.mtp.prefixes(checkpoint.config) if family.mtp else ()
+    own = {
         name: tensor
         for name, tensor in checkpoint.tensors.items()
-        if not name.endswith("rotary_emb.inv_freq") and not (mtp and mtp.holds(config, name))
+        if not name.endswith("rotary_emb.inv_freq") and not name.startswith(drafting)
     }
+    config, tensors = family.regroup(checkpoint.config, own)
     if HEAD not in tensors or HEAD in outline_model(config)[1].shapes:
         return config, tensors
     head = tensors[HEAD]

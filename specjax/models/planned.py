@@ -29,6 +29,9 @@ class PlannedWeights:
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
         return self._place(ShapeDtypeStruct((self._share(parts, axis),), np.float32), axis)
 
+    def array(self, name: str, shape: tuple[int, ...]) -> Any:
+        return self._place(ShapeDtypeStruct(shape, self.dtype))
+
     def _share(self, parts: Mapping[str, int], axis: Axis) -> int:
         return sum(self.platform.split.share(size, axis) for size in parts.values())
 

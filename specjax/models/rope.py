@@ -14,6 +14,7 @@ ROPE_KEYS = (
     *("rope_theta", "rope_scaling", "rope_parameters"),
     *("max_position_embeddings", "original_max_position_embeddings"),
 )
+_KINDS = "default", "linear", "llama3", "yarn", "longrope", "proportional"
 
 Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]
 
@@ -44,9 +45,9 @@ def read_rope(
     base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
     if base <= 1:
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
-    head_dim = _turned_size((newer, rope, config), head_dim, usual_share)
-    kind_key = "rope_type" if rope.get("rope_type") else "type"
-    kind = rope.choice(kind_key, ("default", "linear", "llama3", "yarn", "longrope"), "default")
+    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", _KINDS, "default")
+    if kind != "proportional":
+        head_dim = _turned_size((newer, rope, config), head_dim, usual_share)
     original = config.integer(
         "original_max_position_embeddings",
         rope.integer("original_max_position_embeddings", context_length),
@@ -55,6 +56,9 @@ def read_rope(
     frequencies, gain = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0
     if kind == "linear":
         frequencies /= rope.number("factor")
+    elif kind == "proportional":  # the slowest pairs stand still
+        frequencies[int(rope.number("partial_rotary_factor", 1) * head_dim // 2) :] = 0
+        frequencies /= rope.number("factor", 1)
     elif kind == "llama3":
         frequencies = _slow_down(
             frequencies, rope.number("factor"), _llama3(rope, frequencies, original)

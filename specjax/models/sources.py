@@ -48,6 +48,10 @@ class Blueprint:
         self.shapes |= {name: (size,) for name, size in parts.items()}
         return jax.ShapeDtypeStruct((sum(parts.values()),), jnp.float32)
 
+    def array(self, name: str, shape: tuple[int, ...]) -> Any:
+        self.shapes[name] = shape
+        return jax.ShapeDtypeStruct(shape, self.dtype)
+
 
 @dataclass(frozen=True)
 class Renamed:
@@ -56,11 +60,18 @@ class Renamed:
     weights: Weights
     spell: Callable[[str], str]
 
+    @property
+    def dtype(self) -> Any:
+        return self.weights.dtype
+
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         return self.weights.matrix(self._spelled(parts), inputs, axes, experts)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
         return self.weights.vector(self._spelled(parts), axis)
+
+    def array(self, name: str, shape: tuple[int, ...]) -> jax.Array:
+        return self.weights.array(self.spell(name), shape)
 
     def _spelled(self, parts: Mapping[str, int]) -> dict[str, int]:
         return {self.spell(name): size for name, size in parts.items()}
@@ -78,8 +89,9 @@ def build_from_tensors(
     tensors: Mapping[str, StoredTensor],
     platform: Platform,
     precision: Precision,
+    part: str = "",
 ) -> Module:
-    """Each of `tensors` must be used."""
+    """Each of `tensors` must be used. `part` names them, if the checkpoint has others too."""
     _, blueprint = outline(build)
     check_tensors(checkpoint, tensors, blueprint)
 
@@ -94,9 +106,8 @@ def build_from_tensors(
         )
     weights: Weights = PlannedWeights(platform, dtype, precision.quantize)
     if platform.devices.present:
-        logger.info(
-            "Loading %s (%s)", checkpoint.name, "int8" if precision.quantize else dtype.name
-        )
+        title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
+        logger.info("Loading %s (%s)", title, "int8" if precision.quantize else dtype.name)
         weights = StoredWeights(tensors, platform, dtype, precision.quantize)
     cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
     return build(Parts(weights, platform.kernels, cache_dtype, platform.split))

@@ -51,6 +51,10 @@ class StoredWeights:
         shards = whole[self._rows(parts, axis)] if self.platform.split.cuts(axis) else [whole]
         return self.platform.devices.place(lambda shard: jax.device_put(shards[shard]), len(shards))
 
+    def array(self, name: str, shape: tuple[int, ...]) -> jax.Array:
+        whole = self._joined({name: shape[0]}, self.dtype)
+        return self.platform.devices.place(lambda _: jax.device_put(whole), 1)
+
     def _joined(self, parts: Mapping[str, int], dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
             arrays = [self.tensors[name].read().astype(dtype, copy=False) for name in parts]

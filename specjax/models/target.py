@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.core.platform import Live, Logits
 from specjax.core.span import Span
 
 States = Float[Array, "batch rows embed"]
+Path = Int[Array, "batch path"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,32 @@ class Output(NamedTuple):
     final: States  # after the last norm: what the head reads
     taps: tuple[States, ...]
     cache: Any
+
+
+class Pictured(NamedTuple):
+    """The rows of a prompt that an image fills."""
+
+    states: States
+    where: Live
+
+
+class Vision(Protocol):
+    """An image becomes the first rows of its prompt. Only its `__call__` runs on the devices."""
+
+    placeholder: int  # the token that stands for each row
+    prompt: str  # for an image that comes without one
+    buckets: tuple[int, ...]
+
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        """The size to which an image is resized."""
+
+    def measure(self, width: int, height: int) -> tuple[int, int]:
+        """The rows and the bucket of a resized image."""
+
+    def arrange(self, pixels: np.ndarray, bucket: int) -> Any:
+        """Arrays whose shapes depend on the bucket alone, from [height, width, 3] bytes."""
+
+    def __call__(self, arranged: Any) -> Float[Array, "rows embed"]: ...
 
 
 class Target(Protocol):
@@ -45,15 +73,32 @@ class Target(Protocol):
     def bytes_per_pass(self) -> int:
         """The weights that a pass reads for one token."""
 
+    @property
+    def recurrent(self) -> bool:
+        """Whether a sequence has state outside its pages, so that it cannot share a prefix."""
+
+    @property
+    def logit_cap(self) -> float | None: ...
+
+    @property
+    def vision(self) -> Vision | None: ...
+
     def empty_cache(self, capacity: Capacity) -> Any: ...
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         """Rows of the table, before any scaling."""
 
-    def __call__(self, x: States, span: Span, cache: Any, taps: tuple[int, ...] = ()) -> Output:
+    def __call__(
+        self,
+        tokens: Int[Array, "batch rows"],
+        span: Span,
+        cache: Any,
+        taps: tuple[int, ...] = (),
+        pictured: Pictured | None = None,
+    ) -> Output:
         """Tap k is the residual stream entering layer k; tap `depth` is that leaving the last."""
 
     def logits(self, final: States, live: Live) -> Logits: ...
 
-    def commit(self, cache: Any, span: Span, path: Int[Array, "batch path"]) -> Any:
-        """Of the nodes that the last pass cached, keeps those of `path`."""
+    def commit(self, cache: Any, span: Span, path: Path | None) -> Any:
+        """Follows each pass. Of its nodes, it keeps those of `path`; with None, all."""

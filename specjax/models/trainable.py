@@ -23,10 +23,16 @@ class _Arrays:
     dtype: Any
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        return DenseMatrix(self.vector(parts), None, self.dtype)
+        joined = self.vector(parts)
+        return DenseMatrix(
+            joined.reshape(experts, -1, inputs) if experts else joined, None, self.dtype
+        )
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Array:
         return jnp.concatenate([self.arrays[name] for name in parts])
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Array:
+        return self.arrays[name]
 
 
 def assemble(build: Callable[[Parts], Module], weights: Mapping[str, Array], dtype: Any) -> Module:

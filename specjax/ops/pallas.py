@@ -39,6 +39,8 @@ class PallasKernels:
     linear_by_expert = staticmethod(reference.linear_by_expert)
     rms_norm, rotate = staticmethod(reference.rms_norm), staticmethod(reference.rotate)
     write, keep = staticmethod(reference.write), staticmethod(reference.keep)
+    recur, remember = staticmethod(reference.recur), staticmethod(reference.remember)
+    layer_norm = staticmethod(reference.layer_norm)
 
     def _serves(self, heads: int, dim: int, dtype: Any, nodes: int = 1) -> bool:
         reason = self.kernel.objection(heads, dim, dtype, nodes)

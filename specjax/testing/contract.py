@@ -51,7 +51,8 @@ def check_drafter(
     options |= {"max_model_len": max(_PROMPT_LENGTHS) + _NEW_TOKENS + 1}
     requests = _requests(vocab_size)
     plain = Engine(target, drafter=None, **options).generate(requests)
-    for shape in shapes or dict.fromkeys((guard.shapes_of(made)[0], _TREE)):
+    tree = TreeShape.from_paths(path[: made.max_depth] for path in _TREE.paths)
+    for shape in shapes or dict.fromkeys((guard.shapes_of(made)[0], tree)):
         engine = WatchedEngine(target, made, shape, **options)
         for when, drafting in (("in a batch", (True,)), ("after a suspension", _PAUSES)):
             results, sightings = engine.run(requests, drafting)
@@ -133,5 +134,5 @@ def _check_repeatable(
         np.mean(agreed) >= _LEAST_AGREEMENT,
         f"{agreed.count(False)} of {len(agreed)} proposals {when} differ from those for the same "
         "text alone, as a prompt. Check that `observe` reads only `seen.count` rows, forgets "
-        "rejected drafts, and starts afresh where `seen.start` is 0. Or pass learns=True.",
+        "rejected drafts, and starts afresh where `seen.begins`. Or pass learns=True.",
     )

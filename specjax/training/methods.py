@@ -1,5 +1,6 @@
 """Turns the `method` option into an untrained drafter, and a trained one into its files."""
 
+import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -19,11 +20,16 @@ from specjax.drafters.registry import METHODS, options_of
 Enrol = Callable[[np.ndarray, int], Student]  # from the counts of the corpus's tokens, and a seed
 
 
-def read_method(method: Any, options: Any, target: Checkpoint) -> tuple[str, Enrol]:
-    """The method's name too."""
+def read_method_options(options: Any, modules: Any) -> dict[str, Any]:
     options = {} if options is None else options
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise OptionError(f"method_options must be a dictionary, but got {show(options)}.")
+    given = dict(options) if modules is None else {**options, "modules": modules}
+    return {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in given.items()}
+
+
+def read_method(method: Any, options: dict[str, Any], target: Checkpoint) -> tuple[str, Enrol]:
+    """The method's name too."""
     if isinstance(method, str) and method in METHODS:
         check_names(options, options_of(METHODS[method]), f"the method {method!r}")
         return method, partial(METHODS[method], target, **options)

@@ -9,7 +9,6 @@ from specjax.core.errors import OptionError, check_integer, check_number, show
 from specjax.training.loop import warm_up_and_cool_down
 from specjax.training.steps import default_optimizer
 
-LEARNING_RATE = 4e-3
 _OWN_TOKENS = 1_000_000  # where nothing else would end the writing of prompts
 
 
@@ -24,10 +23,10 @@ def read_limits(prompts: Any, own: Any, tokens: Any, minutes: Any) -> tuple[floa
     return seconds, share, _OWN_TOKENS if share and minutes is None else math.inf
 
 
-def read_optimizer(optimizer: Any, learning_rate: Any) -> tuple[Any, Any]:
+def read_optimizer(optimizer: Any, learning_rate: Any, usual_rate: float) -> tuple[Any, Any]:
     """With the pace of its updates: the user's own optimiser has its own schedule."""
     if optimizer is None:
-        rate = LEARNING_RATE if learning_rate is None else learning_rate
+        rate = usual_rate if learning_rate is None else learning_rate
         rate = check_number("learning_rate", rate, 1e-9, 10)
         return default_optimizer(rate), warm_up_and_cool_down
     if not isinstance(optimizer, optax.GradientTransformation):

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_integer, check_names, check_number
+from specjax.core.errors import OptionError, check_integer, check_names, check_number, show
 from specjax.core.files import make_folder
 from specjax.drafters.guard import taps_of
 from specjax.drafters.lesson import Teacher
@@ -28,7 +28,7 @@ from specjax.training.batches import Batches
 from specjax.training.corpus import Corpus
 from specjax.training.gathering import Gatherer
 from specjax.training.loop import Budget, run_loop
-from specjax.training.methods import read_method, save_drafter
+from specjax.training.methods import read_method, read_method_options, save_drafter
 from specjax.training.options import batch_shape, read_limits, read_optimizer
 from specjax.training.record import CHECKPOINTS, Record, locked
 from specjax.training.steps import Steps
@@ -51,6 +51,7 @@ def train(
     *,
     method: Any = "eagle3",
     method_options: dict[str, Any] | None = None,
+    modules: int | None = None,
     prompts: Any = None,
     own_prompts: float | None = None,
     data: str | os.PathLike[str] | None = None,
@@ -71,18 +72,23 @@ def train(
     seed = check_integer("seed", seed, 0, 2**64 - 1)
     epochs = check_number("epochs", epochs, 1e-3, 1e6)
     seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
-    optimizer, pace = read_optimizer(optimizer, learning_rate)
 
     target = Checkpoint.of_target(model, engine_options)
     outline, _ = outline_model(target.config)
+    if outline.vision:
+        raise OptionError(
+            f"Drafters are trained on text alone, but {show(target.name)} reads images."
+        )
     devices = jax.local_devices(
         backend=choose_platform(engine_options.get("platform", "auto")).device.platform
     )
     shape = batch_shape(
         batch_size, sequence_length, target.max_length or outline.context_length, devices
     )
+    method_options = read_method_options(method_options, modules)
     name, enrol = read_method(method, method_options, target)
     blank = enrol(np.zeros(outline.vocab_size), seed)
+    optimizer, pace = read_optimizer(optimizer, learning_rate, blank.learning_rate)
     taps = taps_of(blank.assemble(blank.weights, np.float32), outline.depth)
     assigner = Assigner(target, Options(**options), shape[1] + 1)
     given = [] if prompts is None else assigner.from_tasks(read_workload(prompts), seed)
@@ -94,7 +100,7 @@ def train(
         with locked(corpus_folder):
             corpus = Corpus(corpus_folder, target)
             fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
-            fixed |= {"method_options": method_options or {}, "sequence_length": shape[1]}
+            fixed |= {"method_options": method_options, "sequence_length": shape[1]}
             record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
             seats = engine_options.get("max_num_seqs")
             seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
@@ -120,7 +126,11 @@ def train(
         enable_compile_cache()
         counts = corpus.token_counts(shards, outline.vocab_size)
         student = enrol(counts, seed)
-        arrays: list[Any] = [*(table.read() for table in stored_tables(target)), counts]
+        arrays: list[Any] = [
+            *(table.read() for table in stored_tables(target)),
+            counts,
+            outline.logit_cap,
+        ]
         steps = Steps(student, Teacher(*arrays), optimizer, devices)
         budget = Budget(
             math.ceil(epochs * batches.steps_per_epoch),

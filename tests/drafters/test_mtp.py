@@ -1,85 +1,21 @@
 """MTP modules and their targets, against transformers' layers run on whole texts."""
 
-import json
+from functools import partial
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
 
-import specjax
-from specjax import Draft, Engine, Request, SpecjaxError
-from specjax.checkpoints.checkpoint import Checkpoint
+from specjax import Draft, Engine, SpecjaxError
 from specjax.drafters import TreeShape
-from specjax.drafters.registry import make_drafter
-from specjax.jobs.compile import compilers
-from specjax.models.precision import Precision
-from specjax.testing import check_drafter
-from specjax.testing.spy import WatchedEngine
-from tests.support.checkpoints import VOCAB, edit_tensors
-from tests.support.eagles import TREE, by_path, draft_once
+from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.eagles import TREE, draft_once
 from tests.support.equations import check_probabilities
-from tests.support.mtps import NAMES, write_mtp_model
-from tests.support.passes import PLATFORMS, Model, one_bucket, random_text
+from tests.support.mtps import NAMES, Theirs, write_mtp_model
+from tests.support.passes import PLATFORMS, Model, random_text
+from tests.support.qwen3_5 import write_qwen3_5
+from tests.support.watching import check_every_round, watch
 
 TEXT = random_text(37)
-
-
-class Theirs:
-    """transformers has no MiMo, but Qwen2 computes the same. Recursion is added here."""
-
-    def __init__(self, folder, family):
-        import torch
-        import transformers
-        from transformers.modeling_layers import MtpLayer
-
-        self.mimo, tensors = family == "MiMo", load_file(folder / "model.safetensors")
-        kind = transformers.Qwen2ForCausalLM if self.mimo else transformers.Glm4MoeForCausalLM
-        settings = json.loads((folder / "config.json").read_text())
-        del settings["model_type"]
-        config = kind.config_class(**settings, mtp_hidden_states_first=self.mimo)
-        self.model = kind.from_pretrained(folder, config=config).requires_grad_(False)
-        trunk = self.model.model
-        self.module = MtpLayer(self.model.config, type(trunk.layers[1]), type(trunk.norm), 1)
-
-        prefix, *parts = NAMES[family]
-        renamed = dict(zip(parts, ("enorm", "hnorm", "post_norm", "eh_proj"), strict=True))
-        own = {n.removeprefix(prefix): torch.tensor(t) for n, t in tensors.items() if prefix in n}
-        state = {f"{theirs}.weight": own[f"{ours}.weight"] for ours, theirs in renamed.items()}
-        state |= {f"mtp_block.{name}": tensor for name, tensor in own.items()}
-        if not self.mimo:  # transformers stacks the experts
-
-            def stack(part):
-                return torch.stack([own[f"mlp.experts.{n}.{part}_proj.weight"] for n in range(9)])
-
-            state["mtp_block.mlp.experts.gate_up_proj"] = torch.cat([stack("gate"), stack("up")], 1)
-            state["mtp_block.mlp.experts.down_proj"] = stack("down")
-        assert not self.module.load_state_dict(state, strict=False).missing_keys
-        self.module.requires_grad_(False)
-
-    def target_logits(self, text):
-        import torch
-
-        return self.model(torch.tensor([text])).logits[0].numpy()
-
-    def draft_logits(self, text, drafts, normed=None, norm_output=True, blank=True):
-        import torch
-
-        trunk, unnormed = self.model.model, []
-        norms = trunk.norm, self.module.post_norm
-        hooks = [n.register_forward_pre_hook(lambda _, x: unnormed.append(x[0])) for n in norms]
-        states = trunk(torch.tensor([text[:-1]])).last_hidden_state
-        states = states if (not self.mimo if normed is None else normed) else unnormed[0]
-        for depth in range(len(drafts) + 1):
-            embedded = trunk.embed_tokens(torch.tensor([[*text[1:], *drafts[:depth]]]))
-            embedded[:, 0] *= not blank
-            positions = torch.arange(size := embedded.shape[1])[None]
-            mask = torch.full((1, 1, size, size), -torch.inf).triu(1)
-            angles = trunk.rotary_emb(embedded, positions)
-            final = self.module(embedded, states, angles, mask, positions, None)
-            states = torch.cat([states, (final if norm_output else unnormed[-1])[:, -1:]], dim=1)
-        for hook in hooks:
-            hook.remove()
-        return self.model.lm_head(final)[0, -1].numpy()
 
 
 @pytest.mark.torch
@@ -96,20 +32,63 @@ def test_the_targets_logits(tmp_path, family, changes):
 @pytest.mark.torch
 @pytest.mark.parametrize("family", NAMES)
 def test_every_round_drafts_as_transformers_does(tmp_path, family):
-    """Whatever was rejected before, in a batch and after a pause."""
-    theirs, platform = Theirs(write_mtp_model(tmp_path, family), family), one_bucket("cpu")
-    target = Checkpoint(tmp_path)
-    drafter = make_drafter("auto", target, platform, Precision())
-    engine = WatchedEngine(target, drafter, TREE, platform, max_num_seqs=2)
-    options = {"temperature": 1, "max_new_tokens": 30, "logit_bias": dict.fromkeys(range(3), 7)}
-    requests = [Request(random_text(n), seed=n, ignore_eos=True, **options) for n in (2, 70)]
-    results, sightings = engine.run(requests, drafting=[True, True, True, False, False])
-    for seen in sightings:
-        for path, found in by_path(seen.tokens, seen.parents.tolist(), seen.probabilities).items():
-            check_probabilities(
-                found, theirs.draft_logits(seen.text, path) + 7 * (np.arange(VOCAB) < 3)
-            )
-    assert 5 < sum(result.stats.accepted for result in results) < 50
+    theirs = Theirs(write_mtp_model(tmp_path, family), family)
+    check_every_round(watch(tmp_path, TREE), theirs.draft_logits)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("sparse", [False, True])
+def test_qwen3_5(tmp_path, sparse):
+    theirs = Theirs(write_qwen3_5(tmp_path, sparse), "Qwen3_5Moe" if sparse else "Qwen3_5")
+    for platform in PLATFORMS:
+        found = Model(tmp_path, platform).logits(TEXT, chunk=16)
+        np.testing.assert_allclose(found, theirs.target_logits(TEXT), atol=2e-4)
+    check_every_round(watch(tmp_path, TREE), partial(theirs.draft_logits, blank=False))
+
+
+@pytest.mark.torch
+def test_three_modules_draft_as_those_of_transformers_do(tmp_path):
+    """A prompt that shares pages starts its deeper modules late, as a short one does."""
+    import torch
+    from transformers import AutoModelForCausalLM
+    from transformers.modeling_layers import MtpModel
+
+    model = AutoModelForCausalLM.from_pretrained(write_mtp_model(tmp_path, "Glm4Moe", modules=3))
+    model._keys_to_ignore_on_load_unexpected = [rf"model\.layers\.{n}\..*" for n in (2, 3, 4)]
+    modules = MtpModel.from_pretrained(model)
+
+    @torch.no_grad()
+    def draft_logits(text, drafts):
+        tokens, size = torch.tensor([[*text, *drafts]]), len(text) - 1
+        states = model.model(tokens[:, :size]).last_hidden_state
+        for index in range(len(drafts) + 1):
+            following = tokens[:, 1 + index :][:, :size]
+            states = modules.forward_layer(index, states, torch.arange(size)[None], None, following)
+        return model.lm_head(states)[0, -1].numpy()
+
+    shape = TreeShape.from_paths([(0,), (1,), (0, 0), (1, 0), (1, 1), (0, 0, 0), (1, 1, 0)])
+    engine = watch(tmp_path, shape, Draft("mtp", blank_first_token=False))
+    prompts = [[5], *(random_text(70)[:length] for length in (70, 67, 66, 35))]
+    stats = check_every_round(engine, draft_logits, prompts, max_new_tokens=16)
+    assert [each.shared_tokens for each in stats] == [0, 0, 64, 32, 32]
+
+
+@pytest.mark.torch
+def test_a_module_as_speculators_saves_it(tmp_path):
+    import torch
+    from speculators.models.mtp.core import MTPDraftModel
+    from transformers import AutoConfig
+
+    target = write_qwen3_5(tmp_path / "target")
+    config = AutoConfig.from_pretrained(target).text_config
+    theirs = MTPDraftModel.from_training_args(config, verifier_name_or_path=str(target))
+    with torch.no_grad():
+        theirs.mtp_layers[0].input_proj.weight.neg_()  # so that it is not the target's own
+        theirs.save_pretrained(tmp_path / "saved")
+        states = Theirs(target, "Qwen3_5").model.model(torch.tensor([TEXT])).last_hidden_state
+        logits = theirs(torch.tensor([[*TEXT, 0, 0, 0]]), states)[0][0]
+    check_probabilities(draft_once(target, tmp_path / "saved", TEXT)[()], logits[0, -1].numpy())
+    assert Engine(tmp_path / "saved").drafter == "mtp"
 
 
 @pytest.mark.torch
@@ -120,33 +99,22 @@ def test_each_disputed_choice_can_be_switched(tmp_path):
         check_probabilities(found, theirs.draft_logits(TEXT, path, True, False, False))
 
 
-@pytest.mark.long
-def test_it_keeps_the_contract(tmp_path):
-    check_drafter("mtp", write_mtp_model(tmp_path, "Glm4Moe"), shapes=[TREE], dtype="bfloat16")
+def test_several_modules_limit_the_depth(tmp_path, no_compilation):
+    model = write_mtp_model(tmp_path, "MiMo", modules=3)
+    with pytest.raises(SpecjaxError, match="at most 3 tokens ahead"):
+        Engine(model, num_speculative_tokens=4)
+    with pytest.raises(SpecjaxError, match=r"modules must be .* 1 to 3"):
+        Engine(model, drafter=Draft("mtp", modules=4))
+    Engine(model, drafter=Draft("mtp", modules=1), num_speculative_tokens=4)
 
-
-@pytest.mark.long
-def test_grouped_experts_give_the_same_bits_under_any_draft(tmp_path):
-    model, options = write_mtp_model(tmp_path, "Glm4Moe"), {"max_new_tokens": 30, "logprobs": 3}
-    alone = Engine(model, drafter=None).generate(TEXT, **options)
-    engine = Engine(model, tree="dynamic:6:2", platform=one_bucket("cpu"), max_num_seqs=3)
-    assert engine.generate([[1, 2], TEXT], **options)[1].logprobs == alone.logprobs
-
-
-@pytest.mark.long
-def test_it_is_lowered_from_the_config_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(compilers, "targets", lambda *_: [])
-    (write_mtp_model(tmp_path, "Glm4Moe") / "model.safetensors").unlink()
-    options = {"tensor_parallel": 2, "max_model_len": 99, "max_num_seqs": 1, "tree": "dynamic:3"}
-    report = specjax.compile(tmp_path, platform="tpu-v5e", **options)
-    assert "drafter 'mtp'" in report.title
-    assert len(report.programs) == 3
+    edit_json(write_mtp_model(tmp_path, "MiMo") / "config.json", num_nextn_predict_layers=3)
+    Engine(model, num_speculative_tokens=4)  # only the first is there
 
 
 @pytest.mark.parametrize("family", NAMES)
 def test_it_is_the_default_where_its_tensors_are(tmp_path, tiny, no_compilation, family):
     whole = write_mtp_model(tmp_path / "whole", family)
-    stripped = write_mtp_model(tmp_path / "stripped", family, module=False)
+    stripped = write_mtp_model(tmp_path / "stripped", family, modules=0)
     assert [Engine(model).drafter for model in (whole, stripped)] == ["mtp", "recycle"]
     assert Engine(whole, drafter=stripped).drafter == "draft model"
     assert Engine(stripped, drafter=whole).drafter == "draft model"

@@ -2,6 +2,7 @@
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -9,7 +10,10 @@ from specjax import Draft, DynamicTree, Engine, SpecjaxError
 from tests.support import meshes
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
+from tests.support.gemma4 import write_pair
 from tests.support.mtps import write_mtp_model
+from tests.support.parse import write_parse
+from tests.support.qwen3_5 import write_qwen3_5
 
 long = pytest.mark.long
 pytestmark = pytest.mark.slow
@@ -68,10 +72,22 @@ def test_other_layers(four, tmp_path, family):
 
 
 @long
-def test_grouped_experts_and_their_mtp_module(four, tmp_path):
-    model = write_mtp_model(tmp_path, "Glm4Moe")
+@pytest.mark.parametrize(
+    "write",
+    [partial(write_mtp_model, family="Glm4Moe"), partial(write_qwen3_5, sparse=True), write_pair],
+    ids=["glm", "qwen3.5", "gemma4"],
+)
+def test_a_model_and_the_drafter_that_it_ships_with(four, tmp_path, write):
+    model = write(tmp_path / "model")
     options = {"num_speculative_tokens": 2, "acceptance": "block"}
     check_like_one_device(four, model, {"tensor_parallel": 4}, "mtp", **options)
+
+
+@long
+def test_pages_go_to_their_replicas(four, tmp_path):
+    expected = meshes.read_pages(write_parse(tmp_path))
+    assert four(meshes.read_pages, tmp_path, tensor_parallel=2) == expected
+    assert len(set(map(tuple, expected))) > 1
 
 
 @long

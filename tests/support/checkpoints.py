@@ -107,6 +107,28 @@ def as_weights(name, values):
     return 1 + values / 4 if "norm" in name else values * 1.5 / values.shape[-1] ** 0.5
 
 
+def prefixed(prefix, named):
+    return {prefix + name: value for name, value in named.items()}
+
+
+def mlp_shapes(prefix, inner, width=CONFIG["hidden_size"]):
+    shapes = {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}
+    return {f"{prefix}{part}_proj.weight": shape for part, shape in shapes.items()}
+
+
+def write_random(folder, config, shapes, change=lambda tensors: None):
+    folder.mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(0)
+    tensors = {
+        n: as_weights(n, random.normal(size=s)).astype(np.float32) for n, s in shapes.items()
+    }
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", **config)
+    write_tokenizer(folder)
+    return folder
+
+
 def _shapes(family, config):
     embed = config["hidden_size"]
     yield "model.embed_tokens.weight", (config["vocab_size"], embed)

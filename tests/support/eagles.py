@@ -108,8 +108,8 @@ class RandomEagle:
 def _propose(platform, shape, target, drafter, sequences, cache):
     rows, pages = sequences.tokens.shape[1], sequences.page_table.shape[1] + 1
     start, count = jnp.zeros(1, jnp.int32), sequences.lengths - 1
-    span = Span.causal(sequences.page_table, start, count, rows)
-    final, taps, cache = target(target.embed(sequences.tokens), span, cache, drafter.taps())
+    span = Span.causal(sequences.page_table, start, count, rows).replace(seats=sequences.seats)
+    final, taps, cache = target(sequences.tokens, span, cache, drafter.taps())
     context = DraftContext(sequences, shape, target, cache, platform.sampler, shares_noise=True)
     state = drafter.init_state(Capacity(pages, platform.page_size, 2))
     seen = Observation(sequences.tokens, start, count, final, taps, None)

@@ -9,6 +9,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import Engine, Request
+from tests.support.parse import noise
 from tests.support.passes import one_bucket, random_text
 
 PROMPTS = [random_text(70)[:length] + random_text(4, length) for length in (70, 3, 40, 9, 66, 1)]
@@ -28,6 +29,14 @@ def answers(model, platform="cpu", **options):
     engine = Engine(model, platform=platform, max_num_seqs=2, **options)
     results = engine.generate(REQUESTS, max_new_tokens=40, ignore_eos=True, seed=3, logprobs=0)
     return [(result.token_ids, result.stats.accepted) for result in results]
+
+
+def read_pages(model, **options):
+    engine = Engine(
+        model, platform=one_bucket("cpu"), max_num_seqs=2, num_speculative_tokens=1, **options
+    )
+    pages = [noise(*size, seed) for seed, size in enumerate([(256, 208), (60, 20), (64, 30)])]
+    return [result.token_ids for result in engine.generate("", images=pages, max_new_tokens=9)]
 
 
 def interpreted(model, **options):

@@ -29,7 +29,9 @@ def one_bucket(platform):
 
 @partial(jax.jit, static_argnames="taps")
 def run_pass(model, tokens, span, cache, taps=()):
-    output = model(model.embed(tokens), span, cache, taps)
+    span = span.replace(seats=1 + jnp.arange(len(tokens)))
+    output = model(tokens, span, cache, taps)
+    output = output._replace(cache=model.commit(output.cache, span, None))
     return model.logits(output.final, span.live), output
 
 

@@ -69,7 +69,7 @@ def weights_of(folder):
     return load_file(folder / "model.safetensors")
 
 
-def check_accuracy_is_acceptance(tiny, folder, method, options, depth):
+def check_accuracy_is_acceptance(tiny, folder, method, options, depth, data=None):
     """The loss's guesses on an answer foretell what each round of that answer accepts."""
     engine = specjax.Engine(tiny, drafter=folder, num_speculative_tokens=depth, max_num_seqs=1)
     pieces = list(engine.stream(prompt := [3, 1, 4, 1, 5], max_new_tokens=40, ignore_eos=True))
@@ -79,9 +79,7 @@ def check_accuracy_is_acceptance(tiny, folder, method, options, depth):
     states = dict(zip(names, map(np.float32, [final, *streams]), strict=False))
     lesson = make_lesson([[Text(0, text, text >= 0, states)]], names, (1, len(text)))
 
-    corpus = Corpus(
-        folder.parent / "data" if method == "eagle" else folder / "training/data", target
-    )
+    corpus = Corpus(data or folder / "training/data", target)
     student = read_method(method, options, target)[1](counts := corpus.token_counts(1, 259), 0)
     teacher = Teacher(*(jnp.asarray(table.read()) for table in stored_tables(target)), counts)
     drafter = student.assemble(weights_of(folder), np.float32)
@@ -99,6 +97,14 @@ def test_eagle3_learns_and_its_accuracy_is_its_acceptance(tiny, trained):
     assert first > 0.2
     assert first > second > third > 0
     check_accuracy_is_acceptance(tiny, trained.folder, "eagle3", EAGLE3, depth=3)
+
+
+@pytest.mark.parametrize("modules", [1, 3])
+def test_new_mtp_modules_learn(tiny, reusing, tmp_path, modules):
+    options = {"modules": modules, "draft_vocab_size": 200}
+    done = specjax.train(tiny, tmp_path, method="mtp", method_options=options, **reusing)
+    assert done.acceptance_by_depth[0] > 0.2
+    check_accuracy_is_acceptance(tiny, tmp_path, "mtp", options, 3, reusing["data"])
 
 
 def test_the_head_is_the_targets_rows_for_the_commonest_tokens(tiny, trained):
@@ -159,7 +165,9 @@ def test_eagle_learns_from_the_same_answers(tiny, reusing, tmp_path):
     shutil.copytree(reusing["data"], tmp_path / "data")
     result = specjax.train(tiny, tmp_path / "eagle", method="eagle", **reusing)
     assert result.acceptance_by_depth[0] > 0.15
-    check_accuracy_is_acceptance(tiny, result.folder, "eagle", {}, depth=1)
+    check_accuracy_is_acceptance(
+        tiny, result.folder, "eagle", {}, depth=1, data=(result.folder).parent / "data"
+    )
 
 
 @pytest.mark.usefixtures("command_line")

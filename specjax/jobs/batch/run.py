@@ -16,6 +16,7 @@ from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.errors import NoRoomError, OptionError, check_names, show
 from specjax.core.hosts import Hosts
 from specjax.core.progress import progress_bar
+from specjax.drafters.registry import identify
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.jobs.batch.ledger import Ledger
@@ -28,6 +29,7 @@ from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
 
+_SHARED_OPTIONS = tuple(name for name in OPTION_NAMES if name != "images")
 _STEPS_PER_EXCHANGE = 16  # between hosts, since one waits for the round that is under way
 
 
@@ -49,7 +51,7 @@ def batch(
     **options: Any,
 ) -> Summary:
     """Answers each row of `input` in `output`; the same call resumes. See docs/batch.md."""
-    check_names(options, ("shard", *OPTION_NAMES, *ENGINE_OPTIONS), "batch")
+    check_names(options, ("shard", *_SHARED_OPTIONS, *ENGINE_OPTIONS), "batch")
     engine_options = take_engine_options(options)
     options = {"chat": True, "seed": 0} | check_options(options, "batch")
     input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
@@ -105,13 +107,15 @@ def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, An
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
     settled = Precision(dtype, precision.quantize, precision.kv_dtype or dtype).as_options()
     # Under the other rules, a sample depends on what was drafted.
-    drafting = () if rule == "match" else ("drafter", "num_speculative_tokens", "tree")
+    drafting = {name: options.get(name) for name in ("num_speculative_tokens", "tree")}
+    if rule != "match":
+        drafting["drafter"] = identify(options.get("drafter", "auto"), target)
     return {
         "model or lora": target.digest(),
         **settled,
         "max_model_len": target.max_length or outline.context_length,
         "acceptance": rule,
-        **{name: getattr(options.get(name), "name", options.get(name)) for name in drafting},
+        **({} if rule == "match" else drafting),
     }
 
 

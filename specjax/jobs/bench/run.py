@@ -36,7 +36,7 @@ AXES = {
     "seed": "seeds",
     "max_num_seqs": "batch_sizes",
 }
-_NOT_SHARED = {*AXES, "num_speculative_tokens", "n"}
+_NOT_SHARED = {*AXES, "num_speculative_tokens", "n", "images"}
 SHARED_OPTIONS = tuple(n for n in (*ENGINE_OPTIONS, *OPTION_NAMES) if n not in _NOT_SHARED)
 # Engines share the target's weights, but each has a cache.
 _ENGINES_AT_ONCE = 4

@@ -83,6 +83,8 @@ class Plan:
         """Each program's name, what lowers it, and its estimate."""
         programs = self.programs
         yield "state", programs.lower_state, None
+        for bucket in programs.vision.buckets if programs.vision else ():
+            yield f"encoder-patches{bucket}", partial(programs.lower_encoder, bucket), None
         for context in programs.contexts.sizes:
             for rows in programs.chunks.sizes:
                 lower = partial(programs.lower_prefill, rows, context)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Heads, Live, Rows
+from specjax.core.platform import Deltas, Heads, Live, Memories, Rows
 from specjax.core.span import Span
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
@@ -71,6 +71,13 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
     )
 
 
+def layer_norm(x: Rows, weight: Array, bias: Array, epsilon: float, live: Live) -> Rows:
+    _check_rows(x, live, len(weight))
+    return kernel("layer_norm", x.shape)(
+        _floats(x), live, _floats(weight), _floats(bias), epsilon=np.float32(epsilon)
+    )
+
+
 def swiglu(x: Rows, live: Live) -> Rows:
     return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
 
@@ -114,3 +121,15 @@ def attend(queries: Heads, pool: Array, span: Span, scale: float, window: int | 
         window=np.int64(window or 0),
         scale=np.float32(scale),
     )
+
+
+def recur(memories: Memories, deltas: Deltas, span: Span) -> tuple[Heads, Any]:
+    assert span.seats is not None
+    operands = *_ints(span.seats, span.prefix_lengths), *map(_floats, deltas)
+    outputs = kernel("recur", deltas.values.shape)(memories, *operands, span.live, span.mask)
+    return outputs, (operands, outputs)
+
+
+def remember(memories: Memories, trace: Any, span: Span, kept: Live) -> Memories:
+    operands, outputs = trace  # the latter only orders it after the read, which spares a copy
+    return kernel("remember", memories.shape, in_place=True)(memories, *operands, kept, outputs)

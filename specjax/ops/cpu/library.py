@@ -14,11 +14,11 @@ from jaxtyping import Array
 from specjax.core.errors import OptionError, check_choice, check_integer, show
 from specjax.ops.host import usable_cores
 
-INTERFACE_VERSION = 4
+INTERFACE_VERSION = 5
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
 _HANDLERS = (
-    *("embed", "linear", "linear_by_expert", "rms_norm", "swiglu", "rotate"),
-    *("allocate", "write", "keep", "attend"),
+    *("embed", "linear", "linear_by_expert", "rms_norm", "layer_norm", "swiglu", "rotate"),
+    *("allocate", "write", "keep", "attend", "recur", "remember"),
     *("score", "pick", "sample"),
 )
 

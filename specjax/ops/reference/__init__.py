@@ -3,6 +3,7 @@
 from specjax.ops.reference.attention import attend, empty_pool, keep, write
 from specjax.ops.reference.dense import (
     embed,
+    layer_norm,
     linear,
     linear_by_expert,
     pack,
@@ -10,15 +11,19 @@ from specjax.ops.reference.dense import (
     rotate,
     swiglu,
 )
+from specjax.ops.reference.recurrent import recur, remember
 
 __all__ = [
     "attend",
     "embed",
     "empty_pool",
     "keep",
+    "layer_norm",
     "linear",
     "linear_by_expert",
     "pack",
+    "recur",
+    "remember",
     "rms_norm",
     "rotate",
     "swiglu",

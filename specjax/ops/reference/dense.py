@@ -99,6 +99,10 @@ def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
 
+def layer_norm(x: Rows, weight: Array, bias: Array, epsilon: float, live: Live) -> Rows:
+    return rms_norm(x - x.mean(axis=-1, keepdims=True), weight, epsilon, live) + bias
+
+
 def swiglu(x: Rows, live: Live) -> Rows:
     gate, values = jnp.split(x, 2, axis=-1)
     return jax.nn.silu(gate) * values

@@ -17,6 +17,7 @@ from specjax.core.arrays import MASKED
 from specjax.core.platform import Heads, Live
 from specjax.core.span import Span
 from specjax.ops.reference.dense import DenseMatrix, contract
+from specjax.ops.reference.dense import linear_by_expert as linear_by_expert
 from specjax.ops.reference.dense import rms_norm as rms_norm
 from specjax.ops.reference.dense import rotate as rotate
 from specjax.ops.reference.dense import swiglu as swiglu

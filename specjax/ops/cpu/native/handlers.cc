@@ -84,6 +84,15 @@ Span take_span(Call& call) {
   return {pages, live, live.dim(1), call.integer("nodes")};
 }
 
+RecurrentArgs take_recurrent(Call& call) {
+  const Array memories = call.next(), seats = call.next(), lengths = call.next();
+  const Array queries = call.next(), keys = call.next(), values = call.next();
+  const Array log_decays = call.next(), rates = call.next(), live = call.next();
+  return {memories,    seats,         lengths,     queries,     keys,
+          values,      log_decays,    rates,       live,        live.dim(0),
+          live.dim(1), values.dim(2), keys.dim(2), keys.dim(3), values.dim(3)};
+}
+
 SamplerArgs take_sampler(Call& call) {
   const Array logits = call.next(), tokens = call.next(), parents = call.next();
   const Array counts = call.next(), history = call.next();
@@ -143,6 +152,12 @@ void rms_norm(const Kernels& kernels, Call& call) {
   kernels.rms_norm(rows, weight, weight.size(), call.real("epsilon"));
 }
 
+void layer_norm(const Kernels& kernels, Call& call) {
+  const RowArgs rows = take_rows(call);
+  const Array weight = call.next(), bias = call.next();
+  kernels.layer_norm(rows, weight, bias, call.real("epsilon"));
+}
+
 void swiglu(const Kernels& kernels, Call& call) { kernels.swiglu(take_rows(call)); }
 
 void rotate(const Kernels& kernels, Call& call) {
@@ -179,6 +194,13 @@ void attend(const Kernels& kernels, Call& call) {
   kernels.attend({pool, span, q, positions, mask, call.out, q.dim(-2), call.integer("window"),
                   call.real("scale")});
 }
+
+void recur(const Kernels& kernels, Call& call) {
+  const RecurrentArgs args = take_recurrent(call);
+  kernels.recur(args, call.next(), call.out);
+}
+
+void remember(const Kernels& kernels, Call& call) { kernels.remember(take_recurrent(call)); }
 
 void score(const Kernels& kernels, Call& call) { kernels.score(take_sampler(call), call.out); }
 
@@ -225,12 +247,15 @@ SPECJAX_HANDLER(embed)
 SPECJAX_HANDLER(linear)
 SPECJAX_HANDLER(linear_by_expert)
 SPECJAX_HANDLER(rms_norm)
+SPECJAX_HANDLER(layer_norm)
 SPECJAX_HANDLER(swiglu)
 SPECJAX_HANDLER(rotate)
 SPECJAX_HANDLER(allocate)
 SPECJAX_HANDLER(write)
 SPECJAX_HANDLER(keep)
 SPECJAX_HANDLER(attend)
+SPECJAX_HANDLER(recur)
+SPECJAX_HANDLER(remember)
 SPECJAX_HANDLER(score)
 SPECJAX_HANDLER(pick)
 SPECJAX_HANDLER(sample)

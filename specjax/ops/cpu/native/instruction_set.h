@@ -38,14 +38,15 @@ namespace {
 #include "rowwise.h"
 #include "cache.h"
 #include "attention.h"
+#include "recurrent.h"
 #include "scoring.h"
 #include "sampling.h"
 // clang-format on
 
 }  // namespace
 
-const Kernels SPECJAX_TABLE = {pack,  embed, linear, rms_norm, swiglu, rotate,
-                               write, keep,  attend, score,    pick,   sample};
+const Kernels SPECJAX_TABLE = {pack, embed,  linear, rms_norm, layer_norm, swiglu, rotate, write,
+                               keep, attend, recur,  remember, score,      pick,   sample};
 
 }  // namespace specjax
 

@@ -65,6 +65,15 @@ struct AttentionArgs {
   float scale;
 };
 
+// The memories are [seats][heads][key_dim][value_dim]. A prefix of no tokens has one of zeros.
+struct RecurrentArgs {
+  float* memories;
+  const int32_t *seats, *lengths;
+  const float *queries, *keys, *values, *log_decays, *rates;
+  const bool* live;
+  int64_t batch, rows, heads, key_heads, key_dim, value_dim;
+};
+
 // Logits for `rows` nodes of each tree, from node `first`, with all that processing them needs.
 struct SamplerArgs {
   const float* logits;
@@ -89,12 +98,15 @@ struct Kernels {
   void (*embed)(const Matrix&, const int32_t* tokens, int64_t count, float* out);
   void (*linear)(const LinearArgs&);
   void (*rms_norm)(const RowArgs&, const float* weight, int64_t size, float epsilon);
+  void (*layer_norm)(const RowArgs&, const float* weight, const float* bias, float epsilon);
   void (*swiglu)(const RowArgs&);
   void (*rotate)(const RowArgs&, const float* cos, const float* sin, int64_t head_dim,
                  int64_t pairs, int64_t x_width);
   void (*write)(const Pool&, const Span&, const float* keys, const float* values);
   void (*keep)(const Pool&, const Pages&, const int32_t* path, int64_t depth);
   void (*attend)(const AttentionArgs&);
+  void (*recur)(const RecurrentArgs&, const bool* mask, float* out);
+  void (*remember)(const RecurrentArgs&);
   void (*score)(const SamplerArgs&, float* out);
   void (*pick)(const PickArgs&);
   void (*sample)(const SamplerArgs&, const uint32_t* keys, int32_t* out);

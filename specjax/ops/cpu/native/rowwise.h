@@ -30,6 +30,26 @@ inline void rms_norm(const RowArgs& args, const float* weight, int64_t size, flo
   });
 }
 
+inline void layer_norm(const RowArgs& args, const float* weight, const float* bias, float epsilon) {
+  for_live_rows(args, [&](int64_t row, float* out) {
+    const int64_t size = args.width;
+    const float* x = args.x + row * size;
+    Floats sums{}, squares{};
+    for (int64_t i = 0; i < size; i += kLanes) sums += load_some(x + i, size - i);
+    const float mean = sum_lanes(sums) / size;
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const Floats value = load_some(x + i, size - i, mean) - mean;
+      squares = multiply_add(value, value, squares);
+    }
+    const float gain = 1 / __builtin_sqrtf(sum_lanes(squares) / size + epsilon);
+    for (int64_t i = 0; i < size; i += kLanes) {
+      const int64_t left = size - i;
+      const Floats unit = (load_some(x + i, left) - mean) * gain;
+      store_some(out + i, unit * load_some(weight + i, left) + load_some(bias + i, left), left);
+    }
+  });
+}
+
 // A row of x is the gate followed by the values.
 inline void swiglu(const RowArgs& args) {
   for_live_rows(args, [&](int64_t row, float* out) {

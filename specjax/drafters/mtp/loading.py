@@ -1,0 +1,163 @@
+"""Finds MTP modules, in the target's own checkpoint or in one of speculators' layout."""
+
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.imagined import imagine_tensors
+from specjax.checkpoints.mtp_layouts import (
+    SPECULATORS,
+    Layout,
+    Names,
+    Wiring,
+    count_modules,
+    prefixes_of,
+)
+from specjax.checkpoints.regrouping import single_experts
+from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.tensors import HEAD, INTEGER_TYPES, Tensors
+from specjax.core.errors import CheckpointError, check_flag, check_integer, show
+from specjax.core.platform import Platform
+from specjax.drafters.mtp.chained import ChainedMtp
+from specjax.drafters.mtp.single import Mtp, MtpModule
+from specjax.drafters.pairing import check_sizes
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.vocabulary import Vocabulary
+from specjax.models.config import DecoderConfig
+from specjax.models.families import family_of
+from specjax.models.layers import Parts
+from specjax.models.loading import outline_model, stored_tables
+from specjax.models.precision import Precision
+from specjax.models.sources import build_from_tensors, outline
+
+# What `train` adds to the layout of speculators: a section of the config, and a tensor of ids.
+SECTION, FORMAT_VERSION, HEAD_TOKENS = "specjax", 1, "head_tokens"
+_UNUSED = "embed_tokens.weight", "head.weight", ".inv_freq", "t2d", "d2t"  # the target has them
+
+
+@dataclass(frozen=True)
+class Heads:
+    """All that builds the drafter, but for its weights."""
+
+    names: list[Names]
+    config: DecoderConfig
+    wiring: Wiring
+    state_first: bool
+    target_depth: int
+    tokens: np.ndarray | None = None  # of a pruned head
+
+    def build(self, parts: Parts, own_head: bool = False, steps: int = 1) -> Mtp:
+        config, wired = self.config, (self.wiring, self.state_first)
+        modules = [MtpModule(parts, names, config, *wired) for names in self.names]
+        sizes = config.vocab_size, config.hidden_size
+        vocabulary = Vocabulary(parts, *sizes, (False, own_head), self.tokens)
+        kind = ChainedMtp if len(modules) > 1 else Mtp
+        return kind(modules, vocabulary, config.hidden_size, self.target_depth, steps)
+
+    def own(self, tensors: Tensors) -> Tensors:
+        prefixes = prefixes_of(self.names)
+        return {
+            n: t for n, t in tensors.items() if n.startswith(prefixes) and not n.endswith(_UNUSED)
+        }
+
+
+def is_saved(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("speculators_model_type") == "mtp"
+
+
+def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
+    """Fine-tuning often drops the modules and keeps the config, so any tensors decide."""
+    if not (layout := family_of(target.config).mtp):
+        return None
+    if not has_weights:
+        return target if count_modules(target.config) else None
+    prefixes = layout.prefixes(target.config)
+    return target if any(name.startswith(prefixes) for name in target.tensors) else None
+
+
+def layer_settings_of(draft: Checkpoint) -> Settings:
+    return draft.config.section("transformer_layer_config") if is_saved(draft) else draft.config
+
+
+def describe_heads(layer: Settings, layout: Layout, count: int, target: Checkpoint) -> Heads:
+    model, like = (outline_model(config)[0] for config in (target.config, layer))
+    check_sizes(layer, target, model, like.hidden_size, like.vocab_size)
+    config = like.config  # type: ignore[attr-defined]
+    return Heads(
+        layout.modules(layer, count), config, layout.wiring, layout.state_first, model.depth
+    )
+
+
+def _stated_heads(draft: Checkpoint, target: Checkpoint) -> Heads:
+    layout = SPECULATORS if is_saved(draft) else family_of(draft.config).mtp
+    assert layout
+    heads = describe_heads(
+        layer_settings_of(draft), layout, count_modules(draft.config) or 1, target
+    )
+    if (own := draft.config.section(SECTION)).values:
+        own.check_version(FORMAT_VERSION)
+    flags = {name: own.flag(name, usual) for name, usual in asdict(heads.wiring).items()}
+    return replace(heads, wiring=Wiring(**flags))
+
+
+def read_heads(draft: Checkpoint, target: Checkpoint) -> tuple[Heads, Tensors]:
+    """Some checkpoints keep only the first of the modules that their config counts."""
+    heads, tensors = _stated_heads(draft, target), single_experts(draft.tensors)
+    if is_saved(draft):
+        heads = replace(heads, tokens=_head_tokens(draft, heads.config.vocab_size))
+        return heads, {n: t for n, t in tensors.items() if not n.endswith((*_UNUSED, HEAD_TOKENS))}
+    tensors = heads.own(tensors)
+    held = [any(name.startswith(f"{each.block}.") for name in tensors) for each in heads.names]
+    return replace(heads, names=heads.names[: max(sum(held), 1)]), tensors
+
+
+def _head_tokens(draft: Checkpoint, vocab_size: int) -> np.ndarray | None:
+    if (stored := draft.tensors.get(HEAD_TOKENS)) is None:
+        return None
+    fits = (
+        stored.dtype in INTEGER_TYPES
+        and len(stored.shape) == 1
+        and 0 < stored.shape[0] <= vocab_size
+    )
+    tokens = stored.read() if fits else np.array([-1])
+    if tokens.min() < 0 or tokens.max() >= vocab_size or len(np.unique(tokens)) < len(tokens):
+        raise CheckpointError(
+            f"In {show(draft.name)}, {HEAD_TOKENS!r} must list distinct tokens below {vocab_size}."
+        )
+    return tokens.astype(np.int32)
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+    if draft is not target and not is_saved(draft):
+        return None
+    return imagine_tensors(outline(_stated_heads(draft, target).build)[1].shapes, target.config)
+
+
+def load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    modules: int | None = None,
+    reads_normed_state: bool | None = None,
+    norm_output: bool | None = None,
+    blank_first_token: bool | None = None,
+) -> Drafter:
+    heads, tensors = read_heads(draft, target)
+    flags: dict[str, Any] = {"reads_normed_state": reads_normed_state, "norm_output": norm_output}
+    flags |= {"blank_first_token": blank_first_token}
+    given = {name: check_flag(name, value) for name, value in flags.items() if value is not None}
+    heads = replace(heads, wiring=replace(heads.wiring, **given))
+    if modules is not None:
+        count = check_integer("For this checkpoint, modules", modules, 1, len(heads.names))
+        heads = replace(heads, names=heads.names[:count])
+        tensors = heads.own(tensors)
+    if heads.tokens is not None:
+        tensors[HEAD] = stored_tables(target)[1].rows(heads.tokens)
+    build = partial(heads.build, own_head=heads.tokens is not None)
+    return build_from_tensors(build, draft, tensors, platform, precision, "MTP modules")

@@ -1,0 +1,62 @@
+"""The gated delta rule (Yang et al. 2024, arXiv 2412.06464) over trees.
+
+A row decays the memory S, and then adds k uᵀ, where u = rate · (v - Sᵀk). A row's u is linear in
+those of its ancestors, so one triangular solve gives them all, and S is read only once.
+"""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from specjax.core.platform import Deltas, Heads, Live, Memories
+from specjax.core.span import Span
+
+_einsum = partial(jnp.einsum, precision="highest")
+
+
+def _before(memories: Memories, span: Span) -> Array:
+    return jnp.where(span.prefix_lengths[:, None, None, None] > 0, memories[span.seats], 0)
+
+
+def _only(rows: Live, arrays: Any) -> Any:
+    return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(rows, range(2, x.ndim)), x, 0), arrays)
+
+
+def recur(memories: Memories, deltas: Deltas, span: Span) -> tuple[Heads, Any]:
+    queries, keys, values, log_decays, rates = _only(span.live, deltas)
+    queries, keys = (x.repeat(values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
+    memory, sees = _before(memories, span), span.mask.astype(jnp.float32)
+    # Each stretch is summed by itself, as a difference of running sums would lose its digits.
+    between = jnp.exp(_einsum("bik,bkh,bjk->bhij", sees, log_decays, 1 - sees)) * sees[:, None]
+    since_prefix = jnp.exp(_einsum("bik,bkh->bhi", sees, log_decays))[..., None]
+
+    def of_prefix(probes: Heads) -> Array:
+        return since_prefix * _einsum("bihk,bhkv->bhiv", probes, memory)
+
+    def of_rows(probes: Heads) -> Array:
+        return between * _einsum("bihk,bjhk->bhij", probes, keys)
+
+    rates = rates.swapaxes(1, 2)[..., None]
+    updates = jax.lax.linalg.triangular_solve(
+        rates * of_rows(keys),
+        rates * (values.swapaxes(1, 2) - of_prefix(keys)),
+        left_side=True,
+        lower=True,
+        unit_diagonal=True,
+    )
+    outputs = of_prefix(queries) + _einsum("bhij,bhjv->bhiv", of_rows(queries), updates)
+    return outputs.swapaxes(1, 2), (keys, updates.swapaxes(1, 2), log_decays)
+
+
+def remember(memories: Memories, trace: Any, span: Span, kept: Live) -> Memories:
+    keys, updates, log_decays = _only(kept, trace)
+    later = jnp.triu(jnp.ones((kept.shape[1],) * 2), 1)
+    left = jnp.exp(_einsum("jk,bkh->bjh", later, log_decays))
+    memory = jnp.exp(log_decays.sum(axis=1))[..., None, None] * _before(memories, span)
+    memory += _einsum("bjhk,bjhv->bhkv", keys * left[..., None], updates)
+    if len(memory) == 1:  # as in `write`, one row would be fused with the read
+        return memories.at[jnp.tile(jnp.asarray(span.seats), 2)].set(jnp.tile(memory, (2, 1, 1, 1)))
+    return memories.at[span.seats].set(memory)

@@ -1,0 +1,61 @@
+"""Fine-tuning starts from the modules that there are."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import specjax
+from specjax import Draft, SpecjaxError
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.cli.main import main
+from specjax.drafters import TreeShape
+from specjax.training.methods import read_method, save_drafter
+from tests.support.checkpoints import VOCAB
+from tests.support.eagles import draft_once
+from tests.support.mtps import write_mtp_model
+from tests.support.passes import random_text
+from tests.support.qwen3_5 import write_qwen3_5
+
+
+def save_untrained(model, folder, **options):
+    student = read_method("mtp", options, Checkpoint(model))[1](np.ones(VOCAB), 0)
+    folder.mkdir()
+    save_drafter(folder, student, student.weights)
+    return folder
+
+
+def test_before_any_step_it_drafts_as_the_models_own(tmp_path):
+    """MiMo's has the other order of inputs, and its own wiring."""
+    model = write_mtp_model(tmp_path / "model", "MiMo")
+    once = save_untrained(model, tmp_path / "once")
+    twice = save_untrained(model, tmp_path / "twice", start=once, modules=2)
+    found = [
+        draft_once(model, drafter, random_text(9), shape=TreeShape.chain(1))[()]
+        for drafter in ("mtp", once, Draft(twice, modules=1))
+    ]
+    np.testing.assert_allclose(found[1:], found[:1] * 2, rtol=1e-4)
+    tensors = load_file(twice / "model.safetensors")
+    assert all((t == tensors[n.replace("layers.1", "layers.0")]).all() for n, t in tensors.items())
+
+
+def test_new_modules_fit_a_model_of_any_family(tmp_path, no_compilation):
+    model = write_qwen3_5(tmp_path / "model", sparse=True)
+    new = save_untrained(model, tmp_path / "new", start=False, layer={"intermediate_size": 8})
+    assert specjax.Engine(new).drafter == "mtp"
+    with pytest.raises(SpecjaxError, match="set start to false"):
+        save_untrained(model, tmp_path / "other", layer={})
+
+
+@pytest.mark.long
+def test_the_command_fine_tunes_a_module_of_experts(tmp_path, command_line):
+    model, out = write_qwen3_5(tmp_path / "model", sparse=True), tmp_path / "out"
+    (tmp_path / "prompts.txt").write_text("".join(f"Count to {n}\n" for n in range(9)))
+    flags = f"--prompts {tmp_path}/prompts.txt --sequence-length 48 --epochs 1 --max-num-seqs 1"
+    assert not main(f"train --method mtp --modules 1 --model {model} --out {out} {flags}".split())
+    assert json.loads((out / "config.json").read_text())["speculators_model_type"] == "mtp"
+    before, after = (load_file(folder / "model.safetensors") for folder in (model, out))
+    for part in ("mlp.gate", "mlp.experts.0.up_proj", "self_attn.q_proj"):
+        change = after[f"mtp_layers.0.{part}.weight"] - before[f"mtp.layers.0.{part}.weight"]
+        assert 1e-5 < np.abs(change).max() < 1e-2
