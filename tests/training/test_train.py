@@ -166,7 +166,7 @@ def test_eagle_learns_from_the_same_answers(tiny, reusing, tmp_path):
     result = specjax.train(tiny, tmp_path / "eagle", method="eagle", **reusing)
     assert result.acceptance_by_depth[0] > 0.15
     check_accuracy_is_acceptance(
-        tiny, result.folder, "eagle", {}, depth=1, data=(result.folder).parent / "data"
+        tiny, result.folder, "eagle", {}, depth=1, data=result.folder.parent / "data"
     )
 
 
