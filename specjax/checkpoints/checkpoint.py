@@ -5,10 +5,11 @@ import functools
 import hashlib
 import os
 from collections.abc import Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from specjax.checkpoints.lora import Adapter
+from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import StoredTensor
@@ -90,13 +91,12 @@ class Checkpoint:
             vars(adapted).pop(cached, None)
         return adapted
 
-    def sibling(self, suffix: str) -> "Checkpoint":
+    def sibling(self, suffix: str) -> "Checkpoint | None":
         """The one that is named after it, on the hub or in the same parent folder."""
-        folder = self.folder.absolute()
-        named = (
-            self.name + suffix if self._source.on_hub else folder.with_name(folder.name + suffix)
-        )
-        return Checkpoint(named, max_length=self.max_length)
+        if self._source.on_hub:
+            return Checkpoint(self.name + suffix, max_length=self.max_length)
+        folder = Path(os.path.abspath(self.folder) + suffix)
+        return Checkpoint(folder, max_length=self.max_length) if folder.is_dir() else None
 
     def digest(self) -> str:
         """Of all that an answer depends on. Large files are only sampled."""
@@ -135,6 +135,7 @@ class Checkpoint:
                     "Keep the shards of one checkpoint only."
                 )
             tensors |= found
+        tensors = language_model(tensors)
         return self.adapter.merge(tensors, self.name) if self.adapter else tensors
 
     def _weight_files(self) -> list[str]:

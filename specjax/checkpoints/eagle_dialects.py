@@ -17,7 +17,6 @@ from specjax.checkpoints.torch_files import read_torch_file
 from specjax.core.errors import CheckpointError, is_integer, show
 
 _UNUSED = re.compile(r"(^|\.)(rotary_emb\.|verifier_norm\.|verifier_lm_head\.|t2d$)")
-_MODEL_LAYERS = "model.layers.", "model.language_model.layers."
 _MISTRAL_NAMES = {
     "fc.": "eagle_linear.",
     "embed_tokens.": "tok_embeddings.",
@@ -65,7 +64,7 @@ def is_eagle3(checkpoint: Checkpoint) -> bool:
 
 def _fuses(checkpoint: Checkpoint) -> bool:
     """A whole model may have such a tensor too, in its MTP module."""
-    is_model = any(name.startswith(_MODEL_LAYERS) for name in checkpoint.tensors)
+    is_model = any(name.startswith("model.layers.") for name in checkpoint.tensors)
     return not is_model and _has(checkpoint, "fc", "fusion_fc", "input_norm1", "eagle_linear")
 
 

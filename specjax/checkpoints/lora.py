@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import EMBEDDING, FLOAT_TYPES, HEAD, StoredTensor
@@ -58,6 +59,8 @@ class Adapter:
             self._changes[f"{found[1]}.{kind}"][part] = tensor
         if not self._changes:
             raise CheckpointError(f"{self.folder / self._file} is empty. Save the adapter again.")
+        self._stored_names = language_model({name: name for name in self._changes})
+        self._changes = language_model(self._changes)
 
     def _check_variant(self) -> None:
         config = self._config
@@ -116,7 +119,7 @@ class Adapter:
         down = change.get("down", change.get("embedding down"))
         if down is None:
             return 0.0
-        config, module = self._config, name.removesuffix(".weight")
+        config, module = self._config, self._stored_names[name].removesuffix(".weight")
         try:
             patterns = config.section("alpha_pattern").values.items()
             own = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]

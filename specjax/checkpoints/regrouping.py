@@ -4,14 +4,16 @@ A tensor of an unexpected shape is left as it is, to be refused by name.
 """
 
 from collections.abc import Mapping
+from typing import TypeVar
 
 from specjax.checkpoints.tensors import StoredTensor, Tensors
 
 MAX_EXPERTS = 1024
 _TEXT = "model.language_model."
+Value = TypeVar("Value")
 
 
-def language_model(tensors: Mapping[str, StoredTensor]) -> Tensors:
+def language_model(tensors: Mapping[str, Value]) -> dict[str, Value]:
     """Of a model that also sees or hears, the part that reads text."""
     if not any(name.startswith(_TEXT) for name in tensors):
         return dict(tensors)

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from specjax.cli.flags import (
@@ -14,11 +15,11 @@ from specjax.cli.flags import (
     merge_drafter_options,
 )
 from specjax.cli.terminal import highlight, report
-from specjax.core.errors import PromptError, SpecjaxError
+from specjax.core.errors import PromptError
 from specjax.core.text import defuse, read_text
 from specjax.engine.engine import Engine, take_engine_options
 from specjax.engine.options import check_options
-from specjax.engine.results import Piece, Result
+from specjax.engine.results import Piece, Result, succeeded
 
 HELP = "stream the answer to one prompt"
 
@@ -29,11 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--image",
-        "--images",
         dest="images",
         action="append",
         metavar="FILE",
-        help="a page, for a model that reads them",
+        help="a page, for a model that reads them; repeatable",
     )
     parser.add_argument("--raw", action="store_true", default=False, help="apply no chat template")
     parser.add_argument(
@@ -54,14 +54,18 @@ def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -
     if not prompt and "images" not in options:
         raise PromptError("The prompt is empty. Give some text.")
 
+    pages = options.pop("images", [None])
     with Engine(model, **engine_options) as engine:
-        for piece in engine.stream(prompt, chat=not raw, **options):
-            print(_shown(piece, show_drafts), end="", flush=True)
-            if piece.result:
-                print(flush=True)
-                if piece.result.error:
-                    raise SpecjaxError(piece.result.error)
-                report(_closing_line(piece.result, engine.kernels))
+        for page in pages:
+            pieces = engine.stream(prompt, chat=not raw, images=page, **options)
+            report(_closing_line(_print_answer(pieces, show_drafts), engine.kernels))
+
+
+def _print_answer(pieces: Iterable[Piece], show_drafts: bool) -> Result:
+    for piece in pieces:
+        print(_shown(piece, show_drafts), end="", flush=True)
+    print(flush=True)
+    return succeeded(piece.result)
 
 
 def _shown(piece: Piece, show_drafts: bool) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import specjax
 from specjax.cli.flags import PROMPTS, add_batch_flag, add_model_flags, add_seed_flags, json_object
 from specjax.cli.terminal import report
-from specjax.drafters.registry import METHODS
+from specjax.drafters.kinds import METHODS
 
 HELP = "train a drafter for a model; the same command resumes"
 

@@ -20,9 +20,9 @@ def size_in_bytes(arrays: Any) -> int:
 
 def rounded(x: Array) -> Array:
     """XLA fuses a multiplication with a later addition for some numbers of rows only, which changes
-    the last bit. It does not across this.
+    the last bit. It does not across this choice, as it does across a barrier in JAX 0.10.
     """
-    return jax.lax.optimization_barrier(x)
+    return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
 def sum_in_order(terms: Array, axis: int) -> Array:
@@ -46,6 +46,13 @@ def take(values: Shaped[Array, "batch size ..."], index: Int[Array, "batch ..."]
     """`values[b, index[b]]` for each sequence b, with the index clamped to the axis."""
     batch = jnp.arange(len(values)).reshape(-1, *[1] * (index.ndim - 1))
     return values.at[batch, jnp.clip(index, 0, values.shape[1] - 1)].get(mode="promise_in_bounds")
+
+
+def put(held: Array, places: Any, rows: Array) -> Array:
+    """`held[places] = rows`, in place. XLA would fuse a single row with a read, and copy it all."""
+    if len(rows) == 1:
+        places, rows = (jnp.concatenate([each, each]) for each in (places, rows))
+    return held.at[places].set(rows)
 
 
 def all_finite(values: Float[Array, "*lead size"]) -> Bool[Array, "*lead"]:

@@ -83,8 +83,8 @@ def load(
     models = [outline_model(checkpoint.config)[0] for checkpoint in (draft, target)]
     if models[0].recurrent:
         raise CheckpointError(
-            f"{show(draft.name)} has recurrent layers, so it cannot be a draft model. Use the "
-            "target's own MTP module (drafter='auto'), or drafter='recycle'."
+            f"{show(draft.name)} has recurrent layers, so it cannot be a draft model. Use "
+            "drafter='auto', or borrow its MTP module with Draft('mtp', original=...)."
         )
     sizes = [model.vocab_size for model in models]
     if draft.tokenizer and target.tokenizer:

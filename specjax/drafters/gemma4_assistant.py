@@ -173,9 +173,9 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     try:
         draft = target.sibling("-assistant")
     except CheckpointError as error:
-        logger.info("Its assistant is not at hand: %s", summary(error))
+        logger.warning("Its assistant cannot be used. %s", summary(error))
         return None
-    return draft if is_assistant(draft) else None
+    return draft if draft and is_assistant(draft) else None
 
 
 def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:

@@ -70,9 +70,7 @@ def _builder(target: Checkpoint) -> "partial[ParseHead]":
     return partial(ParseHead, outline_model(target.config)[0].config)  # type: ignore[attr-defined]
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
-    if draft is not target:
-        return None
+def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors:
     return imagine_tensors(outline(_builder(target))[1].shapes, target.config)
 
 

@@ -1,42 +1,25 @@
-"""Turns the `drafter` option into a drafter. A new one is one file and one line here."""
+"""Turns the `drafter` option into a drafter."""
 
-import copy
-import dataclasses
-import inspect
 import os
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from specjax.checkpoints import eagle_dialects
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.tensors import StoredTensor
-from specjax.core.errors import CheckpointError, OptionError, check_integer, check_names, show
+from specjax.core.errors import CheckpointError, OptionError, check_names, show
 from specjax.core.platform import Platform
-from specjax.core.split import Split
-from specjax.drafters import cheap_head, custom, draft_model, eagle, eagle3, parse_head
-from specjax.drafters import gemma4_assistant as assistant
+from specjax.drafters import cheap_head, custom
 from specjax.drafters.composite import Composite
-from specjax.drafters.lesson import Student
-from specjax.drafters.mtp import loading as mtp
-from specjax.drafters.mtp.student import student as mtp_student
+from specjax.drafters.kinds import (
+    KINDS,
+    LOADING_OPTIONS,
+    find_shipped,
+    load_checkpoint,
+    options_of,
+    own_precision,
+)
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.recycle import Recycle
 from specjax.models.precision import Precision
-
-
-class Kind(NamedTuple):
-    """Of checkpoint. The keyword-only arguments of `load` are its options."""
-
-    name: str
-    holds: Callable[[Checkpoint], bool]
-    load: Callable[..., Drafter]
-    student: Callable[..., Student] | None = None  # an untrained one
-    # The tensors that a drafter's config implies beside its target, if it looks like this kind's.
-    imagine: Callable[[Checkpoint, Checkpoint], dict[str, StoredTensor] | None] | None = None
-    # The one that a target ships with. The flag is whether its weights can be looked at.
-    find: Callable[[Checkpoint, bool], Checkpoint | None] | None = None
-
 
 MAX_MEMBERS = 8
 # Drafters without weights, by name. Their arguments are their options.
@@ -46,26 +29,7 @@ NAMED: dict[str, type[Drafter]] = {
     "ngram": NgramDrafter,
     "none": NoDrafter,
 }
-# The first that fits a checkpoint loads it.
-KINDS = (
-    Kind("custom", custom.is_saved, custom.load),
-    Kind("mtp", mtp.is_saved, mtp.load, mtp_student, mtp.imagine, mtp.find),
-    Kind("mtp", lambda _: False, parse_head.load, None, parse_head.imagine, parse_head.find),
-    Kind(
-        "assistant", assistant.is_assistant, assistant.load, None, assistant.imagine, assistant.find
-    ),
-    Kind("eagle3", eagle_dialects.is_eagle3, eagle3.load, eagle3.student, eagle3.imagine),
-    Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student, eagle.imagine),
-    Kind("draft model", lambda _: True, draft_model.load, imagine=draft_model.imagine),
-)
 SHIPPED = "mtp"  # the name of whichever drafter the target ships with
-METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
-_LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
-
-
-def options_of(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return [each.name for each in parameters if each.default is not each.empty]
 
 
 def _check_named(name: str, options: dict[str, Any]) -> None:
@@ -90,7 +54,9 @@ class Draft:
         elif source not in NAMED and not custom.names_a_class(source):
             known = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
             check_names(
-                options, (*_LOADING_OPTIONS, *cheap_head.OPTIONS, *known), "a drafter's checkpoint"
+                options,
+                (*LOADING_OPTIONS, *cheap_head.OPTIONS, "original", *known),
+                "a drafter's checkpoint",
             )
             Precision.from_options(options)
 
@@ -126,7 +92,9 @@ def make_drafter(
     options = dict(choice.options)
     head = {name: options.pop(name) for name in cheap_head.OPTIONS if name in options}
     made_one = _make(choice.source, options, target, platform, precision)
-    return cheap_head.attach(made_one, target, platform, _own(precision, {}, platform), **head)
+    return cheap_head.attach(
+        made_one, target, platform, own_precision(precision, {}, platform), **head
+    )
 
 
 def identify(choice: Any, target: Checkpoint) -> Any:
@@ -134,11 +102,8 @@ def identify(choice: Any, target: Checkpoint) -> Any:
     if isinstance(choice, list | tuple):
         return [identify(each, target) for each in choice]
     if isinstance(choice, Draft):
-        return (
-            [identify(choice.source, target), choice.options]
-            if choice.options
-            else identify(choice.source, target)
-        )
+        source = identify(choice.source, target)
+        return [source, choice.options] if choice.options else source
     if choice == "auto" and target.own_drafter:
         return target.own_drafter.digest()
     if isinstance(choice, os.PathLike) or (
@@ -148,9 +113,13 @@ def identify(choice: Any, target: Checkpoint) -> Any:
     return "none" if choice is None else getattr(choice, "name", choice)
 
 
-def _shipped(target: Checkpoint, platform: Platform) -> tuple[Checkpoint, Kind] | None:
-    found = ((kind.find(target, platform.devices.present), kind) for kind in KINDS if kind.find)
-    return next(((draft, kind) for draft, kind in found if draft), None)
+def _original(target: Checkpoint, options: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
+    """The model whose drafter is wanted, and the options that are left."""
+    rest = dict(options)
+    name, revision = rest.pop("original", None), rest.pop("revision", None)
+    if name is None and revision is not None:
+        raise OptionError("Here revision is that of original, which is not given. Give both.")
+    return target if name is None else Checkpoint(name, revision, target.max_length), rest
 
 
 def _make(
@@ -161,15 +130,18 @@ def _make(
     precision: Precision,
 ) -> Drafter:
     if source == "auto" and target.own_drafter:
-        return _load(target.own_drafter, target, platform, precision, options)
-    if source in ("auto", SHIPPED) and (shipped := _shipped(target, platform)):
-        return _load(shipped[0], target, platform, precision, options, shipped[1])
-    if source == SHIPPED:
-        raise CheckpointError(
-            f"{show(target.name)} has no multi-token-prediction module, head or assistant. If it "
-            "was converted or fine-tuned, they may have been dropped. Use drafter='auto', the "
-            "original checkpoint, or `specjax train --method mtp`."
-        )
+        return load_checkpoint(target.own_drafter, target, platform, precision, options)
+    if source in ("auto", SHIPPED):
+        original, rest = _original(target, options)
+        if found := find_shipped(original, platform.devices.present):
+            return load_checkpoint(found[0], target, platform, precision, rest, found[1])
+        if source == SHIPPED or original is not target:
+            raise CheckpointError(
+                f"{show(original.name)} has no multi-token-prediction module or head among its "
+                "tensors, and no '-assistant' beside it. If it is a fine-tune that has lost them, "
+                "name the model that it came from: Draft('mtp', original=...). Otherwise use "
+                "drafter='auto'."
+            )
     if source in NAMED:
         _check_named(str(source), options)
         return NAMED[str(source)](**options)
@@ -182,47 +154,4 @@ def _make(
             f"a class such as 'module:Class', and not one of {names}."
         )
     draft = Checkpoint(source, options.get("revision"), target.max_length)
-    return _load(draft, target, platform, precision, options)
-
-
-def _load(
-    draft: Checkpoint,
-    target: Checkpoint,
-    platform: Platform,
-    precision: Precision,
-    options: dict[str, Any],
-    kind: Kind | None = None,
-) -> Drafter:
-    if not platform.devices.present and not custom.is_saved(draft):
-        guesses = (
-            each.imagine(draft, target) for each in ([kind] if kind else KINDS) if each.imagine
-        )
-        tensors = next(filter(None, guesses))
-        draft = copy.copy(draft)  # it may be the target's own
-        draft.tensors = tensors
-    kind = kind or next(kind for kind in KINDS if kind.holds(draft))
-    owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
-    check_names(options, (*_LOADING_OPTIONS, *options_of(kind.load)), owner)
-    own = _own(precision, options, platform)
-    others = {name: value for name, value in options.items() if name not in _LOADING_OPTIONS}
-    platform = _with_degree(platform, options.get("tensor_parallel"))
-    return kind.load(draft.with_adapter(options.get("lora")), target, platform, own, **others)
-
-
-def _own(precision: Precision, options: dict[str, Any], platform: Platform) -> Precision:
-    own = Precision.from_options(precision.as_options() | options)
-    if own.dtype is None and platform.device.platform == "tpu":  # which has no float16 products
-        return dataclasses.replace(own, dtype="bfloat16")
-    return own
-
-
-def _with_degree(platform: Platform, degree: Any) -> Platform:
-    if degree is None:
-        return platform
-    width = platform.devices.width
-    if width % check_integer("A drafter's tensor_parallel", degree, 1):
-        raise OptionError(
-            f"A drafter's tensor_parallel must divide the engine's, which is {width}, but got "
-            f"{degree}."
-        )
-    return dataclasses.replace(platform, split=Split(int(degree), width))
+    return load_checkpoint(draft, target, platform, precision, options)

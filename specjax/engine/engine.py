@@ -186,6 +186,7 @@ class Engine:
                 "An engine that spans hosts serves only the thread that made it, since all hosts "
                 "must take the same steps. Give the prompts in one call."
             )
+        several |= isinstance(options.get("images"), list | tuple) and bool(options["images"])
         options = check_options(options, owner)
         if images := options.pop("images", None):
             requests = deal_images(requests, images)

@@ -1,6 +1,7 @@
 """Reads a user's image as a person sees it, and holds it until its prompt is prefilled."""
 
 import hashlib
+import logging
 import os
 import warnings
 import zlib
@@ -13,7 +14,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from specjax.core.errors import OptionError, PromptError, show, summary
 from specjax.models.target import Vision
 
+logger = logging.getLogger("specjax")
+
 MAX_PIXELS = 100_000_000
+_PHOTOMETRIC = 262  # the tag of a TIFF that says whether 0 is white
 # Pillow would hand some others, such as EPS, to an outside program.
 _FORMATS = "PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF"
 
@@ -48,9 +52,10 @@ def read_picture(source: Any, vision: Vision) -> Picture:
             if given:
                 image = _as_seen(source)
             else:
-                # Given a name, Pillow maps the file, and then scrambles a TIFF that is on its side.
-                with open(os.path.expanduser(source), "rb") as file:
-                    image = _as_seen(Image.open(file, formats=_known_formats()))
+                with Image.open(os.path.expanduser(source), formats=_known_formats()) as opened:
+                    image = _as_seen(opened)
+                    if getattr(opened, "is_animated", False) and opened.format != "MPO":
+                        logger.warning("%s has several pages. Only the first is read.", title)
     except Image.DecompressionBombError as error:
         raise PromptError(f"{title} has more than {MAX_PIXELS:,} pixels. Shrink it.") from error
     except Exception as error:  # each of Pillow's decoders has its own
@@ -78,13 +83,28 @@ def _as_seen(image: Image.Image) -> Image.Image:
         raise Image.DecompressionBombError
     if not image.width * image.height:
         raise ValueError("it has no pixels")
+    _load(image)
+    inverted = image.format == "TIFF" and image.getexif().get(_PHOTOMETRIC) == 0
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # which Pillow would clip, and not scale
-        image = _in_8_bits(image)
+        image = ImageOps.invert(_in_8_bits(image)) if inverted else _in_8_bits(image)
     if not image.has_transparency_data:
         return image.convert("RGB")
     paper = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+
+
+def _load(image: Any) -> None:
+    """Pillow maps a file whose name it knows, and then scrambles a TIFF that lies on its side."""
+    if not getattr(image, "tile", None):
+        return
+    if image.fp is None:
+        raise ValueError("it was closed before its pixels were read")
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import PromptError, SpecjaxError, show
+from specjax.core.errors import SpecjaxError
 from specjax.engine.generation import Generation
-from specjax.engine.images import Picture, read_picture
-from specjax.engine.options import Options, checkpoint_defaults, settle_options
+from specjax.engine.options import checkpoint_defaults, settle_options
 from specjax.engine.prompts import PromptEncoder, Request, derive_seed
 from specjax.models.target import Target
 
@@ -23,14 +22,14 @@ def _eos_ids(checkpoint: Checkpoint) -> list[int]:
 
 class Intake:
     def __init__(self, checkpoint: Checkpoint, outline: Target, max_model_len: int) -> None:
-        vocab_size, self._vision, self._name = outline.vocab_size, outline.vision, checkpoint.name
+        vocab_size = outline.vocab_size
         self._eos_ids = frozenset(id for id in _eos_ids(checkpoint) if 0 <= id < vocab_size)
         self._tokenizer = checkpoint.tokenizer
         self._special_ids = self._tokenizer.special_ids() if self._tokenizer else {}
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
-        self._encoder = PromptEncoder(self._tokenizer, vocab_size, max_model_len)
+        self._encoder = PromptEncoder(self._tokenizer, vocab_size, max_model_len, outline.vision)
         self._defaults = checkpoint_defaults(checkpoint.generation_config)
-        if self._vision:  # they carry a page's boxes and classes
+        if outline.vision:  # they carry a page's boxes and classes
             self._defaults["skip_special_tokens"] = False
 
     def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[Generation]:
@@ -43,7 +42,7 @@ class Intake:
                 options = settle_options(
                     self._defaults, given, self._eos_ids, self._special_ids, self._vocab_size
                 )
-                prompt, picture = self._encode(request.prompt, options)
+                prompt, picture = self._encoder.read(request.prompt, options)
                 options = replace(options, images=())
                 if options.stop:
                     self._encoder.needs_tokenizer("a stop string")
@@ -60,19 +59,3 @@ class Intake:
                 for sample in range(first, first + options.n)
             ]
         return generations
-
-    def _encode(self, prompt: Any, options: Options) -> tuple[list[int], Picture | None]:
-        vision, images, name = self._vision, options.images, show(self._name)
-        if not images:
-            if vision and isinstance(prompt, str):
-                raise PromptError(f"{name} reads pages. Give one as images=... (or --image).")
-            return self._encoder.encode(prompt, options), None
-        if not vision:
-            raise PromptError(f"specjax gives {name} only text. Leave out the images.")
-        if len(images) > 1:
-            raise PromptError(
-                f"A prompt takes one image, but has {len(images)}. Give each its own."
-            )
-        picture = read_picture(images[0], vision)
-        prompt = vision.prompt if isinstance(prompt, str) and not prompt else prompt
-        return self._encoder.encode_after([vision.placeholder] * picture.rows, prompt), picture

@@ -47,7 +47,7 @@ def settle_drafting(
         )
     guard.taps_of(drafter, depth)
 
-    if isinstance(asked, TreeShape) and asked.depth > (most := drafter.max_depth or asked.depth):
+    if asked and asked.depth and asked.depth > (most := drafter.max_depth or asked.depth):
         raise OptionError(
             f"The drafter {drafter.name} drafts at most {most} token{'s' * (most > 1)} ahead, but "
             f"num_speculative_tokens or tree asks for {asked.depth}. Lower it, or leave it unset."

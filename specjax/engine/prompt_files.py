@@ -4,12 +4,14 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError, SpecjaxError, check_integer, show
 from specjax.core.text import MAX_INPUT_BYTES
+from specjax.engine.images import check_images
 from specjax.engine.options import Options
 from specjax.engine.prompts import PromptEncoder, Request, closed, is_finished
 from specjax.engine.row_files import PROMPT_KEYS, Cells, parse_cell, read_rows
@@ -23,6 +25,7 @@ class Task(NamedTuple):
     prompt: Any
     category: str
     origin: str  # for messages
+    images: tuple[Any, ...] = ()
 
 
 def read_workload(source: Any) -> list[Task]:
@@ -84,16 +87,19 @@ def _task(row: Any, origin: str) -> Task:
         )
     fields = row if isinstance(row, Mapping) else {"prompt": row}
     if isinstance(fields, Cells):
-        fields = fields.named(("category",))
+        fields = fields.named(("category", "images"))
     category = fields.get("category")
     task = Task(None, "other" if category in (None, "") else str(category), origin)
     with blaming(task):
-        return task._replace(prompt=turns_of(fields)[0])
+        images = check_images("images", fields.get("images") or ())
+        return task._replace(prompt=turns_of(fields)[0], images=images)
 
 
 def turns_of(fields: Mapping[str, Any]) -> list[Any]:
     """A row's prompt, and what the user says after each answer."""
     given = [key for key in PROMPT_KEYS if fields.get(key) is not None]
+    if not given and fields.get("images"):
+        return [""]
     if not given and (empty := [key for key in PROMPT_KEYS if key in fields]):
         raise PromptError(f"Its {empty[0]!r} is null. Give a prompt, or leave the row out.")
     if not given:
@@ -114,16 +120,35 @@ def _is_blank(value: Any) -> bool:
     return isinstance(value, str) and not value
 
 
+def encode_requests(
+    tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
+) -> tuple[list[Request], int]:
+    """Each prompt's tokens with any image, and the longest sequence that they can lead to."""
+    outline, _ = outline_model(target.config)
+    room = target.max_length or outline.context_length
+    encoder = PromptEncoder(target.tokenizer, outline.vocab_size, room, outline.vision)
+    settled, requests, longest = Options(**options), [], 0
+    for task in tasks:
+        with blaming(task):
+            own = closed(settled) if close_finished and is_finished(task.prompt) else settled
+            tokens, picture = encoder.read(task.prompt, replace(own, images=task.images))
+        text = tokens[picture.rows if picture else 0 :]
+        requests.append(Request(text, images=task.images or None))
+        longest = max(longest, len(tokens))
+    return requests, min(longest + options["max_new_tokens"], room)
+
+
 def encode_workload(
     tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
 ) -> tuple[list[list[int]], int]:
-    """Each prompt's tokens, and the longest sequence that they can lead to."""
-    outline, _ = outline_model(target.config)
-    room = target.max_length or outline.context_length
-    encoder, prompts = PromptEncoder(target.tokenizer, outline.vocab_size, room), []
-    settled = Options(**options)
-    for task in tasks:
-        with blaming(task):
-            close = close_finished and is_finished(task.prompt)
-            prompts.append(encoder.encode(task.prompt, closed(settled) if close else settled))
-    return prompts, min(max(map(len, prompts)) + options["max_new_tokens"], room)
+    """As `encode_requests`, for text alone."""
+    refuse_pages(tasks, target)
+    requests, longest = encode_requests(tasks, target, options, close_finished)
+    return [request.prompt for request in requests], longest
+
+
+def refuse_pages(tasks: list[Task], target: Checkpoint) -> None:
+    if outline_model(target.config)[0].vision:
+        raise PromptError(f"This command takes text alone, but {show(target.name)} reads pages.")
+    for task in filter(lambda task: task.images, tasks):
+        raise PromptError(f"In {task.origin}: this command takes text alone. Leave out the images.")

@@ -10,7 +10,9 @@ import numpy as np
 
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.core.errors import OptionError, PromptError, is_integer, show
+from specjax.engine.images import Picture, read_picture
 from specjax.engine.options import Options, check_options
+from specjax.models.target import Vision
 
 
 class Request:
@@ -94,10 +96,44 @@ def _message(message: Any) -> dict[str, Any]:
     return {**message, "content": content}
 
 
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and not any(isinstance(p, Mapping) for p in prompt)
+
+
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, max_model_len: int) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        max_model_len: int,
+        vision: Vision | None = None,
+    ) -> None:
+        self._tokenizer, self._vision = tokenizer, vision
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
+
+    def read(self, prompt: Any, options: Options) -> tuple[list[int], Picture | None]:
+        """Its tokens, after those that stand for any image."""
+        vision, images, prompt = self._vision, options.images, _plain(prompt)
+        if not images:
+            if vision and not _is_ids(prompt):
+                raise PromptError("This model reads pages. Give each prompt one, as its 'images'.")
+            return self.encode(prompt, options), None
+        if not vision:
+            raise PromptError("specjax gives this model only text. Leave out the images.")
+        if len(images) > 1:
+            raise PromptError(
+                f"A prompt takes one image, but has {len(images)}. Give each its own."
+            )
+        if isinstance(prompt, str):
+            prompt = self._encode_text(prompt or vision.prompt, add_special_tokens=False)
+        if not _is_ids(prompt):
+            raise PromptError(
+                f"An image's prompt is a string or token ids, but got {show(prompt)}."
+            )
+        picture = read_picture(images[0], vision)
+        if picture.rows + len(prompt) >= self._max_model_len:
+            raise self._too_long(f"{len(prompt)} tokens after the {picture.rows} of its image")
+        return [vision.placeholder] * picture.rows + self._checked(prompt), picture
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         prompt = _plain(prompt)
@@ -113,18 +149,6 @@ class PromptEncoder:
         elif prompt and isinstance(prompt[0], Mapping):
             prompt = self._encode_text(self._render(prompt, options), add_special_tokens=False)
         return self._checked(prompt)
-
-    def encode_after(self, rows: list[int], prompt: Any) -> list[int]:
-        """The prompt of an image is used as it is, with no template and no added token."""
-        if isinstance(prompt := _plain(prompt), str):
-            prompt = self._encode_text(prompt, add_special_tokens=False)
-        if not isinstance(prompt, list | tuple) or any(isinstance(p, Mapping) for p in prompt):
-            raise PromptError(
-                f"An image's prompt is a string or token ids, but got {show(prompt)}."
-            )
-        if len(rows) + len(prompt) >= self._max_model_len:
-            raise self._too_long(f"{len(prompt)} tokens after the {len(rows)} of its image")
-        return rows + self._checked(prompt)
 
     def needs_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:

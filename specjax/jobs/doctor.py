@@ -13,7 +13,7 @@ from specjax.drafters.protocol import NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.engine import TARGET_OPTIONS, Engine, take_engine_options
 from specjax.engine.options import check_options
-from specjax.engine.prompt_files import encode_workload, read_workload, spread
+from specjax.engine.prompt_files import encode_requests, read_workload, spread
 from specjax.engine.results import Result, acceptance_by_depth, succeeded
 from specjax.models.precision import Precision
 from specjax.ops.platforms import platform_for
@@ -154,10 +154,11 @@ class _Clinic:
         self._platform = platform_for(given)
         self.target = Checkpoint.of_target(model, given)
         self._tasks, self._depth = tasks, depth
-        self.templated = bool(self.target.tokenizer and self.target.tokenizer.has_chat_template)
+        tokenizer, pictured = self.target.tokenizer, any(task.images for task in tasks)
+        self.templated = bool(tokenizer and tokenizer.has_chat_template) and not pictured
         # The trials go with the chat template and without, and the former needs more room.
         templated = {"chat": True} if self.templated else {}
-        _, given["max_model_len"] = encode_workload(tasks, self.target, self.options | templated)
+        _, given["max_model_len"] = encode_requests(tasks, self.target, self.options | templated)
         given["max_num_seqs"] = given.get("max_num_seqs") or min(len(tasks), 8)
 
     def make(self, choice: Any) -> Any:
@@ -171,7 +172,7 @@ class _Clinic:
 
     def _answers(self, engine: Engine, **changes: Any) -> list[Result]:
         options = self.options | {"temperature": 0, "repetition_penalty": 1} | changes
-        results = engine.generate(encode_workload(self._tasks, self.target, options)[0], **options)
+        results = engine.generate(encode_requests(self._tasks, self.target, options)[0], **options)
         return list(map(succeeded, results))
 
     def trial(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.arrays import rounded, sum_in_order, take
+from specjax.core.arrays import put, rounded, sum_in_order, take
 from specjax.core.platform import Deltas, Memories
 from specjax.core.span import Span
 from specjax.core.split import HeadAxis
@@ -103,6 +103,9 @@ class DeltaNet(nnx.Module):
         deltas = self._deltas(self._convolve(line, span), self.ab_proj(x, live), live)
 
         mixed, trace = kernels.recur(state.memories, deltas, span)
+        # A failed sequence's inputs do not matter. This orders their write after the read, or XLA
+        # would copy those of every seat.
+        line = jnp.where(jnp.isnan(mixed[:, :1, 0, :1]), 0, line)
         mixed = self.norm(mixed, live).reshape(*live.shape, self.heads * own.value_dim)
         gated = kernels.swiglu(jnp.concatenate([gates, mixed], axis=-1), live)
         return self.out_proj(gated, live, residual), state._replace(pending=(line, trace))
@@ -140,4 +143,4 @@ class DeltaNet(nnx.Module):
         depths = kept.sum(axis=1)[:, None, None] + jnp.arange(1 - self.own.taps, 0)
         latest = _along_paths(line, span, kept[:, None], depths)[:, 0]
         memories = self.kernels.remember(state.memories, trace, span, kept)
-        return Recurrence(memories, state.latest.at[span.seats].set(latest))
+        return Recurrence(memories, put(state.latest, span.seats, latest))

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.checkpoints.regrouping import language_model, single_experts
+from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import Tensors
 from specjax.core.arrays import rounded
@@ -123,7 +123,8 @@ def _count_own_pools(settings: Settings) -> int:
 class Gemma4(Decoder):
     def __init__(self, settings: Settings, parts: Parts) -> None:
         self.configs, self.own_pools = read_layers(settings), _count_own_pools(settings)
-        self.input_width = settings.integer("hidden_size_per_layer_input", 256, low=0)
+        usual = 0 if "unified" in str(settings.get("model_type")) else 256
+        self.input_width = settings.integer("hidden_size_per_layer_input", usual, low=0)
         self.keys_are_values = settings.flag("attention_k_eq_v")
         self.doubles = settings.flag("use_double_wide_mlp")
         last, windows = self.configs[-1], tuple(config.windows[0] for config in self.configs)
@@ -172,5 +173,5 @@ def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
         found = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_", name)
         return found is not None and int(found[1]) >= _count_own_pools(settings)
 
-    used = {name: tensor for name, tensor in language_model(stored).items() if not is_idle(name)}
+    used = {name: tensor for name, tensor in stored.items() if not is_idle(name)}
     return settings, single_experts(used)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specjax.checkpoints.regrouping import cut_rows, language_model, single_experts
+from specjax.checkpoints.regrouping import cut_rows, single_experts
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import Tensors
 from specjax.models.config import (
@@ -65,7 +65,7 @@ def _read_delta_config(settings: Settings) -> DeltaConfig:
 
 def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
     """Queries, keys and values come apart, so that each can be cut among devices by its heads."""
-    config, tensors = _read_delta_config(settings), single_experts(language_model(stored))
+    config, tensors = _read_delta_config(settings), single_experts(stored)
     for name, tensor in list(tensors.items()):
         owner, _, part = name.rpartition(".linear_attn.")
         is_filter = part == "conv1d.weight" and tensor.shape[1:] == (1, config.taps)

@@ -13,9 +13,9 @@ from specjax.checkpoints.tensors import write_safetensors
 from specjax.core.errors import OptionError, check_names, show
 from specjax.core.files import write_json
 from specjax.drafters import custom
+from specjax.drafters.kinds import METHODS, options_of
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import METHODS, options_of
 
 Enrol = Callable[[np.ndarray, int], Student]  # from the counts of the corpus's tokens, and a seed
 

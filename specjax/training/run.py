@@ -12,15 +12,15 @@ import numpy as np
 import optax
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_integer, check_names, check_number, show
+from specjax.core.errors import OptionError, check_integer, check_names, check_number
 from specjax.core.files import make_folder
 from specjax.drafters.guard import taps_of
+from specjax.drafters.kinds import options_of
 from specjax.drafters.lesson import Teacher
-from specjax.drafters.registry import options_of
 from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
 from specjax.engine.options import Options, check_options
-from specjax.engine.prompt_files import read_workload
+from specjax.engine.prompt_files import read_workload, refuse_pages
 from specjax.models.loading import outline_model, stored_tables
 from specjax.ops.platforms import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix
@@ -75,10 +75,8 @@ def train(
 
     target = Checkpoint.of_target(model, engine_options)
     outline, _ = outline_model(target.config)
-    if outline.vision:
-        raise OptionError(
-            f"Drafters are trained on text alone, but {show(target.name)} reads images."
-        )
+    tasks = [] if prompts is None else read_workload(prompts)
+    refuse_pages(tasks, target)
     devices = jax.local_devices(
         backend=choose_platform(engine_options.get("platform", "auto")).device.platform
     )
@@ -91,7 +89,7 @@ def train(
     optimizer, pace = read_optimizer(optimizer, learning_rate, blank.learning_rate)
     taps = taps_of(blank.assemble(blank.weights, np.float32), outline.depth)
     assigner = Assigner(target, Options(**options), shape[1] + 1)
-    given = [] if prompts is None else assigner.from_tasks(read_workload(prompts), seed)
+    given = assigner.from_tasks(tasks, seed) if tasks else []
     assignments = mix(iter(given), assigner.to_write(seed) if own_share else iter(()), own_share)
 
     folder, work = _claim(out)

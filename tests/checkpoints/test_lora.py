@@ -5,8 +5,10 @@ import pytest
 from safetensors.numpy import save_file
 
 from specjax import Draft, Engine, SpecjaxError
+from specjax.checkpoints.checkpoint import Checkpoint
 from tests.support.checkpoints import VOCAB, write_checkpoint
 from tests.support.passes import Model, random_text
+from tests.support.qwen3_5 import write_qwen3_5
 
 TEXT = random_text(40)
 TABLES = ["embed_tokens", "lm_head"]
@@ -97,3 +99,19 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, tmp_path, no_compilation,
 def test_a_model_is_no_adapter(tiny):
     with pytest.raises(SpecjaxError, match="Give a PEFT adapter"):
         Engine(tiny, lora=tiny)
+
+
+@pytest.mark.parametrize("trunk", ["model", "model.language_model"])
+def test_an_adapter_of_a_text_model_or_of_the_larger_one_around_it(tmp_path, trunk):
+    model, module = Checkpoint(write_qwen3_5(tmp_path / "model")), "layers.0.mlp.up_proj"
+    parts = {"lora_A": np.ones((1, 72), np.float32), "lora_B": np.ones((100, 1), np.float32)}
+    tensors = {f"base_model.model.{trunk}.{module}.{n}.weight": t for n, t in parts.items()}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text(
+        json.dumps({"alpha_pattern": {f"{trunk}.{module}": 3}})
+    )
+    before, after = (
+        each.tensors[f"model.{module}.weight"].read()
+        for each in (model, model.with_adapter(tmp_path))
+    )
+    np.testing.assert_allclose(after, before + 3)

@@ -91,7 +91,7 @@ def test_every_option_has_a_flag(capsys):
     missing = {
         name for name in (*ENGINE_OPTIONS, *OPTION_NAMES) if name.replace("_", "-") not in flags
     }
-    assert missing == {"n", "logprobs", "chat"}  # the command prints one answer's text; --raw
+    assert missing == {"n", "logprobs", "chat", "images"}  # it prints one text; --raw; --image
 
 
 @pytest.mark.slow

@@ -5,7 +5,9 @@ import re
 import pytest
 
 from specjax import Engine
+from specjax.core.arrays import size_in_bytes
 from tests.support.passes import PLATFORMS
+from tests.support.qwen3_5 import write_qwen3_5
 
 TREE = {0: [1, 2], 1: [3]}
 FORBIDDEN = {"sort", "top_k", "case", "if", "rng", "rng_bit_generator", "custom_call"}
@@ -46,6 +48,16 @@ def test_the_cache_is_updated_in_place(tiny, platform, dtype):
     )
     assert large.alias_size_in_bytes > 20 * small.alias_size_in_bytes
     assert large.temp_size_in_bytes == small.temp_size_in_bytes
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_recurrent_state_is_updated_in_place(tmp_path, platform):
+    engine = Engine(write_qwen3_5(tmp_path), drafter=None, platform=platform, max_num_seqs=512)
+    programs, (shape,) = engine._scheduler.runner.programs, engine._scheduler.runner.menu.shapes
+    smallest = size_in_bytes(programs.blanks(1, 64)[0].cache[0].latest)
+    for lowered in (programs.lower_round(shape, 1, 64), programs.lower_prefill(8, 64)):
+        assert lowered.program.compile().memory_analysis().temp_size_in_bytes < smallest / 2
 
 
 def test_one_row_is_written_in_place(tiny):

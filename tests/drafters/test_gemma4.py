@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from specjax import Draft, Engine, SpecjaxError
-from tests.support.checkpoints import VOCAB, edit_json, edit_tensors
+from tests.support.checkpoints import CONFIG, VOCAB, edit_json, edit_tensors
 from tests.support.eagles import TREE, draft_once
 from tests.support.equations import check_probabilities
 from tests.support.gemma4 import SMALL, SPARSE, write_assistant, write_gemma4, write_pair
@@ -63,6 +63,19 @@ def test_the_targets_logits(tmp_path, kind):
     for folder, platform in zip(("model", "saved"), PLATFORMS, strict=True):
         found = Model(tmp_path / folder, platform).logits(TEXT, chunk=16)
         np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+@pytest.mark.torch
+def test_the_unified_architecture(tmp_path):
+    import torch
+    from transformers import Gemma4UnifiedForCausalLM, Gemma4UnifiedTextConfig
+
+    torch.manual_seed(0)
+    sizes = CONFIG | {"global_head_dim": 24, "sliding_window": 9, "initializer_range": 0.1}
+    model = Gemma4UnifiedForCausalLM(Gemma4UnifiedTextConfig(**sizes)).requires_grad_(False)
+    model.save_pretrained(tmp_path)
+    expected = model(torch.tensor([TEXT])).logits[0].numpy()
+    np.testing.assert_allclose(Model(tmp_path).logits(TEXT), expected, atol=2e-4)
 
 
 @pytest.mark.torch

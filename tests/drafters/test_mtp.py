@@ -122,6 +122,8 @@ def test_it_is_the_default_where_its_tensors_are(tmp_path, tiny, no_compilation,
         with pytest.raises(SpecjaxError, match="no multi-token-prediction module"):
             Engine(model, drafter="mtp")
 
+    assert Engine(stripped, drafter=Draft("mtp", original=whole)).drafter == "mtp"
+
     prefix, norm = NAMES[family][:2]
     edit_tensors(whole, lambda tensors: tensors.pop(f"{prefix}{norm}.weight"))
     with pytest.raises(SpecjaxError, match=f"lacks the tensors.*{norm}"):

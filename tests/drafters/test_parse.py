@@ -1,11 +1,13 @@
 """Nemotron Parse, from the page to the head."""
 
 import dataclasses
+import json
 
 import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters import TreeShape
@@ -79,8 +81,20 @@ def test_the_usual_task_and_special_tokens(reader, model, tmp_path, capsys, comm
     assert result.text == "<|turn|>" * 2
 
     flags = ["--max-new-tokens", "2", "--logit-bias", '{"258": 99}', "--drafter", "none"]
-    assert not main(["generate", "--model", str(model), "--image", str(page), *flags])
-    assert capsys.readouterr().out == f"{result.text}\n"
+    assert not main(["generate", "--model", str(model), *["--image", str(page)] * 2, *flags])
+    assert capsys.readouterr().out == f"{result.text}\n" * 2
+    assert len(reader.generate("", images=[page], max_new_tokens=1)) == 1
+
+
+@pytest.mark.long
+def test_the_commands_read_a_rows_page(reader, model, tmp_path):
+    noise(60, 30).save(page := tmp_path / "page.png")
+    (rows := tmp_path / "rows.jsonl").write_text(json.dumps({"images": str(page)}))
+    options = {"max_new_tokens": 4, "platform": one_bucket("cpu")}
+    assert specjax.doctor(model, prompts=rows, **options).comparison.verdict == "same"
+    specjax.batch(model, rows, tmp_path / "out.jsonl", drafter=None, max_num_seqs=1, **options)
+    expected = reader.generate("", images=page, max_new_tokens=4).token_ids
+    assert json.loads((tmp_path / "out.jsonl").read_text())["token_ids"] == expected
 
 
 def test_mistakes_are_named(model, tiny, tmp_path, no_compilation):
@@ -92,6 +106,10 @@ def test_mistakes_are_named(model, tiny, tmp_path, no_compilation):
         "no multi-token-prediction": lambda: Engine(headless, drafter="mtp"),
         "before Parse 3.5": lambda: Engine(older),
         "reads pages": lambda: Engine(model).generate("Hi"),
+        "Give each prompt one": lambda: specjax.doctor(model),
+        "cannot be read": lambda: specjax.bench(model, [{"images": "absent.png"}]),
+        "text alone": lambda: specjax.extract(model, ["Hi"], tmp_path, layers=[0]),
+        "asks for 3": lambda: Engine(model, tree="dynamic:6:3"),
         "only text": lambda: Engine(tiny).generate("Hi", images=page),
         "one image, but has 2": lambda: Engine(model).generate(Request("", images=[page, page])),
         "3 images for 2 prompts": lambda: Engine(model).generate(["", ""], images=[page] * 3),

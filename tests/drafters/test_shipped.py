@@ -40,7 +40,7 @@ def test_its_logits_have_the_same_bits_under_any_draft(name, tmp_path):
     options |= {"temperature": 3, "logit_bias": dict.fromkeys(range(3), 20), "ignore_eos": True}
     requests = [Request(random_text(n), seed=n, **options) for n in (70, 1, 68, 9)]
     alone = Engine(model, drafter=None, max_num_seqs=1).generate(requests)
-    engine = Engine(model, tree="dynamic:6:2", platform=one_bucket("cpu"), max_num_seqs=3)
+    engine = Engine(model, tree="dynamic:6", platform=one_bucket("cpu"), max_num_seqs=3)
     for ours, expected in zip(engine.generate(requests), alone, strict=True):
         assert 0 < ours.stats.accepted < ours.stats.drafted
         assert ours.logprobs == expected.logprobs

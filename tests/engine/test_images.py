@@ -62,9 +62,17 @@ FORMS = {
 def test_it_is_read_as_a_person_sees_it(name, tmp_path):
     image = FORMS[name]()
     image.save(tmp_path / name, exif=image.getexif())
-    with (tmp_path / name).open("rb") as file:
-        for source in (tmp_path / name, Image.open(file)):
+    with Image.open(tmp_path / name) as opened:
+        for source in (tmp_path / name, opened):
             np.testing.assert_array_equal(seen(source), np.dstack([GREYS] * 3))
+
+
+def test_further_pages_are_not_dropped_in_silence(tmp_path, caplog):
+    Image.fromarray(GREYS).save(
+        path := tmp_path / "scan.tiff", append_images=[on_its_side()], save_all=True
+    )
+    np.testing.assert_array_equal(seen(path)[..., 0], GREYS)
+    assert "Only the first" in caplog.text
 
 
 @pytest.mark.parametrize("side", [11_000, 100_000])

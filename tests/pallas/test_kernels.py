@@ -141,6 +141,14 @@ def test_a_key_that_is_not_finite_spoils_only_those_who_see_it(kernel):
     assert spoilt.tolist() == [scene.span.mask[0, :, 6].tolist(), [False] * 20, [False] * 20]
 
 
+def test_rows_that_see_only_the_first_node(kernel):
+    """As those of Gemma 4's assistant do, from that node's position."""
+    layout = LAYOUTS["a drafter's last level, in a window"]
+    scene = Scene(layout, [200, 0, 63], [4, 1, 3], 0)
+    scene.span.mask[..., 1:], scene.span.positions[:] = False, scene.span.prefix_lengths[:, None]
+    scene.check(interpreted(kernel, layout))
+
+
 def test_tpu_copies_that_land_at_once_and_a_table_too_large_for_one_call(monkeypatch):
     monkeypatch.setattr(tpu, "_TABLE_ENTRIES", 20)
     layout = LAYOUTS["decoding"]

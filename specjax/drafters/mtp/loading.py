@@ -130,9 +130,11 @@ def _head_tokens(draft: Checkpoint, vocab_size: int) -> np.ndarray | None:
     return tokens.astype(np.int32)
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
-    if draft is not target and not is_saved(draft):
-        return None
+def imagine_saved(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+    return imagine(draft, target) if is_saved(draft) else None
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors:
     return imagine_tensors(outline(_stated_heads(draft, target).build)[1].shapes, target.config)
 
 

@@ -38,7 +38,7 @@ def student(
     draft_steps: int = 3,
     layer: Any = None,
 ) -> Student:
-    """`start` is a folder of modules to go on from, or False; by default, the target's own."""
+    """`start` has the modules to go on from, or is False. The default is the target."""
     source = _source(target, start)
     if source and layer is not None:
         raise OptionError(
@@ -77,21 +77,21 @@ def student(
 def _source(target: Checkpoint, start: Any) -> Checkpoint | None:
     if start is None or start is False:
         return loading.find(target, has_weights=True) if start is None else None
-    if not loading.is_saved(source := Checkpoint(start)):
-        raise CheckpointError(
-            f"start must hold MTP modules as train saves them, but {show(source.name)} does not."
-        )
+    if not loading.is_saved(source := Checkpoint(start)) and not loading.find(source, True):
+        raise CheckpointError(f"start must hold MTP modules, but {show(source.name)} has none.")
     return source
 
 
 def _start_anew(
     weights: dict[str, Any], heads: Heads, target: Checkpoint, seen: np.ndarray
 ) -> None:
-    """The token passes through the projection as it is, so that attention can copy it."""
+    """The projection turns the token, so that attention can copy it but a tied head not read it."""
     width = heads.config.hidden_size
     for names in heads.names:
-        weights[f"{names.projection}.weight"][:, :width] = np.eye(width)
+        projection = weights[f"{names.projection}.weight"]
+        projection[:, :width] = turn = np.linalg.qr(projection[:, :width])[0]
         teach_copying(weights, f"{names.block}.self_attn", heads.config.head_dim, target, seen)
+        weights[f"{names.block}.self_attn.v_proj.weight"] @= turn.T
 
 
 def _copy(old: Heads, theirs: Names, tensors: Tensors, ours: Names) -> dict[str, np.ndarray]:

@@ -10,12 +10,13 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_choice, check_names
+from specjax.drafters.kinds import options_of
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import make_drafter, options_of
+from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.meter import Meter
 from specjax.engine.options import OPTION_NAMES, as_list, check_options
-from specjax.engine.prompt_files import Task, encode_workload, read_workload, spread
+from specjax.engine.prompt_files import Task, encode_requests, read_workload, spread
 from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.results import succeeded
 from specjax.jobs.bench.figures import Answer, summarise
@@ -110,7 +111,7 @@ class _Run:
         self._categories = [task.category for task in tasks]
         self._drafters: dict[int, Drafter] = {}
 
-        self._prompts, longest = encode_workload(tasks, self._checkpoint, self._options)
+        self._prompts, longest = encode_requests(tasks, self._checkpoint, self._options)
         self._engine_options["max_model_len"] = longest
 
     def _drafter(self, choice: Any) -> Drafter:
@@ -130,7 +131,8 @@ class _Run:
         self._bandwidth = measure_bandwidth(self._platform)
         options = self._engine_options | self._options
         system = describe_system(self._platform) | {"bandwidth_bytes_per_second": self._bandwidth}
-        digest = hashlib.sha256(repr(self._prompts).encode()).hexdigest()
+        prompts = [[*each.prompt, *each.options.get("images", ())] for each in self._prompts]
+        digest = hashlib.sha256(repr(prompts).encode()).hexdigest()
         return {
             "model": self._checkpoint.name,
             "options": options,
@@ -162,7 +164,8 @@ class _Run:
         count = max(len(self._prompts), batch_size)
         order = [index % len(self._prompts) for index in range(count)]
         requests = [
-            Request(self._prompts[p], seed=derive_seed(seed, i)) for i, p in enumerate(order)
+            Request(each.prompt, seed=derive_seed(seed, i), **each.options)
+            for i, each in enumerate(self._prompts[p] for p in order)
         ]
         answers: list[list[Answer]] = [[] for _ in meters]
         for meter in meters:

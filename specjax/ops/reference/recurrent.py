@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from specjax.core.arrays import put
 from specjax.core.platform import Deltas, Heads, Live, Memories
 from specjax.core.span import Span
 
@@ -57,6 +58,4 @@ def remember(memories: Memories, trace: Any, span: Span, kept: Live) -> Memories
     left = jnp.exp(_einsum("jk,bkh->bjh", later, log_decays))
     memory = jnp.exp(log_decays.sum(axis=1))[..., None, None] * _before(memories, span)
     memory += _einsum("bjhk,bjhv->bhkv", keys * left[..., None], updates)
-    if len(memory) == 1:  # as in `write`, one row would be fused with the read
-        return memories.at[jnp.tile(jnp.asarray(span.seats), 2)].set(jnp.tile(memory, (2, 1, 1, 1)))
-    return memories.at[span.seats].set(memory)
+    return put(memories, span.seats, memory)
