@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.eagle_dialects import EagleFiles
+from specjax.checkpoints.draft_files import DraftFiles
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.speculators import new_config
 from specjax.core.errors import OptionError, check_flag, check_layers, is_integer
@@ -30,18 +30,22 @@ class Wiring:
         return {"taps": taps, "norms": ", ".join(flags) or "none"}
 
     def suspects(self, depth: int) -> dict[str, dict[str, Any]]:
-        shifts = {"taps one layer earlier": -1, "taps one layer later": 1}
-        found: dict[str, dict[str, Any]] = {
-            label: {"taps": [tap + shift for tap in self.taps]}
-            for label, shift in shifts.items()
-            if self.taps and 0 <= self.taps[0] + shift <= self.taps[-1] + shift <= depth
-        }
+        found = shifted_taps(self.taps, depth)
         flags = [
             "norm_before_residual",
             "norm_output",
             *["norm_before_head"] * (not self.norm_before_head),
         ]
         return found | {f"{name} the other way": {name: not getattr(self, name)} for name in flags}
+
+
+def shifted_taps(taps: tuple[int, ...], depth: int) -> dict[str, dict[str, Any]]:
+    """Some programs count the inputs of layers, and others their outputs."""
+    return {
+        label: {"taps": [tap + shift for tap in taps]}
+        for label, shift in {"taps one layer earlier": -1, "taps one layer later": 1}.items()
+        if taps and 0 <= min(taps) + shift <= max(taps) + shift <= depth
+    }
 
 
 def default_taps(depth: int) -> tuple[int, ...]:
@@ -54,7 +58,7 @@ def default_taps(depth: int) -> tuple[int, ...]:
     return 2, depth // 2, depth - 3
 
 
-def read_wiring(files: EagleFiles, depth: int, taps: Any, flags: Mapping[str, Any]) -> Wiring:
+def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, Any]) -> Wiring:
     """`taps` and `flags` are the user's, and win unless they are None."""
     config, nested = files.config, files.config.section("eagle_config")
     if taps is not None:

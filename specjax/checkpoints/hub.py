@@ -11,7 +11,8 @@ from specjax.core.errors import CheckpointError, show, summary
 logger = logging.getLogger("specjax")
 
 DESCRIPTIVE_FILES = [
-    *("config.json", "params.json", "generation_config.json", "adapter_config.json", "freq_*.pt"),
+    *("config.json", "params.json", "generation_config.json", "adapter_config.json"),
+    *("freq_*.pt", "mask_embedding.pt"),
     *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),

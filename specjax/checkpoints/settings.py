@@ -36,6 +36,11 @@ class Settings:
         value = self.values.get(key)
         return default if value is None else value
 
+    @property
+    def architecture(self) -> str | None:
+        named = self.get("architectures")
+        return str(named[0] if isinstance(named, list) else named) if named else None
+
     def with_values(self, **values: Any) -> "Settings":
         return Settings({**self.values, **values}, self.origin)
 

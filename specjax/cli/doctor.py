@@ -8,6 +8,7 @@ from specjax.cli.flags import (
     add_batch_flag,
     add_drafter_flags,
     add_model_flags,
+    add_template_flags,
     merge_drafter_options,
 )
 from specjax.core.errors import SpecjaxError
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, metavar="N", help="of each answer (default: 64)")
     add("--num-speculative-tokens", type=int, metavar="K", help="the chain's length (default: 4)")
     add("--raw", action="store_true", default=False, help="apply no chat template")
+    add_template_flags(parser)
     add_batch_flag(add_model_flags(parser))
 
 

@@ -95,9 +95,14 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
     add("--stop-token-ids", type=int, nargs="+", metavar="ID", help="stop at these tokens too")
     add("--ignore-eos", action="store_true", help="go on past the model's end of text")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="on by default")
+    add_template_flags(group)
+    return group
+
+
+def add_template_flags(group: Any) -> None:
+    add = group.add_argument
     add("--chat-template", metavar="JINJA", help="replaces the model's template")
     add("--chat-template-kwargs", type=json_object, metavar="JSON", help="the template's variables")
-    return group
 
 
 def add_batch_flag(group: Any) -> None:

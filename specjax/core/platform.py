@@ -19,6 +19,7 @@ Heads = Float[Array, "batch rows _ dim"]
 Logits = Float[Array, "batch rows vocab"]
 Keys = UInt32[Array, "batch rows 2"]
 Memories = Float[Array, "seats heads key value"]
+Sinks = Float[Array, "heads"] | None
 Pool = Any  # a pytree
 
 
@@ -85,8 +86,16 @@ class Kernels(Protocol):
         """Caches the span's live rows. What lay in later slots is lost."""
 
     def attend(
-        self, queries: Heads, pool: Pool, span: Span, /, scale: float, window: int | None
-    ) -> Heads: ...
+        self,
+        queries: Heads,
+        pool: Pool,
+        span: Span,
+        /,
+        scale: float,
+        window: int | None,
+        sinks: Sinks = None,
+    ) -> Heads:
+        """A head's sink is a score that takes its share of the softmax, and has no value."""
 
     def keep(self, pool: Pool, span: Span, path: Int[Array, "batch path"], /) -> Pool:
         """Moves the nodes of `path` to the slots that follow the prefix."""

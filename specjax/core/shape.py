@@ -45,6 +45,11 @@ class TreeShape:
         return self.size
 
     @property
+    def width(self) -> int:
+        """The most candidates that a node needs."""
+        return 1 + max((path[-1] for path in self.paths[1:]), default=0)
+
+    @property
     def is_chain(self) -> bool:
         return self == self.chain(self.depth)
 

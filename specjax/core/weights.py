@@ -9,6 +9,8 @@ from specjax.core.split import Axis
 
 # A matrix's output and input axes, by which it is cut among devices.
 Axes = tuple[Axis, Axis]
+# Raw streams side by side, whose scales differ too widely for int8. Their matrix is never rounded.
+STREAMS = "streams"
 
 
 class Matrix(Protocol):

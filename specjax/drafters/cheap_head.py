@@ -32,6 +32,9 @@ class _Lent:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.target, name)
 
+    def head(self, final: States, live: Live) -> Logits:
+        return self.copy.spread(self.copy.head(final, live))
+
     def logits(self, final: States, live: Live) -> Logits:
         return self.copy.logits(final, live, self.target)
 
@@ -43,6 +46,7 @@ class WithCheapHead(Drafter):
         self.drafter, self.copy, self.title = drafter, copy, title
         self.fixed_cost, self.reads_states = drafter.fixed_cost, drafter.reads_states
         self.lookahead, self.max_depth = guard.lookahead_of(drafter), drafter.max_depth
+        self.scratch_slots = drafter.scratch_slots
 
     @property
     def name(self) -> str:

@@ -26,6 +26,7 @@ class Composite(Drafter):
         stated = [ahead for ahead in map(guard.lookahead_of, members) if ahead is not None]
         self.lookahead = max(stated) if len(stated) == len(members) else None
         self.max_depth = min(filter(None, (member.max_depth for member in members)), default=None)
+        self.scratch_slots = max(member.scratch_slots for member in members)
 
     @property
     def name(self) -> str:

@@ -16,6 +16,7 @@ from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.models.families import find_family
 from specjax.models.loading import imagine_weights, load_model, outline_model
 from specjax.models.precision import Precision
 from specjax.models.target import Capacity, Target
@@ -73,8 +74,12 @@ def _fit_vocabulary(logits: Logits, size: int) -> Logits:
     return jnp.pad(logits[..., :size], missing, constant_values=MASKED)
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor]:
-    return imagine_weights(draft).tensors
+def is_model(draft: Checkpoint) -> bool:
+    return find_family(draft.config) is not None
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+    return imagine_weights(draft).tensors if is_model(draft) else None
 
 
 def load(

@@ -13,15 +13,17 @@ from flax import nnx
 from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.eagle_dialects import EagleFiles, read_eagle
+from specjax.checkpoints.draft_files import DraftFiles
+from specjax.checkpoints.eagle_dialects import read_eagle
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.platform import Live, Platform
 from specjax.core.span import Span
-from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
-from specjax.drafters.features import Step
+from specjax.drafters.eagle_pairing import EaglePairing
+from specjax.drafters.features import FeatureDrafter, Step
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.pairing import Explained, Pairing
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.untrained import layer_settings, new_student
 from specjax.models.decoder import DecoderLayer
@@ -33,7 +35,7 @@ from specjax.models.target import States
 NOISE, TOKEN_WEIGHT = 0.1, 0.1
 
 
-class Eagle(EagleDrafter):
+class Eagle(Explained, FeatureDrafter):
     name = "eagle"
 
     def __init__(self, pairing: Pairing, parts: Parts) -> None:
@@ -96,7 +98,7 @@ def load(
     *,
     rope: Any = None,
 ) -> Drafter:
-    return Pairing(read_eagle(draft), target, rope).load(Eagle, draft, platform, precision)
+    return EaglePairing(read_eagle(draft), target, rope).load(Eagle, draft, platform, precision)
 
 
 def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
@@ -104,7 +106,7 @@ def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | 
     layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
     if (layers, width) != (1, target.config.get("hidden_size")):
         return None
-    pairing = Pairing(EagleFiles("original", draft.config, {}), target)
+    pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
     return imagine_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
 
 
@@ -119,6 +121,6 @@ def student(
     """In the original layout, without the bias that vLLM would drop."""
     config = layer_settings(target, layer)
     config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
-    files = EagleFiles("original", Settings(config, "the new drafter"), {})
-    build = partial(Eagle, Pairing(files, target))
+    files = DraftFiles("original", Settings(config, "the new drafter"), {})
+    build = partial(Eagle, EaglePairing(files, target))
     return new_student(config, build, target, seed, {})

@@ -8,22 +8,25 @@ import numpy as np
 from flax import nnx
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.draft_files import DraftFiles, flatten_config
 from specjax.checkpoints.eagle3_layout import Wiring, read_wiring, speculators_config
-from specjax.checkpoints.eagle_dialects import EagleFiles, flatten_config, read_eagle
+from specjax.checkpoints.eagle_dialects import read_eagle
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.errors import check_flag, check_integer
 from specjax.core.platform import Live, Platform
 from specjax.core.span import Span
-from specjax.drafters.eagle_pairing import EagleDrafter, Pairing
-from specjax.drafters.features import Step
+from specjax.drafters.eagle_pairing import EaglePairing
+from specjax.drafters.features import FeatureDrafter, Step
 from specjax.drafters.lesson import Student
+from specjax.drafters.pairing import Explained, Pairing
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.untrained import (
     commonest_tokens,
     layer_settings,
     new_student,
+    reduced_head,
     teach_copying,
 )
 from specjax.models import sources
@@ -60,7 +63,7 @@ class FirstLayer(nnx.Module):
         return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
 
 
-class Eagle3(EagleDrafter):
+class Eagle3(Explained, FeatureDrafter):
     name = "eagle3"
 
     def __init__(self, wiring: Wiring, pairing: Pairing, parts: Parts, steps: int = 1) -> None:
@@ -121,12 +124,11 @@ def load(
     norm_output: bool | None = None,
     norm_before_head: bool | None = None,
 ) -> Drafter:
-    pairing = Pairing(read_eagle(draft), target, rope)
+    pairing = EaglePairing(read_eagle(draft), target, rope)
     flags = {"norm_before_residual": norm_before_residual, "norm_output": norm_output}
     flags |= {"norm_before_head": norm_before_head}
     wiring = read_wiring(pairing.files, pairing.outline.depth, taps, flags)
-    if wiring.taps and wiring.taps[-1] > pairing.outline.depth:
-        raise pairing.misfit(f"it reads layer {wiring.taps[-1]} of {pairing.outline.depth}")
+    pairing.check_taps(wiring.taps)
     return pairing.load(partial(Eagle3, wiring), draft, platform, precision)
 
 
@@ -139,8 +141,8 @@ def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | 
     tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))
     narrower = config.get("hidden_size") != target.config.get("hidden_size")
     tables = dict.fromkeys(["lm_head.weight", *["embed_tokens.weight"] * narrower], (0,))
-    files = EagleFiles("", config, imagine_tensors(tables, config), vocabulary=tokens)
-    pairing = Pairing(files, target)
+    files = DraftFiles("", config, imagine_tensors(tables, config), vocabulary=tokens)
+    pairing = EaglePairing(files, target)
     build = partial(Eagle3, read_wiring(files, pairing.outline.depth, None, {}), pairing)
     offsets = StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
     return imagine_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
@@ -166,18 +168,15 @@ def student(
     layer = layer_settings(target, layer)
     config = speculators_config(layer, target, size, steps)
     settings = flatten_config(Settings(config, "the new drafter"))
-    files = EagleFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
+    files = DraftFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
     wiring = read_wiring(files, outline.depth, taps, {})
     config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
 
-    constants, (embedding, head) = {}, stored_tables(target)
-    if size < whole:
-        constants = {"d2t": tokens - np.arange(size), "t2d": np.isin(np.arange(whole), tokens)}
-    if check_flag("store_head", store_head):
-        constants["lm_head.weight"] = head.rows(tokens).read()
+    constants = reduced_head(target, tokens, check_flag("store_head", store_head))
+    if store_head:
         # Without it, speculators takes the target's only if its unset memory holds a NaN.
-        constants["embed_tokens.weight"] = embedding.read()
-    build = partial(Eagle3, wiring, Pairing(files, target), steps=steps)
+        constants["embed_tokens.weight"] = stored_tables(target)[0].read()
+    build = partial(Eagle3, wiring, EaglePairing(files, target), steps=steps)
     made = new_student(config, build, target, seed, constants)
     seen = tokens[token_counts[tokens] > 0]
     teach_copying(made.weights, "layers.0.self_attn", layer["head_dim"], target, seen)

@@ -27,6 +27,11 @@ def taps_of(drafter: Drafter, depth: int) -> tuple[int, ...]:
     return tuple(check_integer(name, tap, 0, depth) for tap in drafter.taps())
 
 
+def scratch_slots_of(drafter: Drafter) -> int:
+    name = f"{type(drafter).__name__}.scratch_slots"
+    return check_integer(name, drafter.scratch_slots, 0, MAX_DRAFT_NODES)
+
+
 def lookahead_of(drafter: Drafter) -> int | None:
     """None if it must be shown the whole of each prompt. One without a state need not be."""
     if drafter.lookahead is None:

@@ -4,20 +4,29 @@ import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-from specjax.checkpoints import eagle_dialects
+from specjax.checkpoints import eagle_dialects, look_alikes
+from specjax.checkpoints.block_dialects import stated_kind
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import Tensors
-from specjax.core.errors import OptionError, check_integer, check_names, show
+from specjax.core.errors import CheckpointError, OptionError, check_integer, check_names, show
 from specjax.core.platform import Platform
 from specjax.core.split import Split
 from specjax.drafters import custom, draft_model, eagle, eagle3, parse_head
 from specjax.drafters import gemma4_assistant as gemma4
+from specjax.drafters.block import loading as block
+from specjax.drafters.block.dflash import Head
+from specjax.drafters.block.dflash2 import Selector
+from specjax.drafters.block.dspark import Spark
+from specjax.drafters.block.lilicorr import Lattice
+from specjax.drafters.block.student import student as block_student
 from specjax.drafters.lesson import Student
 from specjax.drafters.mtp import loading as mtp
 from specjax.drafters.mtp.student import student as mtp_student
 from specjax.drafters.protocol import Drafter
+from specjax.models.families import FAMILIES
 from specjax.models.precision import Precision
 
 
@@ -34,6 +43,11 @@ class Kind(NamedTuple):
     find: Callable[[Checkpoint, bool], Checkpoint | None] | None = None
 
 
+def _block(head: type[Head]) -> Kind:
+    functions: Any = block.holds, block.load, block_student, block.imagine
+    return Kind(head.name, *(partial(function, head) for function in functions))
+
+
 # The first that fits a checkpoint loads it.
 KINDS = (
     Kind("custom", custom.is_saved, custom.load),
@@ -41,9 +55,10 @@ KINDS = (
     Kind("mtp", None, mtp.load, imagine=mtp.imagine, find=mtp.find),
     Kind("mtp", None, parse_head.load, imagine=parse_head.imagine, find=parse_head.find),
     Kind("assistant", gemma4.is_assistant, gemma4.load, imagine=gemma4.imagine, find=gemma4.find),
+    *map(_block, (Head, Selector, Lattice, Spark)),
     Kind("eagle3", eagle_dialects.is_eagle3, eagle3.load, eagle3.student, eagle3.imagine),
     Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student, eagle.imagine),
-    Kind("draft model", lambda _: True, draft_model.load, imagine=draft_model.imagine),
+    Kind("draft model", draft_model.is_model, draft_model.load, imagine=draft_model.imagine),
 )
 METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
 LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
@@ -59,6 +74,28 @@ def find_shipped(model: Checkpoint, has_weights: bool) -> tuple[Checkpoint, Kind
     return next(((draft, kind) for draft, kind in found if draft), None)
 
 
+def _possible_kinds(draft: Checkpoint) -> list[Kind]:
+    """By the config alone, so that a refusal comes before a download."""
+    look_alikes.refuse_by_config(draft)
+    stated = stated_kind(draft.config)
+    return [kind for kind in KINDS if kind.holds and stated in (None, kind.name)]
+
+
+def _recognise(draft: Checkpoint, possible: list[Kind]) -> Kind:
+    if possible and not custom.is_saved(draft):
+        look_alikes.refuse_by_tensors(draft)
+    for kind in possible:
+        if kind.holds and kind.holds(draft):
+            return kind
+    named = stated_kind(draft.config) or draft.config.architecture or draft.config.get("model_type")
+    known = ", ".join(dict.fromkeys(kind.name for kind in KINDS))
+    raise CheckpointError(
+        f"{show(draft.name)} is no drafter that specjax knows: its config is of the type "
+        f"{show(named)}. The known kinds are {known}. A draft model must be one of "
+        f"{', '.join(family.stem for family in FAMILIES)}."
+    )
+
+
 def load_checkpoint(
     draft: Checkpoint,
     target: Checkpoint,
@@ -67,14 +104,12 @@ def load_checkpoint(
     options: dict[str, Any],
     kind: Kind | None = None,
 ) -> Drafter:
+    possible = [kind] if kind else _possible_kinds(draft)
     if not platform.devices.present and not custom.is_saved(draft):
-        possible = [kind] if kind else [each for each in KINDS if each.holds]
-        tensors = next(
-            filter(None, (each.imagine(draft, target) for each in possible if each.imagine))
-        )
+        imagined = (each.imagine(draft, target) for each in possible if each.imagine)
         draft = copy.copy(draft)  # it may be the target's own
-        draft.tensors = tensors
-    kind = kind or next(kind for kind in KINDS if kind.holds and kind.holds(draft))
+        draft.tensors = next(filter(None, imagined), {})
+    kind = kind or _recognise(draft, possible)
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*LOADING_OPTIONS, *options_of(kind.load)), owner)
     own = own_precision(precision, options, platform)

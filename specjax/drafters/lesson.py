@@ -1,6 +1,7 @@
 """What a drafter's loss is given."""
 
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from specjax.ops.reference.unrolled import product
 
 NO_TEXT = -1
 SAMPLED_TOKENS = 4096
-# After row t, the drafts that would follow the token at t + 1.
+# After row t, the drafts that would follow the token at t + 1; `NO_TOKEN` if it made none.
 Guesses = Int[Array, "batch rows depth"]
 
 
@@ -96,3 +97,13 @@ class Student(NamedTuple):
     constants: dict[str, np.ndarray]  # saved beside them
     dtype: str = "float32"  # in which the weights are saved
     learning_rate: float = 4e-3  # unless the user gives one
+    # From the first lesson, the units in which some weights are trained, as factors.
+    calibrate: Callable[[Lesson], dict[str, np.ndarray]] | None = None
+    units: Mapping[str, np.ndarray] = MappingProxyType({})
+
+    def calibrated(self, lesson: Lesson) -> "Student":
+        return self._replace(units=self.calibrate(lesson)) if self.calibrate else self
+
+    def tensors(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The trained weights as the checkpoint holds them."""
+        return {n: w * self.units[n] if n in self.units else w for n, w in weights.items()}

@@ -129,6 +129,8 @@ class Drafter(nnx.Module):
     lookahead: int | None = None
     # The most tokens in a row that it can draft.
     max_depth: int | None = None
+    # How many slots from the root's on it writes in its own pages, if that may exceed the tree.
+    scratch_slots = 0
     # Whether it scores tokens with `context.target.logits`, which a cheaper copy may then serve.
     borrows_head = True
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from specjax.models import trainable
 from specjax.models.layers import Parts
 from specjax.models.loading import outline_model, stored_tables
 from specjax.models.rope import ROPE_KEYS
+from specjax.ops.reference import unrolled
 
 _MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
 _NOT_OF_LLAMA = "partial_rotary_factor", "mrope", "sliding_attention", "full_attention"
@@ -66,6 +68,16 @@ def commonest_tokens(counts: np.ndarray, size: Any) -> np.ndarray:
     return np.sort(np.argsort(-counts, kind="stable")[:size]).astype(np.int32)
 
 
+def reduced_head(
+    target: Checkpoint, tokens: np.ndarray, store: bool = True
+) -> dict[str, np.ndarray]:
+    """The tensors by which speculators describes the target's rows for `tokens`."""
+    head, tensors = stored_tables(target)[1], {}
+    if len(tokens) < (whole := head.shape[0]):
+        tensors = {"d2t": tokens - np.arange(len(tokens)), "t2d": np.isin(np.arange(whole), tokens)}
+    return tensors | {"lm_head.weight": head.rows(tokens).read()} if store else tensors
+
+
 def teach_copying(
     weights: Mapping[str, np.ndarray],
     name: str,
@@ -108,8 +120,11 @@ def new_student(
     target: Checkpoint,
     seed: int,
     constants: dict[str, np.ndarray],
+    kernels: ModuleType = unrolled,
 ) -> Student:
     """It is saved in the target's precision."""
     weights = trainable.initial_weights(build, seed)
     dtype = FLOAT_TYPES[stored_tables(target)[1].dtype]
-    return Student(config, weights, partial(trainable.assemble, build), constants, dtype)
+    return Student(
+        config, weights, partial(trainable.assemble, build, kernels=kernels), constants, dtype
+    )

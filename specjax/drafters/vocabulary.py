@@ -1,9 +1,11 @@
 """The tables through which a drafter reads and scores tokens."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import MASKED
 from specjax.core.platform import Live, Logits
@@ -29,7 +31,7 @@ class Vocabulary(nnx.Module):
         rows = size if tokens is None else len(tokens)
         self.scale, self.cap = scale, cap
         self.table = nnx.data(Table(parts, "embed_tokens", size, width) if own[0] else None)
-        self.head = nnx.data(Table(parts, "lm_head", rows, width) if own[1] else None)
+        self.head: Any = nnx.data(Table(parts, "lm_head", rows, width) if own[1] else None)
         self.tokens, self.rows_by_token = nnx.data(tokens), nnx.data(None)
         if tokens is not None:
             rows_by_token = np.full(size, -1, np.int32)
@@ -41,7 +43,14 @@ class Vocabulary(nnx.Module):
 
     def logits(self, final: States, live: Live, target: Target) -> Logits:
         """Over the target's whole vocabulary."""
-        logits = scaled(capped((self.head or target.logits)(final, live), self.cap), self.scale)
+        logits = (self.head or target.logits)(final, live)
+        return self.spread(scaled(capped(logits, self.cap), self.scale))
+
+    def rows_of(self, tokens: Int[Array, "tokens"]) -> Int[Array, "tokens"]:
+        return tokens if self.rows_by_token is None else jnp.asarray(self.rows_by_token)[tokens]
+
+    def spread(self, logits: Float[Array, "batch rows own"]) -> Logits:
+        """Tokens that a reduced head lacks are masked."""
         if self.rows_by_token is None:
             return logits
         spread = logits.at[..., jnp.maximum(self.rows_by_token, 0)].get(mode="promise_in_bounds")

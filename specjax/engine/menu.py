@@ -1,6 +1,7 @@
 """The shapes that an engine compiles, and among which its policy chooses."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from specjax.core.errors import OptionError
 from specjax.core.platform import Platform
@@ -19,10 +20,11 @@ class Menu:
     shapes: tuple[Shape, ...]  # smallest first; a single one leaves nothing to choose
     trims: bool = False  # whether the round can cut a draft down, and save by it
     one_serves_all: bool = False  # whether trimming a large draft is as good as a small one
+    scratch_slots: int = 0
 
     @property
     def slots(self) -> int:
-        return max(shape.slots for shape in self.shapes)
+        return max(self.scratch_slots, *(shape.slots for shape in self.shapes))
 
     def for_batch(self, size: int) -> tuple[Shape, ...]:
         if not self.one_serves_all:
@@ -46,6 +48,7 @@ def settle_drafting(
             "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
         )
     guard.taps_of(drafter, depth)
+    menu = partial(Menu, scratch_slots=guard.scratch_slots_of(drafter))
 
     if asked and asked.depth and asked.depth > (most := drafter.max_depth or asked.depth):
         raise OptionError(
@@ -59,8 +62,8 @@ def settle_drafting(
                 f"The drafter {drafter.name} has no scores to grow a DynamicTree by. "
                 "Give a static tree, or num_speculative_tokens."
             )
-        return drafter, Menu((shape,))
+        return drafter, menu((shape,))
     shapes, trims = guard.shapes_of(drafter), platform.skips_padding
     if rule is not match:
-        return drafter, Menu((shapes[len(shapes) // 2],))
-    return drafter, Menu((PLAIN, *shapes), trims, one_serves_all=trims and drafter.fixed_cost)
+        return drafter, menu((shapes[len(shapes) // 2],))
+    return drafter, menu((PLAIN, *shapes), trims, one_serves_all=trims and drafter.fixed_cost)

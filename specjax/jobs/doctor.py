@@ -97,15 +97,18 @@ def doctor(
             ("the chat template", "it: leave out --raw") if chat else ("no chat template", "--raw")
         )
         trials.append(clinic.trial(engine, *change, chat=chat)[0])
+    if unthinking := clinic.without_thinking():
+        remedy = f"--chat-template-kwargs '{json.dumps(unthinking)}'"
+        change = "the template's thinking turned off", remedy
+        trials.append(clinic.trial(engine, *change, chat_template_kwargs=unthinking)[0])
     del engine
 
     given = Draft(drafter) if isinstance(drafter, str | os.PathLike) else drafter
     for change, own in made.suspects().items() if isinstance(given, Draft) else ():
         own = given.options | own
         remedy = f"--drafter-options '{json.dumps(own, default=str)}', or Draft(..., **those)."
-        trials.append(
-            clinic.trial(clinic.engine(clinic.make(Draft(given.source, **own))), change, remedy)[0]
-        )
+        other = clinic.make(Draft(given.source, **own))
+        trials.append(clinic.trial(clinic.engine(other, shorten=True), change, remedy)[0])
     return Diagnosis(facts, trials, clearly_better(trials), clinic.compare(results))
 
 
@@ -159,13 +162,32 @@ class _Clinic:
         # The trials go with the chat template and without, and the former needs more room.
         templated = {"chat": True} if self.templated else {}
         _, given["max_model_len"] = encode_requests(tasks, self.target, self.options | templated)
+        if off := self.without_thinking():
+            unthinking = self.options | {"chat_template_kwargs": off}
+            longest = encode_requests(tasks, self.target, unthinking)[1]
+            given["max_model_len"] = max(given["max_model_len"], longest)
         given["max_num_seqs"] = given.get("max_num_seqs") or min(len(tasks), 8)
 
     def make(self, choice: Any) -> Any:
         return make_drafter(choice, self.target, self._platform, self._precision)
 
-    def engine(self, drafter: Any) -> Engine:
-        depth = drafter and (self._depth or min(drafter.max_depth or _DEPTH, _DEPTH))
+    def without_thinking(self) -> dict[str, Any] | None:
+        """The template's arguments that turn it off, if those change a prompt."""
+        if not (self.templated and self.options["chat"]):
+            return None
+        given: Any = self.options.get("chat_template_kwargs") or {}
+        off = {"chat_template_kwargs": {**given, "enable_thinking": False}}
+        now, then = (
+            encode_requests(self._tasks[:1], self.target, self.options | each)[0]
+            for each in ({}, off)
+        )
+        return off["chat_template_kwargs"] if list(now[0].prompt) != list(then[0].prompt) else None
+
+    def engine(self, drafter: Any, shorten: bool = False) -> Engine:
+        """It may `shorten` the user's chain to what the drafter can draft."""
+        depth = drafter and (self._depth or _DEPTH)
+        if drafter and (shorten or not self._depth):
+            depth = min(depth, drafter.max_depth or depth)
         return Engine(
             self.target, drafter=drafter, num_speculative_tokens=depth, **self._engine_options
         )

@@ -82,10 +82,10 @@ class Decoder(nnx.Module):
     def bytes_per_pass(self) -> int:
         parts = jax.tree.leaves(self.layers, is_leaf=lambda part: isinstance(part, ExpertStack))
         idle = sum(part.idle_bytes for part in parts if isinstance(part, ExpertStack))
-        return size_in_bytes((self.layers, self.norm, self._head)) - idle
+        return size_in_bytes((self.layers, self.norm, self.head)) - idle
 
     @property
-    def _head(self) -> Table:
+    def head(self) -> Table:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def empty_cache(self, capacity: Capacity) -> Pools:
@@ -120,7 +120,7 @@ class Decoder(nnx.Module):
         return stream, pools
 
     def logits(self, final: States, live: Live) -> Logits:
-        return capped(self._head(final, live), self.logit_cap)
+        return capped(self.head(final, live), self.logit_cap)
 
     def commit(self, cache: Pools, span: Span, path: Path | None) -> Pools:
         pairs = zip(self.layers, cache, strict=True)

@@ -62,19 +62,25 @@ FAMILIES = (
 )
 
 
-def family_of(config: Settings) -> Family:
-    architectures, model_type = config.get("architectures"), config.get("model_type")
-    named = architectures[0] if isinstance(architectures, list) and architectures else architectures
+def find_family(config: Settings) -> Family | None:
+    named, model_type = config.architecture, config.get("model_type")
     for family in FAMILIES:
         # Early conversions spell it LLaMAForCausalLM.
         if str(named).lower() in map(str.lower, family.architectures):
             return family
         if not named and model_type in (family.model_type, f"{family.model_type}_text"):
             return family
-    if str(model_type).endswith("_assistant"):
+    return None
+
+
+def family_of(config: Settings) -> Family:
+    if family := find_family(config):
+        return family
+    named, model_type = config.architecture, config.get("model_type")
+    if str(model_type).endswith("_assistant") or str(named).endswith(("DraftModel", "SparkModel")):
         raise CheckpointError(
-            f"{config.origin} is that of an assistant, which drafts for another model. Give that "
-            "as the model, and this as the drafter."
+            f"{config.origin} is that of an assistant or drafter, which drafts for another model. "
+            "Give that as the model, and this as the drafter."
         )
     raise CheckpointError(
         f"The architecture {show(named or model_type)} of {config.origin} is not supported. "

@@ -5,8 +5,8 @@ import re
 from functools import partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.eagle_dialects import refuse_as_model
 from specjax.checkpoints.imagined import imagine_tensors
+from specjax.checkpoints.look_alikes import refuse_as_model
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
 from specjax.core.platform import Platform

@@ -9,7 +9,7 @@ from jax import ShapeDtypeStruct
 
 from specjax.core.platform import Platform
 from specjax.core.split import Axis
-from specjax.core.weights import Axes, Matrix
+from specjax.core.weights import STREAMS, Axes, Matrix
 from specjax.ops.reference.dense import DenseMatrix
 
 
@@ -22,8 +22,9 @@ class PlannedWeights:
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         outputs, inputs = self._share(parts, axes[0]), self.platform.split.share(inputs, axes[1])
         rows = (experts, outputs // experts) if experts else (outputs,)
-        values = ShapeDtypeStruct((*rows, inputs), np.int8 if self.quantize else self.dtype)
-        scales: Any = ShapeDtypeStruct(rows, np.float32) if self.quantize else None
+        quantize = self.quantize and STREAMS not in axes
+        values = ShapeDtypeStruct((*rows, inputs), np.int8 if quantize else self.dtype)
+        scales: Any = ShapeDtypeStruct(rows, np.float32) if quantize else None
         return self._place(DenseMatrix(values, scales, self.dtype), *axes)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.platform import Platform
 from specjax.core.split import Axis
-from specjax.core.weights import Axes, Matrix
+from specjax.core.weights import STREAMS, Axes, Matrix
 from specjax.ops.reference.dense import int8_scales
 
 
@@ -30,7 +30,9 @@ class StoredWeights:
 
         def pack(values: np.ndarray, scales: np.ndarray | None = None) -> Matrix:
             stacked = values.reshape(experts, -1, values.shape[1]) if experts else values
-            return self.platform.kernels.pack(stacked, self.quantize, scales)
+            return self.platform.kernels.pack(
+                stacked, self.quantize and STREAMS not in axes, scales
+            )
 
         if split.cuts(axes[0]):
             rows = self._rows(parts, axes[0])

@@ -1,5 +1,6 @@
 """What the round needs of a model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -97,6 +98,10 @@ class Target(Protocol):
         pictured: Pictured | None = None,
     ) -> Output:
         """Tap k is the residual stream entering layer k; tap `depth` is that leaving the last."""
+
+    @property
+    def head(self) -> Callable[[States, Live], Logits]:
+        """Without the cap that `logits` applies."""
 
     def logits(self, final: States, live: Live) -> Logits: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, cast
 
 import jax.numpy as jnp
@@ -35,9 +36,14 @@ class _Arrays:
         return self.arrays[name]
 
 
-def assemble(build: Callable[[Parts], Module], weights: Mapping[str, Array], dtype: Any) -> Module:
-    """Products are in `dtype`, and attention is that of `unrolled`."""
-    return build(Parts(_Arrays(weights, dtype), cast(Kernels, unrolled), dtype))
+def assemble(
+    build: Callable[[Parts], Module],
+    weights: Mapping[str, Array],
+    dtype: Any,
+    kernels: ModuleType = unrolled,
+) -> Module:
+    """Products are in `dtype`."""
+    return build(Parts(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
 
 
 def initial_weights(build: Callable[[Parts], Any], seed: int) -> dict[str, np.ndarray]:

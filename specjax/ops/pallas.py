@@ -14,7 +14,7 @@ import jax.numpy as jnp
 
 from pallas_kernels.problem import Span as KernelSpan
 from specjax.core.errors import OptionError, check_choice, summary
-from specjax.core.platform import Heads, Platform
+from specjax.core.platform import Heads, Platform, Sinks
 from specjax.core.span import Span
 from specjax.ops import reference
 from specjax.ops.pallas_trial import TOLERANCE, largest_error
@@ -58,19 +58,31 @@ class PallasKernels:
         return Pool(jnp.zeros(pool.entries.shape, dtype), None)
 
     def attend(
-        self, queries: Heads, pool: Pool, span: Span, scale: float, window: int | None
+        self,
+        queries: Heads,
+        pool: Pool,
+        span: Span,
+        scale: float,
+        window: int | None,
+        sinks: Sinks = None,
     ) -> Heads:
         entries, dim, nodes = pool.entries, queries.shape[-1], span.positions.shape[1]
         declined = jnp.issubdtype(entries.dtype, jnp.integer)
         if declined or not self._serves(entries.shape[2] // (2 * dim), dim, entries.dtype, nodes):
-            return reference.attend(queries, pool, span, scale, window)
-        return self.run_kernel(queries, pool, span, scale, window)
+            return reference.attend(queries, pool, span, scale, window, sinks)
+        return self.run_kernel(queries, pool, span, scale, window, sinks)
 
     def run_kernel(
-        self, queries: Heads, pool: Pool, span: Span, scale: float, window: int | None
+        self,
+        queries: Heads,
+        pool: Pool,
+        span: Span,
+        scale: float,
+        window: int | None,
+        sinks: Sinks = None,
     ) -> Heads:
         own = KernelSpan(*(getattr(span, name) for name in KernelSpan._fields))
-        return self.kernel.attend(queries, pool.entries, own, scale, window, None, self.interpret)
+        return self.kernel.attend(queries, pool.entries, own, scale, window, sinks, self.interpret)
 
 
 @functools.cache

@@ -49,6 +49,7 @@ class _Spy(Drafter):
     def __init__(self, drafter: Drafter, shape: Shape, log: _Log) -> None:
         self.drafter, self.shape, self.log = drafter, nnx.static(shape), log
         self.reads_states, self.lookahead = drafter.reads_states, guard.lookahead_of(drafter)
+        self.scratch_slots = drafter.scratch_slots
 
     def taps(self) -> tuple[int, ...]:
         return self.drafter.taps()

@@ -56,6 +56,7 @@ def read_method(method: Any, options: dict[str, Any], target: Checkpoint) -> tup
 
 def save_drafter(folder: Path, student: Student, weights: Mapping[str, Any]) -> None:
     """The config goes last, so a folder that has one is whole."""
-    trained = {name: np.asarray(array).astype(student.dtype) for name, array in weights.items()}
+    tensors = student.tensors(weights)
+    trained = {name: np.asarray(array).astype(student.dtype) for name, array in tensors.items()}
     write_safetensors(folder / "model.safetensors", trained | student.constants)
     write_json(folder / "config.json", student.config)

@@ -123,7 +123,7 @@ def train(
 
         enable_compile_cache()
         counts = corpus.token_counts(shards, outline.vocab_size)
-        student = enrol(counts, seed)
+        student = enrol(counts, seed).calibrated(next(batches.training(0)))
         arrays: list[Any] = [
             *(table.read() for table in stored_tables(target)),
             counts,

@@ -10,6 +10,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
+from specjax.core.arrays import NO_TOKEN
 from specjax.core.errors import OptionError, show
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
 from specjax.ops.host import multiplies_bfloat16
@@ -30,6 +31,7 @@ def accepted(lesson: Lesson, guesses: Guesses) -> tuple[Bool[Array, "batch rows 
     """Which drafts the text bears out along with all before them, and which it can judge."""
     later = [lesson.ahead(depth + 1) for depth in range(guesses.shape[-1])]
     judged = jnp.stack([each.scored for each in later], axis=-1).cumprod(axis=-1) > 0
+    judged &= guesses != NO_TOKEN
     right = guesses == jnp.stack([each.following for each in later], axis=-1)
     return judged & (right.cumprod(axis=-1) > 0), judged
 
@@ -78,7 +80,7 @@ class Steps:
         self, weights: dict[str, Array], teacher: Teacher, lesson: Lesson
     ) -> tuple[Array, Guesses]:
         final, taps = jax.tree.map(lambda x: x.astype(jnp.float32), (lesson.final, lesson.taps))
-        drafter = self._student.assemble(weights, self._dtype)
+        drafter = self._student.assemble(self._student.tensors(weights), self._dtype)
         given = drafter.loss(lesson.replace(final=final, taps=taps), teacher)
         shapes = [jnp.shape(each) for each in given] if isinstance(given, tuple) else []
         if len(shapes) != 2 or shapes[0] or shapes[1][:-1] != lesson.tokens.shape:

@@ -127,5 +127,5 @@ def test_bad_options(deep, folder, options, message):
 def test_a_drafter_without_a_target_is_no_model(tiny, tmp_path):
     folder = RandomEagle(tiny, 1).save(tmp_path, architectures=["LlamaForCausalLM"])
     shutil.copy(tiny / "tokenizer.json", folder)
-    with pytest.raises(SpecjaxError, match=r"is an EAGLE drafter.*as the drafter"):
+    with pytest.raises(SpecjaxError, match=r"is a drafter.*as the drafter"):
         Engine(folder)

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax import Engine
+from specjax import Draft, Engine
 from specjax.core.noise import Stream
 from specjax.decode import acceptance
+from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import Model, one_bucket
 from tests.support.sampling import distribution, fit
@@ -16,6 +17,7 @@ from tests.support.sampling import distribution, fit
 VOCAB, LENGTH, SAMPLES, PROMPT = 4, 4, 4000, [2]
 OPTIONS = {"temperature": 1.6, "top_k": 3, "frequency_penalty": 0.6}
 SHAPES = {"chain": {"num_speculative_tokens": 2}, "tree": {"tree": {0: [1, 2], 1: [3, 4], 2: [5]}}}
+SHAPES |= {"dynamic": {"tree": "dynamic:4"}}
 
 
 @pytest.fixture(scope="module")
@@ -30,9 +32,14 @@ def goodness_of_fit(tmp_path_factory):
         for a, rows in zip(answers, logits, strict=True)
     ]
 
-    def measure(rule, shape):
+    def measure(rule, shape, block=None, **own):
+        drafter = draft
+        if block:
+            few = {"selector_top_k": 3} if block == "dflash2" else {}
+            made = RandomBlock(target, block, layer={"num_hidden_layers": 1}, **few)
+            drafter = Draft(made.save(tmp_path_factory.mktemp(block)), **own)
         options = {"acceptance": rule, "max_model_len": 8, "max_num_seqs": 64, **SHAPES[shape]}
-        engine = Engine(target, drafter=draft, platform=one_bucket("cpu"), **options)
+        engine = Engine(target, drafter=drafter, platform=one_bucket("cpu"), **options)
         results = engine.generate(PROMPT, n=SAMPLES, seed=0, max_new_tokens=LENGTH, **OPTIONS)
         assert {1, 2} < {result.stats.accepted for result in results}
         return fit([answers.index(tuple(result.token_ids)) for result in results], chances)
@@ -46,6 +53,24 @@ def goodness_of_fit(tmp_path_factory):
 )
 def test_answers_have_the_targets_distribution(goodness_of_fit, rule, shape):
     assert goodness_of_fit(rule, shape) > 1e-3
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("block", "rule", "shape", "options"),
+    [
+        *((block, "block", "chain", {}) for block in HEADS),
+        *((block, "rejection", "tree", {}) for block in HEADS),
+        ("dflash2", "match", "dynamic", {}),
+        ("dspark", "rejection", "dynamic", {}),
+        ("lilicorr", "rejection", "chain", {"greedy": True}),
+        ("dspark", "rejection", "chain", {"confidence_threshold": 0.4}),
+        ("dspark", "block", "chain", {"confidence_threshold": 0.4}),
+    ],
+    ids=str,
+)
+def test_a_block_drafter_keeps_the_distribution(goodness_of_fit, block, rule, shape, options):
+    assert goodness_of_fit(rule, shape, block, **options) > 1e-3
 
 
 def same_noise_at_every_depth(patch):

@@ -13,6 +13,7 @@ from specjax.core.arrays import size_in_bytes
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.run import Plan
+from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import RandomEagle
 from tests.support.shapes import EAGLE3_8B, LLAMA_8B, LLAMA_70B, write_config
@@ -53,6 +54,19 @@ def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platfor
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("kind", HEADS)
+def test_a_block_drafter_lowers_with_the_kernel_inside(tmp_path, kind):
+    model = write_config(tmp_path / "m", LLAMA_8B | {"num_hidden_layers": 2})
+    layer = LLAMA_8B | {"num_hidden_layers": 3, "block_size": 8, "model_type": "qwen3"}
+    own = HEADS[kind] | {"mask_token_id": 0, "target_layer_ids": [0], "attention_sink_bias": True}
+    drafter = layer | {"architectures": ["DFlashDraftModel"], "dflash_config": own}
+    options = {"drafter": write_config(tmp_path / "d", drafter), "tensor_parallel": 2}
+    plan = Plan(model, CHIPS["tpu-v5e"], {"tree": "dynamic:7", "attention": "pallas", **options})
+    text = plan.programs.lower_round(plan.menu.shapes[0], 4, 2048).program.as_text()
+    assert count_runs("@tpu_custom_call", functions_of(text)) == 2 + 3
+
+
+@pytest.mark.long
 def test_70b_on_eight_chips_sums_twice_a_layer_and_gathers_only_logits(tmp_path):
     options = {"drafter": None, "tensor_parallel": 8}
     plan = Plan(write_config(tmp_path, LLAMA_70B), CHIPS["tpu-v6e"], options)
@@ -85,11 +99,13 @@ def test_a_model_that_does_not_fit(tmp_path, command_line, capsys):
     assert re.search(r"does not fit.*17.6 GB on each device", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("kind", ["eagle", "eagle3", "draft model", "experts"])
+@pytest.mark.parametrize("kind", ["eagle", "eagle3", "draft model", "experts", *HEADS])
 def test_configs_alone_give_the_shapes_that_loading_does(deep, tiny, tmp_path, kind):
     model, drafter, options = deep, tiny, {"dtype": "float32", "quantize": "int8"}
     if kind == "experts":
         model = write_checkpoint(tmp_path, **MINICPM, num_experts=3, num_experts_per_tok=2)
+    elif kind in HEADS:
+        drafter = RandomBlock(deep, kind, attention_sink_bias=True).save(tmp_path)
     elif kind.startswith("eagle"):
         third = kind == "eagle3"
         reduced = {"draft_vocab_size": 100} if third else {}

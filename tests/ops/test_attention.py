@@ -15,7 +15,7 @@ BATCH, LONGEST, NODES = len(PREFIXES), PREFIXES.max(), len(PARENTS)
 CASES = [
     ("float32", 64, 3, None),
     ("float32", 12, 1, 3),
-    ("bfloat16", 80, 7, 40),
+    ("bfloat16", 80, 7, 40, True),
     ("float16", 128, 2, None),
     ("int8", 72, 3, None),
 ]
@@ -24,9 +24,10 @@ CASES = [
 class Scene:
     """Ragged prefixes, a tree after each, and one more token after the kept path."""
 
-    def __init__(self, dtype, dim, group, window):
+    def __init__(self, dtype, dim, group, window, sinks=False):
         self.dtype, self.dim, self.window = dtype, dim, window
         random = np.random.default_rng(0)
+        self.sinks = jnp.linspace(-3, 6, 2 * group) if sinks else None
 
         def normal(heads):
             values = random.normal(size=(BATCH, LONGEST + NODES + 1, heads, dim))
@@ -47,7 +48,7 @@ class Scene:
         def step(pool, span, rows):
             q, k, v = (jnp.asarray(x[:, rows]) for x in (self.queries, self.keys, self.values))
             pool = kernels.write(pool, k, v, span)
-            return pool, kernels.attend(q, pool, span, self.dim**-0.5, self.window)
+            return pool, kernels.attend(q, pool, span, self.dim**-0.5, self.window, self.sinks)
 
         @jax.jit
         def passes():
@@ -68,7 +69,10 @@ class Scene:
         seen = [*range(PREFIXES[row]), *(LONGEST + each for each in line)][-(self.window or 999) :]
         queries = self.queries[row, LONGEST + node].reshape(2, -1, self.dim).astype(np.float64)
         scores = np.einsum("kgd,skd->kgs", queries, self.keys[row, seen]) * self.dim**-0.5
-        mixed = np.einsum("kgs,skd->kgd", special.softmax(scores, -1), self.values[row, seen])
+        if self.sinks is not None:
+            scores = np.dstack([scores, self.sinks.reshape(2, -1)])
+        shares = special.softmax(scores, -1)[..., : len(seen)]
+        mixed = np.einsum("kgs,skd->kgd", shares, self.values[row, seen])
         return mixed.reshape(-1, self.dim)
 
     def check(self, platform, tolerance):

@@ -110,7 +110,7 @@ def _propose(platform, shape, target, drafter, sequences, cache):
     start, count = jnp.zeros(1, jnp.int32), sequences.lengths - 1
     span = Span.causal(sequences.page_table, start, count, rows).replace(seats=sequences.seats)
     final, taps, cache = target(sequences.tokens, span, cache, drafter.taps())
-    context = DraftContext(sequences, shape, target, cache, platform.sampler, shares_noise=True)
+    context = DraftContext(sequences, shape, target, cache, platform.sampler, shares_noise=False)
     state = drafter.init_state(Capacity(pages, platform.page_size, 2))
     seen = Observation(sequences.tokens, start, count, final, taps, None)
     return drafter.propose(drafter.observe(state, seen, context), context)[0]

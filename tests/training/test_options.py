@@ -8,7 +8,7 @@ import specjax
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "medusa"}, "method must be 'eagle3', 'eagle'"),
+        ({"method": "medusa"}, "method must be .*'dspark', 'eagle3'"),
         ({"method": "absent:Drafter"}, "cannot be imported"),
         ({"method": specjax.Drafter()}, "must define loss"),
         ({"method_options": {"draft_steps": 2}}, "not an option of the method 'eagle'"),
@@ -16,6 +16,9 @@ import specjax
         ({"method_options": {"layer": {"hidden_size": 8}}}, "not an option of layer"),
         ({"method_options": {"layer": {"num_key_value_heads": 5}}}, "num_key_value_heads"),
         ({"method_options": {"layer": {"rope_theta": 1}}}, "rope_theta"),
+        ({"method": "dflash", "method_options": {"block_size": 1, "taps": [1]}}, "block_size"),
+        ({"method": "dflash", "method_options": {"config": {"markov_rank": 2}}}, "no head"),
+        ({"method": "dspark", "method_options": {"config": {"rank": 2}}}, "not an option"),
         ({"optimizer": "adam"}, "one of optax"),
         ({"optimizer": optax.sgd(1), "learning_rate": 1}, "its own learning rate"),
         ({"max_minutes": 0}, "max_minutes"),

@@ -28,6 +28,7 @@ from specjax.training.corpus import Corpus, Text, state_names
 from specjax.training.gathering import Gatherer
 from specjax.training.methods import read_method
 from specjax.training.steps import Steps, accepted
+from tests.support.blocks import HEADS
 from tests.support.checkpoints import BOS, edit_json, edit_tensors, write_checkpoint
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text
@@ -75,8 +76,8 @@ def check_accuracy_is_acceptance(tiny, folder, method, options, depth, data=None
     pieces = list(engine.stream(prompt := [3, 1, 4, 1, 5], max_new_tokens=40, ignore_eos=True))
     text, target = np.array(prompt + pieces[-1].result.token_ids), Checkpoint(tiny)
     final, streams = TargetEquations(tiny).states(text[:-1])
-    names = state_names(options.get("taps", []))
-    states = dict(zip(names, map(np.float32, [final, *streams]), strict=False))
+    names = state_names(taps := options.get("taps", []))
+    states = dict(zip(names, map(np.float32, [final, *(streams[n] for n in taps)]), strict=True))
     lesson = make_lesson([[Text(0, text, text >= 0, states)]], names, (1, len(text)))
 
     corpus = Corpus(data or folder / "training/data", target)
@@ -105,6 +106,32 @@ def test_new_mtp_modules_learn(tiny, reusing, tmp_path, modules):
     done = specjax.train(tiny, tmp_path, method="mtp", method_options=options, **reusing)
     assert done.acceptance_by_depth[0] > 0.2
     check_accuracy_is_acceptance(tiny, tmp_path, "mtp", options, 3, reusing["data"])
+
+
+@pytest.mark.parametrize(
+    ("method", "changes"),
+    [
+        ("dflash", {"sliding_window": 5, "position_weights": "dpace", "distil": False}),
+        ("dflash2", {"anchor_first": True}),
+        ("lilicorr", {}),
+        ("dspark", {"l1_weight": 0.5, "draft_vocab_size": 200}),
+    ],
+)
+def test_a_block_drafter_learns(tiny, reusing, tmp_path, method, changes):
+    options = {"taps": [0, 2], "layers": 1, "block_size": 3, "config": HEADS[method], **changes}
+    options |= {"anchors": 48, "mask_token_id": 0}
+    done = specjax.train(tiny, tmp_path, method=method, method_options=options, **reusing)
+    assert done.acceptance_by_depth[0] > 0.15
+    check_accuracy_is_acceptance(tiny, tmp_path, method, options, 2, reusing["data"])
+
+
+def test_the_doctor_names_the_other_layout(tiny, reusing, tmp_path):
+    options = {"taps": [1], "layers": 1, "block_size": 2, "anchor_first": True}
+    specjax.train(tiny, tmp_path, method="dflash", method_options=options, **reusing)
+    edit_json(tmp_path / "config.json", sample_from_anchor=False)
+    found = specjax.doctor(tmp_path, prompts=PROMPTS, max_new_tokens=24, platform=one_bucket("cpu"))
+    assert """layout. Use --drafter-options '{"anchor_first": true}'""" in str(found)
+    assert {"taps one layer later", "causal attention"} < {trial.change for trial in found.trials}
 
 
 def test_the_head_is_the_targets_rows_for_the_commonest_tokens(tiny, trained):

@@ -20,11 +20,13 @@ def grow(
     context: DraftContext,
     next_logits: Callable[[Carry, Tree, range], tuple[Carry, Logits]],
     carry: Carry,
+    rejudge: Callable[[Carry, Picks], Picks] | None = None,
 ) -> tuple[Carry, Proposal]:
     """Calls `next_logits(carry, tree, level)` for each depth, from the root's.
 
     `tree` ends with the nodes of `level`. Their children are drawn from the logits as the request
-    would draw them from the target's.
+    would draw them from the target's. `rejudge` may then give them better estimates of their
+    chances, but no other tokens.
     """
     sequences, sampler = context.sequences, context.sampler
     temperature, all_scores = sequences.sampling.temperature, []
@@ -37,7 +39,8 @@ def grow(
             )
         all_scores.append(sampler.score(logits, tree, sequences))
         live, keys = tree.live[:, level.start :], context.keys(tree, level.start)
-        return carry, sampler.pick(all_scores[-1], live, temperature, keys, fanout)
+        picks = sampler.pick(all_scores[-1], live, temperature, keys, fanout)
+        return carry, rejudge(carry, picks) if rejudge else picks
 
     carry, proposal = grow_by_levels(context, expand, carry)
     # Reranking prunes by the tokens drawn, after which they count as fixed choices.

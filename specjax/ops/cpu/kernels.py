@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Deltas, Heads, Live, Memories, Rows
+from specjax.core.platform import Deltas, Heads, Live, Memories, Rows, Sinks
 from specjax.core.span import Span
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
@@ -113,10 +113,12 @@ def keep(pool: Array, span: Span, path: Int[Array, "batch path"]) -> Array:
     )
 
 
-def attend(queries: Heads, pool: Array, span: Span, scale: float, window: int | None) -> Heads:
+def attend(
+    queries: Heads, pool: Array, span: Span, scale: float, window: int | None, sinks: Sinks = None
+) -> Heads:
     return kernel("attend", queries.shape)(
         *(pool, *_ints(span.page_table, span.prefix_lengths), span.live),
-        *(_floats(queries), *_ints(span.positions), span.mask),
+        *(_floats(queries), *_ints(span.positions), span.mask, _optional(sinks)),
         nodes=np.int64(span.positions.shape[1]),
         window=np.int64(window or 0),
         scale=np.float32(scale),

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from specjax.core.errors import OptionError, check_choice, check_integer, show
 from specjax.ops.host import usable_cores
 
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
 _HANDLERS = (
     *("embed", "linear", "linear_by_expert", "rms_norm", "layer_norm", "swiglu", "rotate"),

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specjax.core.arrays import MASKED, all_finite, take
-from specjax.core.platform import Heads
+from specjax.core.platform import Heads, Sinks
 from specjax.core.span import SPARE_PAGE, Span
 from specjax.ops.reference.dense import contract
 
@@ -88,14 +88,8 @@ def _visible(span: Span, size: int, window: int | None) -> Bool[Array, "batch ro
 
 
 def attend(
-    queries: Heads,
-    pool: Pool,
-    span: Span,
-    scale: float,
-    window: int | None,
-    sinks: Float[Array, "heads"] | None = None,
+    queries: Heads, pool: Pool, span: Span, scale: float, window: int | None, sinks: Sinks = None
 ) -> Heads:
-    """A head's sink is a score that takes its share of the softmax, and has no value."""
     batch, rows, _, dim = queries.shape
     held, kv_heads = jnp.dtype(_HOLDS[pool.entries.dtype.name]), pool.entries.shape[2] // (2 * dim)
     entries = pool.entries[span.page_table].view(held).reshape(batch, -1, 2, kv_heads, dim)

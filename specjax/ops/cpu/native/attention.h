@@ -32,8 +32,8 @@ inline void hide_unseen(const ScoreRow& row, const View& view) {
   }
 }
 
-// Turns scores into unnormalised weights and returns their sum.
-inline float exponentiate(const ScoreRow& row, const View& view) {
+// Turns scores into unnormalised weights and returns their sum, with that of the sink if any.
+inline float exponentiate(const ScoreRow& row, const View& view, const float* sink) {
   constexpr int kVectors = kPanel / kLanes;
   Floats peaks = splat(-kInfinity);
   for (int64_t page = row.first_page; page < row.end_page; ++page) {
@@ -61,7 +61,7 @@ inline float exponentiate(const ScoreRow& row, const View& view) {
   }
   Floats total{};
   SPECJAX_UNROLLED(v, kVectors) total += load(lanes + v * kLanes);
-  return sum_lanes(total);
+  return sink ? sum_lanes(total) + __builtin_expf(*sink - peak) : sum_lanes(total);
 }
 
 // Multiplies each row's scores on one page by the scales of its slots.
@@ -124,7 +124,8 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
   for (int64_t row = 0; row < rows; ++row) {
     const ScoreRow score_row{scores + row * kPanel, stride, first_page, end_page};
     hide_unseen(score_row, views[row / group]);
-    totals[row] = exponentiate(score_row, views[row / group]);
+    const float* sink = args.sinks ? args.sinks + head * group + row % group : nullptr;
+    totals[row] = exponentiate(score_row, views[row / group], sink);
   }
   for (int64_t page = first_page; page < end_page; ++page) {
     const T* next = pages.values(least(page + 1, end_page - 1));

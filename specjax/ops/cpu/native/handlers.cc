@@ -191,8 +191,8 @@ void attend(const Kernels& kernels, Call& call) {
   const Span span = take_span(call);
   const Array q = call.next(), positions = call.next(), mask = call.next();
   pool.head_dim = q.dim(-1);
-  kernels.attend({pool, span, q, positions, mask, call.out, q.dim(-2), call.integer("window"),
-                  call.real("scale")});
+  kernels.attend({pool, span, q, positions, mask, call.next(), call.out, q.dim(-2),
+                  call.integer("window"), call.real("scale")});
 }
 
 void recur(const Kernels& kernels, Call& call) {

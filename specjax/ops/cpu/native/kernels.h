@@ -60,6 +60,7 @@ struct AttentionArgs {
   const float* q;
   const int32_t* positions;
   const bool* mask;
+  const float* sinks;  // one for each query head, or null
   float* out;
   int64_t heads, window;  // a window of 0 is no window
   float scale;

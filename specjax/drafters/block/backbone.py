@@ -1,0 +1,156 @@
+"""A small decoder that runs once over a block, and knows the past only by the target's states.
+
+Slot t of each layer's pool holds the key and value of the target's taps at t. A block's own follow
+them for one pass, and the next round overwrites them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Bool
+
+from specjax.checkpoints.block_layout import Layout
+from specjax.core.platform import Heads, Live, Pool
+from specjax.core.span import Span
+from specjax.core.split import HeadAxis
+from specjax.core.weights import STREAMS
+from specjax.models.config import DecoderConfig
+from specjax.models.decoder import Pools
+from specjax.models.layers import GatedMLP, Linear, Parts, RMSNorm, scaled
+from specjax.models.rope import Angles
+from specjax.models.target import Capacity, States
+
+Finish = Callable[[States], States]
+
+
+class Convolution(nnx.Module):
+    """Mixes each row with those before it, around a sublayer, by weights that the row chooses."""
+
+    def __init__(self, parts: Parts, name: str, width: int, length: int, group: int) -> None:
+        self.length, self.group = length, group
+        self.base_kernel = nnx.data(parts.weights.array(f"{name}.base_kernel", (2, length, width)))
+        outputs = {f"{name}.kernel_projection": 2 * length * width // group}
+        self.kernel_projection = Linear(parts, outputs, width, ("kernels", "embed"))
+
+    def __call__(self, x: States, live: Live) -> tuple[States, Finish]:
+        changes = self.kernel_projection(x, live).reshape(*live.shape, 2, self.length, -1)
+        kernels = self.base_kernel + changes.repeat(self.group, axis=-1)
+
+        def convolve(side: int, rows: States) -> States:
+            padded, size = jnp.pad(rows, ((0, 0), (self.length, 0), (0, 0))), rows.shape[1]
+            earlier = (padded[:, self.length - back :][:, :size] for back in range(self.length))
+            return sum(
+                (kernels[:, :, side, back] * each for back, each in enumerate(earlier)),
+                start=jnp.float32(0),
+            )
+
+        return convolve(0, x), lambda output: convolve(1, output)
+
+
+def _unconvolved(x: States, live: Live) -> tuple[States, Finish]:
+    return x, lambda output: output
+
+
+class BlockAttention(nnx.Module):
+    """Rows of the context have no queries, so those are a product of their own."""
+
+    def __init__(self, parts: Parts, index: int, config: DecoderConfig, layout: Layout) -> None:
+        name, width, dim = f"layers.{index}.self_attn", config.hidden_size, config.head_dim
+        wide, narrow = config.heads * dim, config.kv_heads * dim
+        axis, bias = HeadAxis(config.kv_heads, dim), config.qkv_bias
+        self.kernels, self.cache_dtype, self.dim = parts.kernels, parts.cache_dtype, dim
+        self.window, self.turned = config.windows[index], layout.turned[index]
+        self.kv_heads, self.value_scale = parts.split.share(narrow, axis) // dim, layout.value_scale
+
+        self.q_proj = Linear(parts, {f"{name}.q_proj": wide}, width, (axis, "embed"), bias)
+        both = {f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
+        self.kv_proj = Linear(parts, both, width, (axis, "embed"), bias)
+        self.o_proj = Linear(parts, {f"{name}.o_proj": width}, wide, ("embed", axis), bias)
+        self.q_norm, self.k_norm = (
+            RMSNorm.of(parts, f"{name}.{n}_norm", config, dim) for n in "qk"
+        )
+        sinks, by_head = {f"{name}.attention_sink_bias": config.heads}, HeadAxis(config.kv_heads, 1)
+        self.sinks = nnx.data(parts.weights.vector(sinks, by_head) if layout.sinks[index] else None)
+
+    def empty_pool(self, capacity: Capacity) -> Pool:
+        geometry = capacity.pages, capacity.page_size, self.kv_heads, self.dim
+        return self.kernels.empty_pool(*geometry, self.cache_dtype)
+
+    def _turn(self, heads: Heads, angles: Angles, live: Live) -> Heads:
+        every = range(heads.shape[2])
+        return self.kernels.rotate(heads, *angles, live, every) if self.turned else heads
+
+    def write(self, x: States, span: Span, angles: Angles, pool: Pool) -> Pool:
+        both = self.kv_proj(x, span.live).reshape(*span.live.shape, -1, self.dim)
+        keys, values = jnp.split(both, 2, axis=2)
+        keys = self._turn(self.k_norm(keys, span.live), angles, span.live)
+        return self.kernels.write(pool, keys, values, span)
+
+    def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
+        live, pool = span.live, self.write(x, span, angles, pool)
+        queries = self.q_proj(x, live).reshape(*live.shape, -1, self.dim)
+        queries = self._turn(self.q_norm(queries, live), angles, live)
+        mixed = self.kernels.attend(queries, pool, span, self.dim**-0.5, self.window, self.sinks)
+        return self.o_proj(scaled(mixed.reshape(*live.shape, -1), self.value_scale), live), pool
+
+
+class BlockLayer(nnx.Module):
+    def __init__(self, parts: Parts, index: int, config: DecoderConfig, layout: Layout) -> None:
+        name = f"layers.{index}"
+
+        def convolution(of: str) -> Any:
+            if layout.convolution is None:
+                return _unconvolved
+            return Convolution(parts, f"{name}.{of}_conv", config.hidden_size, *layout.convolution)
+
+        self.causal, self.window = layout.causal[index], config.windows[index]
+        self.input_layernorm = RMSNorm.of(parts, f"{name}.input_layernorm", config)
+        self.self_attn = BlockAttention(parts, index, config, layout)
+        self.mlp_layernorm = RMSNorm.of(parts, f"{name}.post_attention_layernorm", config)
+        self.mlp = GatedMLP(parts, f"{name}.mlp", config)
+        self.attention_conv, self.mlp_conv = convolution("attention"), convolution("mlp")
+
+    def _mask(self, batch: int, rows: int) -> Bool[Array, "batch rows rows"]:
+        """How far a row looks ahead. Attention itself limits how far it looks back."""
+        reach = 1 if self.causal else self.window or rows
+        ahead = np.arange(rows) - np.arange(rows)[:, None]
+        return jnp.broadcast_to(ahead < reach, (batch, rows, rows))
+
+    def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
+        live, span = span.live, span.replace(mask=self._mask(*span.live.shape))
+        normed, finish = self.attention_conv(self.input_layernorm(x, live), live)
+        attended, pool = self.self_attn(normed, span, angles, pool)
+        x += finish(attended)
+        normed, finish = self.mlp_conv(self.mlp_layernorm(x, live), live)
+        return x + finish(self.mlp(normed, live)), pool
+
+
+class Backbone(nnx.Module):
+    def __init__(self, parts: Parts, config: DecoderConfig, layout: Layout, tap_width: int) -> None:
+        joined, self.rope = len(layout.taps) * tap_width, config.rope
+        self.fc = Linear(parts, {"fc": config.hidden_size}, joined, ("embed", STREAMS))
+        self.hidden_norm = RMSNorm.of(parts, "hidden_norm", config)
+        self.layers = nnx.List(
+            BlockLayer(parts, n, config, layout) for n in range(len(config.windows))
+        )
+        self.norm = RMSNorm.of(parts, "norm", config)
+
+    def empty_cache(self, capacity: Capacity) -> Pools:
+        return tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
+
+    def remember(self, taps: tuple[States, ...], span: Span, cache: Pools) -> tuple[States, Pools]:
+        """Every layer reads the same fusion of the taps, which is returned too."""
+        fused = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=-1), span.live), span.live)
+        angles, pairs = self.rope.angles(span.row_positions), zip(self.layers, cache, strict=True)
+        return fused, tuple(
+            layer.self_attn.write(fused, span, angles, pool) for layer, pool in pairs
+        )
+
+    def __call__(self, x: States, span: Span, cache: Pools) -> tuple[States, Pools]:
+        angles, pools = self.rope.angles(span.row_positions), list(cache)
+        for index, layer in enumerate(self.layers):
+            x, pools[index] = layer(x, span, angles, pools[index])
+        return self.norm(x, span.live), tuple(pools)

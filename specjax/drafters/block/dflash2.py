@@ -1,0 +1,85 @@
+"""DFlash2's selector, which adds a low-rank score for each pair of neighbouring candidates."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.checkpoints.block_layout import Layout
+from specjax.drafters.block.candidates import (
+    MAX_CANDIDATES,
+    CandidateHead,
+    Candidates,
+    Transitions,
+    chosen,
+)
+from specjax.drafters.block.dflash import Block, Fit
+from specjax.drafters.block.drills import Drill, mean
+from specjax.drafters.pairing import Pairing
+from specjax.models.layers import Linear, Parts, Table
+
+_NAME = "candidate_selector"
+_CODEBOOKS = f"{_NAME}.predecessor_codebook", f"{_NAME}.successor_codebook"
+
+
+class Selector(CandidateHead):
+    name = "dflash2"
+    usual: ClassVar[Mapping[str, Any]] = {
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": 256,
+        "selector_top_k": 16,
+    }
+    defaults: ClassVar[Mapping[str, Any]] = {**usual, "sliding_window_non_causal": True}
+
+    def __init__(self, parts: Parts, pairing: Pairing, layout: Layout) -> None:
+        settings, config = pairing.settings, pairing.config
+        self.rank = settings.integer("selector_rank")
+        self.count = settings.integer("selector_top_k", high=min(MAX_CANDIDATES, pairing.head_size))
+        self.predecessors, self.successors = (
+            Table(parts, name, config.vocab_size, self.rank) for name in _CODEBOOKS
+        )
+        outputs = {f"{_NAME}.hidden_projection": self.rank}
+        self.hidden_projection = Linear(parts, outputs, config.hidden_size, ("rank", "embed"))
+
+    @staticmethod
+    def start(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
+        for name in _CODEBOOKS:
+            weights[name][:] = random.normal(0, 0.02, weights[name].shape)
+
+    def describe(self) -> str:
+        return f"a selector of rank {self.rank}, among {self.count} candidates"
+
+    def _scores(
+        self, block: Block, candidates: Candidates, previous: Int[Array, "batch drafts some"]
+    ) -> Float[Array, "batch drafts some count"]:
+        def codes(table: Table, tokens: Array) -> Array:
+            return table.embed(tokens.reshape(len(tokens), -1)).reshape(*tokens.shape, -1)
+
+        asked = (
+            codes(self.predecessors, previous)
+            * self.hidden_projection(block.states, block.live)[:, :, None]
+        )
+        pairs = jnp.einsum("bkir,bkjr->bkij", asked, codes(self.successors, candidates.tokens))
+        return candidates.log_chances[:, :, None] + pairs
+
+    def transitions(self, block: Block, candidates: Candidates) -> Transitions:
+        previous = jnp.roll(candidates.tokens, 1, axis=1).at[:, 0].set(block.anchors[:, None])
+        return self._scores(block, candidates, previous)
+
+    def loss(self, block: Block, drill: Drill) -> Fit:
+        """It learns the target's best token, which takes the last candidate's place if need be."""
+        loss, weights = drill.fit(block.logits)
+        columns, label = self.columns(block), drill.target_logits.argmax(axis=-1, keepdims=True)
+        missing = ~(columns == label).any(axis=-1, keepdims=True)
+        helped = jnp.where(missing & (jnp.arange(self.count) == self.count - 1), label, columns)
+
+        def score(columns: Array) -> tuple[Candidates, Array]:
+            candidates = self.candidates_at(columns, block, drill)
+            return candidates, self._scores(block, candidates, drill.previous[..., None])[:, :, 0]
+
+        surprise = -jnp.where(helped == label, jax.nn.log_softmax(score(helped)[1]), 0).sum(axis=-1)
+        return loss + mean(surprise, weights), chosen(*score(columns))

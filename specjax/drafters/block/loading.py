@@ -1,0 +1,107 @@
+"""Fits a block drafter's checkpoint to its target. Functions take the class of its head first."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from specjax.checkpoints.block_dialects import (
+    describe_block,
+    read_block,
+    read_head_dim,
+    stated_kind,
+)
+from specjax.checkpoints.block_layout import read_layout
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.imagined import imagine_tensors
+from specjax.checkpoints.tensors import StoredTensor, Tensors
+from specjax.core.errors import OptionError, check_flag
+from specjax.core.platform import Platform
+from specjax.drafters.block.dflash import Head
+from specjax.drafters.block.drafter import BlockDrafter
+from specjax.drafters.pairing import Pairing
+from specjax.drafters.protocol import Drafter
+from specjax.models.config import DecoderConfig, find_layers, read_decoder_config
+from specjax.models.layers import Parts
+from specjax.models.precision import Precision
+from specjax.models.sources import outline
+
+Build = Callable[[Pairing, Parts], Drafter]
+
+
+class BlockPairing(Pairing):
+    def layer_config(self) -> DecoderConfig:
+        """Qwen3's layer, whatever family the config names."""
+        settings = self.settings
+        config = read_decoder_config(settings, 32768, read_head_dim(settings))
+        marked = find_layers(settings, "sliding_attention", lambda _: False)
+        self.sliding = marked if any(marked) else (settings.flag("use_swa"),) * len(marked)
+        key = "swa_window_size" if settings.get("swa_window_size") else "sliding_window"
+        window = settings.integer(key) if any(self.sliding) and settings.get(key) else None
+        bias = settings.flag("attention_bias") or self.files.has("layers.0.self_attn.q_proj.bias")
+        windows = tuple(window if slides else None for slides in self.sliding)
+        return replace(config, windows=windows, qkv_bias=bias)
+
+    def builder(
+        self, head: type[Head], given: Mapping[str, Any], of_head: Mapping[str, Any], **others: Any
+    ) -> Build:
+        """`given` are options of the layout, and `others` the drafter's own arguments."""
+        depth = self.outline.depth
+        if (stated := self.settings.integer("num_target_layers", depth)) != depth:
+            raise self.misfit(f"it was made for a model of {stated} layers, not {depth}")
+        layout = head.adjust(read_layout(self.files, depth, self.sliding, given), self)
+        self.check_taps(layout.taps)
+        return lambda pairing, parts: BlockDrafter(
+            pairing, parts, layout, head(parts, pairing, layout, **of_head), **others
+        )
+
+
+def holds(head: type[Head], draft: Checkpoint) -> bool:
+    return stated_kind(draft.config) == head.name
+
+
+def load(
+    head: type[Head],
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    taps: Any = None,
+    normed_tap: bool | None = None,
+    block_size: int | None = None,
+    anchor_first: bool | None = None,
+    causal: bool | None = None,
+    rope: Any = None,
+    greedy: bool = False,
+    confidence_threshold: float | None = None,
+) -> Drafter:
+    of_head = {} if confidence_threshold is None else {"confidence_threshold": confidence_threshold}
+    if of_head and head.name != "dspark":
+        raise OptionError("Only DSpark has a confidence head. Leave out confidence_threshold.")
+    pairing = BlockPairing(read_block(draft, head.defaults), target, rope)
+    given = {"taps": taps, "normed_tap": normed_tap, "block_size": block_size}
+    given |= {"anchor_first": anchor_first, "causal": causal}
+    build = pairing.builder(head, given, of_head, greedy=check_flag("greedy", greedy))
+    return pairing.load(build, draft, platform, precision)
+
+
+def imagine(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+    if not holds(head, draft):
+        return None
+    files = describe_block(draft.config, head.defaults)
+    config, whole = files.config, files.config.integer("vocab_size")
+    tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))
+    narrower = config.get("hidden_size") != target.config.get("hidden_size")
+    own = {
+        "lm_head.weight": narrower or len(tokens) < whole or config.flag("has_own_lm_head"),
+        "embed_tokens.weight": narrower,
+    }
+    tables = imagine_tensors({name: (0,) for name, has in own.items() if has}, config)
+    pairing = BlockPairing(replace(files, tensors=tables, vocabulary=tokens), target)
+    shapes = outline(pairing.as_spelled(pairing.builder(head, {}, {})))[1].shapes
+    return imagine_tensors(shapes, config) | {
+        "d2t": StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
+    }

@@ -1,0 +1,26 @@
+"""Grows the likeliest paths through a few candidates for each depth."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from specjax.core.arrays import first_true, take
+from specjax.core.platform import Picks
+from specjax.drafters.growth.best_first import grow_best_first
+from specjax.drafters.protocol import DraftContext, Proposal
+
+
+def grow_through(
+    context: DraftContext,
+    tokens: Int[Array, "batch depths count"],
+    chances: Float[Array, "batch depths _ count"],
+) -> Proposal:
+    """`chances[b, d, i, j]` is that of candidate j after candidate i of the depth before.
+
+    Where that makes no difference, as at the first depth, the rows are equal or there is only one.
+    """
+
+    def expand(depth: Array, token: Array) -> tuple[Array, Picks]:
+        rank = first_true(take(tokens, depth - 1) == token[:, None])
+        return depth + 1, Picks(take(tokens, depth), take(take(chances, depth), rank))
+
+    return grow_best_first(context, expand, jnp.zeros(len(tokens), jnp.int32))
