@@ -15,6 +15,8 @@ from specjax.core.errors import OptionError, show
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
 from specjax.ops.host import multiplies_bfloat16
 
+_TALLEST_MATRIX = 16  # rows for each column
+
 
 class Learner(NamedTuple):
     weights: dict[str, Array]
@@ -22,8 +24,19 @@ class Learner(NamedTuple):
 
 
 def default_optimizer(learning_rate: float) -> optax.GradientTransformation:
-    """Muon for matrices and Adam for the rest, with updates of one size."""
-    muon = optax.contrib.muon(learning_rate, weight_decay=0.1, consistent_rms=0.2, adam_b2=0.95)
+    """Muon for matrices, and Adam for tables of tokens and the rest, with updates of one size."""
+
+    def axes(weight: Array) -> optax.contrib.MuonDimensionNumbers | None:
+        is_matrix = weight.ndim == 2 and len(weight) <= _TALLEST_MATRIX * weight.shape[1]
+        return optax.contrib.MuonDimensionNumbers() if is_matrix else None
+
+    muon = optax.contrib.muon(
+        learning_rate,
+        weight_decay=0.1,
+        consistent_rms=0.2,
+        adam_b2=0.95,
+        muon_weight_dimension_numbers=lambda weights: jax.tree.map(axes, weights),
+    )
     return optax.chain(optax.clip_by_global_norm(1.0), muon)
 
 

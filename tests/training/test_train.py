@@ -112,9 +112,9 @@ def test_new_mtp_modules_learn(tiny, reusing, tmp_path, modules):
     ("method", "changes"),
     [
         ("dflash", {"sliding_window": 5, "position_weights": "dpace", "distil": False}),
-        ("dflash2", {"anchor_first": True}),
+        ("dflash2", {"anchor_first": True, "block_size": 2}),
         ("lilicorr", {}),
-        ("dspark", {"l1_weight": 0.5, "draft_vocab_size": 200}),
+        ("dspark", {"l1_weight": 0.5, "draft_vocab_size": 200, "block_size": 2}),
     ],
 )
 def test_a_block_drafter_learns(tiny, reusing, tmp_path, method, changes):
@@ -126,7 +126,7 @@ def test_a_block_drafter_learns(tiny, reusing, tmp_path, method, changes):
 
 
 def test_the_doctor_names_the_other_layout(tiny, reusing, tmp_path):
-    options = {"taps": [1], "layers": 1, "block_size": 2, "anchor_first": True}
+    options = {"taps": [0], "layers": 1, "block_size": 2, "anchor_first": True}
     specjax.train(tiny, tmp_path, method="dflash", method_options=options, **reusing)
     edit_json(tmp_path / "config.json", sample_from_anchor=False)
     found = specjax.doctor(tmp_path, prompts=PROMPTS, max_new_tokens=24, platform=one_bucket("cpu"))

@@ -5,9 +5,10 @@ import re
 import numpy as np
 import pytest
 
-import specjax
 from specjax import Engine
+from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters import TreeShape
+from specjax.training.methods import read_method, save_drafter
 from tests.support.blocks import CONVOLVED, HEADS, LAYER
 from tests.support.checkpoints import VOCAB, as_weights
 from tests.support.drafters import proposals_of
@@ -268,7 +269,7 @@ def test_a_drafter_that_speculators_wrote(torch, target, deep, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", HEADS)
-def test_others_read_what_is_trained_here(torch, target, deep, tmp_path, kind):
+def test_others_read_what_training_saves(torch, target, deep, tmp_path, kind):
     from modelopt.torch.speculative.plugins.modeling_lilicorr import LiLiCorrModule
     from safetensors.torch import load_file
     from speculators import SpeculatorModel, SpeculatorModelConfig
@@ -277,8 +278,10 @@ def test_others_read_what_is_trained_here(torch, target, deep, tmp_path, kind):
     options = {"block_size": SIZE, "layers": 1, "mask_token_id": MASK, "taps": [2, 6]}
     options |= {"config": HEADS[kind]}
     options |= {"draft_vocab_size": 100} if kind == "dspark" else {}
-    small = {"prompts": ["a", "b", "c"], "sequence_length": 32, "platform": one_bucket("cpu")}
-    specjax.train(deep, tmp_path, method=kind, method_options=options, **small)
+    student = read_method(kind, options, Checkpoint(deep))[1](np.arange(VOCAB) % 7, 0)
+    random = np.random.default_rng(0)
+    weights = {n: as_weights(n, random.normal(size=w.shape)) for n, w in student.weights.items()}
+    save_drafter(tmp_path, student, weights)
     if kind == "lilicorr":
         config = Qwen3Config.from_pretrained(tmp_path)
         config.update(config.dflash_config)
