@@ -11,7 +11,7 @@ from typing import Any
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.draft_files import DraftFiles, read_vocabulary, unweave, used_tensors
 from specjax.checkpoints.settings import Settings
-from specjax.checkpoints.tensors import StoredTensor, Tensors
+from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from specjax.checkpoints.torch_files import read_torch_file
 from specjax.core.errors import CheckpointError, show
 
@@ -60,8 +60,9 @@ def stated_kind(config: Settings) -> str | None:
         return str(flat.get("projector_type", next(implied, "dflash")))
     if named in kinds:
         return str(flat.get("projector_type", kinds[named]))
-    is_block = config.get("dflash_config") or re.search("dflash|dspark", str(named).lower())
-    return named if is_block else None
+    if re.search("dflash|dspark", str(named).lower()):
+        return named
+    return f"{named} with a dflash_config" if config.get("dflash_config") else None
 
 
 def _stated(settings: Settings) -> dict[str, Any]:
@@ -101,6 +102,8 @@ def describe_block(config: Settings, defaults: Mapping[str, Any]) -> DraftFiles:
     """Without tensors. `defaults` are the algorithm's."""
     dialect = _dialect(config)
     values = {**defaults, **_flatten(config).values}
+    if isinstance(kind := values.get("markov_head_type"), str):
+        values["markov_head_type"] = kind.lower()
     values["sample_from_anchor"] = _anchor_first(config, dialect)
     return DraftFiles(dialect, Settings(values, config.origin), {}, _SPELLINGS)
 
@@ -141,6 +144,6 @@ def _mask_embedding(checkpoint: Checkpoint) -> Tensors:
         return {}
     held = read_torch_file(path)
     row = held.get("embedding") if isinstance(held, dict) else held
-    if not isinstance(row, StoredTensor) or not row.shape:
-        raise CheckpointError(f"{path} must hold a vector, alone or under the key 'embedding'.")
+    if not isinstance(row, StoredTensor) or not row.shape or row.dtype not in FLOAT_TYPES:
+        raise CheckpointError(f"{path} must hold a vector of floats, alone or as 'embedding'.")
     return {MASK_EMBEDDING: row.reshaped(row.shape[1]) if row.shape[:-1] == (1,) else row}

@@ -8,7 +8,7 @@ from specjax.checkpoints.block_dialects import MASK_EMBEDDING
 from specjax.checkpoints.draft_files import DraftFiles
 from specjax.checkpoints.eagle3_layout import shifted_taps
 from specjax.checkpoints.settings import Settings
-from specjax.core.errors import check_flag, check_integer, check_layers, is_integer
+from specjax.core.errors import check_flag, check_integer, check_layers, check_number, is_integer
 
 MAX_BLOCK_SIZE = 64
 Suspects = dict[str, dict[str, Any]]
@@ -58,7 +58,7 @@ class Layout:
             "extras": ", ".join(name for name, present in extras.items() if present) or "none",
         }
 
-    def suspects(self, depth: int, either_layout: bool) -> Suspects:
+    def suspects(self, depth: int, width: int, either_layout: bool) -> Suspects:
         found, other = shifted_taps(self.taps, depth), not self.anchor_first
         if list(self.taps) != sorted(self.taps):
             found["taps in ascending order"] = {"taps": sorted(self.taps)}
@@ -66,6 +66,8 @@ class Layout:
             found["the last tap on the norm's other side"] = {"normed_tap": self.normed_tap is None}
         if either_layout and self.block_size > 1:
             found[f"the {_name(other)} layout"] = {"anchor_first": other}
+        scale = round(width**0.5, 3) if self.embed_scale == 1 else 1  # the former is Gemma's
+        found[f"embeddings times {scale:g}"] = {"embed_scale": scale}
         for name, causal in (("causal", True), ("bidirectional", False)):
             if set(self.causal) != {causal}:
                 found[f"{name} attention"] = {"causal": causal}
@@ -87,12 +89,16 @@ def read_layout(
 
     taps, as_transformers = _stated_taps(config, depth, len(layers))
     if given.get("taps") is not None:
-        taps = check_layers("taps", given["taps"], depth)
+        check_layers("taps", given["taps"], depth)
+        taps = tuple(map(int, given["taps"]))
     anchor_first = flag("anchor_first", config.flag("sample_from_anchor"))
     sizes = 2 - anchor_first, MAX_BLOCK_SIZE
-    size = config.integer("block_size", None, *sizes)
+    size = config.integer("block_size", 16 if files.dialect == "z-lab" else None, *sizes)
     if given.get("block_size") is not None:
         size = check_integer("block_size", given["block_size"], *sizes)
+    embed_scale = config.number("input_embedding_scale", 1)
+    if given.get("embed_scale") is not None:
+        embed_scale = check_number("embed_scale", given["embed_scale"], 1e-6, 1e6)
 
     last_token = config.integer("vocab_size") - 1
     unturned = config.listed("no_rope_layers", "its layers' numbers", lambda n: n in layers)
@@ -109,7 +115,7 @@ def read_layout(
         turned=tuple(layer not in unturned for layer in layers),
         sinks=sinks if any(sinks) else (has_sinks,) * len(layers),
         convolution=_read_convolution(config),
-        embed_scale=config.number("input_embedding_scale", 1),
+        embed_scale=embed_scale,
         value_scale=config.number("attention_value_scale", 1),
         logit_scale=config.number("output_multiplier", config.number("logit_scale", 1)),
         logit_cap=config.number(key) if config.get(key := "final_logit_softcapping") else None,

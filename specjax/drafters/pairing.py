@@ -17,7 +17,7 @@ from specjax.models.config import DecoderConfig
 from specjax.models.layers import Parts
 from specjax.models.loading import outline_model, stored_tables
 from specjax.models.precision import Precision
-from specjax.models.rope import ROPE_KEYS, read_rope
+from specjax.models.rope import borrowed_rope, one_rope, read_rope
 from specjax.models.sources import Renamed, build_from_tensors
 from specjax.models.target import Target
 
@@ -50,7 +50,7 @@ class Pairing:
     def __init__(self, files: DraftFiles, target: Checkpoint, rope: Any = None) -> None:
         self.files, self.target = files, target
         self.outline, _ = outline_model(target.config)
-        self.settings = files.config.with_values(**_rope_settings(rope, target.config))
+        self.settings = one_rope(files.config).with_values(**_rope_settings(rope, target.config))
         self.config = self.layer_config()
         self._check_target()
         self._borrowed = [_EMBEDDING, _HEAD]
@@ -162,7 +162,7 @@ def _rope_settings(rope: Any, target: Settings) -> dict[str, Any]:
     if rope is None:
         return {}
     if isinstance(rope, str) and rope == "target":
-        return {key: target.get(key) for key in ROPE_KEYS}
+        return borrowed_rope(target)
     if not is_number(rope) or not 1 < rope < 1e30:
         raise OptionError(f"rope must be 'target' or a base above 1, but got {show(rope)}.")
     return {"rope_theta": rope, "rope_scaling": None, "rope_parameters": None}

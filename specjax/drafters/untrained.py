@@ -16,11 +16,10 @@ from specjax.drafters.protocol import Drafter
 from specjax.models import trainable
 from specjax.models.layers import Parts
 from specjax.models.loading import outline_model, stored_tables
-from specjax.models.rope import ROPE_KEYS
+from specjax.models.rope import borrowed_rope
 from specjax.ops.reference import unrolled
 
 _MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
-_NOT_OF_LLAMA = "partial_rotary_factor", "mrope", "sliding_attention", "full_attention"
 
 
 def _checked_changes(layer: Any) -> dict[str, Any]:
@@ -40,10 +39,6 @@ def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
     config, (outline, _) = target.config, outline_model(target.config)
     hidden_size = outline.hidden_size
     heads = config.integer("num_attention_heads", max(hidden_size // 64, 1))
-    rope = {key: config.get(key) for key in ROPE_KEYS}
-    for key in ("rope_scaling", "rope_parameters"):  # a Llama layer turns the whole of each head
-        own = config.section(key).values.items()
-        rope[key] = {n: v for n, v in own if not n.startswith(_NOT_OF_LLAMA)} or None
     settings = {
         "model_type": "llama",
         "vocab_size": outline.vocab_size,
@@ -56,7 +51,7 @@ def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
         "hidden_act": "silu",
         "rms_norm_eps": config.number("rms_norm_eps", 1e-6),
         "tie_word_embeddings": False,
-        **rope,
+        **borrowed_rope(config),
         **_checked_changes({} if layer is None else layer),
     }
     return {key: value for key, value in settings.items() if value is not None}

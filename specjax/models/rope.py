@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import is_number
 
-ROPE_KEYS = (
+_KEYS = (
     *("rope_theta", "rope_scaling", "rope_parameters"),
     *("max_position_embeddings", "original_max_position_embeddings"),
 )
@@ -33,6 +34,23 @@ class Rope:
         return jnp.cos(turns) * self.gain, jnp.sin(turns) * self.gain
 
 
+def one_rope(config: Settings) -> Settings:
+    """Of one for each type of layer, a drafter takes the sliding layers', as speculators does."""
+    by_type = config.section("rope_parameters")
+    chosen = by_type.get("sliding_attention", by_type.get("full_attention"))
+    return config if chosen is None else config.with_values(rope_parameters=chosen)
+
+
+def borrowed_rope(target: Settings) -> dict[str, Any]:
+    """Its settings for a drafter's layer, which turns the whole of each head."""
+    target = one_rope(target)
+    rope = {key: target.get(key) for key in _KEYS}
+    for key in ("rope_scaling", "rope_parameters"):
+        own = target.section(key).values.items()
+        rope[key] = {n: v for n, v in own if not n.startswith(("partial_rotary", "mrope"))} or None
+    return rope
+
+
 def read_rope(
     config: Settings, head_dim: int, context_length: int, usual_share: float | None = None
 ) -> Rope:
@@ -42,6 +60,8 @@ def read_rope(
     """
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     newer = config.section("rope_parameters")
+    if one_rope(config) is not config:
+        config.refuse("rope_parameters", "the same for all layers of this family")
     base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
     if base <= 1:
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")

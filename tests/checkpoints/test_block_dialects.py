@@ -13,6 +13,8 @@ from specjax.models.precision import Precision
 from specjax.ops.platforms import choose_platform
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.gemma4 import write_pair
+from tests.support.qwen3_5 import write_qwen3_5
 
 pytestmark = pytest.mark.usefixtures("no_compilation")
 MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
@@ -52,7 +54,22 @@ def test_the_dflash_of_deepspec_is_anchor_first(tiny, tmp_path):
 )
 def test_taps(deep, tmp_path, stated, taps):
     RandomBlock(deep).save(tmp_path, dflash_config={"mask_token_id": 3}, **stated)
-    assert load(deep, tmp_path).taps() == taps
+    assert load(deep, tmp_path).taps() == load(deep, Draft(tmp_path, taps=taps)).taps() == taps
+
+
+def test_of_a_rope_for_each_type_of_layer_it_takes_the_sliding_one(tiny, tmp_path):
+    ropes = {"sliding_attention": {"rope_theta": 70.0}, "full_attention": {"rope_theta": 90.0}}
+    RandomBlock(tiny).save(tmp_path, rope_parameters=ropes)
+    assert load(tiny, tmp_path).describe()["RoPE"] == "base 70"
+
+
+@pytest.mark.parametrize("write", [write_pair, write_qwen3_5])
+def test_it_can_take_the_rope_of_any_target(tmp_path, write):
+    model = write(tmp_path / "model")
+    rope = Checkpoint(model).config.get("rope_parameters")
+    drafter = Draft(RandomBlock(model, layer={"rope_theta": 7.0}).save(tmp_path), rope="target")
+    base = rope.get("sliding_attention", rope)["rope_theta"]
+    assert load(model, drafter).describe()["RoPE"] == f"base {base:g}"
 
 
 @pytest.mark.parametrize(
@@ -104,6 +121,7 @@ def test_other_names_of_tensors(tiny, tmp_path, names):
         ({"projector_type": "new"}, {}, "'new'.*kinds are .*dflash2, lilicorr, dspark, eagle3"),
         ({}, {"speculators_model_type": "new"}, "known kinds"),
         ({"sample_from_anchor": True}, {"sample_from_anchor": False}, "disagree"),
+        ({"use_swa": True}, {}, "sliding_window"),
         ({"mask_token_id": None}, {}, "mask_token_id"),
         ({"mask_token_id": 259}, {}, "mask_token_id"),
         ({"target_layer_ids": [0, 2]}, {}, "reads layer 3 of 2"),
@@ -138,6 +156,7 @@ def test_no_tensor_is_dropped(tiny, tmp_path, name, message):
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
+        ("dflash", {"taps": [1]}, "reads 2 layers"),
         ("dflash", {"block_size": 1}, "block_size"),
         ("dflash", {"confidence_threshold": 0.5}, "Only DSpark"),
         ("dspark", {"confidence_threshold": 2}, "confidence_threshold"),

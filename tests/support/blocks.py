@@ -89,6 +89,7 @@ class RandomBlock:
 
     def __init__(self, target, kind="dflash", tables=(), layer=(), **own):
         stated = json.loads((target / "config.json").read_text())
+        stated = stated.get("text_config", stated)
         self.target, self.kind = target, kind
         self.own = {"target_layer_ids": [-1, 0], "mask_token_id": 3} | HEADS[kind] | own
         self.layer = LAYER | {"block_size": 4, "vocab_size": stated["vocab_size"]} | dict(layer)

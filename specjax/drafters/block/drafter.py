@@ -54,7 +54,7 @@ class BlockDrafter(Explained):
             parts.weights.vector({MASK_EMBEDDING: self.width}) if own_mask else None
         )
         facts = layout.facts(config.windows) | {"choice of tokens": head.describe()}
-        self.explain(pairing, facts, layout.suspects(depth, either_layout=not head.fill_in_only))
+        self.explain(pairing, facts, layout.suspects(depth, self.width, not head.fill_in_only))
 
     @property
     def name(self) -> str:

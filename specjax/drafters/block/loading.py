@@ -38,7 +38,7 @@ class BlockPairing(Pairing):
         marked = find_layers(settings, "sliding_attention", lambda _: False)
         self.sliding = marked if any(marked) else (settings.flag("use_swa"),) * len(marked)
         key = "swa_window_size" if settings.get("swa_window_size") else "sliding_window"
-        window = settings.integer(key) if any(self.sliding) and settings.get(key) else None
+        window = settings.integer(key) if any(self.sliding) else None
         bias = settings.flag("attention_bias") or self.files.has("layers.0.self_attn.q_proj.bias")
         windows = tuple(window if slides else None for slides in self.sliding)
         return replace(config, windows=windows, qkv_bias=bias)
@@ -52,6 +52,10 @@ class BlockPairing(Pairing):
             raise self.misfit(f"it was made for a model of {stated} layers, not {depth}")
         layout = head.adjust(read_layout(self.files, depth, self.sliding, given), self)
         self.check_taps(layout.taps)
+        if given.get("taps") is not None and (fc := self.files.tensors.get("fc.weight")):
+            count = sum(fc.shape[1:]) // self.outline.hidden_size
+            if count != len(layout.taps):
+                raise OptionError(f"This drafter reads {count} layers, so taps must name as many.")
         return lambda pairing, parts: BlockDrafter(
             pairing, parts, layout, head(parts, pairing, layout, **of_head), **others
         )
@@ -74,6 +78,7 @@ def load(
     block_size: int | None = None,
     anchor_first: bool | None = None,
     causal: bool | None = None,
+    embed_scale: float | None = None,
     rope: Any = None,
     greedy: bool = False,
     confidence_threshold: float | None = None,
@@ -83,7 +88,7 @@ def load(
         raise OptionError("Only DSpark has a confidence head. Leave out confidence_threshold.")
     pairing = BlockPairing(read_block(draft, head.defaults), target, rope)
     given = {"taps": taps, "normed_tap": normed_tap, "block_size": block_size}
-    given |= {"anchor_first": anchor_first, "causal": causal}
+    given |= {"anchor_first": anchor_first, "causal": causal, "embed_scale": embed_scale}
     build = pairing.builder(head, given, of_head, greedy=check_flag("greedy", greedy))
     return pairing.load(build, draft, platform, precision)
 

@@ -66,6 +66,8 @@ def student(
     if "conv_group_size" in own:
         own["conv_group_size"] = math.gcd(own["conv_group_size"], outline.hidden_size)
     own |= _changes(head, config)
+    if own.get("markov_rank") == 0:
+        own["confidence_head_with_markov"] = False
     if anchor_first is not None:
         own["sample_from_anchor"] = check_flag("anchor_first", anchor_first)
     own |= {
@@ -105,7 +107,7 @@ def _changes(head: type[Head], config: Any) -> Mapping[str, Any]:
     if config and not known:
         raise OptionError(f"The method {head.name!r} has no head to configure. Leave out config.")
     check_names(config or {}, sorted(known), f"the config of {head.name!r}")
-    return config or {}
+    return {key: value for key, value in (config or {}).items() if value is not None}
 
 
 def _decoder(target: Checkpoint, layer: Any, layers: Any, window: Any) -> dict[str, Any]:

@@ -57,8 +57,8 @@ def test_all_options_of_the_backbone(tiny, tmp_path, platform):
 def test_each_reading_can_be_switched(tiny, tmp_path):
     block = RandomBlock(tiny)
     options = {"normed_tap": False, "anchor_first": True, "block_size": 6}
-    drafter = Draft(block.save(tmp_path), taps=[1, 2], causal=True, rope=50, **options)
-    meant = {"target_layer_ids": [0, 1], "causal_layers": [True] * 2, "rope_theta": 50}
+    drafter = Draft(block.save(tmp_path), taps=[1, 2], causal=True, embed_scale=2, **options)
+    meant = {"target_layer_ids": [0, 1], "causal_layers": [True] * 2, "input_embedding_scale": 2}
     check_once(tiny, drafter, block.equations(**options, **meant))
 
 
