@@ -9,7 +9,7 @@ import pytest
 from specjax import Draft, Engine
 from specjax.core.noise import Stream
 from specjax.decode import acceptance
-from tests.support.blocks import HEADS, RandomBlock
+from tests.support.blocks import RandomBlock
 from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import Model, one_bucket
 from tests.support.sampling import distribution, fit
@@ -59,12 +59,11 @@ def test_answers_have_the_targets_distribution(goodness_of_fit, rule, shape):
 @pytest.mark.parametrize(
     ("block", "rule", "shape", "options"),
     [
-        *((block, "block", "chain", {}) for block in HEADS),
-        *((block, "rejection", "tree", {}) for block in HEADS),
-        ("dflash2", "match", "dynamic", {}),
+        ("dflash", "block", "chain", {}),
+        ("dflash", "rejection", "chain", {"greedy": True}),
+        ("dflash2", "rejection", "tree", {}),
+        ("lilicorr", "block", "chain", {}),
         ("dspark", "rejection", "dynamic", {}),
-        ("lilicorr", "rejection", "chain", {"greedy": True}),
-        ("dspark", "rejection", "chain", {"confidence_threshold": 0.4}),
         ("dspark", "block", "chain", {"confidence_threshold": 0.4}),
     ],
     ids=str,

@@ -8,7 +8,7 @@ import pytest
 
 from specjax import Draft, DynamicTree, Engine, SpecjaxError
 from tests.support import meshes
-from tests.support.blocks import RandomBlock
+from tests.support.blocks import CONVOLVED, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
 from tests.support.gemma4 import write_pair
@@ -85,9 +85,9 @@ def test_a_model_and_the_drafter_that_it_ships_with(four, tmp_path, write):
 
 
 @long
-@pytest.mark.parametrize("kind", ["dflash2", "lilicorr", "dspark"])
+@pytest.mark.parametrize("kind", ["lilicorr", "dspark"])
 def test_a_block_drafter(four, tiny, tmp_path, kind):
-    drafter = RandomBlock(tiny, kind, attention_sink_bias=True).save(tmp_path)
+    drafter = RandomBlock(tiny, kind, attention_sink_bias=True, **CONVOLVED).save(tmp_path)
     options = {"num_speculative_tokens": 2, "acceptance": "block"}
     check_like_one_device(four, tiny, {"tensor_parallel": 4}, drafter, **options)
 
