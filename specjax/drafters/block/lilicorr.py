@@ -129,10 +129,18 @@ class Lattice(CandidateHead):
 
     @staticmethod
     def start(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
-        tables = "slot_embedding", "rank_embedding", "relative_slot_bias"
-        for name in (*tables, *(f"{head}.weight" for head in _FACTOR_HEADS)):
+        """No logit is added to its scores, so at first a node is mostly its rank and its chance."""
+        factors = (f"{head}.weight" for head in _FACTOR_HEADS)
+        deviations = dict.fromkeys(("slot_embedding", "relative_slot_bias", *factors), 0.02)
+        for name, deviation in (deviations | {"rank_embedding": 0.5}).items():
             values = weights[f"lilicorr.{name}"]
-            values[:] = random.normal(0, 0.02, values.shape)
+            values[:] = random.normal(0, deviation, values.shape)
+        weights["lilicorr.feature_mlp.down_proj.weight"] *= 20
+        weights["lilicorr.pass_hidden_proj.weight"] *= 0.1
+        of_node, *of_anchor = np.split(weights["lilicorr.factor_input_proj.weight"], 3, axis=1)
+        of_node *= 2
+        for part in of_anchor:
+            part *= 0.1
 
     def describe(self) -> str:
         return f"a lattice of scale {self.scale:g}, among {self.count} candidates"
