@@ -129,7 +129,11 @@ def test_other_names_of_tensors(tiny, tmp_path, names):
         ({}, {"block_size": 10**6}, "block_size"),
         ({}, {"has_own_lm_head": True}, "has_own_lm_head"),
         ({}, {"attention_sink_bias": True}, "lacks.*attention_sink_bias"),
-        ({"conv_group_size": 8}, {"architectures": ["DFlash2DraftModel"]}, "lacks.*candidate_selector"),
+        (
+            {"conv_group_size": 8},
+            {"architectures": ["DFlash2DraftModel"]},
+            "lacks.*candidate_selector",
+        ),
         ({}, {"architectures": ["LiLiCorrDraftModel"]}, "lilicorr_"),
     ],
 )

@@ -125,7 +125,9 @@ class BlockEquations(Equations):
     def attend(self, layer, context, x):
         name, size = f"layers.{layer}.self_attn", self.config["head_dim"]
         rows = np.vstack([context, x])
-        q, k, v = (self.linear(f"{name}.{n}_proj", rows).reshape(len(rows), -1, size) for n in "qkv")
+        q, k, v = (
+            self.linear(f"{name}.{n}_proj", rows).reshape(len(rows), -1, size) for n in "qkv"
+        )
         q, k = self.norm(f"{name}.q_norm", q), self.norm(f"{name}.k_norm", k)
         if layer not in self.get("no_rope_layers", ()):
             q, k = self.rope(q), self.rope(k)

@@ -75,7 +75,9 @@ def spread(tokens, scores):
 
 
 def check_logits(deep, folder, logits_after, depth=SIZE - 1):
-    shape = TreeShape.from_paths([(0,), (1,), (1, 0), (1, 1), *((0,) * (n + 1) for n in range(depth))])
+    shape = TreeShape.from_paths(
+        [(0,), (1,), (1, 0), (1, 1), *((0,) * (n + 1) for n in range(depth))]
+    )
     found = draft_once(deep, folder, TEXT, shape=shape)
     assert len(found) == depth + 1
     for path, probabilities in found.items():
@@ -236,7 +238,9 @@ def check_against_speculators(torch, theirs, target, deep, folder):
             return spread(candidates[0, -1], scores[0, -1])
         logits = base[:, at]
         if markov := getattr(theirs, "markov_head", None):
-            logits = logits + markov.block_bias(prev_token_ids=previous, hidden_states=states[:, at])
+            logits = logits + markov.block_bias(
+                prev_token_ids=previous, hidden_states=states[:, at]
+            )
         return spread(ids, logits[0, -1])
 
     check_logits(deep, folder, logits_after, base.shape[1])
