@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import warnings
+from importlib.metadata import version
 
 import pytest
 from hypothesis import settings
@@ -11,6 +12,8 @@ from jaxtyping import install_import_hook
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Most of the tests' time goes to compiling. These spare LLVM's work, and leave XLA's passes on.
 QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
+if version("jaxlib").startswith("0.10."):  # a third quicker; CI's newest JAX keeps the usual ones
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 gc.set_threshold(200_000)  # tracing makes so many objects that collecting them would weigh

@@ -28,7 +28,7 @@ def test_logits_follow_the_equations(form, platform, tmp_path):
 def test_the_length_limit_chooses_longropes_factors(limit, factor, tmp_path):
     write_checkpoint(tmp_path, **MINICPM, rope_scaling=LONGROPE)
     model, _ = outline_model(Checkpoint(tmp_path, max_length=limit).config)
-    assert model.rope.frequencies[0] == 1 / factor
+    assert model.config.rope.frequencies[0] == 1 / factor
 
 
 @pytest.mark.long
