@@ -11,8 +11,9 @@ from jaxtyping import install_import_hook
 # The tests are of the CPU; an accelerator's plugin is never loaded by accident.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Most of the tests' time goes to compiling. These spare LLVM's work, and leave XLA's passes on.
+OLDEST_JAX = version("jaxlib").startswith("0.10.")  # CI's run of the newest takes fewer shortcuts
 QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-if version("jaxlib").startswith("0.10."):  # a third quicker; CI's newest JAX keeps the usual ones
+if OLDEST_JAX:
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
@@ -32,6 +33,17 @@ with install_import_hook(DEVICE_CODE, "beartype.beartype"):
 
 from specjax.engine.programs import Programs  # noqa: E402
 from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Turns LLVM's optimiser off, in the processes that a test starts too."""
+    import jax  # only now, since it reads the environment
+
+    if OLDEST_JAX:
+        off = not item.get_closest_marker("optimized")
+        jax.config.update("jax_disable_most_optimizations", off)
+        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(off)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """What holds for every drafter: the answer is that of plain decoding."""
 
+import functools
 import itertools
 
 import jax.numpy as jnp
@@ -53,9 +54,16 @@ def check_same_answers(engine, expected, bitwise):
     return [result.stats for result in together]
 
 
-@pytest.fixture(scope="module")
-def expected(plain):
-    return [plain.generate(request) for request in REQUESTS]
+@functools.cache
+def plain_answers(model, optimized):
+    """Bits are compared between programs that were compiled alike."""
+    engine = Engine(model, drafter=None)
+    return [engine.generate(request) for request in REQUESTS]
+
+
+@pytest.fixture
+def expected(tiny, request):
+    return plain_answers(tiny, bool(request.node.get_closest_marker("optimized")))
 
 
 SHAPES = {
@@ -76,6 +84,7 @@ SCORED = [*sorted(NAMED.keys() - {"none", "auto"}), "model"]
         *itertools.product([*SCORED, "right", "wrong", "unruly"], ["chain", "tree"]),
         *itertools.product([*SCORED, "joined"], ["dynamic"]),
         *itertools.product(["recycle", "model", "right", "unruly", "joined"], ["policy"]),
+        pytest.param("right", "tree", marks=pytest.mark.optimized, id="optimized"),
         ("unruly", "tree on the reference"),
         pytest.param("model", "tree on the reference", marks=pytest.mark.long),
         pytest.param("recycle", "policy on the reference", marks=pytest.mark.long),
@@ -112,6 +121,7 @@ def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
     assert {(s.tokens_per_round, s.drafted) for s in stats} == {(1.0, 0)}
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "precision", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str
 )

@@ -33,6 +33,7 @@ def test_its_drafter_keeps_the_contract(name, tmp_path):
     check_drafter("mtp", MODELS[name](tmp_path / "model"), shapes=[shape], dtype="bfloat16")
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("name", MODELS)
 def test_its_logits_have_the_same_bits_under_any_draft(name, tmp_path):
     """A recurrent state that kept a trace of a rejected draft would change them."""

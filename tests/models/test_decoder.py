@@ -33,6 +33,7 @@ def logits_in_tree(model, prefix, parents):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.optimized
 def test_logits_are_bitwise_equal_in_any_chunk_batch_or_tree(folder, precision):
     model = Model(folder, **PRECISIONS[precision])
     one_by_one = model.logits(TEXT, chunk=1)

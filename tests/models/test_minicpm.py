@@ -32,6 +32,7 @@ def test_the_length_limit_chooses_longropes_factors(limit, factor, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.optimized
 def test_experts_give_the_same_bits_under_any_draft(tmp_path):
     folder, prompts = write_checkpoint(tmp_path, **MINICPM, **EXPERTS), [[1, 2, 3], random_text(70)]
     options = {"max_new_tokens": 30, "logprobs": VOCAB, "logit_bias": dict.fromkeys(range(5), 9)}

@@ -33,7 +33,7 @@ from tests.support.checkpoints import BOS, edit_json, edit_tensors, write_checkp
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, pytest.mark.optimized]
 ROOT = Path(__file__).parents[2]
 PROMPTS = [random_text(3 + seed % 5, seed, vocab=256) for seed in range(200)]
 EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200}
