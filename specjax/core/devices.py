@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from specjax.core.hosts import Hosts
 from specjax.core.split import DATA, MODEL
@@ -43,7 +43,7 @@ class OneDevice:
         self, program: Program, weights: list[Any], arguments: Any, donated: tuple[int, ...]
     ) -> jax.stages.Lowered:
         """`program` and `arguments` are as one device sees them."""
-        here = SingleDeviceSharding(self.device)
+        here = make_single_device_sharding(self.device)
         jitted = jax.jit(program, donate_argnums=donated, out_shardings=here)
         return jitted.lower(weights, *arguments)
 

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -33,12 +34,29 @@ from tests.support.checkpoints import BOS, edit_json, edit_tensors, write_checkp
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text
 
-pytestmark = [pytest.mark.long, pytest.mark.optimized]
+pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 PROMPTS = [random_text(3 + seed % 5, seed, vocab=256) for seed in range(200)]
 EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200}
 SMALL = {"prompts": PROMPTS, "sequence_length": 48, "max_num_seqs": 16, "epochs": 10}
 SMALL |= {"max_new_tokens": 24, "batch_size": 4}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def optimized_steps():
+    """A step runs hundreds of times, so it alone repays LLVM's optimiser."""
+    real, setting = Steps.train, "jax_disable_most_optimizations"
+
+    def train(*arguments):
+        before = jax.config.values[setting]
+        jax.config.update(setting, False)
+        try:
+            return real(*arguments)
+        finally:
+            jax.config.update(setting, before)
+
+    with mock.patch.object(Steps, "train", train):
+        yield
 
 
 @pytest.fixture(scope="module")
