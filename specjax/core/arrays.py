@@ -30,6 +30,26 @@ def sum_in_order(terms: Array, axis: int) -> Array:
     return functools.reduce(operator.add, jnp.unstack(terms, axis=axis))
 
 
+def any_true(flags: Array, axis: int = -1) -> Array:
+    """`any`, as a maximum, since not every platform has "or"."""
+    return flags.max(axis=axis)
+
+
+def either(a: Array, b: Array) -> Array:
+    return jnp.maximum(a, b)
+
+
+def softmax(scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """JAX's own computes with an infinity."""
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def log_sum_exp(scores: Float[Array, "*lead size"]) -> Float[Array, "*lead 1"]:
+    peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
+    return peak + jnp.log(jnp.exp(scores - peak).sum(axis=-1, keepdims=True))
+
+
 def first_true(flags: Bool[Array, "*lead size"]) -> Int[Array, "*lead"]:
     """The index of the first true value, or the size of the axis if there is none."""
     size = flags.shape[-1]
@@ -56,7 +76,7 @@ def put(held: Array, places: Any, rows: Array) -> Array:
 
 
 def all_finite(values: Float[Array, "*lead size"]) -> Bool[Array, "*lead"]:
-    return jnp.all(jnp.abs(values) <= jnp.finfo(values.dtype).max, axis=-1)
+    return (jnp.abs(values) <= jnp.finfo(values.dtype).max).min(axis=-1)
 
 
 def to_probabilities(
@@ -64,7 +84,7 @@ def to_probabilities(
 ) -> Float[Array, "batch rows vocab"]:
     """The distribution that a sampler draws from, given its scores."""
     best = jnp.arange(scores.shape[-1]) == first_max(scores)[..., None]
-    return jnp.where(temperature[:, None, None] > 0, jax.nn.softmax(scores), best)
+    return jnp.where(temperature[:, None, None] > 0, softmax(scores), best)
 
 
 def as_chances(values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import take
+from specjax.core.arrays import any_true, take
 from specjax.core.tree import Tree
 
 
@@ -39,5 +39,5 @@ def pool_equals(
 ) -> Float[Array, "*lead size"]:
     """Moves the weight of equal names to the first of them."""
     places, same = jnp.arange(names.shape[-1]), names[..., None] == names[..., None, :]
-    repeated = (same & (places < places[:, None])).any(axis=-1)
+    repeated = any_true(same & (places < places[:, None]))
     return jnp.where(repeated, 0, jnp.where(same, weights[..., None, :], 0).sum(axis=-1))

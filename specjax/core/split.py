@@ -65,10 +65,6 @@ class Split:
         """The size of the axis on one device."""
         return self.cut(size, axis).places.shape[1] if self.cuts(axis) else size
 
-    @property
-    def shard(self) -> Array:
-        return jax.lax.axis_index(MODEL) % self.degree
-
     def sum(self, x: Array) -> Array:
         return x if self.degree == 1 else jax.lax.psum(x, MODEL, axis_index_groups=self._groups)
 

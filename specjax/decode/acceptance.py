@@ -7,7 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import MASKED, NO_TOKEN, all_finite, first_true, take, to_probabilities
+from specjax.core.arrays import (
+    MASKED,
+    NO_TOKEN,
+    all_finite,
+    any_true,
+    first_true,
+    take,
+    to_probabilities,
+)
 from specjax.core.noise import Stream, make_keys, uniform
 from specjax.core.platform import Logits, Sampler
 from specjax.core.sequences import Sequences
@@ -37,8 +45,8 @@ def match(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sam
 
     hit = tree.live & (nodes > 0) & (tree.tokens == take(samples, tree.parents))
     elder_sibling = (tree.parents[:, :, None] == tree.parents[:, None]) & (nodes < nodes[:, None])
-    first_hit = hit & ~(elder_sibling & hit[:, None]).any(axis=-1)
-    reached = ~(tree.ancestors & (~first_hit & (nodes > 0))[:, None]).any(axis=-1)
+    first_hit = hit & ~any_true(elder_sibling & hit[:, None])
+    reached = ~any_true(tree.ancestors & (~first_hit & (nodes > 0))[:, None])
     node = jnp.max(jnp.where(reached, nodes, 0), axis=-1)
     return Verdict(node, take(samples, node))
 

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from specjax.core.arrays import either
 from specjax.core.errors import OptionError, check_integer, show
 from specjax.core.shape import MAX_DRAFT_NODES, Shape
 from specjax.core.tree import Tree
@@ -91,5 +92,5 @@ def _repair(tree: Tree, context: DraftContext) -> Tree:
         parents=jnp.clip(tree.parents, 0, jnp.maximum(nodes - 1, 0)),
         count=jnp.clip(tree.count, 1, shape.size) * sequences.active,
     )
-    unknown = (tree.tokens < 0) | (tree.tokens >= context.target.vocab_size)
-    return tree.cut_at(unknown | (tree.depths > shape.depth))
+    unknown = either(tree.tokens < 0, tree.tokens >= context.target.vocab_size)
+    return tree.cut_at(either(unknown, tree.depths > shape.depth))

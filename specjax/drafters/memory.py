@@ -48,7 +48,9 @@ class Memory(struct.PyTreeNode):
         chances = pool_equals(tokens, jnp.concatenate(weights, axis=-1))
 
         kept = best(chances, old.tokens.shape[-1])
-        tokens, chances = (jnp.take_along_axis(each, kept, axis=-1) for each in (tokens, chances))
+        tokens, chances = (
+            jnp.take_along_axis(each, kept, -1, mode="clip") for each in (tokens, chances)
+        )
         entries = [keys[..., None].view(jnp.int32), sightings, tokens, chances.view(jnp.int32)]
         kinds, slots = self._slots(keys)
         slots = jnp.where(live[..., None], slots, self.entries.shape[1] - 1)

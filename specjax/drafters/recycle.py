@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, UInt32
 
-from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.arrays import NO_TOKEN, any_true, take
 from specjax.core.noise import Stream, gumbel_at, make_keys, mix
 from specjax.core.platform import Picks
 from specjax.core.ranking import pool_equals
@@ -61,7 +61,9 @@ class Recycle(Drafter):
         windows = jnp.where(wanted > 0, drafted, _windows(sequences, positions))
 
         top = context.top_predictions(checked, FOLLOWERS)
-        truth = TRUTH * (checked.path[..., None] == jnp.arange(tree.size)).any(axis=1)[..., None]
+        truth = (
+            TRUTH * any_true(checked.path[..., None] == jnp.arange(tree.size), axis=1)[..., None]
+        )
         followers = Picks(
             jnp.concatenate(
                 [take(sequences.tokens, positions + 1)[..., None], top.tokens], axis=-1

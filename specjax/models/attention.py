@@ -87,7 +87,8 @@ class Attention(nnx.Module):
         q = turned(q_heads, self.q_norm)
         if config.query_growth:
             beta, period = config.query_growth
-            q *= 1 + beta * jnp.log1p(span.row_positions // period)[..., None, None]
+            periods = jax.lax.div(span.row_positions, jnp.int32(period))
+            q *= 1 + beta * jnp.log(1.0 + periods)[..., None, None]
         if self.writes:
             v = kernels.rotate(heads, *unturned, live, v_heads)
             if config.value_norm:

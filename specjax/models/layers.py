@@ -25,6 +25,7 @@ class Parts:
     kernels: Kernels
     cache_dtype: Any
     split: Split = field(default_factory=Split)
+    shard: Any = None  # each device's number in the split, as data: not every platform can ask
 
 
 def scaled(x: Array, factor: float) -> Array:
@@ -96,11 +97,12 @@ class Table(nnx.Module):
         self.tokens, self.held = tokens, parts.split.share(tokens, "vocab")
         rows = {f"{name}.weight": tokens}
         self.weight = nnx.data(parts.weights.matrix(rows, width, ("vocab", "embed")))
+        self.shard = nnx.data(parts.shard)
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         if self.split.degree == 1:
             return self.kernels.embed(self.weight, tokens)
-        own = jnp.clip(tokens, 0, self.tokens - 1) - self.split.shard * self.held
+        own = jnp.clip(tokens, 0, self.tokens - 1) - self.shard * self.held
         is_here = ((own >= 0) & (own < self.held))[..., None]
         return self.split.sum(jnp.where(is_here, self.kernels.embed(self.weight, own), 0))
 

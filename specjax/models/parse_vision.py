@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from specjax.checkpoints.settings import Settings
-from specjax.core.arrays import MASKED
+from specjax.core.arrays import MASKED, softmax
 from specjax.core.platform import Live
 from specjax.core.split import HeadAxis
 from specjax.models.decoder import run_layer
@@ -52,7 +52,7 @@ class Block(nnx.Module):
 
         def attend(block: Array) -> Array:
             scores = contract("hqd,hkd->hqk", block * self.dim**-0.5, keys, self.dtype)
-            weights = jax.nn.softmax(jnp.where(live, scores, MASKED))
+            weights = softmax(jnp.where(live, scores, MASKED))
             return contract("hqk,hkd->hqd", weights, values, self.dtype)
 
         queries = jnp.pad(queries, ((0, 0), (0, -live.size % _QUERY_BLOCK), (0, 0)))

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
@@ -109,8 +110,10 @@ def build_from_tensors(
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
         logger.info("Loading %s (%s)", title, "int8" if precision.quantize else dtype.name)
         weights = StoredWeights(tensors, platform, dtype, precision.quantize)
-    cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
-    return build(Parts(weights, platform.kernels, cache_dtype, platform.split))
+    cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.split, None
+    if split.degree > 1:
+        shard = platform.devices.place(lambda number: np.array([number], np.int32), split.degree)
+    return build(Parts(weights, platform.kernels, cache_dtype, split, shard))
 
 
 def check_tensors(

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import MASKED, first_true, take
+from specjax.core.arrays import MASKED, first_true, log_sum_exp, softmax, take
 from specjax.core.noise import gumbel_at
 from specjax.core.platform import Logits
 from specjax.core.tree import Tree
@@ -52,9 +52,7 @@ class CandidateHead(Head):
         scores -= scores.max(axis=-1, keepdims=True)
         scores = jnp.where(temperature > 0, scores / temperature + noise, scores)
         covered = jnp.exp(candidates.log_chances).sum(axis=-1)[..., None, None]
-        return grow_through(
-            context, candidates.tokens, jnp.minimum(covered, 1) * jax.nn.softmax(scores)
-        )
+        return grow_through(context, candidates.tokens, jnp.minimum(covered, 1) * softmax(scores))
 
     def _best(self, logits: Logits, block: Block, context: DraftContext) -> Candidates:
         greedy, keys = jnp.zeros(len(logits)), jnp.zeros((*block.live.shape, 2), jnp.uint32)
@@ -82,7 +80,7 @@ class CandidateHead(Head):
 
     @staticmethod
     def candidates_at(columns: Array, block: Block, drill: Drill) -> Candidates:
-        totals = jax.nn.logsumexp(block.logits, axis=-1, keepdims=True)
+        totals = log_sum_exp(block.logits)
         return Candidates(
             drill.tokens[columns], jnp.take_along_axis(block.logits, columns, -1) - totals
         )

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from specjax.checkpoints.block_layout import Layout
-from specjax.core.arrays import first_true
+from specjax.core.arrays import first_true, softmax
 from specjax.core.errors import OptionError
 from specjax.core.platform import Live, Rows
 from specjax.drafters.block.candidates import (
@@ -56,7 +56,7 @@ class _Layer(nnx.Module):
         heads = self.in_proj(self.attn_norm(x, live), live).reshape(*live.shape, 3, len(bias), -1)
         queries, keys, values = jnp.unstack(heads, axis=2)
         scores = jnp.einsum("bihd,bjhd->bhij", queries, keys) * keys.shape[-1] ** -0.5 + bias
-        mixed = jnp.einsum("bhij,bjhd->bihd", jax.nn.softmax(scores), values)
+        mixed = jnp.einsum("bhij,bjhd->bihd", softmax(scores), values)
         x = self.out_proj(mixed.reshape(x.shape), live, x)
         return self.mlp(self.mlp_norm(x, live), live, x)
 

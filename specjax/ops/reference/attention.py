@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from specjax.core.arrays import MASKED, all_finite, take
+from specjax.core.arrays import MASKED, all_finite, log_sum_exp, softmax, take
 from specjax.core.platform import Heads, Sinks
 from specjax.core.span import SPARE_PAGE, Span
 from specjax.ops.reference.dense import contract
@@ -42,10 +42,8 @@ def _locate(
 def _quantized(entries: Array) -> Pool:
     finite = all_finite(entries)
     scales = jnp.abs(entries).max(axis=-1) / 127
-    rounded = jnp.where(
-        (finite & (scales > 0))[..., None], jnp.rint(entries / scales[..., None]), 0
-    )
-    return Pool(rounded.astype(jnp.int8), jnp.where(finite, scales, jnp.nan))
+    steps = jnp.where((finite & (scales > 0))[..., None], entries / scales[..., None], 0)
+    return Pool(jnp.floor(steps + 0.5).astype(jnp.int8), jnp.where(finite, scales, jnp.nan))
 
 
 def write(pool: Pool, keys: Heads, values: Heads, span: Span) -> Pool:
@@ -53,7 +51,7 @@ def write(pool: Pool, keys: Heads, values: Heads, span: Span) -> Pool:
     dtype = _HOLDS[stored.name] if pool.scales is None else "float32"
     # Attention weighs unseen slots by zero, so every stored value must be finite. A value that is
     # not is stored as zero under a NaN key, which spoils exactly the queries that see it.
-    finite = jnp.all(jnp.abs(values) <= jnp.finfo(dtype).max, axis=-1, keepdims=True)
+    finite = (jnp.abs(values) <= jnp.finfo(dtype).max).min(axis=-1, keepdims=True)
     entries = jnp.stack([jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)], axis=2)
     nodes = span.first_node + jnp.arange(keys.shape[1], dtype=jnp.int32)[None]
     new = (
@@ -103,8 +101,7 @@ def attend(
     scores = contract("brkgd,bskd->bkgrs", grouped, keys, dtype) * (scale * key_scales)
     visible = _visible(span, keys.shape[1], window)[:, None, None]
     scores = jnp.where(visible, scores, MASKED)
-    weights = jax.nn.softmax(scores) * value_scales
+    weights = softmax(scores) * value_scales
     if sinks is not None:
-        masses = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
-        weights *= jax.nn.sigmoid(masses - sinks.reshape(kv_heads, -1, 1, 1))
+        weights *= jax.nn.sigmoid(log_sum_exp(scores) - sinks.reshape(kv_heads, -1, 1, 1))
     return contract("bkgrs,bskd->brkgd", weights, values, dtype).reshape(queries.shape)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.arrays import MASKED, NO_TOKEN, all_finite, first_max
+from specjax.core.arrays import MASKED, NO_TOKEN, all_finite, first_max, log_sum_exp
 from specjax.core.noise import gumbel
 from specjax.core.platform import Keys, Live, Logits, Picks
 from specjax.core.sequences import Sampling, Sequences
@@ -71,7 +71,7 @@ def _adjusts(sequences: Sequences) -> Bool[Array, ""]:
         options.presence_penalty != 0,
         sequences.lengths < options.min_length,
     ]
-    return jnp.stack(reasons).any()
+    return jnp.stack(reasons).max()
 
 
 def _smallest_gap(gaps: Logits, weights: Array, wanted: Array, limit: Array) -> Array:
@@ -134,7 +134,7 @@ class XlaSampler:
             return x + jnp.where(_column(temperature > 0), gumbel(keys, vocab), 0)
 
         scores, tokens, picked = self._if_any(temperature > 0, add_noise, scores), [], []
-        total = jax.nn.logsumexp(scores, axis=-1, keepdims=True)
+        total = log_sum_exp(scores)
         for _ in range(count):
             tokens.append(first_max(scores))
             picked.append(scores.max(axis=-1))
