@@ -49,7 +49,8 @@ def fuses(checkpoint: Checkpoint) -> bool:
 
 
 def is_eagle(checkpoint: Checkpoint) -> bool:
-    return fuses(checkpoint) or "layers.0.mlp.up_proj.weight" in checkpoint.tensors
+    stated = checkpoint.config.get("is_eagle") is True  # as Neuron's loaders ask
+    return stated or fuses(checkpoint) or "layers.0.mlp.up_proj.weight" in checkpoint.tensors
 
 
 def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
@@ -64,6 +65,8 @@ def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
     elif has_part(checkpoint, "eagle_layers"):
         spellings = {"layers.": "model.eagle_layers."}
         spellings |= {name: f"model.{name}" for name in ("fc.", "input_norm", "embed_tokens.")}
+    elif any(name.startswith("model.layers.") for name in tensors):  # saved as a model is
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     if has_part(checkpoint, "input_norm1"):
         tensors = {n: t for n, t in tensors.items() if n.removeprefix("model.") != "norm.weight"}
     files = DraftFiles(_dialect(checkpoint), config, tensors, spellings)

@@ -104,7 +104,8 @@ def load(
 def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
     """Its config passes for that of a model of one layer, as wide as the target."""
     layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
-    if (layers, width) != (1, target.config.get("hidden_size")):
+    stated = draft.config.get("is_eagle") is True
+    if not stated and (layers, width) != (1, target.config.get("hidden_size")):
         return None
     pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
     return imagine_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)

@@ -10,13 +10,16 @@ from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.errors import check_choice
 
 _ALIASES = {"auto": None, "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+_ALIASES |= {"float": "float32", "half": "float16"}
 
 
-def _type_name(name: str, value: Any, *others: str) -> str | None:
+def type_name(name: str, value: Any, *others: str) -> str | None:
     if isinstance(value, np.dtype | type):
         value = value.name if isinstance(value, np.dtype) else value.__name__
+    if type(value).__module__ == "torch":
+        value = str(value)
     if isinstance(value, str):
-        value = _ALIASES.get(value, value)
+        value = _ALIASES.get(value := value.removeprefix("torch."), value)
     return None if value is None else check_choice(name, value, (*FLOAT_TYPES.values(), *others))
 
 
@@ -28,10 +31,10 @@ class Precision:
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Precision":
-        dtype, quantize = _type_name("dtype", options.get("dtype")), options.get("quantize")
+        dtype, quantize = type_name("dtype", options.get("dtype")), options.get("quantize")
         if quantize is not None:
             check_choice("quantize", quantize, ("int8",))
-        kv_dtype = _type_name("kv_dtype", options.get("kv_dtype"), "int8")
+        kv_dtype = type_name("kv_dtype", options.get("kv_dtype"), "int8")
         return cls(dtype, quantize is not None, kv_dtype)
 
     def as_options(self) -> dict[str, Any]:
