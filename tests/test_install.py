@@ -25,7 +25,7 @@ def python(code, folder, *arguments, **environment):
 
 @pytest.fixture
 def source(tmp_path):
-    for package in ("specjax", "pallas_kernels"):
+    for package in ("specjax", "neuron", "pallas_kernels"):
         shutil.copytree(ROOT / package, tmp_path / package)
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md"):
         shutil.copy(ROOT / name, tmp_path)
@@ -45,6 +45,7 @@ def test_without_a_compiler_there_is_one_warning_and_the_same_answer(source, rec
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
         assert not [name for name in wheel.namelist() if name.startswith("_specjax_cpu")]
         assert {"specjax/engine/prompts.jsonl", "pallas_kernels/tpu.py"} <= set(wheel.namelist())
+        assert "specjax_neuron/plugin.py" in wheel.namelist()
         wheel.extractall(source / "installed")
 
     # The kernels of the installation under test must not be found instead.

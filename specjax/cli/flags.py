@@ -11,7 +11,7 @@ from specjax.decode.acceptance import RULES
 from specjax.drafters.registry import NAMED, Draft
 from specjax.engine.options import as_list
 from specjax.ops import pallas
-from specjax.ops.platforms import NAMES
+from specjax.ops.platforms import platform_names
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFTERS = (
@@ -70,9 +70,10 @@ def add_model_flags(parser: argparse.ArgumentParser, runs: bool = True) -> Any:
     attentions = (name for name in pallas.NAMES if runs or "interpret" not in name)
     add("--attention", help=f"{', '.join(attentions)} (default: auto)")
     add("--tensor-parallel", type=int, metavar="N", help="cut the model among N devices")
+    add("--platform-options", type=json_object, metavar="JSON", help="Neuron's own settings")
     if runs:
         add("--data-parallel", type=int, metavar="N", help="copies of it (default: as many as fit)")
-        add("--platform", help=f"{', '.join(NAMES)} (default: auto)")
+        add("--platform", help=f"{', '.join(platform_names())} (default: auto)")
         add("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a hub id or a folder")
     return group
 

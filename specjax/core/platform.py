@@ -1,5 +1,6 @@
 """A platform is a value: its kernels, its sampler and the shapes it compiles."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -135,6 +136,18 @@ class Sampler(Protocol):
 
 
 @dataclass(frozen=True)
+class AheadOfTime:
+    """Where compiling is so slow that all programs are checked and compiled at start-up.
+
+    Each bucket is then one program, for sequences of up to that many tokens.
+    """
+
+    check: Callable[[str, Any], None]  # raises if the named, lowered program could not run
+    prompt_buckets: tuple[int, ...]  # no prompt may exceed the last
+    usual_length: int  # the most that `max_model_len` is, unless it is given
+
+
+@dataclass(frozen=True)
 class Platform:
     """Sizes are rounded up to a bucket, and each combination of buckets is compiled once."""
 
@@ -152,6 +165,9 @@ class Platform:
     overlaps: bool = False  # whether a round is sent before the host has read the last
     compiler_options: tuple[tuple[str, Any], ...] = ()
     split: Split = field(default_factory=Split)  # of the model that is loaded next
+    ahead: AheadOfTime | None = None
+    sampling_host: "Platform | None" = None  # if the target's tokens are drawn there instead
+    request_defaults: tuple[tuple[str, Any], ...] = ()  # they win over the checkpoint's
 
     @property
     def device(self) -> Any:

@@ -12,8 +12,9 @@ from specjax.core.platform import Logits, Sampler
 from specjax.core.sequences import Sequences
 from specjax.core.shape import Shape
 from specjax.core.span import Span
+from specjax.core.tree import Tree
 from specjax.decode import budget
-from specjax.decode.acceptance import Rule, match
+from specjax.decode.acceptance import Rule, Verdict, match
 from specjax.decode.suspension import StandIn
 from specjax.drafters import guard
 from specjax.drafters.protocol import (
@@ -23,7 +24,7 @@ from specjax.drafters.protocol import (
     Observation,
     Proposal,
 )
-from specjax.models.target import Capacity, Pictured, Target
+from specjax.models.target import Capacity, Pictured, States, Target
 
 
 class Models(NamedTuple):
@@ -45,6 +46,16 @@ class Outcome(NamedTuple):
     accepted: Int[Array, "batch"]
     drafted: Int[Array, "batch"]
     path: Int[Array, "batch path"]  # the node whose logits gave each token
+    logits: Logits
+
+
+class Scored(NamedTuple):
+    """A tree that the target has read."""
+
+    tree: Tree
+    span: Span
+    final: States
+    taps: tuple[States, ...]
     logits: Logits
 
 
@@ -117,31 +128,45 @@ def verify(
     costs: budget.Costs | None,
 ) -> tuple[State, Sequences, Outcome, Observation]:
     """Runs the target on the tree once, accepts a path and commits it. `costs` trims the tree."""
-    target, record = models.target, state.record
+    record = state.record
     tree = proposal.tree if costs is None else budget.trim(proposal, record, costs, sequences)
+    state, scored = score(models, state, sequences, tree)
+    checked = Proposal(tree, proposal.probabilities)
+    verdict = method.rule(scored.logits, checked, sequences, method.sampler)
+    state, longer, outcome, seen = commit(method, models, state, sequences, scored, verdict)
+    if costs is not None:
+        record = budget.learn(record, proposal, sequences, outcome.tokens, seen.count)
+    return state._replace(record=record), longer, outcome, seen
 
-    span = tree.span(sequences)
+
+def score(models: Models, state: State, sequences: Sequences, tree: Tree) -> tuple[State, Scored]:
+    target, span = models.target, tree.span(sequences)
     final, taps, cache = target(tree.tokens, span, state.cache, models.drafter.taps())
     logits = target.logits(final, span.live)
-    node, token = method.rule(
-        logits, Proposal(tree, proposal.probabilities), sequences, method.sampler
-    )
+    return state._replace(cache=cache), Scored(tree, span, final, taps, logits)
 
+
+def commit(
+    method: Method,
+    models: Models,
+    state: State,
+    sequences: Sequences,
+    scored: Scored,
+    verdict: Verdict,
+) -> tuple[State, Sequences, Outcome, Observation]:
+    (tree, span, final, taps, logits), (node, token) = scored, verdict
     path, accepted = tree.path_to(node, method.shape.depth + 1), take(tree.depths, node)
-    cache = target.commit(cache, span, path)
+    cache = models.target.commit(state.cache, span, path)
     kept, final, taps = jax.tree.map(lambda rows: take(rows, path), (tree.tokens, final, taps))
     count = (accepted + 1) * sequences.active
     is_draft = jnp.arange(path.shape[1]) < accepted[:, None]
     emitted = jnp.where(is_draft, jnp.roll(kept, -1, axis=1), token[:, None])
 
-    if costs is not None:
-        record = budget.learn(record, proposal, sequences, emitted, count)
     seen = Observation(
         kept, sequences.root_positions, count, final, taps, Checked(tree, logits, path)
     )
     outcome = Outcome(emitted, accepted, tree.count - 1, path, logits)
-    state = state._replace(cache=cache, record=record)
-    return state, sequences.extend(emitted, count), outcome, seen
+    return state._replace(cache=cache), sequences.extend(emitted, count), outcome, seen
 
 
 def observe(

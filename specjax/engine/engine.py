@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import threading
-from collections.abc import Generator, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -36,19 +36,30 @@ from specjax.models.loading import load_model, outline_model
 from specjax.models.precision import Precision
 from specjax.ops import pallas
 from specjax.ops.platforms import platform_for
+from specjax.ops.plugins import settle_platform_options
 
 logger = logging.getLogger("specjax")
 
 TARGET_OPTIONS = (
     *("revision", "lora", "dtype", "quantize", "kv_dtype", "max_model_len", "max_num_seqs"),
-    *("cache_bytes", "platform", "attention", "tensor_parallel", "data_parallel"),
+    *("cache_bytes", "platform", "platform_options", "attention"),
+    *("tensor_parallel", "data_parallel"),
 )
 ENGINE_OPTIONS = ("drafter", "num_speculative_tokens", "tree", "acceptance", *TARGET_OPTIONS)
 
 
-def take_engine_options(options: dict[str, Any]) -> dict[str, Any]:
+def take_engine_options(
+    options: dict[str, Any], allowed: Collection[str] = ENGINE_OPTIONS
+) -> dict[str, Any]:
     """Removes them from `options`, which keeps those of requests."""
-    return {name: options.pop(name) for name in ENGINE_OPTIONS if name in options}
+    taken = settle_platform_options({n: options.pop(n) for n in ENGINE_OPTIONS if n in options})
+    for name in taken.keys() - set(allowed):
+        if taken.pop(name) is not None:
+            raise OptionError(
+                f"platform_options asks for a {name}, but this command chooses its own. Leave that "
+                "setting out."
+            )
+    return taken
 
 
 def _digest(*values: Any) -> str:
@@ -58,8 +69,8 @@ def _digest(*values: Any) -> str:
 class Engine:
     """Loads `model`, a hub id or a folder. docs/usage.md describes the options.
 
-    Nothing is compiled until it is needed. Calls, streams and threads may share one engine; they
-    are batched together. If it spans hosts, each must make the same calls.
+    Except on Neuron, nothing is compiled until it is needed. Calls, streams and threads may share
+    one engine; they are batched together. If it spans hosts, each must make the same calls.
 
     Attributes:
         max_model_len: The most tokens that a prompt and its answer may have together.
@@ -85,6 +96,7 @@ class Engine:
         tensor_parallel: int | None = None,
         data_parallel: int | None = None,
         platform: str | Platform = "auto",
+        platform_options: Mapping[str, Any] | None = None,
         attention: str = "auto",
         revision: str | None = None,
         **unknown: Any,
@@ -94,15 +106,17 @@ class Engine:
                 f"{name!r} is an option of generate(...), not of Engine. Give it there."
             )
         check_names(unknown, ENGINE_OPTIONS, "Engine")
-        rule = RULES[check_choice("acceptance", acceptance, RULES)]
-        shape = read_shape(num_speculative_tokens, tree)
-        check_rule_fits(acceptance, shape)
         given: dict[str, Any] = {"revision": revision, "lora": lora, "max_model_len": max_model_len}
         given |= {"dtype": dtype, "quantize": quantize, "kv_dtype": kv_dtype, "platform": platform}
         given |= {"tensor_parallel": tensor_parallel, "data_parallel": data_parallel}
-        given |= {"attention": attention}
+        given |= {"attention": attention, "platform_options": platform_options, "tree": tree}
+        given |= {"num_speculative_tokens": num_speculative_tokens, "max_num_seqs": max_num_seqs}
+        given = settle_platform_options(given)
+        rule = RULES[check_choice("acceptance", acceptance, RULES)]
+        shape = read_shape(given["num_speculative_tokens"], given["tree"])
+        check_rule_fits(acceptance, shape)
         precision = Precision.from_options(given)
-        limits = Limits(max_model_len, max_num_seqs, cache_bytes)
+        limits = Limits(given["max_model_len"], given["max_num_seqs"], cache_bytes)
         chosen = platform_for(given)
 
         checkpoint = Checkpoint.of_target(model, given)
@@ -116,10 +130,10 @@ class Engine:
         capacity, self.max_model_len = plan_cache(models, chosen, limits, menu.slots)
         chosen = pallas.settled(chosen)
         self.kernels, self.drafter = chosen.description, made.name
-        self._intake = Intake(checkpoint, outline, self.max_model_len)
+        self._intake = Intake(checkpoint, outline, self.max_model_len, chosen)
         if chosen.devices.present:
             enable_compile_cache()
-        programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len + menu.slots)
+        programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len)
         self._hosts, self._thread = chosen.devices.hosts, threading.get_ident()
         runner, lookahead = Runner(programs, menu, chosen), lookahead_of(made)
         self._open_scheduler: Scheduler | None = Scheduler(
@@ -127,6 +141,8 @@ class Engine:
         )
         if self._hosts.several:
             self._hosts.check_same(_digest(precision, capacity, menu, made.name), "engine options")
+        if chosen.ahead and chosen.devices.present:
+            self.warmup()
 
     def generate(self, prompts: Any, **options: Any) -> Any:
         """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import SpecjaxError
+from specjax.core.platform import Platform
 from specjax.engine.generation import Generation
 from specjax.engine.options import checkpoint_defaults, settle_options
 from specjax.engine.prompts import PromptEncoder, Request, derive_seed
@@ -21,14 +22,19 @@ def _eos_ids(checkpoint: Checkpoint) -> list[int]:
 
 
 class Intake:
-    def __init__(self, checkpoint: Checkpoint, outline: Target, max_model_len: int) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, outline: Target, max_model_len: int, platform: Platform
+    ) -> None:
         vocab_size = outline.vocab_size
         self._eos_ids = frozenset(id for id in _eos_ids(checkpoint) if 0 <= id < vocab_size)
         self._tokenizer = checkpoint.tokenizer
         self._special_ids = self._tokenizer.special_ids() if self._tokenizer else {}
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
-        self._encoder = PromptEncoder(self._tokenizer, vocab_size, max_model_len, outline.vision)
+        self._encoder = PromptEncoder(
+            self._tokenizer, vocab_size, max_model_len, outline.vision, platform.ahead
+        )
         self._defaults = checkpoint_defaults(checkpoint.generation_config)
+        self._defaults |= platform.request_defaults
         if outline.vision:  # they carry a page's boxes and classes
             self._defaults["skip_special_tokens"] = False
 

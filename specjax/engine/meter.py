@@ -3,7 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.generation import Advance, Generation
 from specjax.engine.pages import Lease
 from specjax.engine.policy import Plan
-from specjax.engine.programs import Rounds
+from specjax.engine.programs import Lowered, Rounds, Step
 from specjax.engine.runner import Runner
 from specjax.engine.sizing import bytes_per_page
 
@@ -54,16 +54,24 @@ class _StagingRunner(Runner):
 
     def _compile_stages(self, shape: Shape, size: int, context: int) -> list[Program]:
         programs, method = self.programs, self.programs.method(shape)
+        blanks = partial(programs.blanks, size, context)
 
-        def lower() -> Any:
-            blanks, costs = programs.blanks(size, context), programs.blank_costs(shape, size)
-            yield (first := programs.lower(partial(propose, method), blanks, donated=(1,)))
-            arguments = *blanks, first.results[1], costs
-            yield (second := programs.lower(partial(verify, method), arguments, donated=(1, 2)))
-            seen = second.results[3]
-            yield programs.lower(partial(observe, method), (*blanks, seen), donated=(1,))
+        @cache
+        def draft() -> Lowered:
+            return programs.lower(partial(propose, method), blanks(), donated=(1,))
 
-        return programs.get(("stages", shape, size, context), None, lower)
+        @cache
+        def check() -> Lowered:
+            arguments = *blanks(), draft().results[1], programs.blank_costs(shape, size)
+            return programs.lower(partial(verify, method), arguments, donated=(1, 2))
+
+        def learn() -> Lowered:
+            arguments = *blanks(), check().results[3]
+            return programs.lower(partial(observe, method), arguments, donated=(1,))
+
+        name = f"context{context}-batch{size}-shape{self.menu.shapes.index(shape)}"
+        stages = draft, check, learn
+        return programs.get(None, [Step(f"{each.__name__}-{name}", each) for each in stages])
 
     def _execute(
         self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences

@@ -1,6 +1,7 @@
 """The steps of decode/round.py, compiled for each size of batch and context when first needed."""
 
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -13,25 +14,22 @@ import numpy as np
 
 from specjax.core.devices import Program
 from specjax.core.platform import Platform
+from specjax.core.progress import progress_bar
 from specjax.core.shape import Shape
-from specjax.decode.acceptance import Rule
+from specjax.decode.acceptance import Rule, Verdict
 from specjax.decode.round import Method, Models, State, decode_round, initial_state, prefill, resume
 from specjax.decode.suspension import StandIn
+from specjax.engine import host_sampling
 from specjax.engine.batch import build_batch
+from specjax.engine.buckets import Sizes
 from specjax.engine.menu import Menu
 from specjax.models.target import Capacity, Pictured
+from specjax.ops.host import usable_cores
 
 logger = logging.getLogger("specjax")
 
 
-class Buckets:
-    """The platform's sizes that are well below `largest`, and `largest` itself."""
-
-    def __init__(self, sizes: tuple[int, ...], largest: int) -> None:
-        self.sizes = (*(size for size in sizes if size * 9 // 8 < largest), largest)
-
-    def fit(self, size: int) -> int:
-        return next((bucket for bucket in self.sizes if bucket >= size), self.sizes[-1])
+_MOST_AT_ONCE = 8  # each compilation takes gigabytes
 
 
 class Rounds(NamedTuple):
@@ -62,6 +60,18 @@ class Lowered(NamedTuple):
         return partial(self.program.compile(options), self.weights)
 
 
+class Step(NamedTuple):
+    name: str
+    lower: Callable[[], Lowered]
+    shape: Shape | None = None  # if it runs the target on a tree
+    tokens: int = 0  # that its batch can hold
+
+
+def compilers() -> int:
+    """How many compilations may run at once."""
+    return min(usable_cores(), _MOST_AT_ONCE)
+
+
 def _shape_of(value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jax.typeof(value).shape, jax.typeof(value).dtype)
 
@@ -83,19 +93,18 @@ class Programs:
         rule: Rule,
         platform: Platform,
         capacity: Capacity,
-        max_slots: int,
+        max_length: int,
     ) -> None:
         self._both = _Flat.of(models, platform)
         stand_in = StandIn(models.drafter, models.target)
         self._suspended = _Flat.of(self.models._replace(drafter=stand_in), platform)
         self._menu, self._capacity = menu, capacity
         self.method = partial(Method, rule=rule, sampler=platform.sampler, trims=menu.trims)
-        self._devices = platform.devices
-        self._compiler_options = dict(platform.compiler_options)
-        self._compiled: dict[tuple[Any, ...], list[Program]] = {}
-        self.batches = Buckets(platform.batch_buckets, capacity.seats - 1)
-        self.chunks = Buckets(platform.chunk_buckets, min(platform.chunk_buckets[-1], max_slots))
-        self.contexts = Buckets(platform.context_buckets, max_slots)
+        self._platform, self._devices, self._rule = platform, platform.devices, rule
+        self._compiled: dict[str, Program] = {}
+        self._rounds: dict[tuple[int, int], Rounds] = {}
+        self._first_halves: dict[tuple[Shape, int, int], Lowered] = {}
+        self.sizes = Sizes(platform, capacity.seats - 1, max_length, menu.slots)
         self.compile_seconds = 0.0
         self.vision, self._width = self.models.target.vision, models.target.hidden_size
 
@@ -104,30 +113,78 @@ class Programs:
         return jax.tree.unflatten(self._both.structure, self._both.weights)
 
     def initial_state(self) -> Program:
-        return self.get(("state",), None, lambda: [self.lower_state()])[0]
+        return self.get(None, [self._state_step()])[0]
 
     def prefill(self, rows: int, context: int) -> Program:
-        key, title = ("prefill", rows, context), f"prefill for {rows} tokens at a time"
-        return self.get(key, title, lambda: [self.lower_prefill(rows, context)])[0]
+        title = f"prefill for {rows} tokens at a time"
+        return self.get(title, [self._prefill_step(rows, context)])[0]
 
     def encoder(self, bucket: int) -> Program:
         title = f"the encoder for images of up to {bucket} patches"
-        return self.get(("encoder", bucket), title, lambda: [self.lower_encoder(bucket)])[0]
+        return self.get(title, [self._encoder_step(bucket)])[0]
 
     def rounds(self, batch: int, context: int) -> Rounds:
-        shapes = self._menu.for_batch(batch)
+        if (batch, context) not in self._rounds:
+            shapes, steps = self._menu.for_batch(batch), self._batch_steps(batch, context)
+            programs = self.get(f"the round for a batch of {batch}", steps)
+            by_shape = {shape: self._round(shape, batch, context) for shape in shapes}
+            self._rounds[batch, context] = Rounds(by_shape, programs[-1] if shapes[1:] else None)
+        return self._rounds[batch, context]
 
-        def lower() -> Iterable[Any]:
-            yield from (self.lower_round(shape, batch, context) for shape in reversed(shapes))
-            if len(shapes) > 1:
-                yield self.lower_resume(batch, context)
+    def _round(self, shape: Shape, batch: int, context: int) -> Program:
+        program, *second = self.get(None, self._round_steps(shape, batch, context))
+        if host := self._platform.sampling_host:
+            question = self._first_half(shape, batch, context).results[2]
+            with self.preparing():
+                rule = host_sampling.compile_rule(self._rule, host, question)
+            program = host_sampling.joined(program, rule, second[0], self._devices)
+        return program if shape.size > 1 else partial(_with_drafter_aside, program)
 
-        programs = self.get(("rounds", batch, context), f"the round for a batch of {batch}", lower)
-        by_shape = {
-            shape: program if shape.size > 1 else partial(_with_drafter_aside, program)
-            for shape, program in zip(reversed(shapes), programs, strict=False)
-        }
-        return Rounds(by_shape, programs[-1] if len(shapes) > 1 else None)
+    def steps(self) -> list[Step]:
+        """Every program that the devices may be given."""
+        return [
+            self._state_step(),
+            *map(self._encoder_step, self.vision.buckets if self.vision else ()),
+            *(self._prefill_step(*sizes) for sizes in self.sizes.prefills),
+            *(step for sizes in self._round_sizes() for step in self._batch_steps(*sizes)),
+        ]
+
+    def compile_all(self) -> None:
+        steps = self.steps()
+        self.get(f"all {len(steps)} programs", steps)
+        for sizes in self._round_sizes():
+            self.rounds(*sizes)
+
+    def _round_sizes(self) -> Iterator[tuple[int, int]]:
+        return itertools.product(self.sizes.batches.sizes, self.sizes.contexts.sizes)
+
+    def _state_step(self) -> Step:
+        return Step("state", self.lower_state)
+
+    def _encoder_step(self, bucket: int) -> Step:
+        return Step(f"encoder-patches{bucket}", partial(self.lower_encoder, bucket))
+
+    def _prefill_step(self, rows: int, context: int) -> Step:
+        lower = partial(self.lower_prefill, rows, context)
+        return Step(f"prefill-context{context}-rows{rows}", lower)
+
+    def _batch_steps(self, batch: int, context: int) -> list[Step]:
+        """The largest first, since it takes longest."""
+        shapes, resume = self._menu.for_batch(batch), partial(self.lower_resume, batch, context)
+        steps = [step for each in shapes[::-1] for step in self._round_steps(each, batch, context)]
+        return steps + [Step(f"resume-context{context}-batch{batch}", resume)] * (len(shapes) > 1)
+
+    def _round_steps(self, shape: Shape, batch: int, context: int) -> list[Step]:
+        sizes, tokens = (shape, batch, context), batch * context
+        name = f"round-context{context}-batch{batch}-nodes{shape.size}"
+        if alike := [each for each in self._menu.shapes if each.size == shape.size][1:]:
+            name += f"-{alike.index(shape) + 2}" if shape in alike else ""
+        if not self._platform.sampling_host:
+            return [Step(name, partial(self.lower_round, *sizes), shape, tokens)]
+        return [
+            Step(f"{name}-score", partial(self._first_half, *sizes), shape, tokens),
+            Step(f"{name}-commit", partial(self._second_half, *sizes)),
+        ]
 
     def lower_state(self) -> Lowered:
         return self.lower(partial(initial_state, capacity=self._capacity), (), ())
@@ -146,22 +203,30 @@ class Programs:
         return self.lower(step, (*self.blanks(batch, context), np.zeros(batch, np.int32)), (1,))
 
     def lower_round(self, shape: Shape, batch: int, context: int) -> Lowered:
-        """A plain round is not handed the drafter, since even idle arguments take time."""
-        (state, sequences), flat = self.blanks(batch, context), self._both
-        if shape.size == 1:
-            state, flat = _suspended(state), self._suspended
-        arguments = state, sequences, self.blank_costs(shape, batch)
+        flat, *blanks = self._round_blanks(shape, batch, context)
+        arguments = *blanks, self.blank_costs(shape, batch)
         return self.lower(partial(decode_round, self.method(shape)), arguments, (1, 2), flat)
 
-    def compile_all(self) -> None:
-        self.initial_state()
-        for bucket in self.vision.buckets if self.vision else ():
-            self.encoder(bucket)
-        for context in self.contexts.sizes:
-            for rows in self.chunks.sizes:
-                self.prefill(rows, context)
-            for batch in self.batches.sizes:
-                self.rounds(batch, context)
+    def _first_half(self, shape: Shape, batch: int, context: int) -> Lowered:
+        if (key := (shape, batch, context)) not in self._first_halves:
+            flat, *blanks = self._round_blanks(*key)
+            step = partial(host_sampling.first_half, self.method(shape))
+            self._first_halves[key] = self.lower(step, tuple(blanks), (1,), flat)
+        return self._first_halves[key]
+
+    def _second_half(self, shape: Shape, batch: int, context: int) -> Lowered:
+        flat, _, sequences = self._round_blanks(shape, batch, context)
+        state, scored, _ = self._first_half(shape, batch, context).results
+        arguments = state, sequences, scored, Verdict(sequences.lengths, sequences.lengths)
+        step = partial(host_sampling.second_half, self.method(shape))
+        return self.lower(step, arguments, (1, 2), flat)
+
+    def _round_blanks(self, shape: Shape, batch: int, context: int) -> tuple[_Flat, State, Any]:
+        """A plain round is not handed the drafter, since even idle arguments take time."""
+        state, sequences = self.blanks(batch, context)
+        if shape.size == 1:
+            return self._suspended, _suspended(state), sequences
+        return self._both, state, sequences
 
     def blanks(self, batch: int, context: int) -> tuple[State, Any]:
         """A state and a batch of the right shapes."""
@@ -210,14 +275,27 @@ class Programs:
         yield
         self.compile_seconds = before + time.perf_counter() - began
 
-    def get(
-        self, key: tuple[Any, ...], title: str | None, lower: Callable[[], Iterable[Lowered]]
-    ) -> list[Program]:
-        """Each program compiles while the next is traced."""
-        if key not in self._compiled:
+    def get(self, title: str | None, steps: list[Step]) -> list[Program]:
+        if missing := [step for step in steps if step.name not in self._compiled]:
             if title:
                 logger.info("Compiling %s", title)
-            with self.preparing(), ThreadPoolExecutor() as pool:
-                compiled = pool.map(lambda each: each.compile(self._compiler_options), lower())
-                self._compiled[key] = list(compiled)
-        return self._compiled[key]
+            with self.preparing():
+                self._compile(missing)
+        return [self._compiled[step.name] for step in steps]
+
+    def _compile(self, steps: list[Step]) -> None:
+        """Each compiles while the next is traced, unless all must first be checked."""
+        ahead, options = self._platform.ahead, dict(self._platform.compiler_options)
+        lowered: Iterable[Lowered] = (step.lower() for step in steps)
+        if ahead:
+            lowered = list(lowered)
+            for step, each in zip(steps, lowered, strict=True):
+                ahead.check(step.name, each.program)
+        with (
+            ThreadPoolExecutor(compilers()) as pool,
+            progress_bar("Compiling", len(steps), unit=" programs", disable=not ahead) as bar,
+        ):
+            compiled = pool.map(lambda each: each.compile(options), lowered)
+            for step, program in zip(steps, compiled, strict=True):
+                self._compiled[step.name] = program
+                bar.update()

@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.core.errors import OptionError, PromptError, is_integer, show
+from specjax.core.platform import AheadOfTime
 from specjax.engine.images import Picture, read_picture
 from specjax.engine.options import Options, check_options
 from specjax.models.target import Vision
@@ -107,7 +108,9 @@ class PromptEncoder:
         vocab_size: int,
         max_model_len: int,
         vision: Vision | None = None,
+        ahead: AheadOfTime | None = None,
     ) -> None:
+        self._bucketed, self._buckets = ahead is not None, ahead.prompt_buckets if ahead else ()
         self._tokenizer, self._vision = tokenizer, vision
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
 
@@ -133,6 +136,7 @@ class PromptEncoder:
         picture = read_picture(images[0], vision)
         if picture.rows + len(prompt) >= self._max_model_len:
             raise self._too_long(f"{len(prompt)} tokens after the {picture.rows} of its image")
+        self._check_bucket(picture.rows + len(prompt))
         return [vision.placeholder] * picture.rows + self._checked(prompt), picture
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
@@ -185,6 +189,7 @@ class PromptEncoder:
     def _checked(self, tokens: Any) -> list[int]:
         if not tokens:
             raise PromptError("The prompt is empty. Give at least one token.")
+        self._check_bucket(len(tokens))
         if len(tokens) >= self._max_model_len:
             raise self._too_long(f"{len(tokens)} tokens")
         for token in tokens:
@@ -195,8 +200,16 @@ class PromptEncoder:
                 )
         return list(map(int, tokens))
 
+    def _check_bucket(self, length: int) -> None:
+        if length > (largest := max(self._buckets, default=length)):
+            raise PromptError(
+                f"The prompt has {length} tokens, but the largest context-length bucket holds "
+                f"{largest}. Shorten it, or start the engine with a larger bucket."
+            )
+
     def _too_long(self, size: str) -> PromptError:
+        limits = "max_model_len and the largest bucket" if self._bucketed else "max_model_len"
         return PromptError(
             f"The prompt has {size}, but it and the answer must fit in max_model_len="
-            f"{self._max_model_len} tokens. Shorten it, or raise max_model_len if the model allows."
+            f"{self._max_model_len} tokens. Shorten it, or raise {limits} if the model allows."
         )

@@ -80,8 +80,9 @@ class Runner:
     def prefill_chunk(self, leases: Sequence[Lease]) -> float:
         """Takes at most one lease for each replica, and returns the seconds it took."""
         left = [lease.generation.length - 1 - lease.cached for lease in leases]
-        rows, batch = self.programs.chunks.fit(max(left)), self._arrange(leases)._replace(size=1)
-        program, state = self.programs.prefill(rows, batch.context), self._current_state()
+        rows, context = self.programs.sizes.prefill(max(left), self._most_slots(leases))
+        batch = self._arrange(leases)._replace(size=1, context=context)
+        program, state = self.programs.prefill(rows, context), self._current_state()
 
         self._flight = self._flight and self._flight._replace(timed=False)
         began, compiling = time.perf_counter(), self.programs.compile_seconds
@@ -118,7 +119,10 @@ class Runner:
     def slots_needed(self, length: int) -> int:
         """In the cache, for the rounds that may be under way."""
         room = self.slots * (1 + self.platform.overlaps)
-        return min(length + room, self.programs.contexts.sizes[-1])
+        return min(length + room, self.programs.sizes.contexts.sizes[-1])
+
+    def _most_slots(self, leases: Sequence[Lease]) -> int:
+        return self.slots_needed(max(lease.generation.length for lease in leases))
 
     def _can_run_ahead(self, lease: Lease, batch: Batch) -> bool:
         length = lease.generation.length
@@ -208,9 +212,9 @@ class Runner:
         by_replica: list[list[Lease]] = [[] for _ in range(self.devices.replicas)]
         for lease in leases:
             by_replica[lease.replica].append(lease)
-        size = self.programs.batches.fit(max(map(len, by_replica)))
-        longest = max(lease.generation.length for lease in leases)
-        return Batch(by_replica, size, self.programs.contexts.fit(self.slots_needed(longest)))
+        sizes = self.programs.sizes
+        size = sizes.batches.fit(max(map(len, by_replica)))
+        return Batch(by_replica, size, sizes.contexts.fit(self._most_slots(leases)))
 
     def _sequences(self, batch: Batch, pages: int) -> Sequences:
         """The batch stays on the devices for as long as its members do."""

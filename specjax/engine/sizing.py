@@ -60,6 +60,8 @@ def plan_cache(
     context, page_size = min(models.target.context_length, MAX_CONTEXT), platform.page_size
     if limits.max_model_len is not None:
         check_integer("For this model, max_model_len", limits.max_model_len, 2, context)
+    if platform.ahead:
+        context = min(context, platform.ahead.usual_length)
 
     free = min(platform.devices.hosts.gather(free_memory(platform.devices.local)))
     if limits.cache_bytes is not None and limits.cache_bytes > free:
@@ -93,7 +95,7 @@ def plan_cache(
             "The cache has room for sequences of %s tokens, not the model's %s, so an answer ends "
             "there. Set max_model_len to choose the limit yourself.",
             f"{length:,}",
-            f"{context:,}",
+            f"{models.target.context_length:,}",
         )
     pages = min(max(pages, pages_each), sequences * pages_each)
     return Capacity(pages + 1, page_size, sequences + 1), length

@@ -151,7 +151,7 @@ class _Clinic:
     def __init__(
         self, model: Any, tasks: list[Any], depth: int | None, options: dict[str, Any]
     ) -> None:
-        given = self._engine_options = take_engine_options(options)
+        given = self._engine_options = take_engine_options(options, TARGET_OPTIONS)
         self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
         self._precision = Precision.from_options(given)
         self._platform = platform_for(given)

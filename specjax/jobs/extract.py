@@ -42,7 +42,7 @@ def extract(
 ) -> list[Path]:
     """Writes a file for each prompt, and returns their paths. docs/training.md has the layout."""
     check_names(options, ("layers", "include_output_tokens", *_OPTIONS), "extract")
-    engine_options = take_engine_options(options)
+    engine_options = take_engine_options(options, TARGET_OPTIONS)
     precision = Precision.from_options(engine_options)
     options = {"chat": True, "seed": 0, "max_new_tokens": 256} | check_options(options, "extract")
     if not check_flag("include_output_tokens", include_output_tokens):

@@ -18,11 +18,16 @@ from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.cpu.library import KernelsUnavailableError, library
 from specjax.ops.cpu.panels import PANEL
 from specjax.ops.meshes import arrange
+from specjax.ops.plugins import find_plugin, plugin_names
 from specjax.ops.reference.sampling import XlaSampler
 
-NAMES = ("auto", "cpu", "gpu", "tpu", "reference")
+_BUILT_IN = ("auto", "cpu", "gpu", "tpu", "reference")
 # This pass counts a donated cache twice, and then repeats whole products to save memory.
 _GPU_OPTIONS = (("xla_disable_hlo_passes", "rematerialization"),)
+
+
+def platform_names() -> tuple[str, ...]:
+    return (*_BUILT_IN, *plugin_names())
 
 
 def xla_platform(device: Any, branches: bool = True) -> Platform:
@@ -77,7 +82,7 @@ def _warn_once(reason: str) -> None:
 def platform_for(options: Mapping[str, Any]) -> Platform:
     """On the devices that an engine's options ask for. Otherwise a `Platform` keeps its own."""
     named = options.get("platform", "auto")
-    platform = choose_platform(named, options.get("attention", "auto"))
+    platform = choose_platform(named, options)
     asked = options.get("tensor_parallel"), options.get("data_parallel")
     if platform is named and asked == (None, None):
         return platform
@@ -94,11 +99,15 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
     )
 
 
-def choose_platform(name: str | Platform, attention: str = "auto") -> Platform:
-    """On one device."""
+def choose_platform(name: str | Platform, options: Mapping[str, Any] | None = None) -> Platform:
+    """On one device. The `options` are an engine's."""
     if isinstance(name, Platform):
         return name
-    check_choice("platform", name, NAMES)
+    check_choice("platform", name, platform_names())
+    options = options or {}
+    if plugin := find_plugin(name):
+        return plugin.platform(plugin.device(options), options)
+    attention = options.get("attention", "auto")
     try:
         device = jax.local_devices(backend=None if name in ("auto", "reference") else name)[0]
     except (RuntimeError, AssertionError) as error:  # the latter for JAX_PLATFORMS without a plugin

@@ -97,7 +97,7 @@ class WatchedEngine:
         """`drafting` says, round by round and over again, whether the drafter is awake."""
         runner: Any = self._engine._scheduler.runner
         shapes = (runner.menu.shapes[awake] for awake in itertools.cycle(drafting))
-        size = runner.programs.batches.sizes[-1]
+        size = runner.programs.sizes.batches.sizes[-1]
         runner.policy = _Script(Plan(s, runner.programs.blank_costs(s, size)) for s in shapes)
         self._log.sightings = []
         results = self._engine.generate(list(requests))

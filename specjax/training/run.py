@@ -67,7 +67,7 @@ def train(
 ) -> Trained:
     """Trains a drafter into the folder `out`, or resumes. docs/training.md has the arguments."""
     check_names(options, (*options_of(train), *TARGET_OPTIONS, *_SAMPLING, *_CHAT), "train")
-    engine_options = take_engine_options(options)
+    engine_options = take_engine_options(options, TARGET_OPTIONS)
     options = {"chat": True} | check_options(options, "train")
     seed = check_integer("seed", seed, 0, 2**64 - 1)
     epochs = check_number("epochs", epochs, 1e-3, 1e6)
@@ -77,9 +77,13 @@ def train(
     outline, _ = outline_model(target.config)
     tasks = [] if prompts is None else read_workload(prompts)
     refuse_pages(tasks, target)
-    devices = jax.local_devices(
-        backend=choose_platform(engine_options.get("platform", "auto")).device.platform
-    )
+    platform = choose_platform(engine_options.get("platform", "auto"))
+    if platform.ahead:
+        raise OptionError(
+            f"Training needs operations that {platform.description} lack. Use platform='cpu', "
+            "or a GPU or TPU; the drafter then runs anywhere."
+        )
+    devices = jax.local_devices(backend=platform.device.platform)
     shape = batch_shape(
         batch_size, sequence_length, target.max_length or outline.context_length, devices
     )

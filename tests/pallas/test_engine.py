@@ -57,7 +57,7 @@ def test_a_back_end_that_is_named_runs_or_raises(tiny, no_compilation, options, 
 
 
 def test_otherwise_xla_takes_over_and_says_so_once(tiny, plain, caplog):
-    platform = choose_platform("cpu", "interpret-tpu")
+    platform = choose_platform("cpu", {"attention": "interpret-tpu"})
     kernels = dataclasses.replace(platform.kernels, required=False)
     engine = Engine(tiny, drafter=None, platform=dataclasses.replace(platform, kernels=kernels))
     found, expected = (each.generate("Hi", max_new_tokens=9) for each in (engine, plain))
@@ -75,7 +75,7 @@ def test_a_kernel_is_tried_on_its_device_before_it_is_trusted(tmp_path, monkeypa
         assert fault == "erred by", "No such instruction"
         return real(queries, pool, span._replace(mask=span.mask | True), *options)
 
-    platform, real = choose_platform("cpu", "interpret-tpu"), tpu.attend
+    platform, real = choose_platform("cpu", {"attention": "interpret-tpu"}), tpu.attend
     if fault:
         monkeypatch.setattr(tpu, "attend", faulty)
     pallas._fault.cache_clear()

@@ -55,7 +55,7 @@ def footprint(model, width, platform):
     layout = {"tensor_parallel": width, "data_parallel": 1, "platform": platform}
     runner = Engine(model, drafter=None, max_num_seqs=64, **layout)._scheduler.runner
     programs, (shape,) = runner.programs, runner.menu.shapes
-    compiled = programs.lower_round(shape, 1, programs.contexts.sizes[0]).program.compile()
+    compiled = programs.lower_round(shape, 1, programs.sizes.contexts.sizes[0]).program.compile()
     return {
         "weights": most_on_a_device(programs.models),
         "cache": most_on_a_device(programs.initial_state()().cache),

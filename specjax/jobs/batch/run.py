@@ -57,7 +57,8 @@ def batch(
     input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
     if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
         raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
-    hosts = platform_for(engine_options).devices.hosts
+    platform = platform_for(engine_options)
+    hosts, options = platform.devices.hosts, dict(platform.request_defaults) | options
     with hosts.all_or_none():
         source, target = Source(input, shard), Checkpoint.of_target(model, engine_options)
         identity = {"input": source.digest, "shard": shard} | _model_identity(

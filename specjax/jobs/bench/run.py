@@ -103,7 +103,8 @@ def _file_name(prompts: Any) -> str | None:
 class _Run:
     def __init__(self, model: Any, tasks: list[Task], options: dict[str, Any]) -> None:
         # A cell's batch size is that of one replica.
-        self._engine_options: dict[str, Any] = {"data_parallel": 1} | take_engine_options(options)
+        given = take_engine_options(options, SHARED_OPTIONS)
+        self._engine_options: dict[str, Any] = {"data_parallel": 1} | given
         defaults: dict[str, Any] = {"chat": True, "max_new_tokens": 128}
         self._options = defaults | check_options(options, "bench")
         self._checkpoint = Checkpoint.of_target(model, self._engine_options)

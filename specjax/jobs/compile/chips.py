@@ -30,6 +30,10 @@ CHIPS = {
     "tpu-v6e": Chip("tpu", "TPU v6 lite", int(31.25 * 2**30), 1640e9, "v6e"),
     # JAX takes three quarters of a GPU's memory, unless it is told otherwise.
     "cuda": Chip("gpu", "NVIDIA H100", int(0.75 * 79.2 * 2**30), 3350e9, "h100", "9.0"),
+    # A device is one core: on Trainium2 a logical one, of which a chip has four.
+    "neuron": Chip("neuron", "NC_v3d", 24 * 2**30, 725e9, "trn2"),
+    "neuron-trn1": Chip("neuron", "NC_v2", 16 * 2**30, 410e9, "trn1"),
+    "neuron-inf2": Chip("neuron", "NC_v2", 16 * 2**30, 410e9, "inf2"),
 }
 MAX_CHIPS = 256
 

@@ -8,6 +8,7 @@ class Program:
     name: str
     scratch_bytes: int | None  # beyond the weights and the cache; None unless it was compiled
     seconds: tuple[float, float] | None  # a round's estimate, with an empty and a full context
+    compiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Report:
     cache_tokens: int = 0
     max_model_len: int = 0
     compiled: bool = False  # otherwise it was only lowered
+    checked: bool = False  # whether each operation was found on the platform's list
     programs: list[Program] = field(default_factory=list)
     problem: str | None = None  # why it does not fit
 
@@ -36,9 +38,15 @@ class Report:
 
     def __str__(self) -> str:
         lines = [self.title, *self._table(), *self._memory()] if self.programs else [self.title]
-        verdict = "It fits." if self.compiled else "The weights and the cache fit."
+        if self.checked:
+            lines += ["", "Every operation is on the platform's documented list."]
+        verdict = "It fits." if self._knows_scratch else "The weights and the cache fit."
         advice = self.problem or "Lower cache_bytes or max_num_seqs, or use more chips."
         return "\n".join([*lines, "", verdict if self.fits else f"It does not fit. {advice}"])
+
+    @property
+    def _knows_scratch(self) -> bool:
+        return self.compiled and all(each.scratch_bytes is not None for each in self.programs)
 
     def _table(self) -> list[str]:
         width = max(len(program.name) for program in self.programs)
@@ -56,13 +64,15 @@ class Report:
 
     def _memory(self) -> list[str]:
         unknown = "unknown: the programs were lowered, but their compiler is not installed"
+        if self.compiled:
+            unknown = "unknown: the programs were compiled, but their compiler does not say"
         room = f"{self.cache_tokens:,} tokens, up to {self.max_model_len:,} in a sequence"
         return [
             "",
             "On each chip:",
             f"  weights  {_amount(self.weight_bytes)}",
             f"  cache    {_amount(self.cache_bytes)} ({room})",
-            f"  scratch  {_amount(self.scratch_bytes) if self.compiled else unknown}",
+            f"  scratch  {_amount(self.scratch_bytes) if self._knows_scratch else unknown}",
             f"  total    {_amount(self.total_bytes)} of {_amount(self.memory_bytes).strip()}",
         ]
 

@@ -4,9 +4,8 @@ import dataclasses
 import math
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,19 +20,19 @@ from specjax.core.progress import progress_bar
 from specjax.core.shape import Shape
 from specjax.core.split import Split
 from specjax.engine.engine import ENGINE_OPTIONS, Engine
-from specjax.engine.programs import Lowered
+from specjax.engine.programs import Lowered, Step, compilers
 from specjax.engine.sizing import bytes_per_page, state_bytes
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
 from specjax.jobs.compile.report import Program, Report
 from specjax.models.loading import imagine_weights
-from specjax.ops.host import usable_cores
 from specjax.ops.pallas import with_attention
 from specjax.ops.platforms import xla_platform
+from specjax.ops.plugins import find_plugin, settle_platform_options
 
 OPTIONS = tuple(name for name in ENGINE_OPTIONS if name not in ("lora", "data_parallel"))
 ATTENTIONS = "auto", "xla", "pallas"
-_MOST_AT_ONCE = 8  # each compilation takes gigabytes
+_OF_THE_PLATFORM = "platform", "platform_options", "attention", "tensor_parallel", "data_parallel"
 
 
 def compile(
@@ -56,11 +55,12 @@ def compile(
             )
 
 
-def absent_platform(chip: Chip, count: Any, attention: str) -> Platform:
+def absent_platform(chip: Chip, count: Any, options: dict[str, Any]) -> Platform:
     count = check_integer("tensor_parallel", 1 if count is None else count, 1, MAX_CHIPS)
-    check_choice("attention", attention, ATTENTIONS)
+    attention = check_choice("attention", options.get("attention", "auto"), ATTENTIONS)
     devices = AbsentDevices.of(chip, count)
-    platform = xla_platform(devices.stand_in)
+    plugin, device = find_plugin(chip.platform), devices.stand_in
+    platform = plugin.platform(device, options) if plugin else xla_platform(device)
     platform = dataclasses.replace(platform, devices=devices, split=Split(count, count))
     return with_attention(platform, attention)
 
@@ -69,34 +69,16 @@ class Plan:
     """An engine without weights."""
 
     def __init__(self, model: Any, chip: Chip, options: dict[str, Any]) -> None:
-        options, self._chip = dict(options), chip
-        layout = options.pop("tensor_parallel", None), options.pop("attention", "auto")
-        self._platform: Any = absent_platform(chip, *layout)
+        options = settle_platform_options(options | {"platform": chip.platform})
+        self._chip, self._plugin = chip, find_plugin(chip.platform)
+        self._platform: Any = absent_platform(chip, options.get("tensor_parallel"), options)
+        options = {name: value for name, value in options.items() if name not in _OF_THE_PLATFORM}
         self._target = imagine_weights(Checkpoint.of_target(model, options))
         self._engine = Engine(self._target, platform=self._platform, **options)
         runner, self._capacity = self._engine._scheduler.runner, self._engine._scheduler.capacity
         self.programs, self.menu = runner.programs, runner.menu
         self.shard = jax.tree.map(_on_one_chip, self.programs.models)
         self._page_bytes = bytes_per_page(self.programs.models, self._capacity.page_size)
-
-    def steps(self) -> Iterator[tuple[str, Callable[[], Lowered], Any]]:
-        """Each program's name, what lowers it, and its estimate."""
-        programs = self.programs
-        yield "state", programs.lower_state, None
-        for bucket in programs.vision.buckets if programs.vision else ():
-            yield f"encoder-patches{bucket}", partial(programs.lower_encoder, bucket), None
-        for context in programs.contexts.sizes:
-            for rows in programs.chunks.sizes:
-                lower = partial(programs.lower_prefill, rows, context)
-                yield f"prefill-context{context}-rows{rows}", lower, None
-            for batch in programs.batches.sizes:
-                sizes, shapes = f"context{context}-batch{batch}", self.menu.for_batch(batch)
-                for shape in shapes:
-                    lower = partial(programs.lower_round, shape, batch, context)
-                    estimate = self._seconds(shape, 0), self._seconds(shape, batch * context)
-                    yield f"round-{sizes}-nodes{shape.size}", lower, estimate
-                if len(shapes) > 1:
-                    yield f"resume-{sizes}", partial(programs.lower_resume, batch, context), None
 
     def compile(self, lowered: Lowered) -> jax.stages.Compiled:
         return lowered.program.compile(dict(self._platform.compiler_options))
@@ -126,36 +108,43 @@ class Plan:
             cache_bytes=state_bytes(self.programs.models, capacity),
             cache_tokens=(capacity.pages - 1) * capacity.page_size,
             max_model_len=engine.max_model_len,
-            compiled=devices.compiles,
+            compiled=bool(found) and all(program.compiled for program in found),
+            checked=self._platform.ahead is not None,
             programs=found,
             problem=problem,
         )
 
     def _each_program(self, folder: Path | None) -> Iterator[Program]:
         """Some compile while the next is lowered."""
-        steps, compiles = list(self.steps()), self._platform.devices.compiles
+        steps, workers = self.programs.steps(), compilers()
         pending: deque[Future[Program]] = deque()
-
-        def finish(name: str, lowered: Lowered, estimate: Any) -> Program:
-            return Program(
-                name, scratch_bytes(self.compile(lowered)) if compiles else None, estimate
-            )
-
-        workers = min(usable_cores(), _MOST_AT_ONCE)
-        title = "Compiling" if compiles else "Lowering"
+        title = "Compiling" if self._platform.devices.compiles else "Lowering"
         with (
             progress_bar(title, len(steps), unit=" programs") as bar,
             ThreadPoolExecutor(workers) as pool,
         ):
-            for number, (name, lower, estimate) in enumerate(steps, start=1):
-                lowered = lower()
-                if folder:
-                    with replacing(folder / f"{self._chip.model}-{name}.mlir") as temporary:
+            for number, step in enumerate(steps, start=1):
+                lowered, stem = step.lower(), folder and folder / f"{self._chip.model}-{step.name}"
+                if stem:
+                    with replacing(Path(f"{stem}.mlir")) as temporary:
                         temporary.write_text(lowered.program.as_text(), "utf-8")
-                pending.append(pool.submit(finish, name, lowered, estimate))
+                if self._platform.ahead:
+                    self._platform.ahead.check(step.name, lowered.program)
+                pending.append(pool.submit(self._finish, step, lowered, stem))
                 while len(pending) > (workers if number < len(steps) else 0):
                     yield pending.popleft().result()
                     bar.update()
+
+    def _finish(self, step: Step, lowered: Lowered, stem: Path | None) -> Program:
+        compiled, scratch = self._platform.devices.compiles, None
+        if compiled:
+            scratch = scratch_bytes(self.compile(lowered))
+        elif self._plugin:
+            compiled = self._plugin.compile_offline(lowered.program, self._chip.model, stem)
+        seconds = None
+        if shape := step.shape:
+            seconds = self._seconds(shape, 0), self._seconds(shape, step.tokens)
+        return Program(step.name, scratch, seconds, compiled)
 
 
 def scratch_bytes(compiled: Any) -> int:

@@ -1,0 +1,5 @@
+"""specjax on AWS Trainium and Inferentia. An engine finds this package by itself."""
+
+from specjax_neuron.stepping import Batch
+
+__all__ = ["Batch"]

@@ -1,0 +1,38 @@
+"""Reads the lengths that programs are compiled for."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.core.errors import OptionError, is_integer, show
+from specjax.engine.sizing import MAX_CONTEXT
+
+PROMPTS, TOKENS = "context_length_buckets", "token_gen_buckets"
+MAX_BUCKETS = 64
+
+
+def source(options: Mapping[str, Any], name: str) -> str:
+    """An option wins over its environment variable."""
+    return f"NEURON_{name.upper()}" if options.get(name) is None else name
+
+
+def read_buckets(options: Mapping[str, Any], name: str) -> tuple[int, ...]:
+    """In ascending order; none if they are unset or blank."""
+    origin = source(options, name)
+    given = listed = options[name] if origin == name else os.environ.get(origin, "")
+    if isinstance(given, str):
+        words = filter(None, map(str.strip, given.split(",")))
+        listed = [int(word) if word.isdecimal() and len(word) < 10 else word for word in words]
+    if not isinstance(listed, list | tuple) or not all(
+        is_integer(size) and 2 <= size <= MAX_CONTEXT for size in listed
+    ):
+        raise OptionError(
+            f"{origin} must list whole numbers of tokens from 2 to {MAX_CONTEXT}, as in "
+            f"'128,512,2048', but is {show(given)}."
+        )
+    if len(sizes := set(map(int, listed))) > MAX_BUCKETS:
+        raise OptionError(
+            f"{origin} has {len(sizes)} buckets, but the limit is {MAX_BUCKETS}. Each is a "
+            "program to compile, so give fewer."
+        )
+    return tuple(sorted(sizes))

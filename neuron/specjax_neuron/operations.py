@@ -1,0 +1,189 @@
+"""Checks StableHLO against what AWS documents for the Neuron compiler and its JAX plugin.
+
+The sources are the operator table in the compiler's release notes, its error codes, and "JAX
+NeuronX Known Issues". An operation that they do not mention counts as unsupported.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from specjax.core.errors import OptionError
+
+_LISTED = {
+    *("abs", "add", "all_gather", "and", "atan2", "bitcast_convert", "broadcast"),
+    *("broadcast_in_dim", "ceil", "clamp", "compare", "concatenate", "cosine", "divide"),
+    *("exponential", "floor", "get_tuple_element", "iota", "log", "maximum", "minimum"),
+    *("multiply", "negate", "not", "pad", "reshape", "reverse", "rsqrt", "select"),
+    *("shift_right_logical", "sign", "sine", "slice", "sqrt", "subtract", "tanh", "transpose"),
+    *("tuple", "dynamic_slice"),
+}
+# These hold or place others, and are gone before the compiler sees them.
+_STRUCTURE = {"func.func", "func.call", "func.return", "stablehlo.return"}
+_STRUCTURE |= {"sdy.mesh", "sdy.manual_computation", "sdy.return", "sdy.sharding_constraint"}
+_TYPES = {"i1", "i8", "ui8", "i16", "ui16", "i32", "ui32", "f16", "bf16", "f32"}
+_SUMMARIES = {"add", "multiply", "minimum", "maximum"}
+_PLAIN_NAMES = {"case": "a conditional", "if": "a conditional", "rng": "a random generator"}
+_PLAIN_NAMES["rng_bit_generator"] = _PLAIN_NAMES["rng"]
+
+Operation = Any
+Rule = Callable[[Operation], str | None]  # says what is wrong
+
+
+def _name(op: Operation) -> str:
+    return op.name.removeprefix("stablehlo.")
+
+
+def _element(value: Any) -> str:
+    return str(value.type.element_type)
+
+
+def _is_float(value: Any) -> bool:
+    return "f" in _element(value)
+
+
+def _maker(value: Any) -> Operation | None:
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def _made_by(value: Any, *names: str) -> bool:
+    return (maker := _maker(value)) is not None and _name(maker) in names
+
+
+def _is_constant(value: Any) -> bool:
+    if _made_by(value, "broadcast_in_dim", "convert"):
+        return _is_constant(value.owner.operands[0])
+    return _made_by(value, "constant")
+
+
+def _body(op: Operation, region: int = 0) -> list[Operation]:
+    return [inner.operation for inner in op.regions[region].blocks[0]]
+
+
+def _reduction(op: Operation) -> str | None:
+    if len(op.results) > 1:
+        return "over several operands, as argmax is"
+    if not _is_constant(op.operands[1]):
+        return "from a value that is not constant"
+    combine = " and ".join(map(_name, _body(op)[:-1]))
+    return None if combine in _SUMMARIES else f"with {combine!r}"
+
+
+def _of_floats(op: Operation) -> str | None:
+    return None if _is_float(op.operands[0]) else "of integers"
+
+
+def _scatter(op: Operation) -> str | None:
+    """Sums are taken in float32, which would round integers."""
+    return _of_floats(op) if len(_body(op)) > 1 else None
+
+
+def _gather(op: Operation) -> str | None:
+    axes = stablehlo.GatherDimensionNumbers(op.attributes["dimension_numbers"])
+    sliced = set(axes.start_index_map) - set(axes.collapsed_slice_dims)
+    return "of slices from a variable start" if sliced else None
+
+
+def _update(op: Operation) -> str | None:
+    return None if all(map(_is_constant, op.operands[2:])) else "at a variable index"
+
+
+def _convert(op: Operation) -> str | None:
+    """Neuron rounds where XLA truncates."""
+    (given,), (result,) = op.operands, op.results
+    to_integer = _is_float(given) and not _is_float(result) and _element(result) != "i1"
+    return "of a fraction to an integer" if to_integer and not _made_by(given, "floor") else None
+
+
+def _constant(op: Operation) -> str | None:
+    """An infinity may start a reduction, but arithmetic on it can give NaN."""
+    value, (result,) = op.attributes["value"], op.results
+    if not _is_float(result) or not value.is_splat:
+        return None
+    as_start = all(_name(use.owner.operation).startswith("reduce") for use in result.uses)
+    return (
+        "that is infinite" if math.isinf(value.get_splat_value().value) and not as_start else None
+    )
+
+
+def _loop(op: Operation) -> str | None:
+    """Its counter must go from a constant to a constant, in constant steps."""
+    test = _maker(_body(op)[-1].operands[0])
+    if test is not None and _name(test) == "compare" and _is_constant(test.operands[1]):
+        for number, counter in enumerate(op.regions[0].blocks[0].arguments):
+            following = _body(op, 1)[-1].operands[number]
+            if test.operands[0] == counter and _made_by(following, "add"):
+                before, stride = following.owner.operands
+                counts = before == op.regions[1].blocks[0].arguments[number]
+                if counts and _is_constant(stride) and _is_constant(op.operands[number]):
+                    return None
+    return "whose length is not known beforehand"
+
+
+def _custom_call(op: Operation) -> str | None:
+    return f"to {op.attributes['call_target_name'].value!r}, a kernel or a callback"
+
+
+_RESTRICTED: dict[str, Rule] = {
+    "all_reduce": _of_floats,
+    "constant": _constant,
+    "convert": _convert,
+    "custom_call": _custom_call,
+    "dot_general": _of_floats,
+    "dynamic_update_slice": _update,
+    "gather": _gather,
+    "reduce": _reduction,
+    "reduce_window": _reduction,
+    "scatter": _scatter,
+    "while": _loop,
+}
+
+
+def _walk(op: Operation) -> Iterator[Operation]:
+    for region in op.regions:
+        for block in region:
+            for inner in block:
+                yield inner.operation
+                if _name(inner.operation) not in ("reduce", "reduce_window", "sort"):
+                    yield from _walk(inner.operation)
+
+
+def _fault(op: Operation) -> str | None:
+    name = _name(op)
+    if name not in _LISTED and name not in _RESTRICTED and op.name not in _STRUCTURE:
+        return f"{name!r} ({_PLAIN_NAMES[name]})" if name in _PLAIN_NAMES else repr(name)
+    for value in (*op.operands, *op.results):
+        if isinstance(value.type, ir.RankedTensorType):
+            if _element(value) not in _TYPES:
+                return f"the type {_element(value)}"
+            if not value.type.has_static_shape:
+                return "a dynamic shape"
+    reason = _RESTRICTED[name](op) if name in _RESTRICTED else None
+    return reason and f"{name!r} {reason}"
+
+
+def unsupported(lowered: jax.stages.Lowered) -> dict[str, str]:
+    """Each fault, with the first place in the source that has it, if that is known."""
+    module: Any = lowered.compiler_ir("stablehlo")
+    found: dict[str, str] = {}
+    with module.context:
+        for op in _walk(module.operation):
+            if (fault := _fault(op)) and fault not in found:
+                place = re.search(r'"([^"]+\.py)":(\d+)', str(op.location))
+                found[fault] = f"{Path(place[1]).name}:{place[2]}" if place else ""
+    return found
+
+
+def check(name: str, lowered: jax.stages.Lowered) -> None:
+    if found := unsupported(lowered):
+        faults = "; ".join(f"{fault} at {at}" if at else fault for fault, at in found.items())
+        raise OptionError(
+            f"The program {name} cannot run on Neuron, since it uses {faults}. Choose another "
+            "drafter or model: docs/neuron.md lists those that pass."
+        )
