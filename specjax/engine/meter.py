@@ -14,9 +14,10 @@ from specjax.core.shape import Shape
 from specjax.decode.round import Outcome, State, observe, propose, verify
 from specjax.engine.engine import Engine
 from specjax.engine.generation import Advance, Generation
+from specjax.engine.lowering import Lowered, Step
 from specjax.engine.pages import Lease
 from specjax.engine.policy import Plan
-from specjax.engine.programs import Lowered, Rounds, Step
+from specjax.engine.programs import Rounds
 from specjax.engine.runner import Runner
 from specjax.engine.sizing import bytes_per_page
 

@@ -20,7 +20,8 @@ from specjax.core.progress import progress_bar
 from specjax.core.shape import Shape
 from specjax.core.split import Split
 from specjax.engine.engine import ENGINE_OPTIONS, Engine
-from specjax.engine.programs import Lowered, Step, compilers
+from specjax.engine.lowering import Lowered, Step
+from specjax.engine.programs import compilers
 from specjax.engine.sizing import bytes_per_page, state_bytes
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
