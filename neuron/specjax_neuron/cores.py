@@ -68,7 +68,7 @@ def host_device() -> Any:
 def first_simulated(tensor_parallel: Any, data_parallel: Any) -> Any:
     """JAX makes as many CPU devices as are needed, unless it has already started."""
     degrees = [1 if degree is None else degree for degree in (tensor_parallel, data_parallel)]
-    if not all(map(is_integer, degrees)):
+    if not all(is_integer(degree) and degree > 0 for degree in degrees):
         return host_device()  # they are refused when the devices are laid out
     if (count := int(degrees[0] * degrees[1])) > MAX_SIMULATED:
         raise OptionError(f"At most {MAX_SIMULATED} cores are simulated, but {count} are needed.")

@@ -16,34 +16,55 @@ from specjax.core.errors import SpecjaxError
 from specjax.core.files import replacing
 from specjax.core.text import defuse
 
+_SHARD_MAP, _ALIAS = "sdy.manual_computation", "tf.aliasing_output"
 _LAST_LINES = 12
 
 
 def one_cores_hlo(lowered: jax.stages.Lowered) -> bytes:
     """On an instance the plugin partitions a program. Ours are written for one core already, so
-    that is the body of their `shard_map`.
+    that is the body of their `shard_map`, with nothing said of sharding.
     """
     whole: Any = lowered.compiler_ir("stablehlo")
     with whole.context, ir.Location.unknown():
         module = whole.operation.clone()
-        by_name = {op.operation.name: op for op in reversed(list(module.regions[0].blocks[0]))}
-        main = by_name["func.func"]
-        for mapped in main.regions[0].blocks[0]:
-            if mapped.operation.name == "sdy.manual_computation":
-                _make_main(mapped.regions[0].blocks[0], before=main)
-                main.operation.erase()
-                by_name["sdy.mesh"].operation.erase()
-                break
+        members = list(module.regions[0].blocks[0])
+        main = next(op for op in members if op.operation.name == "func.func")
+        body, pairs = main.regions[0].blocks[0], _aliases(main)
+        arguments, results = list(body.arguments), list(list(body)[-1].operands)
+        if mapped := next((op for op in body if op.operation.name == _SHARD_MAP), None):
+            body = mapped.regions[0].blocks[0]
+            arguments, results = list(mapped.operands), list(mapped.results)
+        aliases = {
+            arguments.index(given): results.index(result)
+            for given, result in pairs
+            if given in arguments and result in results
+        }
+        _make_main(body, aliases, before=main)
+        for op in (main, *(op for op in members if op.operation.name == "sdy.mesh")):
+            op.operation.erase()
         convert: Any = _jax.mlir.mlir_module_to_xla_computation
         return convert(module.get_asm(), use_tuple_args=False).as_serialized_hlo_module_proto()
 
 
-def _make_main(body: Any, before: Any) -> None:
-    end = list(body)[-1]
+def _aliases(main: Any) -> list[tuple[Any, Any]]:
+    """Each donated argument, with the result that takes its place."""
+    body = main.regions[0].blocks[0]
+    results = list(body)[-1].operands
+    pairs = zip(body.arguments, main.arg_attrs or (), strict=False)
+    return [(given, results[note[_ALIAS].value]) for given, note in pairs if _ALIAS in note]
+
+
+def _make_main(body: Any, aliases: dict[int, int], before: Any) -> None:
+    end, integer = list(body)[-1], ir.IntegerType.get_signless(32)
     types = [[value.type for value in values] for values in (body.arguments, end.operands)]
+    notes: list[Any] = [
+        {_ALIAS: ir.IntegerAttr.get(integer, aliases[number])} if number in aliases else {}
+        for number in range(len(body.arguments))
+    ]
     attributes = {
         "sym_name": ir.StringAttr.get("main"),
         "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
+        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes]),
     }
     ir.Operation.create("func.return", operands=list(end.operands), ip=ir.InsertionPoint(end))
     end.operation.erase()

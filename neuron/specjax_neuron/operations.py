@@ -4,13 +4,13 @@ The sources are the operator table in the compiler's release notes, its error co
 NeuronX Known Issues". An operation that they do not mention counts as unsupported.
 """
 
-import math
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
@@ -29,6 +29,8 @@ _STRUCTURE = {"func.func", "func.call", "func.return", "stablehlo.return"}
 _STRUCTURE |= {"sdy.mesh", "sdy.manual_computation", "sdy.return", "sdy.sharding_constraint"}
 _TYPES = {"i1", "i8", "ui8", "i16", "ui16", "i32", "ui32", "f16", "bf16", "f32"}
 _SUMMARIES = {"add", "multiply", "minimum", "maximum"}
+_REDUCTIONS = "reduce", "reduce_window"
+_INFINITIES = {"f32": np.uint32(0x7F800000), "bf16": np.uint16(0x7F80), "f16": np.uint16(0x7C00)}
 _PLAIN_NAMES = {"case": "a conditional", "if": "a conditional", "rng": "a random generator"}
 _PLAIN_NAMES["rng_bit_generator"] = _PLAIN_NAMES["rng"]
 
@@ -75,13 +77,25 @@ def _reduction(op: Operation) -> str | None:
     return None if combine in _SUMMARIES else f"with {combine!r}"
 
 
+def _window(op: Operation) -> str | None:
+    stated = [name for name in ("base_dilations", "window_dilations") if name in op.attributes]
+    dilated = any(step != 1 for name in stated for step in op.attributes[name])
+    return "that is dilated" if dilated else _reduction(op)
+
+
 def _of_floats(op: Operation) -> str | None:
-    return None if _is_float(op.operands[0]) else "of integers"
+    return None if all(map(_is_float, (op.operands[0], *op.results))) else "of integers"
+
+
+def _product(op: Operation) -> str | None:
+    return "with an algorithm of its own" if "algorithm" in op.attributes else _of_floats(op)
 
 
 def _scatter(op: Operation) -> str | None:
     """Sums are taken in float32, which would round integers."""
-    return _of_floats(op) if len(_body(op)) > 1 else None
+    if not (combine := " and ".join(map(_name, _body(op)[:-1]))):
+        return None
+    return _of_floats(op) if combine in _SUMMARIES else f"with {combine!r}"
 
 
 def _gather(op: Operation) -> str | None:
@@ -104,12 +118,21 @@ def _convert(op: Operation) -> str | None:
 def _constant(op: Operation) -> str | None:
     """An infinity may start a reduction, but arithmetic on it can give NaN."""
     value, (result,) = op.attributes["value"], op.results
-    if not _is_float(result) or not value.is_splat:
+    if not _is_float(result) or all(_name(u.owner.operation) in _REDUCTIONS for u in result.uses):
         return None
-    as_start = all(_name(use.owner.operation).startswith("reduce") for use in result.uses)
-    return (
-        "that is infinite" if math.isinf(value.get_splat_value().value) and not as_start else None
-    )
+    if value.is_splat:
+        infinite = np.isinf(value.get_splat_value().value)
+    else:  # MLIR prints the bytes of a long one, and the bits of an infinity in a short one
+        infinite = _spells_infinity(str(value), _INFINITIES[_element(result)])
+    return "that is infinite" if infinite else None
+
+
+def _spells_infinity(text: str, infinity: Any) -> bool:
+    if raw := re.search(r'"0x(\w+)"', text):
+        bits = np.frombuffer(bytes.fromhex(raw[1]), infinity.dtype)
+    else:
+        bits = np.array([int(word, 16) for word in re.findall(r"\b0x\w+", text)], infinity.dtype)
+    return bool((bits << 1 == infinity << 1).any())  # of either sign
 
 
 def _loop(op: Operation) -> str | None:
@@ -135,11 +158,11 @@ _RESTRICTED: dict[str, Rule] = {
     "constant": _constant,
     "convert": _convert,
     "custom_call": _custom_call,
-    "dot_general": _of_floats,
+    "dot_general": _product,
     "dynamic_update_slice": _update,
     "gather": _gather,
     "reduce": _reduction,
-    "reduce_window": _reduction,
+    "reduce_window": _window,
     "scatter": _scatter,
     "while": _loop,
 }
@@ -150,7 +173,7 @@ def _walk(op: Operation) -> Iterator[Operation]:
         for block in region:
             for inner in block:
                 yield inner.operation
-                if _name(inner.operation) not in ("reduce", "reduce_window", "sort"):
+                if _name(inner.operation) not in (*_REDUCTIONS, "sort"):
                     yield from _walk(inner.operation)
 
 

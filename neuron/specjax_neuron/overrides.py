@@ -30,7 +30,8 @@ _FIXED: Fixed = {
     **dict.fromkeys(("fuse_qkv", "fuse_mlp"), ((True,), "these products are always fused")),
     "on_device_embedding": ((True,), "the embedding is always on the device"),
     **dict.fromkeys(
-        ("all_reduce_dtype", "cast_logits_dtype"), (("float32",), "these are always in float32")
+        ("all_reduce_dtype", "cast_logits_dtype"),
+        (("float32", "f32"), "these are always in float32"),
     ),
     **dict.fromkeys(
         ("weight_tiling", "qkv_tiling", "attn_output_transposed", "mlp_out_weight_transpose"),
@@ -73,6 +74,10 @@ def _refuse(key: str, value: Any, reason: str, advice: str = "Leave it out") -> 
     return OptionError(f"In {NAME}, {key}={show(value)} cannot be honoured: {reason}. {advice}.")
 
 
+def _among(value: Any, allowed: tuple[Any, ...]) -> bool:
+    return isinstance(value, str | int | dict) and value in allowed
+
+
 def _section(name: str, given: Any, free: tuple[str, ...], fixed: Fixed) -> dict[str, Any]:
     """Those of the `free` keys that are set."""
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
@@ -80,7 +85,7 @@ def _section(name: str, given: Any, free: tuple[str, ...], fixed: Fixed) -> dict
     check_names(given, (*free, *fixed), name)
     for key, value in given.items():
         allowed, reason = fixed.get(key, ((), ""))
-        if reason and value is not None and value not in allowed:
+        if reason and value is not None and not _among(value, allowed):
             other = f", or give {allowed[0]!r}" if allowed else ""
             raise _refuse(key, value, reason, f"Leave it out{other}")
     return {key: given[key] for key in free if given.get(key) is not None}
@@ -89,8 +94,8 @@ def _section(name: str, given: Any, free: tuple[str, ...], fixed: Fixed) -> dict
 def _quant(given: Any) -> Implied:
     own = _section("quant", given, ("dequant_dtype",), _FIXED_QUANT)
     yield "quantize", "int8", "quant"
-    if own:
-        yield "dtype", type_name("dequant_dtype", own["dequant_dtype"]), "quant's dequant_dtype"
+    if dtype := type_name("dequant_dtype", own.get("dequant_dtype")):
+        yield "dtype", dtype, "quant's dequant_dtype"
 
 
 def _kv_cache_quant(given: Any) -> Implied:
@@ -147,8 +152,8 @@ def implied_options(override: Any) -> Implied:
 def without_implied(override: Mapping[str, Any]) -> dict[str, Any]:
     """What is left for the platform itself."""
     left = {key: given for key, given in override.items() if key == GENERATION}
-    if isinstance(left.get(GENERATION), Mapping):
-        left[GENERATION] = {**left[GENERATION], "max_length": None}
+    if isinstance(given := left.get(GENERATION), Mapping) and "max_length" in given:
+        left[GENERATION] = {**given, "max_length": None}
     return left
 
 
@@ -156,8 +161,8 @@ def samples_on_host(override: Mapping[str, Any]) -> bool:
     variable = os.environ.get(_HOST_VARIABLE, "").strip()
     if variable not in ("", "0", "1"):
         raise OptionError(f"{_HOST_VARIABLE} must be 0 or 1, but is {show(variable)}.")
-    given = override.get(GENERATION, variable != "1")
-    return given is None or given is False
+    given = override.get(GENERATION, {})
+    return variable == "1" if given == {} else given is None or given is False
 
 
 def request_defaults(override: Mapping[str, Any]) -> dict[str, Any]:

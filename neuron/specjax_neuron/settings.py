@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from specjax.core.errors import OptionError, check_names, is_integer, show
-from specjax.engine.shapes import parse_tree
+from specjax.core.shape import DynamicTree
+from specjax.engine.shapes import parse_tree, read_shape
 from specjax.models.precision import type_name
 from specjax_neuron import buckets, overrides
 
@@ -60,10 +61,13 @@ def _set(options: dict[str, Any], name: str, value: Any, origin: str) -> None:
 
 def _set_tree(options: dict[str, Any], tree: Any) -> None:
     """vLLM wanted `num_speculative_tokens` beside a tree, so one that describes it is accepted."""
+    if isinstance(read_shape(None, tree), DynamicTree):
+        raise OptionError(f"{_TREE} is a static tree. Give {show(tree)} as the option `tree`.")
     shape, length = parse_tree(tree), options.get("num_speculative_tokens")
     if options.get("tree") is not None:
         raise OptionError(f"Both tree and {_TREE} set the draft's shape. Give one.")
-    if length not in (None, shape.depth, shape.depth + 1, shape.size - 1, shape.size):
+    fitting = shape.depth, shape.depth + 1, shape.size - 1, shape.size
+    if length is not None and not (is_integer(length) and length in fitting):
         raise OptionError(
             f"{_TREE} drafts {shape.size - 1} tokens in {shape.depth} levels, but "
             f"num_speculative_tokens is {show(length)}. Leave that out."

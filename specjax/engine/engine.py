@@ -105,6 +105,8 @@ class Engine:
             raise OptionError(
                 f"{name!r} is an option of generate(...), not of Engine. Give it there."
             )
+        for name in unknown.keys() & {"override_neuron_config", "speculative_token_tree"}:
+            raise OptionError(f"Give {name} to the platform: platform_options={{{name!r}: ...}}.")
         check_names(unknown, ENGINE_OPTIONS, "Engine")
         given: dict[str, Any] = {"revision": revision, "lora": lora, "max_model_len": max_model_len}
         given |= {"dtype": dtype, "quantize": quantize, "kv_dtype": kv_dtype, "platform": platform}

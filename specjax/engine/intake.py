@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import SpecjaxError
+from specjax.core.errors import SpecjaxError, check_integer
 from specjax.core.platform import Platform
 from specjax.engine.generation import Generation
 from specjax.engine.options import checkpoint_defaults, settle_options
@@ -35,6 +35,8 @@ class Intake:
         )
         self._defaults = checkpoint_defaults(checkpoint.generation_config)
         self._defaults |= platform.request_defaults
+        for token in self._defaults.get("stop_token_ids", ()):
+            check_integer("For this vocabulary, the platform's stop id", token, 0, vocab_size - 1)
         if outline.vision:  # they carry a page's boxes and classes
             self._defaults["skip_special_tokens"] = False
 

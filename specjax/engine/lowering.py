@@ -1,6 +1,7 @@
 """The steps of decode/round.py, lowered for each size of batch and context."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 
 from specjax.core.devices import Program
+from specjax.core.errors import OptionError, summary
 from specjax.core.platform import Platform
 from specjax.core.shape import Shape
 from specjax.decode.acceptance import Rule, Verdict
@@ -19,6 +21,8 @@ from specjax.engine.batch import build_batch
 from specjax.engine.buckets import Sizes
 from specjax.engine.menu import Menu
 from specjax.models.target import Capacity, Pictured
+
+_UNKNOWN_PLATFORM = re.compile(r"not found for platform|not supported on|require devices")
 
 
 class _Flat(NamedTuple):
@@ -201,6 +205,14 @@ class Lowering:
             shapes.append(jax.tree.map(_shape_of, results))
             return results
 
-        return Lowered(
-            self._devices.lower(program, weights, arguments, donated), weights, shapes[0]
-        )
+        try:
+            lowered = self._devices.lower(program, weights, arguments, donated)
+        except (NotImplementedError, ValueError) as error:
+            # JAX lowers callbacks and kernels only for the platforms that it knows.
+            if not self._platform.ahead or not _UNKNOWN_PLATFORM.search(str(error)):
+                raise
+            raise OptionError(
+                f"A program cannot run on this platform, since it has a callback or a kernel "
+                f"({summary(error)}). Choose another drafter."
+            ) from error
+        return Lowered(lowered, weights, shapes[0])

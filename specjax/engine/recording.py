@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -50,7 +51,9 @@ class _Recorder(Drafter):
 
     def observe(self, pages: Pages, seen: Observation, context: DraftContext) -> Pages:
         rows = jnp.arange(seen.tokens.shape[1])
-        entries, slots = jnp.divmod(seen.start[:, None] + rows, pages.shape[1])
+        positions, page_size = seen.start[:, None] + rows, pages.shape[1]
+        entries = jax.lax.div(positions, jnp.int32(page_size))
+        slots = positions - entries * page_size
         kept = rows < seen.count[:, None]
         places = jnp.where(kept, take(context.sequences.page_table, entries), SPARE_PAGE), slots
         return pages.at[places].set(jnp.stack([seen.final, *seen.taps], axis=2))

@@ -37,13 +37,14 @@ def plugin_names() -> tuple[str, ...]:
 
 def find_plugin(platform: Any) -> Plugin | None:
     """With "auto", that of JAX's default back end."""
+    if not isinstance(platform, str):
+        return None
     if platform == "auto":
         try:
             platform = jax.default_backend()
         except (RuntimeError, AssertionError):  # which the search for a device will explain
             return None
-    named = isinstance(platform, str) and platform in plugin_names()
-    return _entry_points()[platform].load() if named else None
+    return _entry_points()[platform].load() if platform in plugin_names() else None
 
 
 def settle_platform_options(options: Mapping[str, Any]) -> dict[str, Any]:

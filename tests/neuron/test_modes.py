@@ -11,7 +11,9 @@ import jax
 import numpy as np
 import pytest
 from jax.experimental import checkify
+from safetensors.numpy import load_file
 
+import specjax
 from specjax import Draft, Engine, SpecjaxError
 from specjax.core.devices import OneDevice
 from specjax.drafters.ngram import NgramDrafter
@@ -19,6 +21,7 @@ from specjax.ops.platforms import choose_platform
 from specjax_neuron import Batch
 from tests.support import neuron
 from tests.support.checkpoints import write_checkpoint
+from tests.support.jobs import write_rows
 from tests.support.neuron import ON_HOST, REQUESTS, TREE
 
 long = pytest.mark.long
@@ -108,6 +111,27 @@ def test_a_prompt_beyond_the_largest_bucket(lookup):
     with pytest.raises(SpecjaxError, match=r"41 tokens, but the largest .* bucket holds 40"):
         lookup.generate([5] * 41)
     assert lookup.max_model_len == 64
+
+
+@long
+def test_a_batch_job_begins_again_with_the_larger_bucket_that_it_asked_for(tiny, tmp_path):
+    rows = write_rows(tmp_path / "in.jsonl", [{"prompt": "x" * 20, "max_tokens": 3}])
+
+    def run(bucket):
+        own = {"context_length_buckets": [bucket], "token_gen_buckets": [32]}
+        options = {"platform": "neuron-sim", "platform_options": own, "drafter": None}
+        return specjax.batch(tiny, rows, tmp_path / "out.jsonl", chat=False, **options).failed
+
+    assert [run(16), run(32)] == [1, 0]
+
+
+@long
+def test_hidden_states_can_be_extracted(tiny, tmp_path):
+    found, wanted = (
+        load_file(specjax.extract(tiny, ["Hi"], tmp_path / name, layers=[1], platform=name)[0])
+        for name in ("neuron-sim", "cpu")
+    )
+    np.testing.assert_allclose(found["hidden_states"], wanted["hidden_states"], atol=1e-4)
 
 
 class Watched(OneDevice):

@@ -2,12 +2,14 @@
 
 import re
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import io_callback
 from jaxlib.xla_client import XlaComputation
 
 import specjax
@@ -36,6 +38,10 @@ FAULTS = {
     "'xor'": lambda x, i: i ^ 5,
     "a callback": lambda x, i: jax.pure_callback(np.sin, x, x),
     "'constant' that is infinite": lambda x, i: jnp.where(x > 0, x, -jnp.inf),
+    "that is infinite": lambda x, i: x + np.triu(np.full((8, 8), -np.inf, np.float32)),
+    "is infinite": lambda x, i: x + np.triu(np.full((40, 8), np.inf, jnp.bfloat16)),
+    "that is dilated": lambda x, i: lax.reduce_window(x, 0.0, lax.add, (2,), None, "VALID", (2,)),
+    "'scatter' with 'sine'": lambda x, i: x.at[jnp.full(2, i)].apply(jnp.sin),
     "'convert' of a fraction": lambda x, i: x.astype(jnp.int32),
     "'dot_general' of integers": lambda x, i: jnp.full(3, i) @ jnp.full(3, i),
     "'scatter' of integers": lambda x, i: jnp.zeros(9, jnp.int32).at[jnp.full(2, i)].add(1),
@@ -64,6 +70,7 @@ def test_64_bit_types_are_faults():
 def test_what_is_documented_passes():
     assert not faults(lambda x, i: lax.fori_loop(0, 5, lambda n, y: y * n + y.max(), x))
     assert not faults(lambda x, i: jnp.floor(x).astype(jnp.int32).at[jnp.full(2, i)].set(1))
+    assert not faults(lambda x, i: x.cumsum() + np.tri(40, 8, dtype=np.float32) * -1e30)
 
 
 def test_an_engine_refuses_a_drafter_that_sorts_before_it_compiles(tiny, monkeypatch):
@@ -75,6 +82,17 @@ def test_an_engine_refuses_a_drafter_that_sorts_before_it_compiles(tiny, monkeyp
     monkeypatch.setattr(Lowered, "compile", lambda *_: pytest.fail("A program was compiled"))
     with pytest.raises(SpecjaxError, match=r"round-context42-batch2-nodes2 cannot run .* 'sort'"):
         Engine(tiny, platform="neuron-sim", drafter=Sorting(), num_speculative_tokens=1, **SMALL)
+
+
+@pytest.mark.parametrize("call", [jax.debug.print, partial(io_callback, print, None)])
+def test_a_callback_is_refused_where_jax_cannot_lower_it(tiny, call):
+    class Talkative(NgramDrafter):
+        def propose(self, state, context):
+            call("{}" if call is jax.debug.print else 0, context.sequences.roots)
+            return super().propose(state, context)
+
+    with pytest.raises(SpecjaxError, match=r"cannot run on this platform, since it has a callback"):
+        specjax.compile(tiny, platform="neuron", drafter=Talkative(), tree=TREE, **SMALL)
 
 
 def test_a_recurrent_model_is_refused(tmp_path):
@@ -131,11 +149,12 @@ def install_compiler(folder, monkeypatch, code):
     monkeypatch.setenv("PATH", str(folder))
 
 
-def test_an_installed_compiler_gets_one_cores_program(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize("cores", [1, 2])
+def test_an_installed_compiler_gets_one_cores_program(tiny, tmp_path, monkeypatch, cores):
     code = "open(sys.argv[2]); open('program.neff', 'w').write(' '.join(sys.argv[1:]))"
     install_compiler(tmp_path, monkeypatch, code)
     monkeypatch.setenv("NEURON_CC_FLAGS", "--model-type transformer")
-    options = {"drafter": None, "tensor_parallel": 2, "dump": tmp_path / "dump", **SMALL}
+    options = {"drafter": None, "tensor_parallel": cores, "dump": tmp_path / "dump", **SMALL}
     assert specjax.compile(tiny, platform="neuron-inf2", **options).compiled
     stem = tmp_path / "dump/inf2-round-context41-batch2-nodes1"
     assert stem.with_suffix(".neff").read_text() == (
@@ -143,9 +162,12 @@ def test_an_installed_compiler_gets_one_cores_program(tiny, tmp_path, monkeypatc
         "--model-type transformer"
     )
     text = XlaComputation(stem.with_suffix(".hlo").read_bytes()).as_hlo_text()
-    assert "all-reduce" in text
+    assert ("all-reduce" in text) == (cores > 1)
     assert "custom-call" not in text
-    assert "bf16[130,72]" in text.splitlines()[0]  # half of the embedding
+    assert "sharding" not in text
+    assert f"bf16[{-(-259 // cores)},72]" in text.splitlines()[0]  # its share of the embedding
+    donated = stem.with_suffix(".mlir").read_text().count("tf.aliasing_output")
+    assert text.splitlines()[0].count("-alias)") == donated > 2
 
 
 def test_a_compilers_failure_is_passed_on(tiny, tmp_path, monkeypatch):

@@ -64,7 +64,7 @@ def test_empty_sections_keep_the_defaults(start):
 def test_sampling_moves_to_the_host(start, monkeypatch):
     assert start(own=ON_HOST).kernels.endswith("sampling on the host")
     monkeypatch.setenv("NEURON_ON_DEVICE_SAMPLING_DISABLED", "1")
-    assert start().kernels.endswith("sampling on the host")
+    assert start({"on_device_generation": {}}).kernels.endswith("sampling on the host")
 
 
 def test_settling_twice_is_as_once():
@@ -117,6 +117,7 @@ def test_is_eagle_tells_a_drafter_that_is_saved_as_a_model(start, eagle, tmp_pat
         ({"on_device_generation": {"top_p": 2}}, "top_p must be"),
         ({"on_device_generation": {"temperature": 0.5}}, "do_sample is not True"),
         ({"on_device_generation": {"global_top_k": 256}}, "whole vocabulary"),
+        ({"on_device_generation": {"eos_token_id": 259}}, "from 0 to 258"),
     ],
     ids=str,
 )
@@ -136,6 +137,8 @@ def test_a_bad_override(start, override, reason):
         ({"speculative_token_tree": "{0: [2]}"}, {}, "tree is invalid"),
         ({"speculative_token_tree": TREE}, {"tree": TREE}, "Give one"),
         ({"speculative_token_tree": TREE}, {"num_speculative_tokens": 5}, "7 tokens in 3 levels"),
+        ({"speculative_token_tree": "dynamic:7"}, {}, "is a static tree"),
+        ({}, {"speculative_token_tree": TREE}, "to the platform: platform_options="),
         ({}, {"attention": "pallas"}, "only XLA's attention"),
         ({}, {"tensor_parallel": 2}, "JAX_NUM_CPU_DEVICES=2"),
         ({}, {"platform": "cpu"}, "has no options of its own"),

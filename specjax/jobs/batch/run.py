@@ -15,6 +15,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.errors import NoRoomError, OptionError, check_names, show
 from specjax.core.hosts import Hosts
+from specjax.core.platform import Platform
 from specjax.core.progress import progress_bar
 from specjax.drafters.registry import identify
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
@@ -64,6 +65,7 @@ def batch(
         identity = {"input": source.digest, "shard": shard} | _model_identity(
             target, engine_options
         )
+        identity |= _bucket_identity(platform)
     identity = json.loads(json.dumps(identity | {"n": 1} | options, default=repr))
     hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
@@ -118,6 +120,14 @@ def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, An
         "acceptance": rule,
         **({} if rule == "match" else drafting),
     }
+
+
+def _bucket_identity(platform: Platform) -> dict[str, int]:
+    """The largest buckets decide which prompts are refused, and where answers end."""
+    if platform.ahead is None:
+        return {}
+    buckets = {"prompt": platform.ahead.prompt_buckets, "token": platform.context_buckets}
+    return {f"the largest {kind} bucket": max(sizes) for kind, sizes in buckets.items() if sizes}
 
 
 def _run(
