@@ -10,7 +10,7 @@ import jax
 from specjax.core.errors import OptionError, is_integer, summary
 
 GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/jax/manual.html"
-INSTALL = "pip install 'jax-neuronx[stable]' --extra-index-url INDEX"
+INSTALL = "pip install 'jax-neuronx[stable]>=0.10' --extra-index-url INDEX"
 MAX_SIMULATED = 256
 _LEAST_PLUGIN = 3  # libneuronxla's major version; the public index has an empty 1.0
 _HARMFUL = {

@@ -10,6 +10,8 @@ from specjax.cli.flags import (
     add_model_flags,
     add_sampling_flags,
     drafter_names,
+    json_object,
+    with_options,
 )
 from specjax.cli.terminal import report
 from specjax.decode.acceptance import RULES
@@ -23,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", metavar="FILE", help=f"{PROMPTS} (default: built in)")
     add("--categories", nargs="+", metavar="NAME", help="take only prompts of these categories")
     add("--limit", type=int, metavar="N", help="take N prompts, evenly spaced")
-    add("--output", metavar="FOLDER", help="write JSON, CSV and plots there")
+    add("--output", "--out", metavar="FOLDER", help="write JSON, CSV and plots there")
     add("--raw", action="store_true", default=False, help="apply no chat template")
 
     grid = parser.add_argument_group("grid", "Each flag takes one value or several.")
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         grid.add_argument(*flags, nargs="+", action="extend", **options)
 
     axis("--drafters", "--drafter", type=drafter_names, metavar="NAME", help=DRAFTERS)
+    axis("--drafter-options", type=json_object, metavar="JSON", help="for each of --drafters")
     axis("--num-speculative-tokens", type=int, metavar="K", help="chains (default: the policy)")
     axis("--trees", "--tree", metavar="TREE", help=TREES)
     axis(
@@ -45,6 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(model: str, raw: bool, **options: Any) -> None:
+    if variants := options.pop("drafter_options", None):
+        drafters = options.get("drafters", ["auto"])
+        options["drafters"] = [with_options(each, own) for each in drafters for own in variants]
     print(bench(model, chat=not raw, **options))
     if "output" in options:
         report(f"The figures and plots are in {options['output']}")

@@ -40,11 +40,17 @@ def add_drafter_flags(group: Any) -> None:
     )
 
 
-def merge_drafter_options(options: dict[str, Any]) -> None:
+def with_options(drafter: Any, own: dict[str, Any]) -> Any:
     """They belong to the first drafter, if several are joined."""
+    if not own:
+        return drafter
+    first, *others = as_list(drafter)
+    return [Draft(first, **own), *others] if others else Draft(first, **own)
+
+
+def merge_drafter_options(options: dict[str, Any]) -> None:
     if own := options.pop("drafter_options", None):
-        first, *others = as_list(options.get("drafter", "auto"))
-        options["drafter"] = [Draft(first, **own), *others] if others else Draft(first, **own)
+        options["drafter"] = with_options(options.get("drafter", "auto"), own)
 
 
 def add_drafting_flags(parser: argparse.ArgumentParser) -> None:
@@ -85,10 +91,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
     add = group.add_argument
     add("--max-new-tokens", type=int, metavar="N", help="stop after N tokens")
     add("--min-new-tokens", type=int, metavar="N", help="do not stop before N tokens")
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 or -1 is off")
-    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="1 is off")
+    add_filter_flags(group)
     add("--frequency-penalty", type=float, metavar="X", help="0 is off")
     add("--presence-penalty", type=float, metavar="X", help="0 is off")
     add("--logit-bias", type=json_object, metavar="JSON", help="such as '{\"504\": -100}'")
@@ -98,6 +101,14 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="on by default")
     add_template_flags(group)
     return group
+
+
+def add_filter_flags(group: Any) -> None:
+    add = group.add_argument
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 or -1 is off")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
+    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
+    add("--repetition-penalty", type=float, metavar="X", help="1 is off")
 
 
 def add_template_flags(group: Any) -> None:

@@ -4,7 +4,15 @@ import argparse
 from typing import Any
 
 import specjax
-from specjax.cli.flags import PROMPTS, add_batch_flag, add_model_flags, add_seed_flags, json_object
+from specjax.cli.flags import (
+    PROMPTS,
+    add_batch_flag,
+    add_filter_flags,
+    add_model_flags,
+    add_seed_flags,
+    add_template_flags,
+    json_object,
+)
 from specjax.cli.terminal import report
 from specjax.drafters.kinds import METHODS
 
@@ -29,7 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--data-tokens", type=int, metavar="N", help="stop answering at N tokens")
     add("--max-new-tokens", type=int, metavar="N", help="of each answer (default: a sequence / 4)")
     add("--raw", action="store_true", default=False, help="apply no chat template")
+    add_template_flags(group)
     add_seed_flags(group)
+    add_filter_flags(group)
 
     add = parser.add_argument_group("training").add_argument
     add("--epochs", type=float, metavar="N", help="most passes over the data (default: 10)")

@@ -66,7 +66,7 @@ def train(
     **options: Any,
 ) -> Trained:
     """Trains a drafter into the folder `out`, or resumes. docs/training.md has the arguments."""
-    check_names(options, (*options_of(train), *TARGET_OPTIONS, *_SAMPLING, *_CHAT), "train")
+    check_names(options, OPTIONS, "train")
     engine_options = take_engine_options(options, TARGET_OPTIONS)
     options = {"chat": True} | check_options(options, "train")
     seed = check_integer("seed", seed, 0, 2**64 - 1)
@@ -141,6 +141,9 @@ def train(
         learner, acceptance = run_loop(steps, batches, budget, pace, work / CHECKPOINTS)
         save_drafter(folder, student, learner.weights)
     return Trained(folder, acceptance)
+
+
+OPTIONS = (*options_of(train), *TARGET_OPTIONS, *_SAMPLING, *_CHAT)
 
 
 def _warn_of_unused(given: list[Assignment], corpus: Corpus, resumed: bool) -> None:

@@ -146,3 +146,17 @@ def test_the_command_fills_its_batches(tiny, tmp_path, capsys, command_line):
         ("none", "4/4"),
         ("ngram+recycle", "4/4"),
     ]
+
+
+def test_drafter_options_are_an_axis_of_the_command(monkeypatch, command_line):
+    given = {}
+    monkeypatch.setattr("specjax.cli.bench.bench", lambda model, **options: given.update(options))
+    flags = '--drafters ngram ngram+recycle --drafter-options {} {"prompt_lookup_min":3}'
+    assert main(["bench", *flags.split()]) == 0
+    longer = "Draft('ngram', prompt_lookup_min=3)"
+    assert list(map(str, given["drafters"])) == [
+        "ngram",
+        longer,
+        "['ngram', 'recycle']",
+        f"[{longer}, 'recycle']",
+    ]

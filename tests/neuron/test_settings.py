@@ -184,7 +184,7 @@ def test_without_the_plugin_there_is_an_install_command(start, monkeypatch, vers
         return version
 
     monkeypatch.setattr(cores.metadata, "version", installed)
-    with pytest.raises(SpecjaxError, match=r"pip install 'jax-neuronx\[stable\]' --extra-index"):
+    with pytest.raises(SpecjaxError, match=r"pip install 'jax-neuronx\[stable\]>=0.10' --extra"):
         start(platform="neuron")
 
 

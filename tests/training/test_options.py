@@ -1,7 +1,11 @@
+import re
+
 import optax
 import pytest
 
 import specjax
+from specjax.cli.main import main
+from specjax.training import run
 
 
 @pytest.mark.usefixtures("no_compilation")
@@ -37,3 +41,10 @@ def test_bad_options_leave_no_folder(tiny, tmp_path, options, message):
 def test_a_model_is_never_overwritten(tiny):
     with pytest.raises(specjax.SpecjaxError, match="already holds"):
         specjax.train(tiny, tiny, method="eagle")
+
+
+def test_each_option_has_a_flag(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    flags = {flag.replace("-", "_") for flag in re.findall(r"--([\w-]+)", capsys.readouterr().out)}
+    assert set(run.OPTIONS) - flags == {"optimizer", "chat"}
