@@ -45,7 +45,7 @@ def lookup(tiny):
         pytest.param("eagle", {}, CHAIN, marks=long, id="eagle chain"),
         pytest.param("eagle", {"speculative_token_tree": TREE}, {}, id="eagle tree"),
         # With room for too few, so that sequences beyond the prompts' buckets are read again.
-        pytest.param("ngram", ON_HOST, {"cache_bytes": 50_000}, marks=long, id="host sampling"),
+        pytest.param("ngram", ON_HOST, CHAIN | {"cache_bytes": 50_000}, marks=long, id="on host"),
     ],
 )
 def test_a_mode(tiny, eagle, expected, drafter, own, options):
