@@ -113,8 +113,6 @@ def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", ["SIGINT", pytest.param("SIGTERM", marks=pytest.mark.long), None])
 def test_a_signal_or_a_closed_pipe_leaves_no_traceback(tmp_path, stop):
-    # A background job ignores the signal, and the child would inherit that.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     model = write_checkpoint(tmp_path, max_position_embeddings=100_000)
     with start(model, "Hi", "--ignore-eos", "--drafter", "none") as process:
         process.stdout.read(1)
