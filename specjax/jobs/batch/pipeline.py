@@ -58,12 +58,19 @@ class Pipeline:
         self._orders, self._options, self._recalled = orders, options, dict(begun)
         self._window: deque[_Work] = deque()
         self._running: dict[Generation, tuple[_Work, int]] = {}
+        self._last_handed_back = -1
         self.over = False
         self.tokens = self.rounds = 0  # of this process
 
     def begun(self) -> dict[str, Any]:
         """The answers, whole or not, of the rows that have not been handed back."""
-        return self._recalled | {
+        # A run that is killed between its rows and its manifest recalls rows that are done.
+        waiting = {
+            name: progress
+            for name, progress in self._recalled.items()
+            if int(name.partition("/")[0]) > self._last_handed_back
+        }
+        return waiting | {
             f"{work.order.index}/{number}": generation.progress()
             for work in self._window
             for number, generation in work.answers.items()
@@ -83,6 +90,7 @@ class Pipeline:
                 self._carry_on(work, number + 1)
         while self._window and not (self._window[0].running or self._window[0].has_more):
             work = self._window.popleft()
+            self._last_handed_back = work.order.index
             answers = () if work.order.error else sorted(work.answers)
             yield work.order, [succeeded(work.answers[number].result) for number in answers]
 

@@ -106,6 +106,16 @@ def test_rows_that_the_manifest_counted_may_be_lost(job):
     assert job.output.read_bytes() == job.expected
 
 
+def test_a_manifest_that_lags_behind_the_rows_catches_up(job):
+    manifest = job.output.with_name("out.jsonl.manifest.json")
+    stop_midway(job)
+    assert json.loads(manifest.read_text())["begun"]
+    job.output.write_bytes(b"".join(job.expected.splitlines(keepends=True)[:-1]))
+    job.run()
+    assert job.output.read_bytes() == job.expected
+    assert json.loads(manifest.read_text())["begun"] == {}
+
+
 def test_a_full_disk(job):
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(job.expected) * 2 // 3, usual[1]))
