@@ -5,19 +5,21 @@ import functools
 import hashlib
 import os
 from collections.abc import Mapping
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
+from specjax.checkpoints import hub
 from specjax.checkpoints.lora import Adapter
 from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
+from specjax.checkpoints.weight_files import WeightFiles, find_weight_files
 from specjax.core.errors import CheckpointError, check_integer, show
 
 # Where the weights may be, by the config's name and in order of preference.
-_LAYOUTS = {
+_FORMATS = {
     "config.json": (
         *("model.safetensors", "model.safetensors.index.json"),
         *("pytorch_model.bin", "pytorch_model.bin.index.json"),
@@ -37,24 +39,21 @@ class Checkpoint:
         source: str | os.PathLike[str],
         revision: str | None = None,
         max_length: int | None = None,
+        optional: bool = False,
     ) -> None:
-        self._source = Source("A model", source, revision)
+        self._source = Source("A model", source, revision, optional)
         self.name, self.folder, self.max_length = self._source.name, self._source.folder, max_length
         self.adapter: Adapter | None = None
         self.own_drafter: Checkpoint | None = None  # one that brought this model as its target
         self.models: dict[Any, Any] = {}  # those loaded from it, by platform and precision
 
-        config_name = next((name for name in _LAYOUTS if (self.folder / name).exists()), None)
+        config_name = next((name for name in _FORMATS if (self.folder / name).exists()), None)
         if config_name is None:
-            raise CheckpointError(
-                f"{show(self.name)} has no config.json. Give a checkpoint in the format of "
-                "transformers; GGUF files are not read, and an adapter goes in lora=."
-            )
-        self._layouts = _LAYOUTS[config_name]
+            raise hub.no_config(self.name)
+        self._formats = _FORMATS[config_name]
+        self._weight_map: dict[str, str] = {}  # the index, once the tensors have been listed
         stated = Settings.read(self.folder / config_name).with_defaults_from("text_config")
         self.config = stated.with_values(max_model_len=max_length)
-        if self.config.get("quantization_config") or self.config.get("quantization"):
-            raise self.already_quantised("its config says so")
 
     @classmethod
     def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
@@ -94,19 +93,29 @@ class Checkpoint:
     def sibling(self, suffix: str) -> "Checkpoint | None":
         """The one that is named after it, on the hub or in the same parent folder."""
         if self._source.on_hub:
-            return Checkpoint(self.name + suffix, max_length=self.max_length)
+            return Checkpoint(self.name + suffix, max_length=self.max_length, optional=True)
         folder = Path(os.path.abspath(self.folder) + suffix)
         return Checkpoint(folder, max_length=self.max_length) if folder.is_dir() else None
 
     def digest(self) -> str:
         """Of all that an answer depends on. Large files are only sampled."""
-        parts = self._source.digest(self._weight_files()), self.adapter and self.adapter.digest()
+        files = self._weight_files().of_the_model()
+        parts = self._source.digest(files), self.adapter and self.adapter.digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     @property
     def address(self) -> str:
         """A name that leads here from any folder."""
         return self.name if self._source.on_hub else str(self.folder.absolute())
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(self.config.get("quantization_config") or self.config.get("quantization"))
+
+    def refuse_if_quantised(self) -> None:
+        """Callers check the architecture first: the original of an unsupported one is no help."""
+        if self.is_quantised:
+            raise self.already_quantised("its config says so")
 
     def already_quantised(self, evidence: str) -> CheckpointError:
         return CheckpointError(
@@ -126,46 +135,16 @@ class Checkpoint:
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:
-        tensors: dict[str, StoredTensor] = {}
-        for file in self._weight_files():
-            found = self._source.list_tensors(file)
-            for name in found.keys() & tensors.keys():
-                raise CheckpointError(
-                    f"The tensor {show(name)} of {self.folder / file} is in another file too. "
-                    "Keep the shards of one checkpoint only."
-                )
-            tensors |= found
-        tensors = language_model(tensors)
+        files = self._weight_files()
+        self._weight_map = files.weight_map
+        tensors = language_model(files.list_tensors())
         return self.adapter.merge(tensors, self.name) if self.adapter else tensors
 
-    def _weight_files(self) -> list[str]:
-        """What is already here wins, so that a second start needs no network."""
-        layouts = [(layout, self._files_of(layout)) for layout in self._layouts]
-        for _, files in layouts:
-            if files and all((self.folder / file).exists() for file in files):
-                return files
-        for layout, files in layouts:
-            fetched = [self._source.fetch(file) for file in files]
-            if any(fetched) or (files and layout not in files):
-                return files
-        raise CheckpointError(
-            f"{show(self.name)} has no weights. They must be in one of {', '.join(self._layouts)}."
-        )
+    def indexed_file(self, tensor: str) -> Path | None:
+        """The shard that should hold a tensor, if there is an index and it lists the tensor."""
+        file = language_model(self._weight_map).get(tensor)
+        return None if file is None else self.folder / file
 
-    def _files_of(self, layout: str) -> list[str]:
-        if not layout.endswith(".index.json"):
-            return [layout]
-        if not (self.folder / layout).exists():
-            return []
-        index = Settings.read(self.folder / layout)
-        names = list(index.section("weight_map").values.values())
-        if not names or not all(map(_is_inside_folder, names)):
-            index.refuse("weight_map", "a map from tensors to files in the same folder")
-        return sorted(set(names))
-
-
-def _is_inside_folder(name: object) -> bool:
-    if not isinstance(name, str) or not name.isprintable() or len(name) > 200:
-        return False
-    path = PurePosixPath(name)
-    return not path.is_absolute() and ".." not in path.parts
+    def _weight_files(self) -> WeightFiles:
+        self.refuse_if_quantised()  # before any download
+        return find_weight_files(self._source, self._formats)

@@ -53,6 +53,12 @@ def is_eagle(checkpoint: Checkpoint) -> bool:
     return stated or fuses(checkpoint) or "layers.0.mlp.up_proj.weight" in checkpoint.tensors
 
 
+def may_be_eagle(config: Settings) -> bool:
+    """Whether its architecture is EAGLE's or, as in the original files, a language model's."""
+    named = config.architecture
+    return named is None or "eagle" in named.lower() or named.endswith("ForCausalLM")
+
+
 def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
     tensors = used_tensors(checkpoint)
     config, offsets = flatten_config(checkpoint.config), tensors.pop("d2t", None)
@@ -76,10 +82,17 @@ def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
 def _dialect(checkpoint: Checkpoint) -> str:
     if has_part(checkpoint, "input_norm1"):
         return "MiniCPM for vLLM" if has_part(checkpoint, "eagle_layers") else "MiniCPM for CPM.cu"
-    if checkpoint.config.get("speculators_model_type"):
+    config = checkpoint.config
+    if config.get("speculators_model_type"):
         return "speculators"
-    by_specforge = checkpoint.config.get("architectures") == ["LlamaForCausalLMEagle3"]
-    return "SpecForge" if by_specforge else "original"
+    # The next three all write the architecture LlamaForCausalLMEagle3.
+    if config.get("_torchspec_version"):
+        return "TorchSpec"
+    if config.section("eagle_config").get("next_layer_regular") is not None:
+        return "ModelOpt"
+    if config.architecture == "LlamaForCausalLMEagle3":
+        return "SpecForge"
+    return "AngelSlim" if config.architecture == "Eagle3LlamaForCausalLM" else "original"
 
 
 def _mistral(params: Settings, tensors: dict[str, StoredTensor]) -> DraftFiles:

@@ -1,23 +1,42 @@
 """Downloads from the Hugging Face hub. Only data is fetched, never code."""
 
-import contextlib
 import logging
+import threading
+from concurrent.futures import Future
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from specjax.core.errors import CheckpointError, show, summary
 
 logger = logging.getLogger("specjax")
 
+# Seconds to wait for the hub's list of a model's files.
+SHORT_WAIT = 3
+LONG_WAIT = 60
+
+_CONFIGS = ("config.json", "params.json", "adapter_config.json")
 DESCRIPTIVE_FILES = [
-    *("config.json", "params.json", "generation_config.json", "adapter_config.json"),
-    *("freq_*.pt", "mask_embedding.pt"),
+    *_CONFIGS,
+    *("generation_config.json", "freq_*.pt", "mask_embedding.pt"),
     *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
+
+
+class _Listing(NamedTuple):
+    commit: str
+    files: list[str]
+
+
+def no_config(name: str) -> CheckpointError:
+    return CheckpointError(
+        f"{show(name)} has no config.json. Give a checkpoint in the format of transformers; GGUF "
+        "files are not read, and an adapter goes in lora=."
+    )
 
 
 def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointError:
@@ -44,47 +63,109 @@ def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointErr
     return CheckpointError(advice)
 
 
-def fetch_description(repo: str, revision: str | None) -> Path:
-    """The folder of everything but the weights. Its name is the commit."""
-    from huggingface_hub import snapshot_download
+def fetch_description(repo: str, revision: str | None, optional: bool = False) -> Path:
+    """The folder of everything but the weights. Its name is the commit.
+
+    When the hub does not answer, the cached copy serves, whichever program downloaded it. The
+    wait is short if that copy has weights, or if the caller can do without an `optional` model.
+    """
+    from huggingface_hub import errors
+
+    cached = None
+    listing = None
+    has_weights = False
+    try:
+        cached = _cached_folder(repo, revision)
+        has_weights = cached is not None and any(
+            file.suffix in (".safetensors", ".bin") for file in cached.iterdir()
+        )
+        listing = _list_files(repo, revision, SHORT_WAIT if has_weights or optional else LONG_WAIT)
+        return _download_description(repo, revision, listing, cached)
+    except CheckpointError:
+        raise
+    except Exception as error:  # its HTTP client's errors differ from release to release
+        # A copy whose description is incomplete must not go on to download weights.
+        interrupted = listing is not None and not has_weights
+        if cached is None or interrupted or isinstance(error, errors.RevisionNotFoundError):
+            raise _explain(error, repo, revision) from error
+        logger.info("Using the cached copy of %s (%s)", repo, summary(error))
+        return cached
+
+
+def _cached_folder(repo: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for name in _CONFIGS:
+        path = try_to_load_from_cache(repo, name, revision=revision)
+        if isinstance(path, str):
+            return Path(path).parent
+    return None
+
+
+def _list_files(repo: str, revision: str | None, seconds: float) -> _Listing:
+    """Asks in a thread, because the client's own timeout does not cover looking up the host's
+    name, and starts anew for each of its addresses.
+    """
+    from huggingface_hub import HfApi
+
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(HfApi().model_info(repo, revision=revision, timeout=seconds))
+        except Exception as error:
+            answer.set_exception(error)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not answer.done():
+        raise TimeoutError(f"the hub did not answer within {seconds:g} seconds")
+    info = answer.result()
+    return _Listing(info.sha, [file.rfilename for file in info.siblings or ()])
+
+
+def _download_description(
+    repo: str, revision: str | None, listing: _Listing, cached: Path | None
+) -> Path:
+    """File by file, since some mirrors serve files but not the tree that a snapshot needs."""
+    from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import tqdm
 
     class Silent(tqdm):
         def __init__(self, *args: object, **options: object) -> None:
             super().__init__(*args, **{**options, "disable": True})
 
-    options: dict[str, Any] = {"revision": revision, "tqdm_class": Silent}
-    try:
-        return Path(snapshot_download(repo, allow_patterns=DESCRIPTIVE_FILES, **options))
-    except Exception as error:  # its HTTP client's errors differ from release to release
-        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
-            with contextlib.suppress(Exception):
-                if folder := _fetch_by_name(repo, options):
-                    return folder
-        raise _explain(error, repo, revision) from error
-
-
-def _fetch_by_name(repo: str, options: dict[str, Any]) -> Path | None:
-    """Some mirrors serve a model's description and its files, but not the tree of a commit."""
-    from huggingface_hub import HfApi, hf_hub_download
-
-    folder = None
-    for file in HfApi().model_info(repo, revision=options["revision"]).siblings or ():
-        if any(fnmatch(name := file.rfilename, pattern) for pattern in DESCRIPTIVE_FILES):
-            folder = Path(hf_hub_download(repo, name, **options)).parents[name.count("/")]
-            options = options | {"revision": folder.name}
-    return folder
+    config = next((name for name in _CONFIGS if name in listing.files), None)
+    if config is None:
+        raise no_config(repo)
+    download = partial(hf_hub_download, repo, tqdm_class=Silent)
+    for name in listing.files:
+        if any(fnmatch(name, pattern) for pattern in DESCRIPTIVE_FILES):
+            download(name, revision=listing.commit)
+    if cached is None or cached.name != listing.commit:
+        # A download by the revision's name makes the cache record which commit that is.
+        download(config, revision=revision)
+    return Path(download(config, revision=listing.commit)).parent
 
 
 def fetch_weights(repo: str, folder: Path, filename: str) -> bool:
     """False if the repository has no such file."""
     from huggingface_hub import errors, hf_hub_download
 
+    if (folder / filename).exists():
+        return True
     logger.info("Fetching %s of %s", filename, repo)
     try:
         hf_hub_download(repo, filename, revision=folder.name)
     except errors.RemoteEntryNotFoundError:
         return False
-    except Exception as error:
+    except errors.GatedRepoError as error:
         raise _explain(error, repo, folder.name) from error
+    except Exception as error:
+        raise CheckpointError(
+            f"The weights of {show(repo)} are not all in the local cache, and {filename} could "
+            f"not be downloaded ({summary(error.__cause__ or error)}). Check the network and the "
+            "free disk space."
+        ) from error
     return True

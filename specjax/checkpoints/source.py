@@ -14,9 +14,11 @@ _SAMPLES, _SAMPLE_BYTES = 512, 1 << 15
 
 
 class Source:
-    """`title` names it in messages."""
+    """`title` names it in messages. The hub is not waited for long for an `optional` one."""
 
-    def __init__(self, title: str, source: Any, revision: Any = None) -> None:
+    def __init__(
+        self, title: str, source: Any, revision: Any = None, optional: bool = False
+    ) -> None:
         if not isinstance(source, str | os.PathLike) or not os.fspath(source):
             raise OptionError(f"{title} is a hub id or a folder, but got {show(source)}.")
         if not isinstance(revision, str | None):
@@ -32,7 +34,10 @@ class Source:
             )
         if self.on_hub and (not isinstance(source, str) or self.name.startswith((".", "/", "~"))):
             raise CheckpointError(f"The folder {show(self.name)} does not exist.")
-        self.folder = hub.fetch_description(self.name, revision) if self.on_hub else Path(local)
+        if self.on_hub:
+            self.folder = hub.fetch_description(self.name, revision, optional)
+        else:
+            self.folder = Path(local)
 
     def fetch(self, file: str) -> bool:
         """Whether the hub had it."""

@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.arrays import MASKED, take
 from specjax.core.errors import CheckpointError, show
@@ -17,7 +18,7 @@ from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.families import find_family
-from specjax.models.loading import imagine_weights, load_model, outline_model
+from specjax.models.loading import load_model, outline_model
 from specjax.models.precision import Precision
 from specjax.models.target import Capacity, Target
 
@@ -79,7 +80,9 @@ def is_model(draft: Checkpoint) -> bool:
 
 
 def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
-    return imagine_weights(draft).tensors if is_model(draft) else None
+    if not is_model(draft):
+        return None
+    return imagine_tensors(outline_model(draft.config)[1].shapes, draft.config)
 
 
 def load(

@@ -14,7 +14,7 @@ from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.draft_files import DraftFiles
-from specjax.checkpoints.eagle_dialects import read_eagle
+from specjax.checkpoints.eagle_dialects import may_be_eagle, read_eagle
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import StoredTensor
@@ -105,7 +105,8 @@ def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | 
     """Its config passes for that of a model of one layer, as wide as the target."""
     layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
     stated = draft.config.get("is_eagle") is True
-    if not stated and (layers, width) != (1, target.config.get("hidden_size")):
+    fits = (layers, width) == (1, target.config.get("hidden_size")) and may_be_eagle(draft.config)
+    if not stated and not fits:
         return None
     pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
     return imagine_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)

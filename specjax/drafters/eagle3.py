@@ -10,7 +10,7 @@ from flax import nnx
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.draft_files import DraftFiles, flatten_config
 from specjax.checkpoints.eagle3_layout import Wiring, read_wiring, speculators_config
-from specjax.checkpoints.eagle_dialects import read_eagle
+from specjax.checkpoints.eagle_dialects import may_be_eagle, read_eagle
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import StoredTensor
@@ -135,7 +135,7 @@ def load(
 def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
     config = flatten_config(draft.config)
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
-    if "eagle3" not in names and not config.get("draft_vocab_size"):
+    if "eagle3" not in names and not (config.get("draft_vocab_size") and may_be_eagle(config)):
         return None
     whole = config.integer("vocab_size")
     tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))

@@ -171,7 +171,8 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     if family_of(target.config).build is not Gemma4:
         return None
     try:
-        draft = target.sibling("-assistant")
+        if draft := target.sibling("-assistant"):
+            draft.refuse_if_quantised()
     except CheckpointError as error:
         logger.warning("Its assistant cannot be used. %s", summary(error))
         return None

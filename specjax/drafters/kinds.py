@@ -105,11 +105,13 @@ def load_checkpoint(
     kind: Kind | None = None,
 ) -> Drafter:
     possible = [kind] if kind else _possible_kinds(draft)
-    if not platform.devices.present and not custom.is_saved(draft):
+    # Without weights, or with quantised ones that are not worth a download, the config tells.
+    if (draft.is_quantised or not platform.devices.present) and not custom.is_saved(draft):
         imagined = (each.imagine(draft, target) for each in possible if each.imagine)
         draft = copy.copy(draft)  # it may be the target's own
         draft.tensors = next(filter(None, imagined), {})
     kind = kind or _recognise(draft, possible)
+    draft.refuse_if_quantised()
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*LOADING_OPTIONS, *options_of(kind.load)), owner)
     own = own_precision(precision, options, platform)

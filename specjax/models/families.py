@@ -1,5 +1,6 @@
 """The supported architectures. A new family is one file and one line here."""
 
+import re
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -42,6 +43,7 @@ class Family(NamedTuple):
         return [f"{self.stem}For{task}" for task in tasks]
 
 
+_DRAFTERS = re.compile(r"(DraftModel|SparkModel|Eagle\d)$|^Eagle.*ForCausalLM$")
 _QWEN3_5 = qwen3_5.Qwen35, mtp_layouts.QWEN, qwen3_5.regroup, True
 _GEMMA4 = gemma4.Gemma4, None, gemma4.regroup, True
 FAMILIES = (
@@ -77,7 +79,7 @@ def family_of(config: Settings) -> Family:
     if family := find_family(config):
         return family
     named, model_type = config.architecture, config.get("model_type")
-    if str(model_type).endswith("_assistant") or str(named).endswith(("DraftModel", "SparkModel")):
+    if str(model_type).endswith("_assistant") or _DRAFTERS.search(str(named)):
         raise CheckpointError(
             f"{config.origin} is that of an assistant or drafter, which drafts for another model. "
             "Give that as the model, and this as the drafter."

@@ -6,7 +6,7 @@ from functools import partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.imagined import imagine_tensors
-from specjax.checkpoints.look_alikes import refuse_as_model
+from specjax.checkpoints.look_alikes import drafter_as_model, refuse_as_model
 from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
 from specjax.core.platform import Platform
@@ -23,6 +23,9 @@ def outline_model(config: Settings) -> tuple[Target, Blueprint]:
 def imagine_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Gives it random ones, in place of any that it has."""
     shapes = outline_model(checkpoint.config)[1].shapes
+    checkpoint.refuse_if_quantised()
+    if checkpoint.config.get("draft_vocab_size"):
+        raise drafter_as_model(checkpoint)
     checkpoint.tensors = imagine_tensors(shapes, checkpoint.config)
     return checkpoint
 
@@ -59,8 +62,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, StoredTensor]]:
     """A tied matrix may be stored under either name or both. If the two differ, both are used."""
-    refuse_as_model(checkpoint)
     family = family_of(checkpoint.config)
+    refuse_as_model(checkpoint)
     drafting = family.mtp.prefixes(checkpoint.config) if family.mtp else ()
     own = {
         name: tensor

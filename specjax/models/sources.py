@@ -139,6 +139,12 @@ def check_shapes(
     if unknown := tensors.keys() - wanted.keys():
         raise CheckpointError(f"{name} has unknown tensors: {show_some(unknown)}. {advice}")
     if missing := wanted.keys() - tensors.keys():
+        for key in sorted(missing):
+            if shard := checkpoint.indexed_file(key):
+                raise CheckpointError(
+                    f"{shard} lacks the tensor {show(key)}, which the index says it holds. Copy or "
+                    "download that file again."
+                )
         raise CheckpointError(f"{name} lacks the tensors {show_some(missing)}. {advice}")
     for key, shape in wanted.items():
         if tensors[key].shape != shape:

@@ -1,8 +1,13 @@
+import time
+
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from specjax import Engine, SpecjaxError
+from specjax.checkpoints import hub as client
+from specjax.checkpoints.checkpoint import Checkpoint
 from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.gemma4 import write_pair
 from tests.support.hub import serve
 from tests.support.pickles import convert_to_torch_file
 
@@ -41,6 +46,64 @@ def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, repo):
     assert sorted(hub.downloads) == sorted(data)
     hub.shutdown(), hub.server_close()
     assert Engine(repo).max_model_len == 400
+
+
+def fill_cache_as_transformers_does(hub, repo):
+    """It lists the repository, but takes only the files that it reads."""
+    for unread in ("vocab.json", "merges.txt"):
+        (hub.repos[repo] / unread).write_text("{}")
+    snapshot_download(repo, allow_patterns=["config.json", "tokenizer*", "model*.safetensors*"])
+
+
+@pytest.mark.parametrize("repo", ["some/model", "some/shards"])
+@pytest.mark.parametrize("offline", [True, False], ids=["offline mode", "no connection"])
+def test_a_cache_that_transformers_filled_serves_without_the_hub(hub, monkeypatch, repo, offline):
+    fill_cache_as_transformers_does(hub, repo)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    hub.shutdown(), hub.server_close()
+    assert Engine(repo).max_model_len == 400
+
+
+def test_the_hub_completes_such_a_cache(hub):
+    fill_cache_as_transformers_does(hub, "some/model")
+    assert Checkpoint("some/model").digest() == Checkpoint(hub.repos["some/model"]).digest()
+
+
+@pytest.mark.parametrize("repo", ["some/model", "some/gemma"])
+def test_a_cached_model_does_not_wait_for_a_silent_hub(hub, monkeypatch, tmp_path, repo):
+    """Gemma also looks for an assistant, which is not cached here."""
+    hub.repos["some/gemma"] = write_pair(tmp_path / "gemma")
+    Engine(repo, drafter=None)
+    monkeypatch.setattr(client, "SHORT_WAIT", 0.2)
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 10**9)
+    hub.answering.clear()
+    began = time.monotonic()
+    assert Engine(repo).drafter == "recycle"
+    assert time.monotonic() - began < client.LONG_WAIT / 4
+
+
+def test_a_silent_hub_is_an_error_for_a_model_that_is_not_cached(hub, monkeypatch):
+    monkeypatch.setattr(client, "LONG_WAIT", 0.2)
+    hub.answering.clear()
+    with pytest.raises(SpecjaxError, match="could not be downloaded"):
+        Engine("some/model")
+
+
+def test_a_new_commit_replaces_the_cached_one(hub):
+    Engine("some/model")
+    hub.commit = "f" * 40
+    edit_json(hub.repos["some/model"] / "config.json", max_position_embeddings=300)
+    assert Engine("some/model").max_model_len == 300
+    hub.shutdown(), hub.server_close()
+    assert Engine("some/model").max_model_len == 300
+
+
+def test_offline_the_missing_shard_is_named(hub, monkeypatch):
+    Checkpoint("some/shards")
+    hf_hub_download("some/shards", "model-00001-of-00002.safetensors")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(SpecjaxError, match=r"00002-of-00002\.safetensors could not be"):
+        Engine("some/shards")
 
 
 def test_no_network(hub):

@@ -120,6 +120,52 @@ def test_configs_alone_give_the_shapes_that_loading_does(deep, tiny, tmp_path, k
     assert shapes[0] == shapes[1]
 
 
+QUANTISED = {"quantization_config": {"quant_method": "fp8"}}
+LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"),
+    [
+        ({"architectures": ["PEagleDraftModel"], "num_hidden_layers": 4}, "is a P-EAGLE drafter"),
+        ({"ptd_token_id": 128002}, "is a P-EAGLE drafter"),
+        ({"parallel_drafting": True}, "is a P-EAGLE drafter"),
+        ({"eagle_config": {"parallel_draft_step": 4}}, "parallel draft heads"),
+        ({"architectures": ["LlamaForCausalLMEagle4"]}, "is an EAGLE-4 drafter"),
+        ({"efficient_lm_head_config": {"type": "low_rank"}}, "is an EAGLE-4 drafter"),
+        ({"architectures": ["Eagle3DeepseekV2ForCausalLM"], **LATENT}, "latent attention"),
+        ({"speculators_model_type": "eagle3", "transformer_layer_config": LATENT}, "latent"),
+        ({"architectures": ["DSparkDraftModel"], "dflash_config": LATENT}, "latent attention"),
+        ({"architectures": ["QwenDFlareDraftModel"], "dflash_config": {"a": 1}}, "is a DFlare"),
+        ({"architectures": ["MedusaModel"]}, "no drafter that specjax knows.*'MedusaModel'"),
+        ({"architectures": ["PEagleDraftModel"], **QUANTISED}, "is a P-EAGLE drafter"),
+        ({"architectures": ["MedusaModel"], **QUANTISED}, "no drafter that specjax knows"),
+        (QUANTISED, "already quantised"),
+    ],
+    ids=str,
+)
+def test_a_drafter_that_would_not_load_is_refused_for_its_true_cause(tmp_path, stated, message):
+    model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": 8})
+    drafter = write_config(tmp_path / "drafter", EAGLE3_8B | stated)
+    with pytest.raises(SpecjaxError, match=message):
+        specjax.compile(model, drafter=drafter, platform="tpu-v5e", **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (LLAMA_8B | QUANTISED, "already quantised"),
+        (LLAMA_8B | QUANTISED | {"architectures": ["DeepseekV3ForCausalLM"]}, "is not supported"),
+        (EAGLE3_8B | {"architectures": ["LlamaForCausalLM"]}, "as the drafter"),
+        (EAGLE3_8B | {"architectures": ["LlamaForCausalLMEagle3"]}, "as the drafter"),
+    ],
+    ids=["quantised", "unsupported too", "the original EAGLE-3", "SpecForge's EAGLE-3"],
+)
+def test_a_model_is_refused_for_its_true_cause(tmp_path, config, message):
+    with pytest.raises(SpecjaxError, match=message):
+        specjax.compile(write_config(tmp_path, config), platform="tpu-v5e", **SMALL)
+
+
 def test_libtpu_would_be_told_to_ask_no_server(tiny, monkeypatch):
     def targets(*_):
         raise SpecjaxError(f"skip={os.environ['TPU_SKIP_MDS_QUERY']}")

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import re
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -18,17 +19,26 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, repos):
         super().__init__(("127.0.0.1", 0), Handler)
         self.repos, self.downloads = repos, []
+        self.commit = COMMIT
+        self.answering = threading.Event()  # while it is clear, requests hang
+        self.answering.set()
         self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def handle_error(self, request, client_address):
+        """A client that gave up waiting has closed its connection."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        self.server.answering.wait()
         path = self.path.partition("?")[0]
         found = next((m.groupdict() for route in ROUTES if (m := re.fullmatch(route, path))), {})
         folder = self.server.repos.get(found.get("repo"))
         if folder is None:
             return self.reply(404, error="RepoNotFound")
-        if found["revision"] not in (None, "main", COMMIT):
+        if found["revision"] not in (None, "main", self.server.commit):
             return self.reply(404, error="RevisionNotFound")
         files = {file.name: file.read_bytes() for file in folder.iterdir()}
         if found["kind"] == "tree" and found["repo"].startswith("unlisted/"):
@@ -41,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(entries).encode())
         if found["kind"] != "resolve":
             siblings = [{"rfilename": name} for name in files]
-            info = {"id": found["repo"], "sha": COMMIT, "siblings": siblings}
+            info = {"id": found["repo"], "sha": self.server.commit, "siblings": siblings}
             return self.reply(200, json.dumps(info).encode())
         if found["repo"].startswith("gated/"):
             return self.reply(403, error="GatedRepo")
@@ -55,7 +65,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body=b"", error=""):
         self.send_response(status)
-        headers = {"X-Error-Code": error, "X-Repo-Commit": COMMIT, "ETag": f'"{digest(body)}"'}
+        commit = self.server.commit
+        headers = {"X-Error-Code": error, "X-Repo-Commit": commit, "ETag": f'"{digest(body)}"'}
         for name, value in {**headers, "Content-Length": len(body)}.items():
             self.send_header(name, value)
         self.end_headers()
@@ -77,4 +88,5 @@ def serve(repos):
         try:
             yield hub
         finally:
+            hub.answering.set()
             hub.shutdown()

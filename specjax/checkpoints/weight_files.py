@@ -1,0 +1,103 @@
+"""Finds the files that hold a checkpoint's weights, and which of them holds each tensor."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import PurePosixPath
+
+from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.source import Source
+from specjax.checkpoints.tensors import Tensors
+from specjax.core.errors import CheckpointError, show
+
+_INDEX = ".index.json"
+
+
+@dataclass(frozen=True)
+class WeightFiles:
+    source: Source
+    names: list[str]
+    weight_map: dict[str, str] = field(default_factory=dict)  # the index's file for each tensor
+
+    @property
+    def present(self) -> list[str]:
+        return [name for name in self.names if (self.source.folder / name).exists()]
+
+    def list_tensors(self) -> Tensors:
+        """Where several files hold a tensor, as after an overlay was added, the index decides."""
+        copies: dict[str, Tensors] = defaultdict(dict)
+        for file in self.names:
+            for name, tensor in self.source.list_tensors(file).items():
+                copies[name][file] = tensor
+        tensors = {}
+        for name, by_file in copies.items():
+            first, *others = by_file
+            home = self.weight_map.get(name, "") if others else first
+            if home not in by_file:
+                raise CheckpointError(
+                    f"The tensor {show(name)} is in both {self.source.folder / first} and "
+                    f"{others[0]}, and the index names neither for it. Keep the shards of one "
+                    "checkpoint only."
+                )
+            tensors[name] = by_file[home]
+        return tensors
+
+    def of_the_model(self) -> list[str]:
+        """The files that identify the model. An overlay of MTP modules on a whole
+        `model.safetensors` changes none of its answers.
+        """
+        whole = "model.safetensors"
+        overlaid = [name for name, file in self.weight_map.items() if file != whole]
+        if whole in self.names and all("mtp" in name for name in overlaid):
+            return [whole]
+        return self.names
+
+
+def find_weight_files(source: Source, formats: tuple[str, ...]) -> WeightFiles:
+    """`formats` name single files or indexes, in order of preference.
+
+    What is already here wins, so that a second start needs no network.
+    """
+    candidates = _candidates(source, formats)
+    for files in candidates:
+        if files.present == files.names:
+            return files
+    for files in candidates:
+        for name in files.names:
+            source.fetch(name)
+        if files.present == files.names:
+            return files
+    if indexed := [files for files in candidates if files.weight_map]:
+        # Reading the most complete one names the shard that is missing.
+        return max(indexed, key=lambda files: len(files.present))
+    raise CheckpointError(
+        f"{show(source.name)} has no weights. They must be in one of {', '.join(formats)}."
+    )
+
+
+def _candidates(source: Source, formats: tuple[str, ...]) -> list[WeightFiles]:
+    found: dict[str, WeightFiles] = {}
+    for name in formats:
+        if not name.endswith(_INDEX):
+            found[name] = WeightFiles(source, [name])
+        elif (source.folder / name).exists():
+            shards = found[name] = _read_index(source, name)
+            single = name.removesuffix(_INDEX)
+            # The single file is just one of the shards, or only the shards are in use.
+            if single in shards.names or (shards.present and not found[single].present):
+                del found[single]
+    return list(found.values())
+
+
+def _read_index(source: Source, name: str) -> WeightFiles:
+    index = Settings.read(source.folder / name)
+    weight_map = dict(index.section("weight_map").values)
+    if not weight_map or not all(map(_is_inside_folder, weight_map.values())):
+        index.refuse("weight_map", "a map from tensors to files in the same folder")
+    return WeightFiles(source, sorted(set(weight_map.values())), weight_map)
+
+
+def _is_inside_folder(name: object) -> bool:
+    if not isinstance(name, str) or not name.isprintable() or len(name) > 200:
+        return False
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts
