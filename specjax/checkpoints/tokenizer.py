@@ -4,19 +4,34 @@ import contextlib
 import functools
 import json
 import logging
+import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from specjax.core.errors import CheckpointError, PromptError, show, summary
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a printable byte as itself, and the others from U+0100 upwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+    others = [byte for byte in range(256) if byte not in printable]
+    alphabet = {chr(byte): byte for byte in printable}
+    return alphabet | {chr(256 + number): byte for number, byte in enumerate(others)}
+
+
+_BYTE_ALPHABET = _byte_alphabet()
 
 
 class Tokenizer:
     def __init__(self, backend: Any) -> None:
         self._backend = backend
+        self._added = dict(backend.added_tokens_decoder)
+        self._bytes: dict[int, bytes] = {}
 
     @property
     def eos_id(self) -> int | None:
@@ -30,8 +45,20 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def special_ids(self) -> dict[str, int]:
-        added = self._backend.added_tokens_decoder
-        return {token.content: id for id, token in added.items() if token.special}
+        return {token.content: id for id, token in self._added.items() if token.special}
+
+    def is_special(self, token: int) -> bool:
+        return token in self._added and self._added[token].special
+
+    def added_tokens(self) -> list[str]:
+        """Those that are sought in a text before it is tokenized, whether special or not."""
+        return [token.content for token in self._added.values()]
+
+    def describe(self) -> dict[str, Any]:
+        """What its tokenizer.json would hold."""
+        if not self._backend.is_fast:
+            raise CheckpointError("This needs the checkpoint's tokenizer as a tokenizer.json.")
+        return json.loads(self._backend.backend_tokenizer.to_str())
 
     @functools.cached_property
     def longest_token(self) -> int:
@@ -46,29 +73,60 @@ class Tokenizer:
         doubled = tokens[:2] == [bos, bos] and len(tokens) > len(ids(False))
         return tokens[1:] if doubled else tokens
 
-    def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
+        """What a token adds to a text. The `first` may lose SentencePiece's leading space."""
+        if token not in self._bytes:
+            anchor, anchor_text = self._anchor
+            self._bytes[token] = self._bytes_of(token, self._decode([anchor, token]), anchor_text)
+        if first and self._bytes[token].startswith(b" "):
+            return self._bytes_of(token, self._decode([token]), "")
+        return self._bytes[token]
+
+    @functools.cached_property
+    def _anchor(self) -> tuple[int, str]:
+        """An ordinary token and its text. After it, a token decodes as in the middle of a text."""
+        token = (self._backend.encode("a", add_special_tokens=False) or [0])[-1]
+        return token, self._decode([token])
+
+    def _bytes_of(self, token: int, decoded: str, before: str) -> bytes:
+        if "\N{REPLACEMENT CHARACTER}" not in decoded:
+            return decoded.removeprefix(before).encode()
+        # The token holds a part of a character, which only its name in the vocabulary tells.
+        piece = self._backend.convert_ids_to_tokens(token)
+        if found := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(found[1])
+        if token not in self._added and set(piece) <= _BYTE_ALPHABET.keys():
+            return bytes(_BYTE_ALPHABET[character] for character in piece)
+        return (piece if token in self._added else decoded.removeprefix(before)).encode()
+
+    def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(
-            tokens, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+            tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
 
-    def render_chat(
-        self, messages: list[dict[str, Any]], template: str | None, variables: Mapping[str, Any]
-    ) -> str:
-        """Templates run in Jinja's sandbox."""
-        named = self._backend.chat_template if isinstance(self._backend.chat_template, dict) else {}
-        if template and "{" not in template and template not in named:
+    def chat_template(self, given: str | None, has_tools: bool) -> str:
+        """A template's text. `given` is such a text, the name of one of the model's, or None."""
+        own = self._backend.chat_template
+        named = own if isinstance(own, dict) else {}
+        if given and "{" not in given and given not in named:
             raise PromptError(
-                f"chat_template must be the text of a Jinja template, but got {show(template)}."
+                f"chat_template must be the text of a Jinja template, but got {show(given)}."
             )
-        opens_reply = not variables.get("continue_final_message")
-        options = {"add_generation_prompt": opens_reply, **variables, "tokenize": False}
         try:
-            return self._backend.apply_chat_template(messages, chat_template=template, **options)
-        except Exception as error:  # a template can raise anything
-            raise PromptError(
-                f"The chat template failed on these messages ({summary(error)}). "
-                "Change the messages, or pass another chat_template."
-            ) from error
+            return self._backend.get_chat_template(given, [{}] if has_tools else None)
+        except ValueError as error:
+            raise PromptError(f"No chat template applies ({summary(error)}).") from error
+
+    def template_variables(self) -> dict[str, Any]:
+        """Those that every template is given, such as `bos_token`."""
+        return dict(self._backend.special_tokens_map)
+
+    def render_chat(
+        self, template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        """Runs in Jinja's sandbox, and raises whatever the template does."""
+        options = {**variables, "chat_template": template, "tokenize": False}
+        return self._backend.apply_chat_template(messages, **options)
 
 
 def _not_about_its_models(record: logging.LogRecord) -> bool:

@@ -8,6 +8,7 @@ from specjax.cli.flags import (
     PROMPTS,
     add_batch_flag,
     add_drafting_flags,
+    add_file_flags,
     add_model_flags,
     add_sampling_flags,
     add_seed_flags,
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", "--out", required=True, metavar="FILE.jsonl", help="a path or a bucket's URL")
     add("--shard", metavar="I/N", help="answer every Nth row, from row I (counted from 0)")
     add("--raw", action="store_true", default=False, help="apply no chat template")
+    add_file_flags(parser)
     add_batch_flag(add_model_flags(parser))
     add_drafting_flags(parser)
     sampling = add_sampling_flags(parser)

@@ -7,6 +7,7 @@ from specjax.cli.flags import (
     DRAFTERS,
     PROMPTS,
     TREES,
+    add_file_flags,
     add_model_flags,
     add_sampling_flags,
     drafter_names,
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     axis("--temperatures", "--temperature", type=float, metavar="T", help="default: 0")
     axis("--seeds", "--seed", type=int, metavar="N", help="default: 0")
     axis("--batch-sizes", "--batch-size", type=int, metavar="N", help="default: 1")
+    add_file_flags(parser)
     add_model_flags(parser)
     add_sampling_flags(parser)
 

@@ -6,6 +6,7 @@ from typing import Any
 from specjax.cli.flags import (
     PROMPTS,
     add_batch_flag,
+    add_file_flags,
     add_model_flags,
     add_sampling_flags,
     add_seed_flags,
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--layers", type=int, nargs="+", metavar="N", help="default: EAGLE-3's and the last")
     add("--include-output-tokens", action="store_true", help="answer, and cover the answer too")
     add("--raw", action="store_true", default=False, help="apply no chat template")
+    add_file_flags(parser)
     add_batch_flag(add_model_flags(parser))
     add_seed_flags(add_sampling_flags(parser))
 

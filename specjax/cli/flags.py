@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 from specjax.core.errors import show
+from specjax.data.files import FORMATS
 from specjax.decode.acceptance import RULES
 from specjax.drafters.registry import NAMED, Draft
 from specjax.engine.options import as_list
@@ -18,7 +19,7 @@ DRAFTERS = (
     f"{', '.join(NAMED)}, mtp, a hub id, a folder or module:Class[@FOLDER]; "
     "A+B joins two (default: auto)"
 )
-PROMPTS = "JSON Lines, JSON, CSV or a prompt a line"
+PROMPTS = "a .jsonl, .json, .csv, .tsv or .txt file"
 TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
 
 
@@ -27,6 +28,13 @@ def json_object(text: str) -> dict[str, Any]:
         if isinstance(found := json.loads(text), dict):
             return found
     raise argparse.ArgumentTypeError(f"expected a JSON object, but got {show(text)}")
+
+
+def json_array(text: str) -> list[Any]:
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), list):
+            return found
+    raise argparse.ArgumentTypeError(f"expected a JSON array, but got {show(text)}")
 
 
 def drafter_names(text: str) -> str | list[str]:
@@ -115,6 +123,27 @@ def add_template_flags(group: Any) -> None:
     add = group.add_argument
     add("--chat-template", metavar="JINJA", help="replaces the model's template")
     add("--chat-template-kwargs", type=json_object, metavar="JSON", help="the template's variables")
+    add("--tools", type=json_array, metavar="JSON", help="functions that the model may call")
+    add("--template-date", metavar="DATE", help="for a template that prints one (default: today)")
+    add(
+        "--parse-special-tokens",
+        action="store_true",
+        help="let text such as <|im_end|> in a message become that token",
+    )
+    add(
+        "--generation-config",
+        type=json_object,
+        metavar="JSON",
+        help="changes to the model's, such as '{\"num_beams\": null}'",
+    )
+
+
+def add_file_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading the prompts").add_argument
+    add("--format", help=f"{', '.join(FORMATS)} (default: by the file's name)")
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
+    add("--option-fields", **names, help="fields such as Temperature that are a row's options")
+    add("--data-fields", **names, help="fields that are only data, whatever their names")
 
 
 def add_batch_flag(group: Any) -> None:

@@ -7,6 +7,7 @@ import specjax
 from specjax.cli.flags import (
     PROMPTS,
     add_batch_flag,
+    add_file_flags,
     add_filter_flags,
     add_model_flags,
     add_seed_flags,
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sequence-length", type=int, metavar="N", help="default: 1024 on a CPU, else 2048")
     add("--batch-size", type=int, metavar="N", help="sequences in a step, over all devices")
     add("--learning-rate", type=float, metavar="X", help="at its peak")
+    add_file_flags(parser)
     add_batch_flag(add_model_flags(parser))
 
 

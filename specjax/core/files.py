@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,14 +13,25 @@ from typing import IO, Any
 from specjax.core.errors import OptionError, SpecjaxError, show, summary
 
 
-def make_folder(name: str, path: Any) -> Path:
+def local_folder(name: str, path: Any) -> Path:
+    """The folder that the option `name` gives, which need not exist."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise OptionError(f"{name} must be a folder, but got {show(path)}.")
+    # A `Path` made of a URL has lost one of its slashes.
+    if is_url(os.fspath(path)) or re.match(r"[a-zA-Z][\w+]+:/", os.fspath(path)):
+        raise OptionError(
+            f"{name} must be on this machine, but {show(os.fspath(path))} is a URL. Only batch "
+            "writes to a bucket, given its URL as a string."
+        )
+    return Path(os.path.expanduser(path)).absolute()
+
+
+def make_folder(name: str, path: Any) -> Path:
+    folder = local_folder(name, path)
     try:
-        folder = Path(path).expanduser().absolute()
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError) as error:
         raise OptionError(
             f"The folder {show(os.fspath(path))} cannot be written ({summary(error)}). "
             f"Choose another for {name}."

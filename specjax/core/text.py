@@ -1,8 +1,9 @@
 """Users' text, on its way in and out."""
 
-import codecs
+import io
+import json
 import re
-from typing import BinaryIO
+from typing import Any, BinaryIO, TextIO
 
 from specjax.core.errors import PromptError
 
@@ -11,14 +12,18 @@ MAX_INPUT_BYTES = 64 << 20
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 
 
+def as_text(file: Any, errors: str = "strict", newline: str | None = None) -> TextIO:
+    """Decodes a binary file, which may be in UTF-8, UTF-16 or UTF-32."""
+    buffered = io.BufferedReader(file)
+    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[:4]), errors, newline)
+
+
 def read_text(file: BinaryIO, name: str) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark."""
     data = file.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise PromptError(f"{name} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if utf16 else "utf-8-sig")
+        return as_text(io.BytesIO(data), newline="").read()
     except UnicodeDecodeError as error:
         raise PromptError(f"{name} is not text at byte {error.start}. Save it as UTF-8.") from error
 

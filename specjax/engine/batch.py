@@ -25,7 +25,7 @@ def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int
     def floats(name: str, filler: float) -> Any:
         return column((getattr(each, name) for each in options), filler, np.float32)
 
-    min_lengths = (min(len(g.prompt) + g.options.min_new_tokens, g.max_length) for g in generations)
+    min_lengths = (min(g.options.min_length, g.max_length) for g in generations)
     sampling = Sampling(
         seed=table(((g.seed % 2**32, g.seed >> 32) for g in generations), 2, 0, np.uint32),
         temperature=floats("temperature", 0),

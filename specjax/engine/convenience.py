@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from specjax.core.errors import check_names
+from specjax.core.forks import refuse_forked_child
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import MAX_MEMBERS
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
@@ -28,6 +29,7 @@ def generate(model: str | os.PathLike[str], prompts: Any, **options: Any) -> Any
 
 def _engine_for(model: str | os.PathLike[str], options: dict[str, Any]) -> Engine:
     global _last
+    refuse_forked_child()  # before the lock, which a thread of the parent may have held
     with _lock:
         key = _identity(model, options)
         if _last is None or _last[0] != key:

@@ -3,17 +3,15 @@
 import bisect
 import dataclasses
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.core.arrays import NO_TOKEN
+from specjax.engine.detokenizer import Detokenizer
 from specjax.engine.images import Picture
-from specjax.engine.options import Options
 from specjax.engine.results import FinishReason, Result, Stats, TokenLogprob
-from specjax.engine.text import TextBuilder
+from specjax.engine.sampling_params import SamplingParams
 
 _NOT_FINITE = (
     "The model's logits were not finite. If it runs in float16, try dtype='bfloat16'; "
@@ -43,10 +41,10 @@ class Generation:
     def __init__(
         self,
         prompt: list[int],
-        options: Options,
+        options: SamplingParams,
         seed: int,
         max_model_len: int,
-        tokenizer: Tokenizer | None,
+        text: Detokenizer,
         picture: Picture | None = None,
     ) -> None:
         self.prompt, self.options, self.seed, self.picture = prompt, options, seed, picture
@@ -59,9 +57,7 @@ class Generation:
         self.cancelled = False
         self._drafted: list[tuple[int, int]] = []  # each accepted draft's place in the text
         self._logprobs: list[TokenLogprob] = []
-        skip = options.skip_special_tokens
-        decode = partial(tokenizer.decode, skip_special_tokens=skip) if tokenizer else lambda _: ""
-        self.text = TextBuilder(decode, prompt, options.stop)
+        self.text = text
 
     @property
     def length(self) -> int:
@@ -80,6 +76,8 @@ class Generation:
             if token == NO_TOKEN:
                 return self.finish("error", _NOT_FINITE)
             is_draft, before = index < len(step.tokens) - 1, self.text.length
+            if (forced := self._forced_token()) is not None:
+                token, is_draft = forced, is_draft and token == forced
             if is_draft:
                 self._count_draft(index)
             if step.logits is not None:
@@ -105,6 +103,10 @@ class Generation:
             if reason := self._append(token):
                 self.finish(reason)
 
+    def _forced_token(self) -> int | None:
+        is_last = len(self.tokens) + 1 == self.options.max_new_tokens
+        return self.options.forced_eos_token_id if is_last else None
+
     def _count_draft(self, depth: int) -> None:
         by_depth = self.stats.accepted_by_depth
         by_depth += [0] * (depth == len(by_depth))
@@ -119,8 +121,11 @@ class Generation:
 
     def _append(self, token: int) -> FinishReason | None:
         may_stop = len(self.tokens) >= self.options.min_new_tokens
+        is_stop_token = token in self.options.stop_token_ids
+        is_forced = self._forced_token() is not None
         self.tokens.append(token)
-        if token in self.options.stop_token_ids or self.text.add(token, may_stop):
+        at_stop_string = self.text.add(token, may_stop, is_stop_token)
+        if (at_stop_string or is_stop_token) and not is_forced:
             return "stop"
         return "length" if self.length >= self.max_length else None
 

@@ -1,19 +1,18 @@
-"""The options of a request: their checks, and their defaults from a checkpoint."""
+"""The options of a request: what each may be."""
 
 import dataclasses
 import math
-import warnings
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from specjax.checkpoints.settings import Settings
 from specjax.core.arrays import MASKED
 from specjax.core.errors import (
-    CheckpointError,
     OptionError,
     check_flag,
     check_integer,
@@ -22,18 +21,16 @@ from specjax.core.errors import (
     is_number,
     show,
 )
-from specjax.core.sequences import MAX_BIASED_TOKENS, MAX_STOP_IDS
+from specjax.core.sequences import MAX_BIASED_TOKENS
+from specjax.engine.chat.messages import check_tools
 from specjax.engine.images import check_images
 
 MAX_SAMPLES = 65536
+MAX_LOGPROBS = 1024
+MAX_STOP_STRINGS = 256
+MAX_STOP_CHARACTERS = 1024
 # A lower temperature is greedy, as in vLLM; dividing by it would overflow.
 MIN_TEMPERATURE = 1e-5
-# Settings of transformers that change an answer, with the values at which they do not.
-_UNREAD_SETTINGS = {
-    **dict.fromkeys(("num_beams", "typical_p"), 1),
-    **dict.fromkeys(("no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff", "sequence_bias"), 0),
-    **dict.fromkeys(("suppress_tokens", "begin_suppress_tokens", "bad_words_ids"), 0),
-}
 
 
 def _text(name: str, value: Any) -> str:
@@ -61,7 +58,29 @@ def as_list(value: Any) -> list[Any]:
 
 
 def _stop_strings(name: str, value: Any) -> tuple[str, ...]:
-    return tuple(_text(f"Each of {name}", text) for text in as_list(value))
+    texts = as_list(value)
+    if len(texts) > MAX_STOP_STRINGS:
+        raise OptionError(
+            f"{name} must have at most {MAX_STOP_STRINGS} strings, but has {len(texts):,}."
+        )
+    for text in texts:
+        is_long = len(_text(f"Each of {name}", text)) > MAX_STOP_CHARACTERS
+        if is_long or re.search("[\ud800-\udfff]", text):
+            raise OptionError(
+                f"Each of {name} must be valid Unicode of at most {MAX_STOP_CHARACTERS:,} "
+                f"characters, but got {show(text)}."
+            )
+    return tuple(texts)
+
+
+def _date(name: str, value: Any) -> str:
+    try:
+        return datetime.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise OptionError(
+            f"{name} must be a date such as '2026-01-31', with or without a time, but got "
+            f"{show(value)}."
+        ) from None
 
 
 def _token_ids(name: str, value: Any) -> tuple[int, ...]:
@@ -114,16 +133,25 @@ class Options:
     ignore_eos: bool = _option(False, check_flag)
     skip_special_tokens: bool = _option(True, check_flag)
     seed: int | None = _option(None, check_integer, low=0, high=2**64 - 1)
-    logprobs: int | None = _option(None, check_integer, low=0)
+    logprobs: int | None = _option(None, check_integer, low=0, high=MAX_LOGPROBS)
     n: int = _option(1, check_integer, low=1, high=MAX_SAMPLES)
     chat: bool = _option(False, check_flag)
     chat_template: str | None = _option(None, _text)
     chat_template_kwargs: Mapping[str, Any] = _option({}, _variables)
+    tools: tuple[dict[str, Any], ...] = _option((), check_tools)
+    parse_special_tokens: bool = _option(False, check_flag)
+    template_date: str | None = _option(None, _date)
+    generation_config: Mapping[str, Any] = _option({}, _variables)
     images: tuple[Any, ...] = _option((), check_images)
 
 
 _CHECKS = {option.name: option.metadata["check"] for option in dataclasses.fields(Options)}
 OPTION_NAMES = tuple(_CHECKS)
+# Those that decide how a prompt becomes tokens.
+PROMPT_OPTIONS = (
+    *("chat", "chat_template", "chat_template_kwargs", "tools"),
+    *("parse_special_tokens", "template_date"),
+)
 
 
 def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -132,52 +160,3 @@ def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
         raise OptionError("There is no do_sample: a temperature above 0 samples, and 0 is greedy.")
     check_names(given, OPTION_NAMES, owner)
     return {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
-
-
-def checkpoint_defaults(config: Settings) -> dict[str, Any]:
-    """Reads generation_config.json. As in transformers, only `do_sample` turns sampling on."""
-    names = ("max_new_tokens", "min_new_tokens", "top_k", "top_p", "min_p", "repetition_penalty")
-    defaults = {name: config.get(name) for name in names} | {"stop": config.get("stop_strings")}
-    if unread := [
-        name for name, off in _UNREAD_SETTINGS.items() if (config.get(name) or off) != off
-    ]:
-        warnings.warn(
-            f"{config.origin} sets {', '.join(unread)}, which specjax does not apply.", stacklevel=2
-        )
-    if config.flag("do_sample"):
-        defaults["temperature"] = config.get("temperature", 1.0)
-    try:
-        return check_options(defaults, config.origin)
-    except OptionError as error:
-        raise CheckpointError(f"In {config.origin}: {error}") from error
-
-
-def settle_options(
-    defaults: Mapping[str, Any],
-    given: Mapping[str, Any],
-    eos_ids: frozenset[int],
-    special_ids: Mapping[str, int],
-    vocab_size: int,
-) -> Options:
-    """Checks the options against each other and the model, and adds its EOS to the stop ids."""
-    options = Options(**{**defaults, **given})
-    least, most = options.min_new_tokens, options.max_new_tokens
-    if most is not None and least > most:
-        if "min_new_tokens" in given and "max_new_tokens" in given:
-            raise OptionError(f"min_new_tokens={least} exceeds max_new_tokens={most}. Lower it.")
-        if "min_new_tokens" in given:
-            options = dataclasses.replace(options, max_new_tokens=least)
-    for name in ("stop_token_ids", "logit_bias"):
-        for token in getattr(options, name):
-            check_integer(f"For this vocabulary, each id in {name}", token, 0, vocab_size - 1)
-    check_integer("For this vocabulary, logprobs", options.logprobs or 0, 0, vocab_size)
-
-    stop_ids = {*options.stop_token_ids, *(() if options.ignore_eos else eos_ids)}
-    if options.skip_special_tokens:  # they never reach the text in which stop strings are sought
-        stop_ids |= {special_ids[text] for text in options.stop if text in special_ids}
-    if len(stop_ids) > MAX_STOP_IDS:
-        raise OptionError(
-            f"There are {len(stop_ids)} stop token ids, but the limit is {MAX_STOP_IDS}."
-        )
-    top_k = options.top_k if 0 < options.top_k < vocab_size else 0
-    return dataclasses.replace(options, top_k=top_k, stop_token_ids=tuple(sorted(stop_ids)))

@@ -9,46 +9,76 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import PromptError, SpecjaxError, check_integer, show
+from specjax.core.errors import OptionError, PromptError, SpecjaxError, check_integer, show
 from specjax.core.text import MAX_INPUT_BYTES
-from specjax.engine.images import check_images
-from specjax.engine.options import Options
-from specjax.engine.prompts import PromptEncoder, Request, closed, is_finished
-from specjax.engine.row_files import PROMPT_KEYS, Cells, parse_cell, read_rows
+from specjax.data.fields import FieldRules, option_named, refuse_doubtful
+from specjax.data.files import format_of, open_prompts, read_rows
+from specjax.engine.chat.messages import is_finished
+from specjax.engine.options import OPTION_NAMES, PROMPT_OPTIONS, Options
+from specjax.engine.prompts import PromptEncoder, Request, closed
 from specjax.models.loading import outline_model
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+# The arguments that say how a file is read. Every command that takes prompts has them.
+FILE_OPTIONS = ("format", "option_fields", "data_fields")
+_SAMPLING_OPTIONS = set(OPTION_NAMES) - {*PROMPT_OPTIONS, "images"}
 
 
 class Task(NamedTuple):
     prompt: Any
     category: str
     origin: str  # for messages
-    images: tuple[Any, ...] = ()
+    options: Mapping[str, Any]  # the row's own, which win over the command's
+
+    @property
+    def images(self) -> tuple[Any, ...]:
+        return self.options.get("images", ())
 
 
-def read_workload(source: Any) -> list[Task]:
-    """`source` is a file, a list of rows, or None for the built-in prompts."""
-    if source is None or isinstance(source, str | os.PathLike):
-        rows = _rows_of_file(Path(BUILT_IN if source is None else source).expanduser())
+def take_file_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from a command's options, for `read_workload`."""
+    return {name: options.pop(name) for name in FILE_OPTIONS if name in options}
+
+
+def read_workload(
+    source: Any,
+    format: str | None = None,
+    option_fields: Any = None,
+    data_fields: Any = None,
+    own_sampling: bool = False,
+) -> list[Task]:
+    """`source` is a file, a list of rows, or None for the built-in prompts.
+
+    A row's sampling options are read only with `own_sampling`: a measurement sets them itself.
+    """
+    rules = FieldRules.of(option_fields, data_fields)
+    if source is None:
+        name, rows = "the built-in prompts", _rows_of_file(str(BUILT_IN), None)
+    elif isinstance(source, str | os.PathLike):
+        name, rows = os.fspath(source), _rows_of_file(os.fspath(source), format)
     elif isinstance(source, list | tuple):
-        rows = [(f"prompts[{index}]", row) for index, row in enumerate(source)]
+        name, rows = "prompts", [(f"prompts[{index}]", row) for index, row in enumerate(source)]
     else:
         raise PromptError(f"prompts must be a file or a list, but got {show(source)}.")
     if not rows:
-        named = os.fspath(source) if isinstance(source, os.PathLike) else source
-        raise PromptError(f"There are no prompts in {show(named)}.")
-    return [_task(row, origin) for origin, row in rows]
+        raise PromptError(f"There are no prompts in {show(name)}.")
+    if not own_sampling:
+        keys = {key for _, row in rows if isinstance(row, Mapping) for key in row}
+        unused = {key for key in keys if option_named(key) in _SAMPLING_OPTIONS}
+        rules = replace(rules, data_fields=rules.data_fields | unused)
+    refuse_doubtful(
+        list(dict.fromkeys(key for _, row in rows for key in rules.doubtful(row))), name
+    )
+    return [_task(row, origin, rules) for origin, row in rows]
 
 
 @contextlib.contextmanager
-def blaming(task: Task) -> Iterator[None]:
+def blaming(origin: str) -> Iterator[None]:
     """Adds to an error where its prompt came from."""
     try:
         yield
     except SpecjaxError as error:
-        raise type(error)(f"In {task.origin}: {error}") from error
+        raise type(error)(f"In {origin}: {error}") from error
 
 
 def spread(tasks: list[Task], limit: int | None) -> list[Task]:
@@ -57,67 +87,35 @@ def spread(tasks: list[Task], limit: int | None) -> list[Task]:
     return [tasks[index * len(tasks) // count] for index in range(count)]
 
 
-def _rows_of_file(path: Path) -> list[tuple[str, Any]]:
-    try:
-        with path.open("rb") as file:  # whole, since it may be a pipe
-            data = file.read(MAX_INPUT_BYTES + 1)
-    except OSError as error:
-        raise PromptError(f"The prompts {path} cannot be read ({error.strerror}).") from error
-    if len(data) > MAX_INPUT_BYTES:
-        raise PromptError(f"{path} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
+def _rows_of_file(name: str, format: str | None) -> list[tuple[str, Any]]:
+    with open_prompts(name) as file:
+        format = format_of(name, format)
+        text = file.read(MAX_INPUT_BYTES + 1)
+    if len(text) > MAX_INPUT_BYTES:
+        raise PromptError(f"{name} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
     rows = []
-    for row in read_rows(io.BytesIO(data), str(path)):
+    for row in read_rows(io.StringIO(text), name, format):
         if row.problem:
-            raise PromptError(f"In {row.place} of {path}: {row.problem}")
-        rows.append((f"{row.place} of {path}", row.value))
+            raise PromptError(f"In {row.place} of {name}: {row.problem}")
+        rows.append((f"{row.place} of {name}", row.value))
     return rows
 
 
-def _from_sharegpt(message: Any) -> Any:
-    if not isinstance(message, Mapping) or not isinstance(role := message.get("from"), str):
-        return message
-    return {"role": _SHAREGPT_ROLES.get(role, role), "content": message.get("value")}
-
-
-def _task(row: Any, origin: str) -> Task:
-    if isinstance(row, Request):
-        raise PromptError(
-            f"In {origin}: a Request has options of its own, but here all prompts share the "
-            "call's. Give its prompt alone."
-        )
-    fields = row if isinstance(row, Mapping) else {"prompt": row}
-    if isinstance(fields, Cells):
-        fields = fields.named(("category", "images"))
-    category = fields.get("category")
-    task = Task(None, "other" if category in (None, "") else str(category), origin)
-    with blaming(task):
-        images = check_images("images", fields.get("images") or ())
-        return task._replace(prompt=turns_of(fields)[0], images=images)
-
-
-def turns_of(fields: Mapping[str, Any]) -> list[Any]:
-    """A row's prompt, and what the user says after each answer."""
-    given = [key for key in PROMPT_KEYS if fields.get(key) is not None]
-    if not given and fields.get("images"):
-        return [""]
-    if not given and (empty := [key for key in PROMPT_KEYS if key in fields]):
-        raise PromptError(f"Its {empty[0]!r} is null. Give a prompt, or leave the row out.")
-    if not given:
-        raise PromptError(
-            f"A row needs one of the keys {', '.join(map(repr, PROMPT_KEYS))}, "
-            f"but has {show(list(fields))}."
-        )
-    key = next((key for key in given if not _is_blank(fields[key])), given[0])
-    prompt = fields[key]
-    if isinstance(fields, Cells) and key != "prompt":
-        prompt = parse_cell(prompt)
-    if key == "conversations" and isinstance(prompt, list):
-        return [list(map(_from_sharegpt, prompt))]
-    return prompt if key == "turns" and isinstance(prompt, list) and prompt else [prompt]
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, str) and not value
+def _task(row: Any, origin: str, rules: FieldRules) -> Task:
+    with blaming(origin):
+        if isinstance(row, Request):
+            raise PromptError(
+                "A Request is no row. Give its prompt alone, or a dictionary of fields."
+            )
+        turns, options = rules.read(row)
+        if options.pop("n", 1) > 1 or "logprobs" in options:
+            raise OptionError(
+                "This command makes one answer for a row, without log-probabilities. Leave out 'n' "
+                "and 'logprobs', or name them in --data-fields."
+            )
+    fields = rules.carried(row)
+    category = next((fields[key] for key in fields if str(key).lower() == "category"), None)
+    return Task(turns[0], "other" if category in (None, "") else str(category), origin, options)
 
 
 def encode_requests(
@@ -132,15 +130,17 @@ def encode_requests(
         )
     room = target.max_length or outline.context_length
     encoder = PromptEncoder(target.tokenizer, outline.vocab_size, room, outline.vision)
-    settled, requests, longest = Options(**options), [], 0
+    requests, longest = [], 0
     for task in tasks:
-        with blaming(task):
-            own = closed(settled) if close_finished and is_finished(task.prompt) else settled
-            tokens, picture = encoder.read(task.prompt, replace(own, images=task.images))
+        own = Options(**{**options, **task.options})
+        if close_finished and is_finished(task.prompt):
+            own = closed(own)
+        with blaming(task.origin):
+            tokens, picture = encoder.read(task.prompt, own)
         text = tokens[picture.rows if picture else 0 :]
         requests.append(Request(text, images=task.images or None))
-        longest = max(longest, len(tokens))
-    return requests, min(longest + options["max_new_tokens"], room)
+        longest = max(longest, len(tokens) + (own.max_new_tokens or room))
+    return requests, min(longest, room)
 
 
 def encode_workload(
@@ -155,5 +155,5 @@ def encode_workload(
 def refuse_pages(tasks: list[Task], target: Checkpoint) -> None:
     if outline_model(target.config)[0].vision:
         raise PromptError(f"This command takes text alone, but {show(target.name)} reads pages.")
-    for task in filter(lambda task: task.images, tasks):
+    if task := next((task for task in tasks if task.images), None):
         raise PromptError(f"In {task.origin}: this command takes text alone. Leave out the images.")

@@ -1,5 +1,6 @@
 """The forms of a prompt, and how each becomes token ids."""
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,6 +12,8 @@ import numpy as np
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.core.errors import OptionError, PromptError, is_integer, show
 from specjax.core.platform import AheadOfTime
+from specjax.engine.chat.control_tokens import without_marks
+from specjax.engine.chat.template import ChatEncoder
 from specjax.engine.images import Picture, read_picture
 from specjax.engine.options import Options, check_options
 from specjax.models.target import Vision
@@ -64,37 +67,17 @@ def derive_seed(seed: int, index: int) -> int:
     return int.from_bytes(digest[:6], "little")
 
 
-def is_assistant(message: Any) -> bool:
-    return isinstance(message, Mapping) and message.get("role") == "assistant"
-
-
-def is_finished(prompt: Any) -> bool:
-    """Whether it is a conversation that ends with the assistant."""
-    return isinstance(prompt, list | tuple) and bool(prompt) and is_assistant(prompt[-1])
-
-
 def closed(options: Options) -> Options:
     """With which a chat opens no further turn."""
     variables = {**options.chat_template_kwargs, "add_generation_prompt": False}
     return replace(options, chat_template_kwargs=variables)
 
 
-def _message(message: Any) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise PromptError(
-            "A chat message looks like {'role': 'user', 'content': 'Hi'}, "
-            f"but got {show(message)}."
-        )
-    content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise PromptError(f"A chat message's 'content' must be text, but got {show(content)}.")
-    return {**message, "content": content}
+def is_chat(prompt: Any, options: Options) -> bool:
+    """Whether the prompt goes through the chat template."""
+    if isinstance(prompt, str):
+        return options.chat and not options.images
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def _is_ids(prompt: Any) -> bool:
@@ -117,6 +100,8 @@ class PromptEncoder:
     def read(self, prompt: Any, options: Options) -> tuple[list[int], Picture | None]:
         """Its tokens, after those that stand for any image."""
         vision, images, prompt = self._vision, options.images, _plain(prompt)
+        if options.tools and isinstance(prompt, str) and not is_chat(prompt, options):
+            raise PromptError("Only a chat can have tools. Give messages, or turn chat on.")
         if not images:
             if vision and not _is_ids(prompt):
                 raise PromptError("This model reads pages. Give each prompt one, as its 'images'.")
@@ -146,12 +131,13 @@ class PromptEncoder:
                 "A prompt is a string, a list of chat messages, a list of token ids or a Request, "
                 f"but got {show(prompt)}."
             )
-        if isinstance(prompt, str) and prompt and options.chat:
-            prompt = [{"role": "user", "content": prompt}]
-        if prompt and isinstance(prompt, str):
+        if prompt and is_chat(prompt, options):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = self.chats.render(messages, options)
+            self._check_text(without_marks(text))
+            prompt = self.chats.encode(text, options)
+        elif prompt and isinstance(prompt, str):
             prompt = self._encode_text(prompt, add_special_tokens=True)
-        elif prompt and isinstance(prompt[0], Mapping):
-            prompt = self._encode_text(self._render(prompt, options), add_special_tokens=False)
         return self._checked(prompt)
 
     def needs_tokenizer(self, purpose: str) -> Tokenizer:
@@ -162,18 +148,15 @@ class PromptEncoder:
             )
         return self._tokenizer
 
-    def _render(self, messages: Any, options: Options) -> str:
-        tokenizer = self.needs_tokenizer("a chat")
-        if options.chat_template is None and not tokenizer.has_chat_template:
-            raise PromptError(
-                "This model has no chat template, so it is probably a base model. Give plain text "
-                "(--raw on the command line), or pass a chat_template."
-            )
-        return tokenizer.render_chat(
-            list(map(_message, messages)), options.chat_template, options.chat_template_kwargs
-        )
+    @functools.cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.needs_tokenizer("a chat"))
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        self._check_text(text)
+        return self.needs_tokenizer("a text prompt").encode(text, add_special_tokens)
+
+    def _check_text(self, text: str) -> None:
         tokenizer, limit = self.needs_tokenizer("a text prompt"), self._max_model_len
         # Text that cannot fit is refused without the seconds that tokenizing it would take.
         if len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit:
@@ -184,7 +167,6 @@ class PromptEncoder:
             raise PromptError(
                 f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
             ) from error
-        return tokenizer.encode(text, add_special_tokens)
 
     def _checked(self, tokens: Any) -> list[int]:
         if not tokens:

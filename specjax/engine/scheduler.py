@@ -9,6 +9,7 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 
+from specjax.core.forks import refuse_forked_child
 from specjax.engine.generation import Generation
 from specjax.engine.pages import Allocator, Lease, page_keys
 from specjax.engine.runner import Runner
@@ -39,6 +40,7 @@ class Scheduler:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """The next thread holds the door, or one that steps in a loop would keep the lock."""
+        refuse_forked_child()
         with contextlib.ExitStack() as stack:
             with self._door:
                 stack.enter_context(self._lock)

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,26 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.eagle3_layout import default_taps
 from specjax.checkpoints.tensors import FLOAT_TYPES, open_safetensors, write_safetensors
 from specjax.core.errors import OptionError, check_flag, check_layers, check_names
-from specjax.core.files import make_folder
+from specjax.core.files import local_folder, make_folder
 from specjax.core.progress import progress_bar
+from specjax.engine.chat.messages import is_finished
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
-from specjax.engine.options import OPTION_NAMES, check_options
-from specjax.engine.prompt_files import encode_workload, read_workload
-from specjax.engine.prompts import Request, derive_seed, is_finished
+from specjax.engine.options import OPTION_NAMES, PROMPT_OPTIONS, check_options
+from specjax.engine.prompt_files import (
+    FILE_OPTIONS,
+    Task,
+    encode_workload,
+    read_workload,
+    take_file_options,
+)
+from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.recording import Recording
 from specjax.models.loading import fingerprint, outline_model, stored_tables
 from specjax.models.precision import Precision
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _OPTIONS = (
+    *FILE_OPTIONS,
     *TARGET_OPTIONS,
     *(name for name in OPTION_NAMES if name not in ("n", "logprobs", "images")),
 )
@@ -43,6 +52,7 @@ def extract(
     """Writes a file for each prompt, and returns their paths. docs/training.md has the layout."""
     check_names(options, ("layers", "include_output_tokens", *_OPTIONS), "extract")
     engine_options = take_engine_options(options, TARGET_OPTIONS)
+    file_options = take_file_options(options)
     precision = Precision.from_options(engine_options)
     options = {"chat": True, "seed": 0, "max_new_tokens": 256} | check_options(options, "extract")
     if not check_flag("include_output_tokens", include_output_tokens):
@@ -55,15 +65,16 @@ def extract(
     taps = (
         (*default_taps(depth), depth) if layers is None else check_layers("layers", layers, depth)
     )
-    tasks = read_workload(prompts)
+    tasks = read_workload(prompts, **file_options, own_sampling=include_output_tokens)
+    date = _date_of_job(local_folder("output", output))
     encoded, engine_options["max_model_len"] = encode_workload(
-        tasks, target, options, close_finished=True
+        tasks, target, {"template_date": date} | options, close_finished=True
     )
     folder = make_folder("output", output)
     paths = [folder / f"hs_{index}.safetensors" for index in range(len(encoded))]
 
     job = repr((fingerprint(target), precision, taps, sorted(options.items())))
-    marks = [hashlib.sha256(f"{job}{tokens}".encode()).hexdigest()[:32] for tokens in encoded]
+    marks = [_mark(job, tokens, task) for tokens, task in zip(encoded, tasks, strict=True)]
     left = [index for index, path in enumerate(paths) if not _is_done(path, marks[index])]
     if not left:
         return paths
@@ -71,10 +82,10 @@ def extract(
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
 
     def request(index: int) -> Request:
-        own = _ONLY_READ if is_finished(tasks[index].prompt) else {}
-        return Request(
-            encoded[index], **options | own | {"seed": derive_seed(options["seed"], index)}
-        )
+        own = options | {"seed": derive_seed(options["seed"], index)} | dict(tasks[index].options)
+        if is_finished(tasks[index].prompt):
+            own |= _ONLY_READ
+        return Request(encoded[index], **own)
 
     recording = Recording(target, taps, **engine_options)
     with progress_bar(
@@ -83,10 +94,33 @@ def extract(
         for index, result, _, states in recording.run((index, request(index)) for index in left):
             tokens = np.array([*result.prompt_token_ids, *result.token_ids[:-1]], np.int64)
             tensors = {"hidden_states": states.astype(dtype), "token_ids": tokens}
-            notes = {"format_version": str(FORMAT_VERSION), "layers": json.dumps(taps)}
+            notes = {
+                "format_version": str(FORMAT_VERSION),
+                "layers": json.dumps(taps),
+                "date": date,
+            }
             write_safetensors(paths[index], tensors, request=marks[index], **notes)
             bar.update()
     return paths
+
+
+def _date_of_job(folder: Path) -> str:
+    """A job that has begun keeps its date, which a chat template may print into every prompt."""
+    path = next(folder.glob("hs_*.safetensors"), None)
+    if path is None:
+        return datetime.now().isoformat(timespec="seconds")
+    with open_safetensors(path) as file:
+        stated = (file.metadata() or {}).get("date")
+    # Version 1 did not store it.
+    return stated or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
+
+
+def _mark(job: str, tokens: list[int], task: Task) -> str:
+    """Identifies all that a file's states depend on."""
+    sampling = sorted(
+        (name, value) for name, value in task.options.items() if name not in PROMPT_OPTIONS
+    )
+    return hashlib.sha256(f"{job}{tokens}{sampling or ''}".encode()).hexdigest()[:32]
 
 
 def _is_done(path: Path, mark: str) -> bool:

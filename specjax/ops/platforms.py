@@ -10,6 +10,7 @@ import jax
 
 from specjax.core.devices import OneDevice
 from specjax.core.errors import OptionError, check_choice, summary
+from specjax.core.forks import refuse_forked_child
 from specjax.core.platform import Platform
 from specjax.core.split import Split
 from specjax.ops import pallas, reference
@@ -101,6 +102,7 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
 
 def choose_platform(name: str | Platform, options: Mapping[str, Any] | None = None) -> Platform:
     """On one device. The `options` are an engine's."""
+    refuse_forked_child()
     if isinstance(name, Platform):
         return name
     check_choice("platform", name, platform_names())

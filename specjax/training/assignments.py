@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError
-from specjax.engine.options import Options
+from specjax.engine.chat.messages import is_assistant, is_finished
+from specjax.engine.options import PROMPT_OPTIONS, Options
 from specjax.engine.prompt_files import Task, blaming
-from specjax.engine.prompts import PromptEncoder, closed, is_assistant, is_finished
+from specjax.engine.prompts import PromptEncoder, closed
 from specjax.engine.sizing import MAX_CONTEXT
 from specjax.models.loading import outline_model
 
@@ -25,6 +26,7 @@ class Assignment(NamedTuple):
     tokens: list[int]
     scored: np.ndarray | None = None  # for a finished conversation, the assistant's tokens
     closing: list[int] | None = None  # for a prompt to be written: what follows the user's turn
+    sampling: Mapping[str, Any] | None = None  # the options of its row
 
 
 def _key(*parts: Any) -> int:
@@ -47,8 +49,8 @@ class Assigner:
         """Shuffled, since files are often sorted and there may not be time for all."""
         found = {}
         for task in tasks:
-            with blaming(task):
-                assignment = self._from_prompt(task.prompt)
+            with blaming(task.origin):
+                assignment = self._from_task(task)
             if assignment:
                 found[assignment.key] = assignment
         if tasks and not found:
@@ -63,14 +65,19 @@ class Assigner:
             )
         return sorted(found.values(), key=lambda assignment: _key(seed, assignment.key))
 
-    def _from_prompt(self, prompt: Any) -> Assignment | None:
-        if is_finished(prompt):
-            return self._finished(prompt)
-        tokens = self._encoder.encode(prompt, self._options)
-        return Assignment(_key(tokens), tokens) if len(tokens) < self._length - 1 else None
+    def _from_task(self, task: Task) -> Assignment | None:
+        options = replace(self._options, **task.options)
+        if is_finished(task.prompt):
+            return self._finished(task.prompt, options)
+        tokens = self._encoder.read(task.prompt, options)[0]
+        if len(tokens) >= self._length - 1:
+            return None
+        sampling = {name: each for name, each in task.options.items() if name not in PROMPT_OPTIONS}
+        key = _key(tokens, sorted(sampling.items())) if sampling else _key(tokens)
+        return Assignment(key, tokens, sampling=sampling)
 
-    def _finished(self, messages: list[Any]) -> Assignment | None:
-        whole = closed(self._options)
+    def _finished(self, messages: list[Any], opened: Options) -> Assignment | None:
+        whole = closed(opened)
         tokens = self._encoder.encode(messages, whole)[: self._length]
 
         def edge(count: int, options: Options) -> int:
@@ -80,7 +87,7 @@ class Assigner:
         scored = np.zeros(len(tokens), bool)
         for index in range(1, len(messages)):
             if is_assistant(messages[index]):
-                if (start := edge(index, self._options)) == len(tokens):
+                if (start := edge(index, opened)) == len(tokens):
                     break
                 scored[start : edge(index + 1, whole)] = True
         return Assignment(_key(tokens, "finished"), tokens, scored) if scored[2:].any() else None
@@ -93,13 +100,11 @@ class Assigner:
         opening: list[int] = []
         closing: list[int] = []
         if self._tokenizer and self._options.chat:
-            options, turn = self._options, [{"role": "user", "content": _BLANK}]
-            text = self._tokenizer.render_chat(
-                turn, options.chat_template, options.chat_template_kwargs
-            )
-            opening, closing = (
-                self._tokenizer.encode(part, False) for part in text.partition(_BLANK)[::2]
-            )
+            chats = self._encoder.chats
+            text = chats.render([{"role": "user", "content": _BLANK}], self._options)
+            before, _, after = text.partition(_BLANK)
+            opening = chats.encode(before, self._options)
+            closing = chats.encode(after, self._options)
         if 2 * (len(opening) + len(closing) + 2) > self._length:
             raise PromptError(
                 f"The chat template fills too much of sequence_length={self._length - 1}. Raise it."

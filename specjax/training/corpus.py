@@ -6,6 +6,7 @@ are saved without states, which the next run reads again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ from specjax.core.errors import OptionError, show
 from specjax.core.files import write_json
 from specjax.models.loading import fingerprint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_MANIFEST = "corpus.json"
 STATE_TYPE = ml_dtypes.bfloat16
 
 
@@ -36,15 +38,22 @@ def state_names(taps: Sequence[int]) -> list[str]:
     return ["final", *(f"layer-{tap}" for tap in taps)]
 
 
+def corpus_date(folder: Path) -> str:
+    """When the corpus was begun. Its prompts keep that date, which a chat template may print."""
+    manifest = folder / _MANIFEST
+    if not manifest.exists():
+        return datetime.now().isoformat(timespec="seconds")
+    written = datetime.fromtimestamp(manifest.stat().st_mtime)  # version 1 has no date
+    return Settings.read(manifest).get("date", written.isoformat(timespec="seconds"))
+
+
 class Corpus:
-    def __init__(self, folder: Path, target: Checkpoint) -> None:
-        self.folder, manifest = folder, folder / "corpus.json"
+    def __init__(self, folder: Path, target: Checkpoint, date: str | None = None) -> None:
+        self.folder, manifest = folder, folder / _MANIFEST
         model = self.fingerprint = fingerprint(target)
         if not manifest.exists():
-            write_json(
-                manifest,
-                {"format_version": FORMAT_VERSION, "model": target.name, "fingerprint": model},
-            )
+            values = {"format_version": FORMAT_VERSION, "model": target.name, "fingerprint": model}
+            write_json(manifest, values | {"date": date or corpus_date(folder)})
         stated = Settings.read(manifest)
         stated.check_version(FORMAT_VERSION)
         if stated.get("fingerprint") != model:

@@ -24,10 +24,21 @@ _OWN_TEMPERATURE = 0.7  # after the prompt: a long greedy text soon repeats itse
 
 class Gatherer:
     def __init__(
-        self, corpus: Corpus, target: Checkpoint, taps: tuple[int, ...], options: Mapping[str, Any]
+        self,
+        corpus: Corpus,
+        target: Checkpoint,
+        taps: tuple[int, ...],
+        options: Mapping[str, Any],
+        generation_config: Mapping[str, Any] | None = None,
     ) -> None:
-        """`options` are the engine's."""
+        """`options` are the engine's, and `generation_config` is that of every request."""
+        self._generation_config = generation_config
         self._corpus, self._target, self._taps, self._options = corpus, target, taps, options
+
+    def _reading(self, tokens: list[int]) -> Request:
+        """Gives the states of all but the last."""
+        changes = self._generation_config
+        return Request(tokens[:-1], max_new_tokens=1, min_new_tokens=0, generation_config=changes)
 
     def _states(self, recorded: Recorded) -> dict[str, np.ndarray]:
         arrays = recorded.final, *recorded.taps.swapaxes(0, 1)
@@ -46,7 +57,9 @@ class Gatherer:
         )
         with progress_bar("Reading", len(incomplete), unit=" shards") as bar:
             for shard in incomplete:
-                requests = enumerate(_reading(text.tokens.tolist()) for text in corpus.texts(shard))
+                requests = enumerate(
+                    self._reading(text.tokens.tolist()) for text in corpus.texts(shard)
+                )
                 found = {each.label: self._states(each) for each in recording.run(requests)}
                 names = corpus.lacking(shard, self._taps)
                 corpus.add_states(shard, [{n: found[i][n] for n in names} for i in sorted(found)])
@@ -118,14 +131,16 @@ class Gatherer:
 
         def request(assignment: Assignment) -> Request:
             if assignment.scored is not None:
-                return _reading(assignment.tokens)
+                return self._reading(assignment.tokens)
             own = {"temperature": 1, "min_p": 0.01, "min_new_tokens": 2, "max_new_tokens": room}
-            options = sampling if assignment.closing is None else own
-            return Request(assignment.tokens, seed=assignment.key, **options)
+            if assignment.closing is None:
+                own = {**sampling, **(assignment.sampling or {})}
+            options = {"generation_config": self._generation_config, **own}
+            return Request(assignment.tokens, **{"seed": assignment.key} | options)
 
         def converse(assignment: Assignment, written: Result) -> None:
             """A chat model that is not stopped writes the later turns too, on a warm cache."""
-            key, opening, _, closing = assignment
+            key, opening, closing = assignment.key, assignment.tokens, assignment.closing
             turn = written.token_ids[: -1 if written.finish_reason == "stop" else None]
             prompt = [*opening, *turn, *(closing or ())]
             options = {"temperature": _OWN_TEMPERATURE, **sampling, "ignore_eos": True}
@@ -147,7 +162,7 @@ class Gatherer:
 
 
 def _text(assignment: Assignment, written: list[int], states: dict[str, np.ndarray]) -> Text:
-    key, given, scored, _ = assignment
+    key, given, scored = assignment.key, assignment.tokens, assignment.scored
     if scored is not None:
         return Text(key, np.array(given), scored, states)
     return Text(key, np.array(written), np.arange(len(written)) >= len(given), states)
@@ -159,8 +174,3 @@ def _unfinished_texts(recording: Recording) -> list[Text]:
         for assignment, generation in recording.unfinished
         if generation.length > len(assignment.tokens) + 1
     ]
-
-
-def _reading(tokens: list[int]) -> Request:
-    """Gives the states of all but the last."""
-    return Request(tokens[:-1], max_new_tokens=1, min_new_tokens=0)

@@ -13,19 +13,24 @@ import optax
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_integer, check_names, check_number
-from specjax.core.files import make_folder
+from specjax.core.files import local_folder, make_folder
 from specjax.drafters.guard import taps_of
 from specjax.drafters.kinds import options_of
 from specjax.drafters.lesson import Teacher
 from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
-from specjax.engine.options import Options, check_options
-from specjax.engine.prompt_files import read_workload, refuse_pages
+from specjax.engine.options import PROMPT_OPTIONS, Options, check_options
+from specjax.engine.prompt_files import (
+    FILE_OPTIONS,
+    read_workload,
+    refuse_pages,
+    take_file_options,
+)
 from specjax.models.loading import outline_model, stored_tables
 from specjax.ops.platforms import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix
 from specjax.training.batches import Batches
-from specjax.training.corpus import Corpus
+from specjax.training.corpus import Corpus, corpus_date
 from specjax.training.gathering import Gatherer
 from specjax.training.loop import Budget, run_loop
 from specjax.training.methods import read_method, read_method_options, save_drafter
@@ -34,8 +39,15 @@ from specjax.training.record import CHECKPOINTS, Record, locked
 from specjax.training.steps import Steps
 
 _DATA_SHARE = 0.45  # of max_minutes
-_SAMPLING = ("max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-_CHAT = ("chat", "chat_template", "chat_template_kwargs")
+_SAMPLING = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "generation_config",
+)
 
 
 @dataclass(frozen=True)
@@ -68,14 +80,19 @@ def train(
     """Trains a drafter into the folder `out`, or resumes. docs/training.md has the arguments."""
     check_names(options, OPTIONS, "train")
     engine_options = take_engine_options(options, TARGET_OPTIONS)
-    options = {"chat": True} | check_options(options, "train")
+    file_options = take_file_options(options)
+    corpus_folder = local_folder("out", out) / "training" / "data"
+    if data is not None:
+        corpus_folder = local_folder("data", data)
+    date = corpus_date(corpus_folder)
+    options = {"chat": True, "template_date": date, **check_options(options, "train")}
     seed = check_integer("seed", seed, 0, 2**64 - 1)
     epochs = check_number("epochs", epochs, 1e-3, 1e6)
     seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
 
     target = Checkpoint.of_target(model, engine_options)
     outline, _ = outline_model(target.config)
-    tasks = [] if prompts is None else read_workload(prompts)
+    tasks = [] if prompts is None else read_workload(prompts, **file_options, own_sampling=True)
     refuse_pages(tasks, target)
     platform = choose_platform(engine_options.get("platform", "auto"))
     if platform.ahead:
@@ -98,16 +115,18 @@ def train(
 
     folder, work = _claim(out)
     with locked(work):
-        corpus_folder = make_folder("data", work / "data" if data is None else data)
+        make_folder("data", corpus_folder)
         with locked(corpus_folder):
-            corpus = Corpus(corpus_folder, target)
+            corpus = Corpus(corpus_folder, target, date)
             fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
             fixed |= {"method_options": method_options, "sequence_length": shape[1]}
             record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
             seats = engine_options.get("max_num_seqs")
             seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
             engine_options |= {"max_num_seqs": seats, "max_model_len": shape[1] + 1}
-            gatherer, start = Gatherer(corpus, target, taps, engine_options), record.start
+            changes = options.get("generation_config")
+            gatherer = Gatherer(corpus, target, taps, engine_options, changes)
+            start = record.start
             if start is None:
                 longest = options.get("max_new_tokens") or max(shape[1] // 4, 1)
                 sampling = options | {"max_new_tokens": longest}
@@ -143,7 +162,7 @@ def train(
     return Trained(folder, acceptance)
 
 
-OPTIONS = (*options_of(train), *TARGET_OPTIONS, *_SAMPLING, *_CHAT)
+OPTIONS = (*options_of(train), *FILE_OPTIONS, *TARGET_OPTIONS, *_SAMPLING, *PROMPT_OPTIONS)
 
 
 def _warn_of_unused(given: list[Assignment], corpus: Corpus, resumed: bool) -> None:

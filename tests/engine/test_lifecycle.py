@@ -1,6 +1,7 @@
 """An engine that is shared, interrupted or given up on goes on giving the right answers."""
 
 import gc
+import multiprocessing
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -167,3 +168,25 @@ def test_generate_keeps_its_last_engine(tiny, answers, caplog, monkeypatch):
     monkeypatch.setattr(Engine, "__init__", after_the_first_is_freed)
     assert specjax.generate(tiny, PROMPTS[1], drafter=None, dtype="float16", **OPTIONS).stats.rounds
     assert convenience._last[1] is not first()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_does_not_hang(plain, tiny):
+    def child(sender):
+        for call in (
+            lambda: plain.generate("Hi"),
+            lambda: Engine(tiny),
+            lambda: specjax.generate(tiny, "Hi"),
+        ):
+            with pytest.raises(SpecjaxError, match="'spawn'"):
+                call()
+        sender.send("refused")
+
+    expected = plain.generate("Hi", max_new_tokens=3).token_ids
+    receiver, sender = multiprocessing.Pipe()
+    process = multiprocessing.get_context("fork").Process(target=child, args=(sender,))
+    process.start()
+    process.join(60)
+    process.kill()
+    assert receiver.poll()
+    assert plain.generate("Hi", max_new_tokens=3).token_ids == expected

@@ -24,13 +24,16 @@ BAD_VALUES = {
     "frequency_penalty": [2.5],
     "presence_penalty": [-3],
     "logit_bias": [[1], {VOCAB: 1}, {-1: 1}, {"word": 1}, {1: math.nan}, {1: math.inf}],
-    "stop": ["", [3], b"x"],
+    "stop": ["", [3], b"x", ["x"] * 257, "x" * 1025, "\ud800"],
     "stop_token_ids": [[VOCAB], ["a"]],
     "ignore_eos": ["no"],
     "seed": [-1, 2**64, 1.0],
-    "logprobs": [-1, VOCAB + 1],
+    "logprobs": [-1, VOCAB + 1, 1025],
     "n": [0, 10**9],
     "chat_template_kwargs": ["{}"],
+    "tools": ["[]", [{"type": "function"}]],
+    "template_date": ["yesterday"],
+    "generation_config": ["{}"],
 }
 
 

@@ -39,7 +39,9 @@ def test_a_stop_token_is_in_the_ids_but_not_in_the_text(reciting):
         ("é🙂", "abc ", "🙂".encode()),  # across two rounds
         (["c é", "bc "], "a", b" "),
         (["c", "abc"], "", b"c"),
-        (["abd", "z0"], RECITED[:-1], b"0"),
+        (["abd", "z<|turn|>0"], RECITED[:-1], b"0"),
+        (["z0", "n|>01"], RECITED, b"1"),  # a special token counts, even if it is not shown
+        ("2</s>", RECITED + "01", [EOS]),
     ],
 )
 def test_a_stop_string_inside_a_run(reciting, stop, text, last):
@@ -54,8 +56,10 @@ def test_text_that_only_begins_a_stop_string_is_given_in_the_end(reciting):
     assert "".join(piece.text for piece in pieces) == "abc"
 
 
-def test_a_stop_string_in_the_prompt_does_not_count(reciting):
-    assert reciting.generate(":", stop=":a").token_ids == SAID
+def test_a_stop_string_may_begin_in_the_prompt_but_must_end_in_the_answer(reciting):
+    assert reciting.generate("!:", stop="!:").token_ids == SAID
+    result = reciting.generate(":", stop=":ab")
+    assert (result.text, result.token_ids) == ("", list(b"ab"))
 
 
 def test_ignore_eos_and_special_tokens(reciting):

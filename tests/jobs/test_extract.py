@@ -1,8 +1,11 @@
 import json
+import os
+from datetime import datetime
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
 import specjax
 from specjax.cli.main import main
@@ -38,6 +41,27 @@ def test_answers_are_covered_and_finished_files_are_kept(tiny, plain, tmp_path):
     with pytest.raises(specjax.SpecjaxError, match="another prompt, model or options"):
         specjax.extract(tiny, prompts[::-1], tmp_path, **options)
     assert [path.stat().st_mtime_ns for path in paths] == stamps
+
+
+def test_a_rows_tools_and_options_apply_and_the_job_keeps_its_date(tiny, tmp_path):
+    template = "{{ strftime_now('%Y') }}{{ tools[0].function.name }}{{ messages[0].content }}"
+    rows = [{"prompt": text, "tools": [{"name": "tide"}], "max_tokens": 1} for text in "ab"]
+    options = {"layers": [1], "chat_template": template, "include_output_tokens": True}
+    options |= {"platform": one_bucket("cpu"), "max_num_seqs": 2}
+    (tmp_path / "old").mkdir()
+    notes = {"format_version": "2", "date": "1999-01-01T00:00:00"}
+    save_file({}, tmp_path / "old/hs_9.safetensors", notes)
+    paths = specjax.extract(tiny, rows, tmp_path / "old", **options)
+    assert check_states(paths[1], tiny, [1]) == list(b"1999tideb")
+
+    # Version 1 has no date, so that of the file stands in.
+    (tmp_path / "old/hs_9.safetensors").unlink()
+    for path in paths:
+        with safe_open(path, "numpy") as file:
+            notes = {"format_version": "1", "request": file.metadata()["request"]}
+        save_file(load_file(path), path, notes)
+        os.utime(path, (0, datetime(1999, 6, 1).timestamp()))
+    assert specjax.extract(tiny, rows, tmp_path / "old", **options) == paths
 
 
 @pytest.mark.long

@@ -165,7 +165,7 @@ def write_checkpoint(
     return folder
 
 
-def write_reciter(folder, tokens):
+def write_reciter(folder, tokens, **changes):
     """A model that follows each of `tokens`, which must all differ, by the next."""
     assert len(set(tokens)) == len(tokens)
 
@@ -176,5 +176,5 @@ def write_reciter(folder, tokens):
             tensors["model.embed_tokens.weight"][token, place] = 1
             tensors["lm_head.weight"][following, place] = 1
 
-    edit_tensors(write_checkpoint(folder, num_hidden_layers=1), recite)
+    edit_tensors(write_checkpoint(folder, num_hidden_layers=1, **changes), recite)
     return folder

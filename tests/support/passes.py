@@ -11,9 +11,11 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.engine.batch import build_batch
+from specjax.engine.detokenizer import Detokenizer
 from specjax.engine.generation import Generation
 from specjax.engine.options import Options, check_options
 from specjax.engine.pages import Lease
+from specjax.engine.sampling_params import SamplingParams
 from specjax.models.loading import load_model
 from specjax.models.precision import Precision
 from specjax.models.target import Capacity
@@ -70,7 +72,9 @@ class Model:
 def make_sequences(prompts, answers=None, context=64, seeds=None, **options):
     settled, leases = Options(**check_options(options, "a test")), []
     for row, prompt in enumerate(prompts):
-        generation = Generation(prompt, settled, seeds[row] if seeds else row, context, None)
+        params = SamplingParams(**vars(settled), min_length=len(prompt) + settled.min_new_tokens)
+        text = Detokenizer(None, prompt, params)
+        generation = Generation(prompt, params, seeds[row] if seeds else row, context, text)
         generation.tokens = list(answers[row]) if answers else []
         leases.append(Lease(generation, row + 1, []))
     return jax.device_put(build_batch(leases, len(leases), context, 32))

@@ -1,4 +1,7 @@
 import itertools
+import json
+import os
+from datetime import datetime
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from specjax.engine.options import Options
 from specjax.engine.prompt_files import read_workload
 from specjax.training.assignments import Assigner, mix
 from specjax.training.batches import Batches, pack
-from specjax.training.corpus import Corpus, Text
+from specjax.training.corpus import Corpus, Text, corpus_date
 from tests.support.checkpoints import BOS, TURN
 
 
@@ -30,6 +33,29 @@ def test_repeated_and_overlong_prompts_are_left_out_with_a_warning(assigner):
     with pytest.warns(UserWarning, match="2 of 3 prompts"):
         (found,) = assigner.from_tasks(read_workload(["a", "a", "b" * 50]), seed=0)
     assert found.tokens == [BOS, *b"u:a", TURN, *b"a:"]
+
+
+def test_a_rows_tools_and_options_apply(assigner):
+    template = "{{ tools[0].function.name }}{% for m in messages %}{{ m.content }}.{% endfor %}"
+    common = {"tools": [{"name": "tide"}], "chat_template": template}
+    finished = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
+    rows = [{"prompt": "Q", "temperature": 0.5, **common}, {"messages": finished, **common}]
+    found = assigner.from_tasks(read_workload(rows, own_sampling=True), seed=0)
+    asked, read = sorted(found, key=lambda each: len(each.tokens))
+    assert (bytes(asked.tokens), asked.sampling) == (b"tideQ.", {"temperature": 0.5})
+    assert (bytes(read.tokens), read.scored.sum()) == (b"tideQ.A.", 2)
+
+
+def test_a_corpus_keeps_its_date_and_one_of_version_1_opens(tiny, tmp_path):
+    Corpus(tmp_path, Checkpoint(tiny), "1999-01-01T00:00:00")
+    assert corpus_date(tmp_path) == "1999-01-01T00:00:00"
+    manifest = tmp_path / "corpus.json"
+    values = json.loads(manifest.read_text()) | {"format_version": 1}
+    del values["date"]
+    manifest.write_text(json.dumps(values))
+    os.utime(manifest, (0, datetime(1998, 6, 1).timestamp()))
+    assert Corpus(tmp_path, Checkpoint(tiny)).lengths == []
+    assert corpus_date(tmp_path) == "1998-06-01T00:00:00"
 
 
 def test_the_model_writes_its_own_prompts_inside_the_template(assigner):

@@ -5,19 +5,22 @@ newest whole manifest says which parts count. In place of a lock, each process k
 """
 
 import contextlib
+import io
 import itertools
 import json
 import logging
 import secrets
-import shutil
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Any
+
+from fsspec import AbstractFileSystem
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import OptionError, SpecjaxError
 from specjax.core.files import open_store
+from specjax.jobs.batch.lines import count_rows
 from specjax.jobs.batch.manifest import Manifest
 
 logger = logging.getLogger("specjax")
@@ -47,15 +50,22 @@ class BucketOutput:
         self._store.invalidate_cache()
         return self._store.exists(path)
 
+    def _read(self, name: str) -> bytes:
+        return self._store.cat_file(self._at(name))
+
     def _delete(self, names: list[str]) -> None:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 self._store.rm_file(self._at(name))
 
     def claim(self) -> Manifest | None:
-        with contextlib.suppress(OSError):  # only some stores have folders
-            self._store.makedirs(self._at(""), exist_ok=True)
-        self._store.pipe_file(self._at(self._own_beat), b"0")
+        self._make_folder()
+        try:
+            self._store.pipe_file(self._at(self._own_beat), b"0")
+        except FileNotFoundError as error:
+            raise OptionError(
+                f"The bucket of {self._url} does not exist. Check its name, or create it."
+            ) from error
         self._heart.start()
         self._wait_out_others()
         manifest, exists = self._newest_manifest(), self._exists(self._path)
@@ -64,8 +74,31 @@ class BucketOutput:
                 f"{self._url} exists, and has no manifest beside it. Delete it, or choose another "
                 "output."
             )
-        # Deleting the output starts the job afresh.
-        return None if manifest and manifest.joined and not exists else manifest
+        if manifest and manifest.joined:
+            if not exists:  # deleting the output starts the job afresh
+                return None
+            self._check_whole(manifest)
+        return manifest
+
+    def _make_folder(self) -> None:
+        """Only some stores have folders. One that has buckets would create a missing one too."""
+        root = "/".join(self._path.split("/")[: 2 if self._path.startswith("/") else 1])
+        with contextlib.suppress(OSError):
+            if not self._store.async_impl or self._store.exists(root):
+                self._store.makedirs(self._at("").rstrip("/"), exist_ok=True)
+
+    def _check_whole(self, manifest: Manifest) -> None:
+        try:
+            with self._store.open(self._path, "rb") as whole:
+                lines = io.BufferedReader(whole)
+                rows = count_rows(lines, manifest.identity["shard"], self._url).rows
+        except OptionError:
+            rows = None
+        if rows != manifest.rows:
+            raise OptionError(
+                f"{self._url} no longer holds the {manifest.rows:,} rows that the job wrote. "
+                "Delete it to answer them again, or choose another output."
+            )
 
     def _keep_beating(self) -> None:
         for beat in itertools.count(1):
@@ -79,7 +112,7 @@ class BucketOutput:
         beats = {}
         for name in set(self._listed("running-")) - {self._own_beat}:
             with contextlib.suppress(FileNotFoundError):
-                beats[name] = self._store.cat_file(self._at(name))
+                beats[name] = self._read(name)
         return beats
 
     def _wait_out_others(self) -> None:
@@ -99,7 +132,7 @@ class BucketOutput:
         for name in reversed(self._listed("manifest-")):
             self._manifests = max(self._manifests, int(name.split("-")[1]))
             try:
-                values = json.loads(self._store.cat_file(self._at(name)))
+                values = json.loads(self._read(name))
             except ValueError:  # torn, in a store whose writes are not atomic
                 continue
             return Manifest.read(Settings(values, f"{self._url}.parts/{name}"))
@@ -131,18 +164,40 @@ class BucketOutput:
     def finish(self, manifest: Manifest) -> None:
         if not manifest.joined:
             logger.info("Joining the parts")
-            with self._store.open(self._path, "wb") as whole:
-                for token, count in manifest.parts.items():
-                    for number in range(count):
-                        self._copy(_part(token, number), whole)
+            # A file is stored even if writing it is interrupted, so it gets its name afterwards.
+            joining = self._at(f"joining-{self._token}.jsonl")
+            with self._store.open(joining, "wb") as whole:
+                for data in self._parts(manifest):
+                    whole.write(data)
+            self._publish(joining)
             manifest.joined = True
             self.commit(b"", manifest)
-        if parts := self._listed("part-"):
-            self._store.rm(list(map(self._at, parts)))
+            self._delete(self._listed("manifest-")[:-1])
+        self._delete(self._listed("joining-") + self._listed("part-"))
 
-    def _copy(self, name: str, whole: Any) -> None:
-        with self._store.open(self._at(name), "rb") as part:
-            shutil.copyfileobj(part, whole)
+    def _parts(self, manifest: Manifest) -> Iterator[bytes]:
+        rows = 0
+        for token, count in manifest.parts.items():
+            for number in range(count):
+                with contextlib.suppress(FileNotFoundError):
+                    data = self._read(_part(token, number))
+                    rows += data.count(b"\n")
+                    yield data
+        if rows != manifest.rows:
+            raise SpecjaxError(
+                f"The parts in {self._url}.parts hold {rows:,} rows, but the job wrote "
+                f"{manifest.rows:,}. Restore them, or delete that folder to start afresh."
+            )
+
+    def _publish(self, path: str) -> None:
+        """fsspec's general `mv` reads a name as a pattern, so only a store's own rename is used."""
+        store = self._store
+        if not store.async_impl and type(store).mv is not AbstractFileSystem.mv:
+            store.mv(path, self._path)
+        elif type(store).cp_file is not AbstractFileSystem.cp_file or store.async_impl:
+            store.cp_file(path, self._path)  # an object store shows a copy only when it is whole
+        else:
+            store.pipe_file(self._path, store.cat_file(path))
 
     def close(self) -> None:
         self._closing.set()

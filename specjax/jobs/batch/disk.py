@@ -2,13 +2,18 @@
 
 import contextlib
 import os
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from specjax.checkpoints.settings import Settings
-from specjax.core.errors import OptionError
+from specjax.core.errors import OptionError, SpecjaxError
 from specjax.core.files import lock, make_folder, replacing
-from specjax.jobs.batch.lines import read_beginning
+from specjax.jobs.batch.lines import count_rows
 from specjax.jobs.batch.manifest import Manifest
+
+_CHUNK = 1 << 20
 
 
 class DiskOutput:
@@ -21,10 +26,30 @@ class DiskOutput:
                 f"output must be a file, so that a job can resume, but {name} is not."
             )
         make_folder("output", path.parent)
-        self._path, self._manifest_path = path, path.with_name(f"{path.name}.manifest.json")
-        if not path.exists():  # deleting the output starts the job afresh
+        self._path = path
+        self._manifest_path = path.with_name(f"{path.name}.manifest.json")
+        self._is_new = not path.exists()
+        if self._is_new:  # deleting the output starts the job afresh
             self._manifest_path.unlink(missing_ok=True)
-        self._file, self._size = path.open("ab", buffering=0), 0
+        self._file = path.open("a+b", buffering=0)
+        self._is_unused = False  # whether this run made the file, and has not begun a job in it
+        # Of the rows that the file should hold.
+        self._size = 0
+        self._checksum = 0
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[BinaryIO]:
+        """Through the descriptor that has the lock, since SMB lets no other read a locked file."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:
+            file.seek(0)
+            yield file
+
+    def _read_checksum(self) -> int:
+        checksum = 0
+        with self._reading() as file:
+            for start in range(0, self._size, _CHUNK):
+                checksum = zlib.crc32(file.read(min(_CHUNK, self._size - start)), checksum)
+        return checksum
 
     def claim(self) -> Manifest | None:
         lock(self._file, self._path)
@@ -34,29 +59,30 @@ class DiskOutput:
                     f"{self._path} exists, and without {self._manifest_path.name} it cannot be "
                     "resumed. Delete it, or choose another output."
                 )
+            self._is_unused = self._is_new
             return None
         manifest = Manifest.read(Settings.read(self._manifest_path, limit=None))
-        manifest.rows = manifest.failed = 0
-        with self._path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or b"\0" in line:  # torn, or lost with the power
-                    break
-                index, failed = read_beginning(line)
-                if index != manifest.next_index:
-                    raise OptionError(
-                        f"Line {manifest.rows + 1} of {self._path} is not as the job wrote it. "
-                        "Delete the lines from there on to resume, or choose another output."
-                    )
-                manifest.rows, manifest.failed = manifest.rows + 1, manifest.failed + failed
-                self._size += len(line)
+        with self._reading() as file:
+            tally = count_rows(file, manifest.identity["shard"], str(self._path))
+        manifest.rows, manifest.failed, self._size = tally
+        self._checksum = self._read_checksum()
         return manifest
 
     def begin(self, manifest: Manifest) -> None:
-        self._size *= manifest.rows > 0
-        self._file.truncate(self._size)
+        self._is_unused = False
+        if not manifest.rows:
+            self._size = 0
+            self._checksum = 0
+        self._drop_torn_line()
         self.commit(b"", manifest)
 
+    def _drop_torn_line(self) -> None:
+        """Truncating a file that has become shorter would fill it with zeros."""
+        if os.fstat(self._file.fileno()).st_size > self._size:
+            self._file.truncate(self._size)
+
     def commit(self, lines: bytes, manifest: Manifest) -> None:
+        self._check_in_place()
         try:
             left = memoryview(lines)
             while left:
@@ -64,14 +90,36 @@ class DiskOutput:
             os.fsync(self._file.fileno())
         except OSError:
             with contextlib.suppress(OSError):
-                self._file.truncate(self._size)
+                self._drop_torn_line()
             raise
         self._size += len(lines)
+        self._checksum = zlib.crc32(lines, self._checksum)
         with replacing(self._manifest_path) as temporary:
             temporary.write_bytes(manifest.encode())
 
     def finish(self, manifest: Manifest) -> None:
-        self._file.truncate(self._size)
+        self._drop_torn_line()
+        self._check_in_place()
+        if self._read_checksum() != self._checksum:
+            raise self._changed("edited")
+
+    def _check_in_place(self) -> None:
+        """Raises unless the path still leads to the open file, and that has the size it should."""
+        if not self._path.exists():
+            raise self._changed("deleted or moved")
+        opened = os.fstat(self._file.fileno())
+        if not os.path.samestat(opened, self._path.stat()):
+            raise self._changed("replaced, perhaps by an editor,")
+        if opened.st_size != self._size:
+            raise self._changed("edited or truncated")
+
+    def _changed(self, how: str) -> SpecjaxError:
+        return SpecjaxError(
+            f"{self._path} was {how} while the job ran. The same command goes on from the rows "
+            "that the file holds now."
+        )
 
     def close(self) -> None:
+        if self._is_unused:
+            self._path.unlink(missing_ok=True)
         self._file.close()

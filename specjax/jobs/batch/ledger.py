@@ -29,13 +29,24 @@ class Ledger:
         self._lines: list[bytes] = []
         self._shown, self._next_commit = 0, 0.0
 
-    def open(self, identity: dict[str, Any]) -> Manifest:
-        def claim() -> dict[str, Any]:
-            self._output = (BucketOutput if is_url(self._name) else DiskOutput)(self._name)
-            found = self._output.claim() or Manifest(identity)
-            return vars(found.taken_up(identity, self._name))
+    def claim(self) -> Manifest | None:
+        """Locks the output, and returns the manifest of the job that it holds."""
 
-        self.manifest = Manifest(**self._do(claim))
+        def claim() -> dict[str, Any] | None:
+            self._output = (BucketOutput if is_url(self._name) else DiskOutput)(self._name)
+            found = self._output.claim()
+            return found and vars(found)
+
+        values = self._do(claim)
+        return values and Manifest(**values)
+
+    def take_up(self, found: Manifest | None, identity: dict[str, Any]) -> Manifest:
+        """The manifest with which the job goes on. A new one has the first host's date."""
+
+        def settle() -> dict[str, Any]:
+            return vars((found or Manifest(identity)).taken_up(identity, self._name))
+
+        self.manifest = Manifest(**self._do(settle))
         return self.manifest
 
     def begin(self) -> None:

@@ -1,53 +1,73 @@
-"""The lines of the output. Each begins with its index and any error, so they are quick to scan."""
+"""The lines of the output: how each is written, and how a resumed job counts them."""
 
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.engine.results import Result
-from specjax.jobs.batch import openai
+from specjax.core.errors import OptionError
+from specjax.engine.generation import Generation
+from specjax.engine.results import Result, succeeded
+from specjax.jobs.batch import openai_requests, openai_responses
 from specjax.jobs.batch.orders import Order
 
 _OURS = {"index", "error", "text", "token_ids", "finish_reason", "seed", "logprobs", "answers"}
-_BEGINNING = re.compile(rb'\{"index": (\d{1,18})(, "error": ["{])?')
 # JSON allows them, but some readers end a line there, and terminals obey them.
 _TROUBLESOME = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class LineWriter:
-    target: Checkpoint
+    model: str
     for_openai: bool  # the format of rows that could not be read
 
-    def line(self, order: Order, results: Sequence[Result]) -> bytes:
-        text = json.dumps(self._row(order, results), ensure_ascii=False)
+    def line(self, order: Order, answers: Sequence[Generation]) -> bytes:
+        text = json.dumps(self._row(order, answers), ensure_ascii=False)
         return (_TROUBLESOME.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
 
-    def _row(self, order: Order, results: Sequence[Result]) -> dict[str, Any]:
+    def _row(self, order: Order, answers: Sequence[Generation]) -> dict[str, Any]:
         index, fields = order.index, _finite(order.fields)
-        if openai.is_request(fields) or (self.for_openai and order.error):
+        if openai_requests.is_request(fields) or (self.for_openai and order.error):
             if order.error:
-                return openai.failure(index, fields, order.error)
-            return openai.success(index, fields, results, self.target.name, self._spell)
+                return openai_responses.failure(index, fields, order.error)
+            return openai_responses.success(index, fields, answers, self.model)
         if order.error:
             return {"index": index, "error": order.error, **_apart(fields)}
-        answers = list(map(_answer, results))
-        row = {"index": index, **_apart(fields), **answers[0]}
-        return row | {"answers": answers} if len(answers) > 1 else row
-
-    def _spell(self, token: int) -> str:
-        tokenizer = self.target.tokenizer
-        return tokenizer.decode([token], skip_special_tokens=False) if tokenizer else str(token)
+        written = [_answer(succeeded(answer.result)) for answer in answers]
+        row = {"index": index, **_apart(fields), **written[0]}
+        return row | {"answers": written} if len(written) > 1 else row
 
 
-def read_beginning(line: bytes) -> tuple[int | None, bool]:
-    """Its index, and whether the row failed."""
-    found = _BEGINNING.match(line)
-    return (int(found[1]), bool(found[2])) if found else (None, False)
+class Tally(NamedTuple):
+    """Of the rows in an output."""
+
+    rows: int
+    failed: int
+    size: int  # in bytes
+
+
+def count_rows(lines: Iterable[bytes], shard: Sequence[int], name: str) -> Tally:
+    """Stops at a line that a kill or a power cut has torn, and raises at one that was edited."""
+    rows = failed = size = 0
+    for line in lines:
+        if not line.endswith(b"\n") or b"\0" in line:
+            break
+        try:
+            row = json.loads(line)
+        except (ValueError, RecursionError):
+            row = None
+        if not isinstance(row, dict) or row.get("index") != shard[0] + rows * shard[1]:
+            raise OptionError(
+                f"Line {rows + 1} of {name} is not as the job wrote it. Delete the lines from "
+                "there on to resume, or choose another output."
+            )
+        rows += 1
+        if row.get("error"):
+            failed += 1
+        size += len(line)
+    return Tally(rows, failed, size)
 
 
 def _answer(result: Result) -> dict[str, Any]:

@@ -2,16 +2,21 @@
 
 import json
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import OptionError, show
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _DIGESTS = {
     "input": "another input",
     "model or lora": "another model (weights, config or tokenizer) or lora",
 }
+
+
+def _now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
 
 
 @dataclass
@@ -23,15 +28,12 @@ class Manifest:
     begun: dict[str, Any] = field(default_factory=dict)  # answers that are not in it yet
     parts: dict[str, int] = field(default_factory=dict)  # in a bucket: how many each process wrote
     joined: bool = False  # whether those have become the output
-
-    @property
-    def next_index(self) -> int:
-        shard, shards = self.identity["shard"]
-        return shard + self.rows * shards
+    date: str = field(default_factory=_now)  # of its start, for chat templates that print one
+    inherited: dict[str, Any] = field(default_factory=dict)  # from version 1; see migration.py
+    format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
-        values = {"format_version": FORMAT_VERSION, **vars(self)}
-        return json.dumps(values, separators=(",", ":")).encode()
+        return json.dumps(vars(self), separators=(",", ":")).encode()
 
     @classmethod
     def read(cls, stated: Settings) -> "Manifest":
@@ -44,6 +46,9 @@ class Manifest:
             begun=dict(stated.section("begun").values),
             parts=dict(stated.section("parts").values),
             joined=stated.flag("joined"),
+            date=stated.get("date") or _now(),
+            inherited=dict(stated.section("inherited").values),
+            format_version=stated.integer("format_version"),
         )
 
     def taken_up(self, identity: dict[str, Any], output: str) -> "Manifest":

@@ -9,7 +9,7 @@ from specjax.core.errors import SpecjaxError
 from specjax.engine.engine import Engine
 from specjax.engine.generation import Generation
 from specjax.engine.prompts import Request, derive_seed
-from specjax.engine.results import Result, succeeded
+from specjax.engine.results import succeeded
 from specjax.jobs.batch.orders import Order
 
 # How far the engine may run ahead of a slow row, in rows for each seat.
@@ -34,7 +34,8 @@ class _Work:
         turns = self.order.turns
         turn, prompt = number % len(turns), turns[0]
         if len(turns) > 1:
-            prompt = [{"role": "user", "content": turns[0]}]
+            is_text = isinstance(turns[0], str)  # or it follows a system prompt
+            prompt = [{"role": "user", "content": turns[0]}] if is_text else list(turns[0])
             for earlier, reply in zip(range(number - turn, number), turns[1:], strict=False):
                 said = succeeded(self.answers[earlier].result).text
                 prompt += [{"role": "assistant", "content": said}]
@@ -77,7 +78,7 @@ class Pipeline:
             if generation.tokens
         }
 
-    def step(self) -> Iterator[tuple[Order, list[Result]]]:
+    def step(self) -> Iterator[tuple[Order, list[Generation]]]:
         self._fill()
         before = [(each, len(each.tokens)) for each in self._running]
         self._scheduler.step()
@@ -92,7 +93,7 @@ class Pipeline:
             work = self._window.popleft()
             self._last_handed_back = work.order.index
             answers = () if work.order.error else sorted(work.answers)
-            yield work.order, [succeeded(work.answers[number].result) for number in answers]
+            yield work.order, [work.answers[number] for number in answers]
 
     def _fill(self) -> None:
         """Some always wait for a seat, so that none is left empty for a round."""
@@ -103,6 +104,8 @@ class Pipeline:
                 first = (work.samples_begun - 1) * len(work.order.turns)
                 if self._start(work, first):
                     self._carry_on(work, first + 1)
+                elif work.order.error:  # which may have taken seconds, so signals get their turn
+                    return
             elif len(self._window) < _WINDOW * seats and (order := next(self._orders, None)):
                 seed = derive_seed(self._options["seed"], order.index)
                 self._window.append(_Work(order, {**self._options, "seed": seed, **order.options}))

@@ -7,23 +7,30 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.errors import NoRoomError, OptionError, check_names, show
 from specjax.core.hosts import Hosts
 from specjax.core.platform import Platform
 from specjax.core.progress import progress_bar
+from specjax.data.fields import FieldRules
+from specjax.data.files import format_of
+from specjax.drafters.kinds import options_of
 from specjax.drafters.registry import identify
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.jobs.batch.ledger import Ledger
 from specjax.jobs.batch.lines import LineWriter
+from specjax.jobs.batch.manifest import Manifest
+from specjax.jobs.batch.migration import inherited_input, migrate, version_1_changes
+from specjax.jobs.batch.openai_requests import default_temperature
 from specjax.jobs.batch.pipeline import Pipeline
-from specjax.jobs.batch.source import Source, read_shard
+from specjax.jobs.batch.source import InputFile, Source, read_shard
 from specjax.models.loading import outline_model, stored_tables
 from specjax.models.precision import Precision
 from specjax.ops.platforms import platform_for
@@ -49,39 +56,79 @@ def batch(
     output: str | os.PathLike[str],
     *,
     shard: str | tuple[int, int] | None = None,
+    format: str | None = None,
+    option_fields: Sequence[str] | None = None,
+    data_fields: Sequence[str] | None = None,
     **options: Any,
 ) -> Summary:
     """Answers each row of `input` in `output`; the same call resumes. See docs/batch.md."""
-    check_names(options, ("shard", *_SHARED_OPTIONS, *ENGINE_OPTIONS), "batch")
+    check_names(options, (*options_of(batch), *_SHARED_OPTIONS, *ENGINE_OPTIONS), "batch")
     engine_options = take_engine_options(options)
     options = {"chat": True, "seed": 0} | check_options(options, "batch")
     input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
     if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
         raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
+    rules = FieldRules.of(option_fields, data_fields)
     platform = platform_for(engine_options)
-    hosts, options = platform.devices.hosts, dict(platform.request_defaults) | options
-    with hosts.all_or_none():
-        source, target = Source(input, shard), Checkpoint.of_target(model, engine_options)
-        identity = {"input": source.digest, "shard": shard} | _model_identity(
-            target, engine_options
-        )
-        identity |= _bucket_identity(platform)
-    identity = json.loads(json.dumps(identity | {"n": 1} | options, default=repr))
-    hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
+    hosts = platform.devices.hosts
+    options = dict(platform.request_defaults) | options
 
     with contextlib.closing(Ledger(output, hosts)) as ledger:
-        manifest = ledger.open(identity)
+        found = ledger.claim()
+        with hosts.all_or_none():
+            found = migrate(found, input, output)
+            source = _read_input(input, format, shard, rules, found)
+            target = Checkpoint.of_target(model, engine_options)
+            identity: dict[str, Any] = {"input": source.digest, "shard": shard}
+            identity |= _model_identity(target, engine_options) | _bucket_identity(platform)
+        identity |= _field_identity(rules)
+        identity = json.loads(json.dumps(identity | {"n": 1} | options, default=repr))
+        hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
+
+        manifest = ledger.take_up(found, identity)
         if manifest.rows == source.rows and manifest.max_model_len:
             ledger.finish()
             return Summary(manifest.rows, manifest.failed)
         if manifest.max_model_len:
             logger.info("Resuming after %s of %s rows", f"{manifest.rows:,}", f"{source.rows:,}")
+        options, openai_temperature = _job_defaults(manifest, options, target.generation_config)
         with _load(target, engine_options, manifest.max_model_len) as engine:
-            engine._prepare([0], options, "batch")  # what would fail every row fails the job
+            # What would fail every row fails the job.
+            engine._prepare([0, 0][: engine.max_model_len - 1], options, "batch")
             manifest.max_model_len = engine.max_model_len
             ledger.begin()
-            pipeline = Pipeline(engine, source.orders(manifest.next_index), options, manifest.begun)
-            return _run(pipeline, LineWriter(target, source.for_openai), ledger, source.rows, hosts)
+            orders = source.orders(manifest.rows, openai_temperature)
+            pipeline = Pipeline(engine, orders, options, manifest.begun)
+            writer = LineWriter(target.name, source.for_openai)
+            done = _run(pipeline, writer, ledger, source.rows, hosts)
+        with hosts.all_or_none():
+            source.check_unchanged()
+        ledger.finish()
+        return done
+
+
+def _read_input(
+    name: str, format: Any, shard: tuple[int, int], rules: FieldRules, found: Manifest | None
+) -> Source:
+    if found and found.inherited:
+        return Source(inherited_input(found, name), shard, replace(rules, lenient=True))
+    return Source(InputFile(name, format_of(name, format)), shard, rules)
+
+
+def _field_identity(rules: FieldRules) -> dict[str, list[str]]:
+    stated = {"option_fields": rules.option_fields, "data_fields": rules.data_fields}
+    return {option: sorted(names) for option, names in stated.items() if names}
+
+
+def _job_defaults(
+    manifest: Manifest, options: dict[str, Any], config: Settings
+) -> tuple[dict[str, Any], float]:
+    """The options of every row, and the temperature of an OpenAI request that has none."""
+    options = {"template_date": manifest.date} | options
+    if manifest.inherited:
+        options["generation_config"] = version_1_changes(config)
+    config = config.with_values(**options.get("generation_config", {}))
+    return options, options.get("temperature", default_temperature(config))
 
 
 def _load(target: Checkpoint, options: dict[str, Any], settled_length: int | None) -> Engine:
@@ -146,8 +193,8 @@ def _run(
     ):
         while not pipeline.over:
             for _ in range(_STEPS_PER_EXCHANGE if hosts.several else 1):
-                for order, results in pipeline.step():
-                    ledger.add(writer.line(order, results), order.error)
+                for order, answers in pipeline.step():
+                    ledger.add(writer.line(order, answers), order.error)
             due, stops = zip(*hosts.gather([ledger.due, max(received, default=0)]), strict=True)
             if due[0] or any(stops) or pipeline.over:
                 ledger.commit(pipeline.begun)
@@ -156,7 +203,6 @@ def _run(
                 break
             bar.set_postfix_str(describe(so_far()), refresh=False)
             bar.update(manifest.rows - bar.n)
-    ledger.finish()
     return so_far()
 
 

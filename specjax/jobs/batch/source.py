@@ -1,17 +1,19 @@
-"""The input of a job, which is read twice: to count and identify it, and to answer it."""
+"""The input of a job. It is read to identify it, to answer it, and to see that it is unchanged."""
 
-import contextlib
 import hashlib
 import itertools
 import os
 import re
+from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from specjax.core.errors import OptionError, PromptError, SpecjaxError, is_integer, show, summary
-from specjax.core.files import is_url, open_store
-from specjax.engine.row_files import Row, read_rows
-from specjax.jobs.batch import openai
+from specjax.core.errors import OptionError, PromptError, is_integer, show
+from specjax.data.fields import FieldRules, refuse_doubtful
+from specjax.data.files import open_prompts, read_rows
+from specjax.data.rows import Row
+from specjax.jobs.batch import openai_requests
 from specjax.jobs.batch.orders import Order, read_order
 
 
@@ -25,45 +27,80 @@ def read_shard(shard: Any) -> tuple[int, int]:
     return int(pair[0]), int(pair[1])
 
 
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    format: str
+    compression: str | None = "infer"
+    joins_arrays: bool = False
+
+    def rows(self, plain_csv: bool = False) -> Iterator[Row]:
+        path = os.path.expanduser(self.name)
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            raise PromptError(f"input must be a file, so that a job can resume, but {path} is not.")
+        with open_prompts(self.name, self.compression) as text:
+            yield from read_rows(text, self.name, self.format, self.joins_arrays, plain_csv)
+
+
+def _content(row: Row) -> bytes:
+    """All that an answer depends on. It is the same for a file in another encoding or layout."""
+    return ascii((row.value, bool(row.problem))).encode()
+
+
+def digest_rows(rows: Iterator[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(_content(row))
+    return digest.hexdigest()
+
+
 class Source:
     """Shard I of N has the rows whose index leaves I when divided by N."""
 
-    def __init__(self, name: str, shard: tuple[int, int]) -> None:
-        self._name, self._shard = name, shard
-        self.for_openai, count, digest = False, 0, hashlib.sha256()
-        for row in self._rows(digest):
-            self.for_openai, count = self.for_openai or openai.is_request(row.value), count + 1
-        if not count:
-            raise PromptError(f"There are no prompts in {show(name)}.")
-        self.rows, self.digest = len(range(shard[0], count, shard[1])), digest.hexdigest()
+    def __init__(self, file: InputFile, shard: tuple[int, int], rules: FieldRules) -> None:
+        self._file = file
+        self._shard = shard
+        self._rules = rules
+        self._hashes = array("q")  # of the shard's rows, to notice an edit before it is answered
+        self.for_openai = False
+        self.digest = digest_rows(self._surveyed_rows())
 
-    def orders(self, first: int) -> Iterator[Order]:
-        """From the row with the index `first`."""
-        digest = hashlib.sha256()
-        for index, row in itertools.islice(
-            enumerate(self._rows(digest)), first, None, self._shard[1]
-        ):
-            yield read_order(index, row)
-        if digest.hexdigest() != self.digest:
-            raise PromptError(f"{self._name} changed while the job ran. Choose another output.")
+    @property
+    def rows(self) -> int:
+        return len(self._hashes)
 
-    def _rows(self, digest: Any) -> Iterator[Row]:
-        with self._open() as file:
-            for row in read_rows(file, self._name):
-                digest.update(ascii((row.value, bool(row.problem))).encode())
-                yield row
+    def _surveyed_rows(self) -> Iterator[Row]:
+        doubtful: dict[str, None] = {}
+        index = None
+        for index, row in enumerate(self._file.rows()):
+            if openai_requests.is_request(row.value):
+                self.for_openai = True
+            else:
+                doubtful |= dict.fromkeys(self._rules.doubtful(row.value))
+            if index % self._shard[1] == self._shard[0]:
+                self._hashes.append(hash(_content(row)))
+            yield row
+        if index is None:
+            raise PromptError(f"There are no prompts in {show(self._file.name)}.")
+        refuse_doubtful(list(doubtful), self._file.name)
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
-        path = os.path.expanduser(self._name)
-        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
-            raise PromptError(f"input must be a file, so that a job can resume, but {path} is not.")
-        try:
-            store, path = open_store(path) if is_url(path) else (None, path)
-            with store.open(path, "rb") if store else open(path, "rb") as file:
-                yield file
-        except SpecjaxError:
-            raise
-        except Exception as error:  # each store has errors of its own
-            reason = "it does not exist" if isinstance(error, FileNotFoundError) else summary(error)
-            raise PromptError(f"The prompts {self._name} cannot be read ({reason}).") from error
+    def orders(self, done: int, openai_temperature: float) -> Iterator[Order]:
+        """The shard's rows after the first `done`."""
+        first, step = self._shard
+        rows = itertools.islice(enumerate(self._file.rows()), first + done * step, None, step)
+        for expected in self._hashes[done:]:
+            index, row = next(rows, (0, None))
+            if row is None or hash(_content(row)) != expected:
+                raise self._changed()
+            yield read_order(index, row, self._rules, openai_temperature)
+
+    def check_unchanged(self) -> None:
+        """An editor saves a new file under the old name, which `orders` would not notice."""
+        if digest_rows(self._file.rows()) != self.digest:
+            raise self._changed()
+
+    def _changed(self) -> PromptError:
+        return PromptError(
+            f"{self._file.name} changed while the job ran. The output has answers only to the "
+            "earlier file: restore that to resume, or choose another output."
+        )

@@ -16,7 +16,14 @@ from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.meter import Meter
 from specjax.engine.options import OPTION_NAMES, as_list, check_options
-from specjax.engine.prompt_files import Task, encode_requests, read_workload, spread
+from specjax.engine.prompt_files import (
+    FILE_OPTIONS,
+    Task,
+    encode_requests,
+    read_workload,
+    spread,
+    take_file_options,
+)
 from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.results import succeeded
 from specjax.jobs.bench.figures import Answer, summarise
@@ -63,11 +70,12 @@ def bench(
     """Times each cell of a grid against plain decoding. docs/bench.md describes the arguments."""
     for name in options.keys() & AXES.keys():
         raise OptionError(f"bench varies {name!r}. Give {AXES[name]}=[...] instead.")
-    check_names(options, (*options_of(bench), *SHARED_OPTIONS), "bench")
+    check_names(options, (*options_of(bench), *FILE_OPTIONS, *SHARED_OPTIONS), "bench")
     axes = {"drafters": drafters, "num_speculative_tokens": num_speculative_tokens, "trees": trees}
     axes |= {"acceptances": acceptances, "temperatures": temperatures, "seeds": seeds}
     grid = make_grid(axes | {"batch_sizes": batch_sizes})
-    run = _Run(model, spread(_within(read_workload(prompts), categories), limit), options)
+    tasks = read_workload(prompts, **take_file_options(options))
+    run = _Run(model, spread(_within(tasks, categories), limit), options)
     for drafting in {id(each.drafter): each for each in grid.draftings}.values():
         run.engine(drafting, 1)  # a bad drafter is refused before anything is timed
     if output is not None:

@@ -16,7 +16,7 @@ SAVED = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "blank lines.jsonl": ("\n" + LINES.replace("\n", "\r\n \r\n")).encode(),
     "wide.jsonl": LINES.encode("utf-16"),
-    "no suffix": LINES.rstrip().encode(),
+    "no last line end.jsonl": LINES.rstrip().encode(),
     "zipped.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "strings.json": json.dumps(PROMPTS).encode(),
@@ -24,14 +24,9 @@ SAVED = {
     "plain.csv": CSV.encode(),
     "old mac.csv": CSV.replace("\n", "\r").encode(),
     "excel.csv": 'sep=;\r\nID;Prompt\r\n1;Où, ça?\r\n2;"Say ""a;b"""\r\n;\r\n'.encode("utf-8-sig"),
-    "unicode text.txt": 'id\tPROMPT\r\n1\tOù, ça?\r\n2\t"Say ""a;b"""\r\n'.encode("utf-16"),
+    "unicode text.tsv": 'id\tPROMPT\r\n1\tOù, ça?\r\n2\t"Say ""a;b"""\r\n'.encode("utf-16"),
     "lines.txt": "\r\n\r\n".join(PROMPTS).encode("utf-8-sig"),
 }
-
-
-def request(name, **body):
-    url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "any", **body}}
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -51,22 +46,43 @@ def test_a_rows_options_win_and_its_fields_are_kept(answer, plain):
     assert (row["id"], row["input_text"], row["input_seed"]) == ("a", "mine", 9)
     assert row["token_ids"] == expected.token_ids
     assert [each["logprob"] for each in row["logprobs"]] == [e.logprob for e in expected.logprobs]
-    (cells,) = answer(b"Prompt;Temperature;seed;Max Tokens;top_k\nHi;0,5;9;3.0;\n", "in.csv")
-    (texts,) = answer([{"prompt": "Hi", "Temperature": "0.5", "seed": "9", "max-tokens": 3}])
+    (cells,) = answer(
+        b"Prompt;Temperature;seed;Max Tokens;top_k\nHi;0,5;9;3.0;\n",
+        "in.csv",
+        option_fields="Temperature",
+    )
+    (texts,) = answer([{"prompt": "Hi", "temperature": "0.5", "seed": "9", "max-tokens": 3}])
     assert cells["token_ids"] == texts["token_ids"] == expected.token_ids
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "warning"),
-    [
-        ("in.csv", b"System,prompt\nBe brief,Hi", "'System' is copied"),
-        ("in.jsonl", b'{"prompt": "Hi", "turns": ["Ho"]}', "'turns' is copied"),
-        ("in.tsv", b'id\tprompt\n1\t"Hi\n2\tHo"\n', "quote in line 2"),
-    ],
-)
-def test_what_may_not_mean_what_it_says_gets_a_warning(answer, name, content, warning):
-    with pytest.warns(UserWarning, match=warning):
-        assert len(answer(content, name)) == 1
+def test_columns_that_may_be_data_are_never_applied_in_silence(answer, tmp_path):
+    table = b"n,prompt,Temperature,Stop\n1,A river,,Baker Street\n300,A bird,19.0,Oval\n"
+    with pytest.raises(SpecjaxError, match="--data-fields n Stop Temperature or --option-fields"):
+        answer(table, "in.csv")
+    assert not list(tmp_path.glob("out*"))
+    rows = answer(table, "in.csv", data_fields=["n", "Temperature", "Stop"])
+    assert [row["Temperature"] for row in rows] == ["", "19.0"]
+    expected = answer(["A river", "A bird"])
+    assert [row["token_ids"] for row in rows] == [row["token_ids"] for row in expected]
+
+
+def test_a_system_prompt_comes_before_each_turn(answer, plain):
+    (row,) = answer([{"system": "Be brief", "turns": ["One", "Two"]}])
+    said = zip(
+        ["system", "user", "assistant", "user"],
+        ("Be brief", "One", row["text"], "Two"),
+        strict=True,
+    )
+    chat = [{"role": role, "content": content} for role, content in said]
+    assert row["answers"][1]["token_ids"] == plain.generate(chat, max_new_tokens=6).token_ids
+
+
+@pytest.mark.slow
+def test_a_row_cannot_hang_the_job(answer):
+    endless = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"
+    rows = answer(["Hi", {"prompt": "Hi", "chat_template": endless}, "Bye"])
+    assert ["text" in row for row in rows] == [True, False, True]
+    assert "more than 2 seconds" in rows[1]["error"]
 
 
 def test_each_turn_sees_the_answers_before_it(answer, plain):
@@ -87,36 +103,6 @@ def test_shards_share_out_the_whole_job(answer):
         whole[n::3] for n in range(3)
     ]
     assert answer(rows, shard=(6, 7)) == []
-
-
-@pytest.mark.torch
-def test_openais_own_types_read_the_answers(answer):
-    from openai.types import Completion
-    from openai.types.chat import ChatCompletion
-
-    chat = [{"role": "user", "content": "Hi"}]
-    rows = [request("a", messages=chat, logprobs=True, top_logprobs=2), request("b", prompt="Hi")]
-    for kind, row in zip((ChatCompletion, Completion), answer(rows), strict=True):
-        assert len(kind.model_validate(row["response"]["body"]).choices) == 1
-
-
-def test_openai_requests(answer, plain):
-    chat = [{"role": "user", "content": "Hi"}]
-    rows = answer(
-        [
-            request("a", messages=chat, max_completion_tokens=4, n=2),
-            request("b", prompt="Hi", logprobs=1),
-            request("c", messages=chat, tools=[{"type": "function"}]),
-        ]
-    )
-    assert [row["custom_id"] for row in rows] == ["a", "b", "c"]
-    first, second = (row["response"]["body"] for row in rows[:2])
-    expected = plain.generate(chat, max_new_tokens=4)
-    assert [choice["message"]["content"] for choice in first["choices"]] == [expected.text] * 2
-    assert first["usage"]["total_tokens"] == len(expected.prompt_token_ids) + 8
-    assert second["choices"][0]["text"] == plain.generate("Hi", max_new_tokens=6).text
-    assert rows[2]["response"] is None
-    assert "line 3: 'tools' is not supported" in rows[2]["error"]["message"]
 
 
 BAD_ROWS = {

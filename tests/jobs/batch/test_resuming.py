@@ -1,13 +1,16 @@
 """However a job is stopped, its output ends up as an unbroken run's, byte for byte."""
 
 import contextlib
+import errno
 import itertools
 import json
+import os
 import random
 import resource
 import shutil
 import signal
 import time
+from pathlib import Path
 from unittest import mock
 
 import fsspec
@@ -18,6 +21,7 @@ from specjax import SpecjaxError
 from specjax.jobs.batch import bucket, disk, run
 from specjax.jobs.batch.ledger import Ledger
 from specjax.jobs.batch.pipeline import Pipeline
+from specjax.jobs.batch.source import Source
 from tests.support.checkpoints import edit_json
 from tests.support.jobs import (
     Bucket,
@@ -193,10 +197,142 @@ def test_an_edited_output_or_a_later_format_is_left_alone(job):
     job.output.write_bytes(edited)
     with pytest.raises(SpecjaxError, match="Line 1 "):
         job.run()
-    edit_json(job.output.with_name("out.jsonl.manifest.json"), format_version=2)
+    edit_json(job.output.with_name("out.jsonl.manifest.json"), format_version=3)
     with pytest.raises(SpecjaxError, match="format_version"):
         job.run()
     assert job.output.read_bytes() == edited
+
+
+def save_as_an_editor_does(path, data):
+    path.with_name("new").write_bytes(data)
+    path.with_name("new").replace(path)
+
+
+MEDDLING = {
+    "replaced": lambda path: save_as_an_editor_does(path, path.read_bytes()),
+    "deleted": Path.unlink,
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: os.truncate(path, 300),
+}
+
+
+@pytest.mark.parametrize("how", MEDDLING)
+@pytest.mark.parametrize("when", ["midway", "at the end"])
+def test_an_output_that_is_meddled_with_stops_the_job_which_then_resumes(job, how, when):
+    def meddle(*_):
+        MEDDLING[how](job.output)
+
+    last_moment = mock.patch.object(Source, "check_unchanged", meddle)
+    with (
+        at_step(30, meddle) if when == "midway" else last_moment,
+        pytest.raises(SpecjaxError, match="while the job ran"),
+    ):
+        job.run()
+    job.run()
+    assert job.output.read_bytes() == job.expected
+
+
+def test_an_output_that_is_overwritten_in_place(job):
+    def overwrite():
+        with job.output.open("r+b") as file:
+            file.seek(30)
+            file.write(b'"')
+
+    with at_step(30, overwrite), pytest.raises(SpecjaxError, match="was edited"):
+        job.run()
+    with pytest.raises(SpecjaxError, match="Line 1 "):
+        job.run()
+
+
+@pytest.mark.parametrize("save", [Path.write_bytes, save_as_an_editor_does])
+def test_an_input_that_is_edited_and_restored(tiny, shared_engine, tmp_path, monkeypatch, save):
+    monkeypatch.setattr(Ledger, "due", True)
+    rows = [{"prompt": f"Row {n}", "max_tokens": 2, "pad": "x" * 9000} for n in range(40)]
+    source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    before = source.read_bytes()
+    with (
+        at_step(3, lambda: save(source, before.replace(b"Row", b"Cow"))),
+        pytest.raises(SpecjaxError, match="changed while the job ran"),
+    ):
+        specjax.batch(tiny, source, output)
+    source.write_bytes(before)
+    specjax.batch(tiny, source, output)
+    assert [row["prompt"] for row in read_output(output)] == [row["prompt"] for row in rows]
+
+
+def test_a_locked_output_is_read_only_through_its_own_descriptor(job, monkeypatch):
+    """On an SMB share a lock is mandatory, so any other descriptor would be refused."""
+    stop_midway(job)
+    real_open, opened = Path.open, []
+
+    def open_once(path, *arguments, **options):
+        if path == job.output and opened:
+            raise PermissionError(errno.EACCES, "Permission denied")
+        if path == job.output:
+            opened.append(path)
+        return real_open(path, *arguments, **options)
+
+    with mock.patch.object(Path, "open", open_once):
+        assert job.run().tokens < job.whole.tokens
+    assert job.output.read_bytes() == job.expected
+
+
+def test_a_job_keeps_its_date(job, plain):
+    template = "{{ strftime_now('%Y') }}{{ messages[0].content }}"
+    write_rows(job.input, ["Hi", "Ho"])
+    options = {"chat_template": template, "max_new_tokens": 5}
+    with at_step(0, die), pytest.raises(Killed):
+        job.run(**options)
+    edit_json(job.output.with_name("out.jsonl.manifest.json"), date="1999-12-31T23:59:59")
+    job.run(**options)
+    expected = plain.generate(list(b"1999Ho"), max_new_tokens=5)
+    assert read_output(job.output)[1]["token_ids"] == expected.token_ids
+
+
+@pytest.mark.parametrize("protocol", ["bucket:/", "file://", "memory://"])
+def test_an_interrupted_join_publishes_nothing(job, store, tmp_path, protocol):
+    url = f"{protocol}{tmp_path}/run [1]/out [a].jsonl"
+    files, path = fsspec.core.url_to_fs(url)
+    real = bucket.BucketOutput._parts
+
+    def interrupted(self, manifest):
+        yield next(real(self, manifest))
+        raise KeyboardInterrupt
+
+    with (
+        mock.patch.object(bucket.BucketOutput, "_parts", interrupted),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        job.run(output=url)
+    assert not files.exists(path)
+    assert job.run(output=url).tokens == 0
+    assert files.cat_file(path) == job.expected
+    (left,) = files.ls(f"{path}.parts", detail=False)
+    assert "manifest" in left
+
+
+def test_a_bucket_that_has_lost_rows_does_not_pass_for_whole(job, store):
+    job.run(output=URL)
+    store["jobs/out.jsonl"] = job.expected[:-9]
+    with pytest.raises(SpecjaxError, match="no longer holds the 14 rows"):
+        job.run(output=URL)
+    store.clear()
+    stop_midway(job, output=URL)
+    del store[next(name for name in store if "part-" in name)]
+    with pytest.raises(SpecjaxError, match="but the job wrote 14"):
+        job.run(output=URL)
+    assert "jobs/out.jsonl" not in store
+
+
+def test_a_missing_bucket_is_not_created(job, store, monkeypatch):
+    def no_such_bucket(*_):
+        raise FileNotFoundError
+
+    monkeypatch.setattr(Bucket, "async_impl", True)  # as the stores of clouds are
+    monkeypatch.setattr(Bucket, "makedirs", lambda *_, **__: pytest.fail("It was created"))
+    monkeypatch.setattr(Bucket, "pipe_file", no_such_bucket)
+    with pytest.raises(SpecjaxError, match=r"The bucket of .* does not exist"):
+        job.run(output=URL)
 
 
 def test_a_bucket_survives_a_death_at_any_write(job, store):

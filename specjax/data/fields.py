@@ -1,0 +1,280 @@
+"""Tells what each field of a row is: its prompt, an option, or data that is only carried along."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from specjax.core.errors import OptionError, PromptError, SpecjaxError, is_integer, show
+from specjax.data.rows import PROMPT_KEYS, Cells
+from specjax.data.sharegpt import from_sharegpt
+from specjax.data.tables import parse_cell
+from specjax.engine.options import OPTION_NAMES, as_list, check_options
+
+OPTION_ALIASES = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
+    "min_tokens": "min_new_tokens",
+    **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
+}
+_MEANINGS = {
+    **{name: name for name in OPTION_NAMES},
+    **OPTION_ALIASES,
+    **dict.fromkeys(("system", "system_prompt", "system_message"), "system"),
+}
+# Everyday words, which may as well head a column of data.
+_EVERYDAY = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
+# Other programs would obey these, so they are not passed over in silence.
+_UNSUPPORTED = {
+    *("response_format", "tool_choice", "functions", "function_call", "reasoning_effort"),
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("do_sample", "num_beams", "best_of", "num_return_sequences", "typical_p", "top_logprobs"),
+    *("bad_words", "bad_words_ids", "no_repeat_ngram_size", "suppress_tokens"),
+    *("add_generation_prompt", "continue_final_message", "enable_thinking"),
+}
+# These are data, unless they hold options.
+_BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kwargs"}
+_TEXT_OPTIONS = "chat_template", "template_date", "images", "system"
+
+
+class RowRequest(NamedTuple):
+    turns: list[Any]  # the prompt, then what the user says after each answer
+    options: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class FieldRules:
+    """What the user has said of the fields, by their names in the file."""
+
+    option_fields: frozenset[str] = frozenset()
+    data_fields: frozenset[str] = frozenset()
+    # For a batch job with a manifest of version 1, under which no field was doubted or refused.
+    lenient: bool = False
+
+    @classmethod
+    def of(cls, option_fields: Any, data_fields: Any) -> "FieldRules":
+        rules = cls(_names("option_fields", option_fields), _names("data_fields", data_fields))
+        for name in sorted(rules.option_fields):
+            if name in rules.data_fields:
+                raise OptionError(f"{show(name)} is in both option_fields and data_fields.")
+            if not option_named(name):
+                raise OptionError(f"{show(name)} is in option_fields, but no option has that name.")
+        return rules
+
+    def doubtful(self, row: Any) -> list[str]:
+        """The fields that have the name of an option, but may as well be data."""
+        if self.lenient or not isinstance(row, Mapping):
+            return []
+        return [
+            key
+            for key, value in row.items()
+            if _plain_name(key) in _EVERYDAY
+            and (key != _plain_name(key) or (key == "n" and isinstance(row, Cells)))
+            and key not in self.option_fields | self.data_fields
+            and not _is_empty(value)
+        ]
+
+    def carried(self, row: Any) -> Mapping[str, Any]:
+        """A row's fields for the output. In a table, those that we know are put in lower case."""
+        fields = _as_fields(row)
+        if not isinstance(fields, Cells):
+            return fields
+        known = {"id", *PROMPT_KEYS, *_MEANINGS}
+        return {
+            key.lower() if key.lower() in known and key not in self.data_fields else key: value
+            for key, value in fields.items()
+        }
+
+    def read(self, row: Any) -> RowRequest:
+        fields = {k: value for k, value in _as_fields(row).items() if k not in self.data_fields}
+        if not self.lenient:
+            _refuse_unsupported(fields)
+        options = read_options(fields, in_table=isinstance(row, Cells))
+        system = options.pop("system", None)
+        turns = _turns(fields, "images" in options, self.lenient)
+        if (system or options.get("tools")) and _is_token_ids(turns[0]):
+            raise PromptError("Token ids are used as they are, and take no system prompt or tools.")
+        if system:
+            turns[0] = _with_system(turns[0], system)
+        return RowRequest(turns, options)
+
+
+def refuse_doubtful(names: list[str], file: str) -> None:
+    if names:
+        quoted = " ".join(name if name.isalnum() else repr(name) for name in names)
+        raise PromptError(
+            f"In {file}, {', '.join(map(show, names))} may be data, or may be meant for the model. "
+            f"Say which, with --data-fields {quoted} or --option-fields {quoted}, or some in each "
+            "(in Python, data_fields=[...] and option_fields=[...])."
+        )
+
+
+def _names(option: str, value: Any) -> frozenset[str]:
+    names = [] if value is None else as_list(value)
+    if not all(isinstance(name, str) for name in names):
+        raise OptionError(f"{option} must be a list of names, but got {show(value)}.")
+    return frozenset(names)
+
+
+def _plain_name(key: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
+
+
+def option_named(key: Any) -> str | None:
+    """The option that a field of this name would give, with "system" for a system prompt."""
+    return _MEANINGS.get(_plain_name(key))
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def _is_token_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list) and bool(prompt) and is_integer(prompt[0])
+
+
+def _as_fields(row: Any) -> Mapping[str, Any]:
+    if isinstance(row, Mapping):
+        return row
+    is_chat = isinstance(row, list | tuple) and row and isinstance(row[0], Mapping)
+    return {"messages" if is_chat else "prompt": row}
+
+
+def _as_data(key: str) -> str:
+    return f"If it is only data, give --data-fields {show(key)}."
+
+
+def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
+    for key, value in fields.items():
+        name = _plain_name(key)
+        if name in _UNSUPPORTED and not _is_empty(value):
+            raise OptionError(f"{show(key)} is not supported. Leave it out. {_as_data(key)}")
+        if name in _BUNDLES:
+            bundle = parse_cell(value) if isinstance(value, str) else value
+            if isinstance(bundle, Mapping) and any(map(option_named, bundle)):
+                raise OptionError(
+                    f"{show(key)} holds options, but each must be a field of the row. "
+                    f"{_as_data(key)}"
+                )
+
+
+def read_options(fields: Mapping[str, Any], in_table: bool = False) -> dict[str, Any]:
+    """The options among the fields, and any system prompt as "system"."""
+    options: dict[str, Any] = {}
+    for key, given in fields.items():
+        if (name := option_named(key)) is None:
+            continue
+        try:
+            value = _checked_option(name, given, in_table)
+        except SpecjaxError as error:
+            if _plain_name(key) not in _EVERYDAY:
+                raise
+            raise OptionError(f"{error} {_as_data(key)}") from error
+        if value is not None and options.setdefault(name, value) != value:
+            raise OptionError(f"Two fields give {name} different values. Keep one.")
+    return options
+
+
+def _checked_option(name: str, value: Any, in_table: bool) -> Any:
+    if isinstance(value, str) and (in_table or name != "stop"):
+        value = _from_text(name, value)
+    if isinstance(value, float) and value.is_integer():  # as in a column with gaps
+        value = int(value)
+    if name == "system":
+        if not isinstance(value, str | None):
+            raise OptionError(f"A system prompt must be text, but got {show(value)}.")
+        return value
+    if name == "images" and not value:
+        return None
+    return check_options({name: value}, "a row").get(name)
+
+
+def _from_text(name: str, text: str) -> Any:
+    if name in ("stop", "images"):
+        listed = parse_cell(text)
+        if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+            return listed
+    if name == "stop":
+        return text or None
+    if not text.strip():
+        return None
+    if name in _TEXT_OPTIONS:
+        return text
+    text = text.strip()
+    # 1,000 may be a thousand or one, and stays text to be refused.
+    if re.fullmatch(r"-?(0?[.,]\d+|\d+,(\d\d?|\d{4,}))", text):
+        return float(text.replace(",", "."))
+    return parse_cell(text.lower() if text.isalpha() else text)
+
+
+def _turns(fields: Mapping[str, Any], has_images: bool, lenient: bool) -> list[Any]:
+    present = [(name, key) for name in PROMPT_KEYS for key in fields if _plain_name(key) == name]
+    given = [(name, key) for name, key in present if not _is_empty(fields[key])]
+    if not given:
+        if has_images or any(fields[key] == "" for _, key in present):
+            return [""]
+        if present:
+            raise PromptError(
+                f"Its {present[0][1]!r} is null. Give a prompt, or leave the row out."
+            )
+        raise PromptError(
+            f"A row needs one of the keys {', '.join(map(repr, PROMPT_KEYS))}, "
+            f"but has {show(list(fields))}."
+        )
+
+    (name, key), *others = given
+    for other_name, other in others:
+        is_prompt = other_name == name or _as_list(fields[other])  # a count of turns is data
+        if is_prompt and not lenient:
+            raise PromptError(
+                f"It has a prompt in both {show(key)} and {show(other)}. Give --data-fields with "
+                "the one that is not to be answered."
+            )
+    if name == "prompt":
+        return [_prompt(fields[key])]
+    return _user_turns(fields[key]) if name == "turns" else [_conversation(key, fields[key])]
+
+
+def _as_list(value: Any) -> list[Any] | None:
+    value = parse_cell(value) if isinstance(value, str) else value
+    return list(value) if isinstance(value, list | tuple) else None
+
+
+def _prompt(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str | list):
+        raise PromptError(
+            f"A row has one prompt, but this is the list {show(value)}. Give it as 'turns' for a "
+            "conversation, or give each a row; for a file that is one array, give --format json."
+        )
+    return value
+
+
+def _user_turns(value: Any) -> list[Any]:
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [value]
+    turns = _as_list(value)
+    if not turns or not all(isinstance(turn, str) for turn in turns):
+        raise PromptError(f"'turns' must be a list of texts, but got {show(value)}.")
+    return turns
+
+
+def _conversation(key: str, value: Any) -> list[Any]:
+    messages = _as_list(value)
+    if not messages or not all(isinstance(message, Mapping) for message in messages):
+        raise PromptError(
+            f"{show(key)} must be a list of messages, as in "
+            f'[{{"role": "user", "content": "Hi"}}], but got {show(value)}.'
+        )
+    if "role" not in messages[0] and messages[0].keys() & set(PROMPT_KEYS):
+        raise PromptError(
+            "This is a list of rows. For a file that is one array, give --format json."
+        )
+    return [from_sharegpt(message) for message in messages]
+
+
+def _with_system(prompt: Any, system: str) -> Any:
+    message = {"role": "system", "content": system}
+    if isinstance(prompt, str) and prompt:
+        return [message, {"role": "user", "content": prompt}]
+    if isinstance(prompt, list | tuple) and prompt and prompt[0] != message:
+        return [message, *prompt]
+    return prompt

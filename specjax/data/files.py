@@ -1,0 +1,125 @@
+"""Opens a file of prompts, on this machine or in a bucket, and streams its rows."""
+
+import contextlib
+import io
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+from typing import Any, TextIO
+
+from fsspec.compression import compr
+from fsspec.utils import infer_compression
+
+from specjax.core.errors import PromptError, SpecjaxError, check_choice, summary
+from specjax.core.files import is_url, open_store
+from specjax.core.text import as_text
+from specjax.data.json_rows import JsonDocument, json_lines
+from specjax.data.rows import CHUNK, Row, read_lines
+from specjax.data.tables import read_table
+
+FORMATS = ("jsonl", "json", "csv", "text")
+_FORMAT_OF_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
+    ".json": "json",
+    **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
+    **dict.fromkeys((".txt", ".text"), "text"),
+}
+_UNREAD_SUFFIXES = {
+    **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook"),
+    **dict.fromkeys((".docx", ".doc", ".pdf"), "a document"),
+    ".parquet": "a Parquet table",
+}
+
+
+def _file_name(name: str) -> PurePosixPath:
+    """Without the query of a signed web address."""
+    return PurePosixPath(name.partition("?")[0] if name.startswith(("http:", "https:")) else name)
+
+
+def format_of(name: str, given: Any) -> str:
+    """The format that the user gave, or else the one that the file's name ends in."""
+    if given is not None:
+        return check_choice("format", given, FORMATS)
+    path = _file_name(name)
+    if infer_compression(path.name):
+        path = path.with_suffix("")
+    suffix = path.suffix.lower()
+    if suffix in _UNREAD_SUFFIXES:
+        raise PromptError(f"{name} is {_UNREAD_SUFFIXES[suffix]}. Save it as CSV or JSON Lines.")
+    if suffix not in _FORMAT_OF_SUFFIX:
+        raise PromptError(
+            f"The name of {name} does not tell its format. End it with .jsonl, .json, .csv, .tsv "
+            f"or .txt, or give --format with one of {', '.join(FORMATS)}."
+        )
+    return _FORMAT_OF_SUFFIX[suffix]
+
+
+@contextlib.contextmanager
+def open_prompts(name: str, compression: str | None = "infer") -> Iterator[TextIO]:
+    """Decompresses by the file's name. Whatever fails while it is open becomes a `PromptError`."""
+    if compression == "infer":
+        compression = infer_compression(_file_name(name).name)
+    try:
+        store, path = open_store(name) if is_url(name) else (None, os.path.expanduser(name))
+        with store.open(path, "rb") if store else open(path, "rb") as file:
+            yield as_text(compr[compression](file, mode="rb"), errors="surrogateescape")
+    except SpecjaxError:
+        raise
+    except UnicodeError as error:
+        raise PromptError(f"{name} is not text ({summary(error)}). Save it as UTF-8.") from error
+    except Exception as error:  # each store and each decompressor has errors of its own
+        reason = "it does not exist" if isinstance(error, FileNotFoundError) else summary(error)
+        raise PromptError(f"The prompts {name} cannot be read ({reason}).") from error
+
+
+def read_rows(
+    text: TextIO, name: str, format: str, joins_arrays: bool = False, plain_csv: bool = False
+) -> Iterator[Row]:
+    """A row that cannot be read has a `problem`. Only a file that is beyond use raises.
+
+    The two flags give the rows whose digest is in a batch job's manifest of version 1.
+    """
+    start = text.read(CHUNK)
+    if "\0" in start:
+        raise PromptError(
+            f"{name} is not text. Save it as JSON Lines, CSV or text, in UTF-8. If it is gzipped, "
+            "end its name with .gz."
+        )
+    whole = _Rewound(start, text)
+    if format in ("json", "jsonl") and _is_laid_out(start, format):
+        yield from JsonDocument(whole.chunks(), name, joins_arrays)
+    elif format in ("json", "jsonl"):
+        yield from json_lines(read_lines(whole.readline))
+    elif format == "csv":
+        yield from read_table(read_lines(whole.readline), name, plain_csv)
+    else:
+        yield from (row for row in read_lines(whole.readline) if not row.is_blank)
+
+
+def _is_laid_out(start: str, format: str) -> bool:
+    """Whether the line ends of JSON are only layout.
+
+    `jq` spreads each row of a .jsonl over several lines, and pandas writes a row a line to a .json.
+    """
+    first_line = start.lstrip().partition("\n")[0].strip()
+    if format == "jsonl":
+        return first_line in ("{", "[")
+    return not (first_line.startswith("{") and first_line.endswith("}"))
+
+
+class _Rewound:
+    """A text whose `start` has been read already. A pipe cannot seek back to it."""
+
+    def __init__(self, start: str, rest: TextIO) -> None:
+        self._start = io.StringIO(start)
+        self._rest = rest
+
+    def readline(self, limit: int) -> str:
+        line = self._start.readline(limit)
+        if line.endswith("\n"):
+            return line
+        return line + self._rest.readline(limit - len(line))
+
+    def chunks(self) -> Iterator[str]:
+        return itertools.chain([self._start.read()], iter(lambda: self._rest.read(CHUNK), ""))

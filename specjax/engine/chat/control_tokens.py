@@ -1,0 +1,92 @@
+"""Keeps text that spells a control token, such as `<|im_end|>`, from becoming that token.
+
+Before the template runs, each such spelling in the conversation is put between two marks. The
+template's own control tokens have none, so the two can be told apart in what it writes.
+"""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tokenizers
+
+from specjax.checkpoints.tokenizer import Tokenizer
+
+# Letters and digits pass unchanged through a template's filters, and random ones cannot be forged.
+_OPEN, _CLOSE, _BREAK = (f"mark{secrets.token_hex(8)}" for _ in range(3))
+_NEVER = -1e9  # as the score of a Unigram piece
+
+
+def without_marks(text: str) -> str:
+    return text.replace(_OPEN, "").replace(_CLOSE, "")
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(spellings, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def _marked(value: Any, pattern: re.Pattern[str]) -> Any:
+    if isinstance(value, str):
+        return pattern.sub(rf"{_OPEN}\g<0>{_CLOSE}", value)
+    if isinstance(value, Mapping):
+        return {_marked(key, pattern): _marked(each, pattern) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_marked(each, pattern) for each in value]
+    return value
+
+
+class ControlTokens:
+    """The tokenizer's special tokens, and the other added tokens that `template` writes.
+
+    DeepSeek's `<｜User｜>` and Qwen's `</tool_response>` are of the second kind.
+    """  # noqa: RUF002  (DeepSeek's bars are full-width)
+
+    def __init__(self, tokenizer: Tokenizer, template: str) -> None:
+        self._tokenizer = tokenizer
+        special = {text for text in tokenizer.special_ids() if len(text) > 1}
+        written = {text for text in tokenizer.added_tokens() if text in template}
+        self._spellings = special | {text for text in written if len(text.strip()) > 1}
+        self._special = _any_of(special)
+        self._all = _any_of(self._spellings)
+
+    def mark(self, value: Any) -> Any:
+        """Marks the control tokens in every string of a message, a tool or a document."""
+        return _marked(value, self._all)
+
+    def mark_answer(self, message: Any) -> Any:
+        """Marks only the special tokens, since a model writes others, such as `<think>`, itself."""
+        return _marked(message, self._special)
+
+    def encode(self, text: str) -> list[int]:
+        """Encodes what a template wrote. Marked control tokens become the tokens of their text."""
+        spelt = re.compile(f"{_OPEN}({self._all.pattern}){_CLOSE}")
+        # A template may have cut a message at a marked token, which leaves a mark on its own.
+        text = without_marks(spelt.sub(lambda found: _BREAK.join(found[1]), text))
+        if _BREAK not in text:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._mending_tokenizer.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def _mending_tokenizer(self) -> tokenizers.Tokenizer:
+        """A copy that removes the breaks in a spelling, but only after it has sought added tokens.
+
+        So a spelling is tokenized together with the text around it, as any other word is.
+        """
+        description = self._tokenizer.describe()
+        for token in description["added_tokens"]:
+            if token["content"] in self._spellings:
+                token["normalized"] = False
+        steps = [{"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}]
+        if description["normalizer"]:
+            steps.append(description["normalizer"])
+        description["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        if description["model"]["type"] == "Unigram":  # which finds any piece in plain text
+            for piece in description["model"]["vocab"]:
+                if piece[0] in self._spellings:
+                    piece[1] = _NEVER
+        description |= {"truncation": None, "padding": None}
+        return tokenizers.Tokenizer.from_str(json.dumps(description))

@@ -1,0 +1,118 @@
+"""Reads the requests of OpenAI's batch format. A parameter is applied, harmless or refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.checkpoints.settings import Settings
+from specjax.core.errors import (
+    OptionError,
+    PromptError,
+    check_choice,
+    check_flag,
+    is_integer,
+    show,
+)
+from specjax.data.fields import OPTION_ALIASES, RowRequest, option_named, read_options
+from specjax.engine.options import OPTION_NAMES, check_options
+
+_CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
+_OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES} - {"chat", "generation_config"}
+# No value of these can change the answer.
+_HARMLESS = {
+    *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier"),
+    *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
+    *("prediction", "request_id", "priority", "cache_salt"),
+}
+# These are not supported, but at these values they ask for what happens anyway.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"], []],
+    "verbosity": ["medium"],
+    "best_of": [1],
+    "length_penalty": [1],
+    "suffix": [""],
+    "tool_choice": ["auto"],
+    "parallel_tool_calls": [True],
+    "add_generation_prompt": [True],
+    **{name: [[]] for name in ("functions", "bad_words", "documents")},
+    **{name: [False] for name in ("echo", "use_beam_search", "continue_final_message")},
+    "include_stop_str_in_output": [False],
+}
+_NEUTRAL_WITHOUT_TOOLS: dict[str, list[Any]] = {
+    "tool_choice": ["auto", "none"],
+    "function_call": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
+}
+
+
+def is_request(row: Any) -> bool:
+    return isinstance(row, Mapping) and "custom_id" in row and ("body" in row or "url" in row)
+
+
+def is_chat(request: Mapping[str, Any]) -> bool:
+    usual = _CHAT if "messages" in request["body"] else _TEXT
+    url = request.get("url") or usual
+    return check_choice("url", f"/v1{url}".replace("/v1/v1", "/v1"), (_CHAT, _TEXT)) == _CHAT
+
+
+def default_temperature(generation_config: Settings) -> float:
+    """For a job that has none: the checkpoint's, or else OpenAI's default, which is 1."""
+    if not generation_config.flag("do_sample", True):
+        return 0.0
+    stated = {"temperature": generation_config.get("temperature", 1.0)}
+    return check_options(stated, generation_config.origin)["temperature"]
+
+
+def read_request(request: Mapping[str, Any]) -> RowRequest:
+    if not isinstance(request.get("body"), Mapping):
+        raise PromptError(f"'body' must be a JSON object, but got {show(request.get('body'))}.")
+    if misplaced := [key for key in request if option_named(key)]:
+        raise OptionError(f"{show(misplaced[0])} is beside the request's body. Move it inside.")
+    chat = is_chat(request)
+    body = {key: value for key, value in request["body"].items() if value is not None}
+
+    prompt = _take_messages(body) if chat else _take_prompt(body)
+    if chat:
+        _rename_logprobs(body)
+    elif body.get("tools"):
+        raise OptionError(f"'tools' needs the url {_CHAT}.")
+    seed = body.get("seed", 0)
+    if is_integer(seed) and -(2**63) <= seed < 0:
+        # OpenAI's seeds are signed. To vLLM and llama.cpp, -1 means none.
+        body["seed"] = None if seed == -1 else seed + 2**64
+
+    neutral = _NEUTRAL_VALUES if body.get("tools") else _NEUTRAL_VALUES | _NEUTRAL_WITHOUT_TOOLS
+    for key, value in body.items():
+        if key not in _OPTIONS and key not in _HARMLESS and value not in neutral.get(key, ()):
+            raise OptionError(
+                f"{show(key)} is not supported in a request's body, as {show(value)}. Leave it out."
+            )
+    options = read_options({key: value for key, value in body.items() if key in _OPTIONS})
+    return RowRequest([prompt], options | {"chat": chat})
+
+
+def _take_messages(body: dict[str, Any]) -> list[Any]:
+    messages = body.pop("messages", None)
+    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
+        raise PromptError(f"'messages' must be a list of messages, but got {show(messages)}.")
+    return messages
+
+
+def _take_prompt(body: dict[str, Any]) -> Any:
+    prompt = body.pop("prompt", "" if body.get("images") else None)
+    if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
+        prompt = prompt[0]
+    if not isinstance(prompt, str | list):
+        raise PromptError(f"'prompt' must be text or token ids, but got {show(prompt)}.")
+    if isinstance(prompt, list) and prompt and not is_integer(prompt[0]):
+        raise PromptError("A request may have one prompt, not a list. Give each a line of its own.")
+    return prompt
+
+
+def _rename_logprobs(body: dict[str, Any]) -> None:
+    """A chat asks with `logprobs: true`, and has the number of alternatives in `top_logprobs`."""
+    alternatives = body.pop("top_logprobs", 0)
+    if check_flag("logprobs", body.pop("logprobs", False) or False):
+        body["logprobs"] = alternatives
+    elif alternatives:
+        raise OptionError("'top_logprobs' needs 'logprobs' to be true.")

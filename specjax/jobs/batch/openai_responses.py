@@ -1,0 +1,116 @@
+"""Writes answers in OpenAI's batch format."""
+
+import codecs
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from specjax.engine.generation import Generation
+from specjax.engine.results import succeeded
+from specjax.jobs.batch.openai_requests import is_chat
+
+
+class _Scored(NamedTuple):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+def failure(index: int, request: Mapping[str, Any], message: str) -> dict[str, Any]:
+    error = {"code": "invalid_request", "message": message}
+    return _envelope(index, request, error, None)
+
+
+def success(
+    index: int, request: Mapping[str, Any], answers: Sequence[Generation], model: str
+) -> dict[str, Any]:
+    chat = is_chat(request)
+    read = len(answers[0].prompt)
+    written = sum(len(answer.tokens) for answer in answers)
+    body = {
+        "id": f"{'chatcmpl' if chat else 'cmpl'}-{index}",
+        "object": "chat.completion" if chat else "text_completion",
+        "created": 0,  # so that a resumed job writes the same file
+        "model": model,
+        "choices": [_choice(number, answer, chat) for number, answer in enumerate(answers)],
+        "usage": {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+        },
+    }
+    response = {"status_code": 200, "request_id": f"req_{index}", "body": body}
+    return _envelope(index, request, None, response)
+
+
+def _envelope(index: int, request: Mapping[str, Any], error: Any, response: Any) -> dict[str, Any]:
+    names = {"id": f"batch_req_{index}", "custom_id": request.get("custom_id")}
+    return {"index": index, "error": error, **names, "response": response}
+
+
+def _choice(number: int, answer: Generation, chat: bool) -> dict[str, Any]:
+    result = succeeded(answer.result)
+    message = {"role": "assistant", "content": result.text}
+    logprobs = None
+    if result.logprobs is not None:
+        logprobs = _chat_logprobs(answer) if chat else _text_logprobs(answer)
+    return {
+        "index": number,
+        **({"message": message} if chat else {"text": result.text}),
+        "logprobs": logprobs,
+        "finish_reason": result.finish_reason,
+        "token_ids": result.token_ids,
+        "seed": result.seed,
+    }
+
+
+def _chat_logprobs(answer: Generation) -> dict[str, Any]:
+    content = [
+        chosen._asdict() | {"top_logprobs": [each._asdict() for each in top]}
+        for chosen, top in _scored(answer)
+    ]
+    return {"content": content}
+
+
+def _text_logprobs(answer: Generation) -> dict[str, Any]:
+    steps = list(_scored(answer))
+    tokens = [chosen.token for chosen, _ in steps]
+    return {
+        "tokens": tokens,
+        "token_logprobs": [chosen.logprob for chosen, _ in steps],
+        "top_logprobs": [{each.token: each.logprob for each in top} for _, top in steps],
+        "text_offset": list(itertools.accumulate(map(len, tokens[:-1]), initial=0)),
+    }
+
+
+def _scored(answer: Generation) -> Iterator[tuple[_Scored, list[_Scored]]]:
+    """Each token with its alternatives, which all have different names.
+
+    A chosen token is named by what it adds to the text, so that the names join into the text. A
+    character counts for the token that completes it, and a stop token or stop string for none.
+    """
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    shares = answer.text.token_shares()
+    logprobs = succeeded(answer.result).logprobs or ()
+    for index, (token, share, step) in enumerate(zip(answer.tokens, shares, logprobs, strict=True)):
+        name = decoder.decode(share, final=index == len(shares) - 1)
+        chosen = _Scored(name, step.logprob, list(share))
+        taken = {name}
+        top = []
+        for other, logprob in step.top.items():
+            if other == token:
+                top.append(chosen)
+                continue
+            data = answer.text.spelling(other, index)
+            name = _name(data) if _name(data) not in taken else f"token_id:{other}"
+            taken.add(name)
+            top.append(_Scored(name, logprob, list(data)))
+        yield chosen, top
+
+
+def _name(data: bytes) -> str:
+    """OpenAI spells out the bytes of a token that is not whole characters."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
