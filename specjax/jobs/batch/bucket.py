@@ -5,6 +5,7 @@ newest whole manifest says which parts count. In place of a lock, each process k
 """
 
 import contextlib
+import errno
 import io
 import itertools
 import json
@@ -26,6 +27,16 @@ from specjax.jobs.batch.manifest import Manifest
 logger = logging.getLogger("specjax")
 
 _BEAT_SECONDS, _BEATS_MISSED = 2.0, 5
+
+
+@contextlib.contextmanager
+def _unless_missing() -> Iterator[None]:
+    """Passes over a file that does not exist. SMB's error for one is no `FileNotFoundError`."""
+    try:
+        yield
+    except OSError as error:
+        if not isinstance(error, FileNotFoundError) and error.errno != errno.ENOENT:
+            raise
 
 
 class BucketOutput:
@@ -55,7 +66,7 @@ class BucketOutput:
 
     def _delete(self, names: list[str]) -> None:
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
+            with _unless_missing():
                 self._store.rm_file(self._at(name))
 
     def claim(self) -> Manifest | None:
@@ -111,7 +122,7 @@ class BucketOutput:
     def _other_beats(self) -> dict[str, bytes]:
         beats = {}
         for name in set(self._listed("running-")) - {self._own_beat}:
-            with contextlib.suppress(FileNotFoundError):
+            with _unless_missing():
                 beats[name] = self._read(name)
         return beats
 
@@ -141,7 +152,7 @@ class BucketOutput:
     def begin(self, manifest: Manifest) -> None:
         stale = self._listed("manifest-")
         if not manifest.rows:
-            with contextlib.suppress(FileNotFoundError):
+            with _unless_missing():
                 self._store.rm_file(self._path)
         self._write_manifest(manifest)
         self._delete(stale)
@@ -179,10 +190,11 @@ class BucketOutput:
         rows = 0
         for token, count in manifest.parts.items():
             for number in range(count):
-                with contextlib.suppress(FileNotFoundError):
+                data = b""
+                with _unless_missing():
                     data = self._read(_part(token, number))
-                    rows += data.count(b"\n")
-                    yield data
+                rows += data.count(b"\n")
+                yield data
         if rows != manifest.rows:
             raise SpecjaxError(
                 f"The parts in {self._url}.parts hold {rows:,} rows, but the job wrote "
@@ -193,6 +205,8 @@ class BucketOutput:
         """fsspec's general `mv` reads a name as a pattern, so only a store's own rename is used."""
         store = self._store
         if not store.async_impl and type(store).mv is not AbstractFileSystem.mv:
+            with _unless_missing():  # SMB renames nothing over what an earlier join has left
+                store.rm_file(self._path)
             store.mv(path, self._path)
         elif type(store).cp_file is not AbstractFileSystem.cp_file or store.async_impl:
             store.cp_file(path, self._path)  # an object store shows a copy only when it is whole
