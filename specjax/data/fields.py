@@ -33,6 +33,7 @@ _UNSUPPORTED = {
 }
 # These are data, unless they hold options.
 _BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kwargs"}
+_COUNTS = "max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "n"
 _TEXT_OPTIONS = "chat_template", "template_date", "images", "system"
 
 
@@ -200,7 +201,9 @@ def _from_text(name: str, text: str) -> Any:
     if name in _TEXT_OPTIONS:
         return text
     text = text.strip()
-    # 1,000 may be a thousand or one, and stays text to be refused.
+    # 1,000 may be a thousand or one, and stays text to be refused. So may 1.000, for a count.
+    if name in _COUNTS and re.fullmatch(r"\d{1,3}\.\d{3}", text):
+        return text
     if re.fullmatch(r"-?(0?[.,]\d+|\d+,(\d\d?|\d{4,}))", text):
         return float(text.replace(",", "."))
     return parse_cell(text.lower() if text.isalpha() else text)

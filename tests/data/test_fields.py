@@ -34,6 +34,7 @@ def test_a_messages_cell_is_a_conversation(cell):
         ({"prompt": "Hi", "add_generation_prompt": False}, "is not supported"),
         ({"prompt": "Hi", "parameters": {"temperature": 1}}, "'parameters' holds options"),
         ({"prompt": "Hi", "max_tokens": 1, "max_new_tokens": 2}, "different values"),
+        (Cells(prompt="Hi", max_tokens="1.000"), "must be an integer"),
         ({"prompt": "Hi", "tools": "a saw"}, "--data-fields 'tools'"),
         ({"prompt": [1], "system": "Be brief"}, "Token ids"),
     ],

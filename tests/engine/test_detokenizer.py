@@ -1,4 +1,5 @@
 import pytest
+import sentencepiece
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -85,6 +86,11 @@ def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
     engine = Engine(tmp_path, drafter=None)
     assert engine.generate("Hello", chat=True).text == "Yes the"
     assert engine.generate("Hello<User>").text == " Yes the"
+    own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
+    text = "Hello there, the 🦊 is in."
+    assert engine.generate(text, max_new_tokens=1).prompt_token_ids == own.encode(
+        text, add_bos=True
+    )
 
 
 def test_a_stream_never_splits_a_character(reciter):

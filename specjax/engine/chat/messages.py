@@ -22,7 +22,7 @@ _TEXT_PARTS = None, "text", "input_text", "output_text"
 
 
 def usual_role(role: str) -> str:
-    lowered = role.lower()
+    lowered = role.strip().lower()
     return lowered if lowered in _USUAL_ROLES else ROLE_ALIASES.get(lowered, role)
 
 
