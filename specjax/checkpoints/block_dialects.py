@@ -16,7 +16,9 @@ from specjax.checkpoints.torch_files import read_torch_file
 from specjax.core.errors import CheckpointError, show
 
 MASK_EMBEDDING = "mask_embedding"
-_PLAIN, _DEEPSPEC = "DFlashDraftModel", "Qwen3DSparkModel"
+_PLAIN = "DFlashDraftModel"
+_DEEPSPEC = "Qwen3DSparkModel"
+_ANGELSLIM = "QwenDFlashDraftModel"
 ARCHITECTURES = {
     "dflash": _PLAIN,
     "dflash2": "DFlash2DraftModel",
@@ -34,6 +36,9 @@ _ALIASES = {
     r"^midlayer\.": "layers.0.",
     r"^encoder\.fc\.": "fc.",
     r"^encoder\.output_norm_enc\.": "hidden_norm.",
+    r"^context_proj\.": "fc.",
+    r"^context_norm\.": "hidden_norm.",
+    r"^final_norm\.": "norm.",
     r"_codebook\.weight$": "_codebook",
     r"^(markov_w1|markov_w2|gate_proj|joint_proj)\.": r"markov_head.\1.",
     r"^confidence_proj\.": "confidence_head.proj.",
@@ -54,7 +59,8 @@ def stated_kind(config: Settings) -> str | None:
     if (kind := config.get("speculators_model_type")) is not None:
         return str(kind)
     named, flat = config.architecture, _flatten(config)
-    kinds = {name: kind for kind, name in ARCHITECTURES.items()} | {_DEEPSPEC: "dspark"}
+    kinds = {name: kind for kind, name in ARCHITECTURES.items()}
+    kinds |= {_DEEPSPEC: "dspark", _ANGELSLIM: "dflash"}
     if named == _PLAIN or (named is None and config.get("dflash_config")):
         implied = (kind for key, kind in _HEAD_KEYS.items() if flat.get(key))
         return str(flat.get("projector_type", next(implied, "dflash")))
@@ -80,6 +86,10 @@ def _dialect(config: Settings) -> str:
     own = config.section("dflash_config")
     if config.get("speculators_model_type"):
         return "speculators"
+    if config.architecture == _ANGELSLIM:
+        return "AngelSlim"
+    if config.get("target_num_hidden_layers") or config.get("model_type") in ("dflash", "dspark"):
+        return "TorchSpec"
     if own.get("causal") is not None:
         return "ModelOpt"
     if config.architecture == _DEEPSPEC:
@@ -113,11 +123,19 @@ def read_block(checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> DraftFile
     config = files.config
     if config.flag("has_own_lm_head") and "lm_head.weight" not in tensors:
         config.refuse("has_own_lm_head", "false for a drafter without 'lm_head.weight'")
-    if not config.flag("is_neox_style", True):
-        for name in filter(_TURNED.search, list(tensors)):
-            tensors[name] = unweave(tensors[name], read_head_dim(config))
     vocabulary = read_vocabulary(checkpoint, config, tensors.pop("d2t", None))
     return replace(files, tensors=tensors | _mask_embedding(checkpoint), vocabulary=vocabulary)
+
+
+def for_half_split_rope(files: DraftFiles, head_dim: int, rotary_dim: int) -> DraftFiles:
+    """Reorders the queries and keys of a drafter whose RoPE turns neighbouring channels."""
+    if files.config.flag("is_neox_style", True):
+        return files
+    tensors = {
+        name: unweave(tensor, head_dim, rotary_dim) if _TURNED.search(name) else tensor
+        for name, tensor in files.tensors.items()
+    }
+    return replace(files, tensors=tensors)
 
 
 def read_head_dim(config: Settings) -> int:

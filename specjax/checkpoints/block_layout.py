@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.checkpoints.block_dialects import MASK_EMBEDDING
-from specjax.checkpoints.draft_files import DraftFiles
+from specjax.checkpoints.draft_files import Ambiguities, DraftFiles
 from specjax.checkpoints.eagle3_layout import shifted_taps
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import check_flag, check_integer, check_layers, check_number, is_integer
@@ -87,15 +87,20 @@ def read_layout(
     def flag(name: str, stated: bool) -> bool:
         return stated if given.get(name) is None else check_flag(name, given[name])
 
-    taps, as_transformers = _stated_taps(config, depth, len(layers))
+    taps, as_transformers = _stated_taps(files, depth)
     if given.get("taps") is not None:
         check_layers("taps", given["taps"], depth)
         taps = tuple(map(int, given["taps"]))
     anchor_first = flag("anchor_first", config.flag("sample_from_anchor"))
     sizes = 2 - anchor_first, MAX_BLOCK_SIZE
-    size = config.integer("block_size", 16 if files.dialect == "z-lab" else None, *sizes)
     if given.get("block_size") is not None:
         size = check_integer("block_size", given["block_size"], *sizes)
+    else:
+        # These producers train DFlash with 16 rows unless told otherwise, and may not record it.
+        has_default = files.dialect == "z-lab" or (
+            files.dialect == "TorchSpec" and not anchor_first
+        )
+        size = config.integer("block_size", 16 if has_default else None, *sizes)
     embed_scale = config.number("input_embedding_scale", 1)
     if given.get("embed_scale") is not None:
         embed_scale = check_number("embed_scale", given["embed_scale"], 1e-6, 1e6)
@@ -122,16 +127,47 @@ def read_layout(
     )
 
 
-def _stated_taps(config: Settings, depth: int, layers: int) -> tuple[tuple[int, ...], bool]:
+def stated_target_depth(files: DraftFiles, default: int) -> int:
+    """To TorchSpec, `num_target_layers` is the number of taps."""
+    key = "target_num_hidden_layers" if files.dialect == "TorchSpec" else "num_target_layers"
+    return files.config.integer(key, default)
+
+
+def find_ambiguities(
+    files: DraftFiles, depth: int, target_embed_scale: float, given: Mapping[str, Any]
+) -> Ambiguities:
+    """Trainers that run the target in transformers and those that run it in a server differ."""
+    taps, as_transformers = _stated_taps(files, depth)
+    if "taps" in given:
+        taps = check_layers("taps", given["taps"], depth)
+    found: Ambiguities = {}
+    # transformers' side joins the taps as they are listed, and a server in the order of the layers.
+    if taps != tuple(sorted(taps)):
+        found["taps"] = taps, tuple(sorted(taps))
+    # The last of transformers' hidden states is normed, and a server captures it before the norm.
+    if as_transformers and depth in taps:
+        found["normed_tap"] = True, False
+    # z-lab reads Gemma's raw table, and ModelOpt calls the target's module, which scales it.
+    scale_is_open = as_transformers and files.config.get("input_embedding_scale") is None
+    if scale_is_open and target_embed_scale != 1:
+        found["embed_scale"] = 1.0, target_embed_scale
+    return found
+
+
+def _stated_taps(files: DraftFiles, depth: int) -> tuple[tuple[int, ...], bool]:
     """And whether they index `hidden_states` of transformers, whose last entry is normed."""
+    config = files.config
 
     def ids(key: str, lowest: int) -> list[int]:
         return config.listed(key, "layer numbers", lambda n: is_integer(n) and n >= lowest)
 
     if inputs := ids("eagle_aux_hidden_state_layer_ids", 0) or ids("aux_hidden_state_layer_ids", 0):
         return tuple(sorted(inputs)), False
-    spread = [round(1 + n * (depth - 4) / max(layers - 1, 1)) for n in range(layers)]
-    outputs = ids("target_layer_ids", -1) or (spread if layers > 1 else [depth // 2])
+    count = config.integer("num_hidden_layers")
+    if files.dialect == "TorchSpec":
+        count = config.integer("num_target_layers", 5, high=1024)
+    spread = [round(1 + n * (depth - 4) / max(count - 1, 1)) for n in range(count)]
+    outputs = ids("target_layer_ids", -1) or (spread if count > 1 else [depth // 2])
     return tuple(max(layer + 1, 0) for layer in outputs), True
 
 
@@ -139,7 +175,9 @@ def _is_causal(files: DraftFiles, slides: bool) -> bool:
     config = files.config
     if files.dialect == "speculators":
         return slides and not config.flag("sliding_window_non_causal")
-    return config.flag("is_causal", config.flag("causal", slides))
+    # AngelSlim trains every layer with the same bidirectional mask.
+    usually = slides and files.dialect != "AngelSlim"
+    return config.flag("is_causal", config.flag("causal", usually))
 
 
 def _read_convolution(config: Settings) -> tuple[int, int] | None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,10 @@ from specjax.checkpoints.torch_files import read_torch_file
 from specjax.core.errors import CheckpointError, is_integer, show
 
 _UNUSED = re.compile(r"(^|\.)(rotary_emb\.|verifier_norm\.|verifier_lm_head\.|t2d$)")
+
+# The drafter's options that its config does not settle, each with the values that it may have.
+# The first value is the default.
+Ambiguities = dict[str, tuple[Any, ...]]
 
 
 @dataclass(frozen=True)
@@ -47,12 +52,15 @@ def flatten_config(config: Settings) -> Settings:
     )
 
 
-def unweave(tensor: StoredTensor, head_dim: int) -> StoredTensor:
-    """For a RoPE that turns neighbouring channels; ours pairs each with one half a head away."""
+def unweave(tensor: StoredTensor, head_dim: int, rotary_dim: int) -> StoredTensor:
+    """Reorders the rows of each head for a RoPE that turns neighbouring channels.
+
+    Ours pairs each of the first `rotary_dim` channels with the one half that many further on.
+    """
     if not tensor.shape or tensor.shape[0] % head_dim or head_dim % 2:
         return tensor  # and is refused for its shape
-    rows = np.arange(tensor.shape[0]).reshape(-1, head_dim // 2, 2)
-    return tensor.rows(rows.swapaxes(1, 2).ravel())
+    order = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:head_dim]
+    return tensor.rows(np.arange(tensor.shape[0]).reshape(-1, head_dim)[:, order].ravel())
 
 
 def read_vocabulary(

@@ -5,8 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import DraftFiles
-from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.draft_files import Ambiguities, DraftFiles
 from specjax.checkpoints.speculators import new_config
 from specjax.core.errors import OptionError, check_flag, check_layers, is_integer
 
@@ -55,6 +54,10 @@ def default_taps(depth: int) -> tuple[int, ...]:
             f"but it has {depth}. Name the layers, from 0 to {depth}: as the option taps of a "
             "drafter or method, or as the layers of extract."
         )
+    return _usual_taps(depth)
+
+
+def _usual_taps(depth: int) -> tuple[int, ...]:
     return 2, depth // 2, depth - 3
 
 
@@ -66,7 +69,7 @@ def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, An
     elif not nested.flag("use_aux_hidden_state", True):
         taps = ()
     else:
-        taps = _stated_taps(config) or default_taps(depth)
+        taps = _possible_taps(files, depth)[0]
     if taps and config.integer("num_aux_hidden_states", len(taps)) != len(taps):
         config.refuse("num_aux_hidden_states", f"the number of its taps, {list(taps)}")
 
@@ -84,21 +87,56 @@ def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, An
     return Wiring(taps, **stated | given)
 
 
-def _stated_taps(config: Settings) -> tuple[int, ...] | None:
-    """The layers whose input EAGLE-3 reads, if the config names them."""
+def find_ambiguities(files: DraftFiles, depth: int) -> Ambiguities:
+    config, nested = files.config, files.config.section("eagle_config")
+    found: Ambiguities = {}
+    # Only the name of the architecture points to SpecForge, and drafters for vLLM have it too. If
+    # norm_output is true, they disagree about the feedback, and if false, about the head's input.
+    norm_output = config.get("norm_output", nested.get("norm_output"))
+    if files.dialect == "SpecForge" and norm_output is not None:
+        found["norm_output" if norm_output else "norm_before_head"] = False, True
+    # speculators always writes this key. Without it, it assumes false and vLLM true.
+    if files.dialect == "speculators" and config.get("norm_before_residual") is None:
+        found["norm_before_residual"] = False, True
+    if nested.flag("use_aux_hidden_state", True) and _stated_ids(files):
+        taps = _possible_taps(files, depth)
+        if len(taps) > 1:
+            found["taps"] = taps
+    return found
 
-    def ids(settings: Settings, key: str) -> list[int]:
-        return sorted(settings.listed(key, "layer numbers", lambda i: is_integer(i) and i >= 0))
 
-    key, nested = "eagle_aux_hidden_state_layer_ids", config.section("eagle_config")
-    # Under the nested key, SpecForge counts outputs and others count inputs. Its lists start at 1.
-    counted = [
-        (ids(config, key), 0),
-        (ids(nested, key), ids(nested, key)[:1] == [1]),
-        (ids(nested, "layer_ids"), 0),
-        (ids(config, "target_layer_ids"), 1),
+def _stated_ids(files: DraftFiles) -> tuple[list[int], tuple[int, ...]] | None:
+    """The layers that the config names, and what must be added to them to count inputs.
+
+    That is 0 if they count inputs already, 1 if they count outputs, and both if either may be so.
+    """
+    config, nested = files.config, files.config.section("eagle_config")
+    key = "eagle_aux_hidden_state_layer_ids"
+    places = [
+        # vLLM and speculators count inputs, but TorchSpec adds the 1 only in some of its exports.
+        (config, key, (0,) if files.dialect == "speculators" else (0, 1)),
+        # ModelOpt, SpecForge and TorchSpec count outputs. Configs edited for a server may not.
+        (nested, key, (1, 0)),
+        (nested, "layer_ids", (0,)),
+        (config, "target_layer_ids", (1,)),
+        (config, "aux_hidden_states_layer_ids", (1,)),  # AngelSlim's
     ]
-    return next((tuple(i + shift for i in found) for found, shift in counted if found), None)
+    for settings, name, shifts in places:
+        if ids := settings.listed(name, "layer numbers", lambda i: is_integer(i) and i >= 0):
+            return sorted(ids), shifts
+    return None
+
+
+def _possible_taps(files: DraftFiles, depth: int) -> tuple[tuple[int, ...], ...]:
+    """The layers whose input EAGLE-3 may read, the likeliest first."""
+    stated = _stated_ids(files)
+    if stated is None:
+        return (default_taps(depth),)
+    ids, shifts = stated
+    readings = [tuple(layer + shift for layer in ids) for shift in shifts]
+    # If none fits the target, the lowest is kept so that the error can name it.
+    fitting = [taps for taps in readings if max(taps) <= depth] or [min(readings)]
+    return tuple(sorted(fitting, key=lambda taps: taps != _usual_taps(depth)))
 
 
 def speculators_config(

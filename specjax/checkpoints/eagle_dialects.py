@@ -113,5 +113,5 @@ def _mistral(params: Settings, tensors: dict[str, StoredTensor]) -> DraftFiles:
     head_dim = config.integer("head_dim", width)
     for name, tensor in tensors.items():
         if name.endswith((".wq.weight", ".wk.weight")):
-            tensors[name] = unweave(tensor, head_dim)
+            tensors[name] = unweave(tensor, head_dim, head_dim)
     return DraftFiles("Mistral", config, tensors, _MISTRAL_NAMES)

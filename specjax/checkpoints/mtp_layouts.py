@@ -39,6 +39,7 @@ class Layout:
     wiring: Wiring
     follows_layers: bool = False  # whether the numbers count on from the target's layers
     state_first: bool = False  # in the projection's input; the names do not tell
+    disputed: tuple[str, ...] = ()  # the flags of `wiring` that nothing published settles
 
     def modules(self, config: Settings, count: int) -> list[Names]:
         first = config.integer("num_hidden_layers") if self.follows_layers else 0
@@ -63,12 +64,18 @@ MIMO = Layout(
     Names.under("model.mtp_layers.{}", *_MIMO_PARTS),
     Wiring(reads_normed_state=False, blank_first_token=True),
     state_first=True,
+    disputed=("reads_normed_state", "norm_output", "blank_first_token"),
 )
-SPECULATORS = Layout(Names.under("mtp_layers.{}", *_MIMO_PARTS), Wiring())
+# speculators fine-tunes on the state before the last norm, starting from modules that read it
+# after. Which of the two the result prefers depends on how long that took.
+SPECULATORS = Layout(
+    Names.under("mtp_layers.{}", *_MIMO_PARTS), Wiring(), disputed=("reads_normed_state",)
+)
 DEEPSEEK = Layout(
     Names.under("model.layers.{}", "enorm", "hnorm", "eh_proj", "shared_head.norm"),
     Wiring(blank_first_token=True),
     follows_layers=True,
+    disputed=("reads_normed_state", "blank_first_token"),
 )
 QWEN = Layout(
     Names(

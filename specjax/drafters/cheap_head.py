@@ -47,6 +47,7 @@ class WithCheapHead(Drafter):
         self.fixed_cost, self.reads_states = drafter.fixed_cost, drafter.reads_states
         self.lookahead, self.max_depth = guard.lookahead_of(drafter), drafter.max_depth
         self.scratch_slots = drafter.scratch_slots
+        self.measurements = drafter.measurements
 
     @property
     def name(self) -> str:

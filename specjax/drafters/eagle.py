@@ -3,6 +3,7 @@
 The forms of Llama, Mistral and MiniCPM differ only in their norms and scalings.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import DraftFiles
+from specjax.checkpoints.draft_files import Ambiguities, DraftFiles
 from specjax.checkpoints.eagle_dialects import may_be_eagle, read_eagle
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
@@ -97,8 +98,17 @@ def load(
     /,
     *,
     rope: Any = None,
+    partial_rotary_factor: float | None = None,
 ) -> Drafter:
-    return EaglePairing(read_eagle(draft), target, rope).load(Eagle, draft, platform, precision)
+    pairing = EaglePairing(read_eagle(draft), target, rope, partial_rotary_factor)
+    return pairing.load(Eagle, draft, platform, precision)
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    pairing = EaglePairing(
+        read_eagle(draft), target, given.get("rope"), given.get("partial_rotary_factor")
+    )
+    return pairing.ambiguities()
 
 
 def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:

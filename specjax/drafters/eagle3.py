@@ -1,5 +1,6 @@
 """EAGLE-3 (Li et al. 2025, arXiv 2503.01840): it reads several layers, and predicts only tokens."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,13 @@ import numpy as np
 from flax import nnx
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import DraftFiles, flatten_config
-from specjax.checkpoints.eagle3_layout import Wiring, read_wiring, speculators_config
+from specjax.checkpoints.draft_files import Ambiguities, DraftFiles, flatten_config
+from specjax.checkpoints.eagle3_layout import (
+    Wiring,
+    find_ambiguities,
+    read_wiring,
+    speculators_config,
+)
 from specjax.checkpoints.eagle_dialects import may_be_eagle, read_eagle
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.settings import Settings
@@ -37,6 +43,10 @@ from specjax.models.layers import GatedMLP, Linear, Parts, RMSNorm
 from specjax.models.loading import outline_model, stored_tables
 from specjax.models.precision import Precision
 from specjax.models.target import States
+
+# AngelSlim trains with a RoPE base of 10,000 whatever the config says, as SpecForge did until
+# October 2025. Both took their layer from the original trainer.
+_MAY_IGNORE_ROPE_THETA = "AngelSlim", "SpecForge", "original"
 
 
 class FirstLayer(nnx.Module):
@@ -120,16 +130,29 @@ def load(
     *,
     taps: Any = None,
     rope: Any = None,
+    partial_rotary_factor: float | None = None,
     norm_before_residual: bool | None = None,
     norm_output: bool | None = None,
     norm_before_head: bool | None = None,
 ) -> Drafter:
-    pairing = EaglePairing(read_eagle(draft), target, rope)
+    pairing = EaglePairing(read_eagle(draft), target, rope, partial_rotary_factor)
     flags = {"norm_before_residual": norm_before_residual, "norm_output": norm_output}
     flags |= {"norm_before_head": norm_before_head}
     wiring = read_wiring(pairing.files, pairing.outline.depth, taps, flags)
     pairing.check_taps(wiring.taps)
     return pairing.load(partial(Eagle3, wiring), draft, platform, precision)
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    pairing = EaglePairing(
+        read_eagle(draft), target, given.get("rope"), given.get("partial_rotary_factor")
+    )
+    found = pairing.ambiguities()
+    rope = pairing.config.rope
+    is_unscaled = rope.scaling == "default"
+    if pairing.files.dialect in _MAY_IGNORE_ROPE_THETA and is_unscaled and rope.base != 10000:
+        found["rope"] = rope.base, 10000.0
+    return found | find_ambiguities(pairing.files, pairing.outline.depth)
 
 
 def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:

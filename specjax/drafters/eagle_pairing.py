@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from specjax.drafters.pairing import Pairing
 from specjax.models import minicpm
-from specjax.models.config import DecoderConfig, read_decoder_config, read_layer_windows
+from specjax.models.config import DecoderConfig, read_layer_windows
 
 
 class EaglePairing(Pairing):
@@ -14,7 +14,7 @@ class EaglePairing(Pairing):
         if has("input_norm1.weight"):
             depth = settings.number("mup_denominator", self.outline.depth + 1)
             return minicpm.read_config(settings, depth)
-        config, growth = read_decoder_config(settings, 2048), settings.section("llama_4_scaling")
+        config, growth = self.read_layer(2048), settings.section("llama_4_scaling")
         window = settings.integer("sliding_window") if settings.get("sliding_window") else None
         first_sliding = 0 if self.files.dialect == "Mistral" else len(config.windows)
         if growth.values:

@@ -1,6 +1,7 @@
 """Gemma 4's assistant. Its layers have only queries, and read the target's keys and values."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.draft_files import Ambiguities
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, INTEGER_TYPES, StoredTensor, Tensors
 from specjax.core.arrays import MASKED, take
@@ -177,6 +179,11 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
         logger.warning("Its assistant cannot be used. %s", summary(error))
         return None
     return draft if draft and is_assistant(draft) else None
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    """vLLM gives its queries the position of the last cached token, and transformers the next."""
+    return {"position_offset": (0, 1)}
 
 
 def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:

@@ -3,13 +3,14 @@
 import copy
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from specjax.checkpoints import eagle_dialects, look_alikes
 from specjax.checkpoints.block_dialects import stated_kind
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.draft_files import Ambiguities
 from specjax.checkpoints.tensors import Tensors
 from specjax.core.errors import CheckpointError, OptionError, check_integer, check_names, show
 from specjax.core.platform import Platform
@@ -26,6 +27,7 @@ from specjax.drafters.lesson import Student
 from specjax.drafters.mtp import loading as mtp
 from specjax.drafters.mtp.student import student as mtp_student
 from specjax.drafters.protocol import Drafter
+from specjax.drafters.readings.choice import Pair, load_best_reading
 from specjax.models.families import FAMILIES
 from specjax.models.precision import Precision
 
@@ -41,23 +43,49 @@ class Kind(NamedTuple):
     imagine: Callable[[Checkpoint, Checkpoint], Tensors | None] | None = None
     # The one that a target ships with. The flag is whether its weights can be looked at.
     find: Callable[[Checkpoint, bool], Checkpoint | None] | None = None
+    # The options of `load` that the config leaves open. It takes the user's options last.
+    ambiguities: Callable[[Checkpoint, Checkpoint, Mapping[str, Any]], Ambiguities] | None = None
 
 
 def _block(head: type[Head]) -> Kind:
     functions: Any = block.holds, block.load, block_student, block.imagine
-    return Kind(head.name, *(partial(function, head) for function in functions))
+    bound = (partial(function, head) for function in functions)
+    return Kind(head.name, *bound)._replace(ambiguities=partial(block.ambiguities, head))
 
 
 # The first that fits a checkpoint loads it.
 KINDS = (
     Kind("custom", custom.is_saved, custom.load),
-    Kind("mtp", mtp.is_saved, mtp.load, mtp_student, mtp.imagine_saved),
-    Kind("mtp", None, mtp.load, imagine=mtp.imagine, find=mtp.find),
+    Kind(
+        "mtp", mtp.is_saved, mtp.load, mtp_student, mtp.imagine_saved, ambiguities=mtp.ambiguities
+    ),
+    Kind("mtp", None, mtp.load, imagine=mtp.imagine, find=mtp.find, ambiguities=mtp.ambiguities),
     Kind("mtp", None, parse_head.load, imagine=parse_head.imagine, find=parse_head.find),
-    Kind("assistant", gemma4.is_assistant, gemma4.load, imagine=gemma4.imagine, find=gemma4.find),
+    Kind(
+        "assistant",
+        gemma4.is_assistant,
+        gemma4.load,
+        imagine=gemma4.imagine,
+        find=gemma4.find,
+        ambiguities=gemma4.ambiguities,
+    ),
     *map(_block, (Head, Selector, Lattice, Spark)),
-    Kind("eagle3", eagle_dialects.is_eagle3, eagle3.load, eagle3.student, eagle3.imagine),
-    Kind("eagle", eagle_dialects.is_eagle, eagle.load, eagle.student, eagle.imagine),
+    Kind(
+        "eagle3",
+        eagle_dialects.is_eagle3,
+        eagle3.load,
+        eagle3.student,
+        eagle3.imagine,
+        ambiguities=eagle3.ambiguities,
+    ),
+    Kind(
+        "eagle",
+        eagle_dialects.is_eagle,
+        eagle.load,
+        eagle.student,
+        eagle.imagine,
+        ambiguities=eagle.ambiguities,
+    ),
     Kind("draft model", draft_model.is_model, draft_model.load, imagine=draft_model.imagine),
 )
 METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
@@ -115,9 +143,20 @@ def load_checkpoint(
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*LOADING_OPTIONS, *options_of(kind.load)), owner)
     own = own_precision(precision, options, platform)
-    others = {name: value for name, value in options.items() if name not in LOADING_OPTIONS}
-    platform = _with_degree(platform, options.get("tensor_parallel"))
-    return kind.load(draft.with_adapter(options.get("lora")), target, platform, own, **others)
+    given = {
+        name: value
+        for name, value in options.items()
+        if name not in LOADING_OPTIONS and value is not None
+    }
+    draft = draft.with_adapter(options.get("lora"))
+    own_platform = _with_degree(platform, options.get("tensor_parallel"))
+    load = partial(kind.load, draft, target, own_platform, own, **given)
+    found = kind.ambiguities(draft, target, given) if kind.ambiguities else {}
+    ambiguities = {option: values for option, values in found.items() if option not in given}
+    if not ambiguities:
+        return load()
+    pair = Pair(draft, target, platform, precision)
+    return load_best_reading(load, ambiguities, pair, fixed=(own, sorted(given.items())))
 
 
 def own_precision(precision: Precision, options: dict[str, Any], platform: Platform) -> Precision:

@@ -7,21 +7,29 @@ from dataclasses import replace
 from typing import Any, Self
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import DraftFiles
+from specjax.checkpoints.draft_files import Ambiguities, DraftFiles
 from specjax.checkpoints.settings import Settings
-from specjax.core.errors import CheckpointError, OptionError, is_number, show
+from specjax.core.errors import CheckpointError, OptionError, check_number, is_number, show
 from specjax.core.platform import Platform
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.vocabulary import Vocabulary
-from specjax.models.config import DecoderConfig
+from specjax.models.config import DecoderConfig, read_decoder_config
+from specjax.models.families import find_family
 from specjax.models.layers import Parts
 from specjax.models.loading import outline_model, stored_tables
 from specjax.models.precision import Precision
-from specjax.models.rope import borrowed_rope, one_rope, read_rope
+from specjax.models.rope import (
+    borrowed_rope,
+    one_rope,
+    read_rope,
+    stated_rotary_share,
+    with_rotary_share,
+)
 from specjax.models.sources import Renamed, build_from_tensors
 from specjax.models.target import Target
 
 _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_GELU = "gelu_pytorch_tanh"  # which the drafters of Gemma take from their target
 
 
 def misfit(drafter: Settings, target: Checkpoint, reason: str) -> CheckpointError:
@@ -45,12 +53,20 @@ def check_sizes(
 
 
 class Pairing:
-    """`rope` replaces the drafter's own: "target", or a base without scaling."""
+    """`rope` replaces the drafter's own: "target", or a base without scaling. `rotary_share`
+    replaces its `partial_rotary_factor`.
+    """
 
-    def __init__(self, files: DraftFiles, target: Checkpoint, rope: Any = None) -> None:
+    def __init__(
+        self, files: DraftFiles, target: Checkpoint, rope: Any = None, rotary_share: Any = None
+    ) -> None:
         self.files, self.target = files, target
         self.outline, _ = outline_model(target.config)
-        self.settings = one_rope(files.config).with_values(**_rope_settings(rope, target.config))
+        if rotary_share is not None:
+            self.rotary_share = check_number("partial_rotary_factor", rotary_share, 0.01, 1)
+        else:
+            self.rotary_share = self._rotary_shares()[0]
+        self.settings = self._with_rope(rope)
         self.config = self.layer_config()
         self._check_target()
         self._borrowed = [_EMBEDDING, _HEAD]
@@ -58,17 +74,53 @@ class Pairing:
     def layer_config(self) -> DecoderConfig:
         raise NotImplementedError
 
+    def read_layer(
+        self, default_context: int, default_head_dim: int | None = None
+    ) -> DecoderConfig:
+        """The settings that the layers of EAGLE and of block drafters spell alike."""
+        activations = "silu", "swish", _GELU
+        config = read_decoder_config(
+            self.settings, default_context, default_head_dim, activations, self.rotary_share
+        )
+        return replace(config, gelu=self.settings.get("hidden_act") == _GELU)
+
+    def _with_rope(self, rope: Any) -> Settings:
+        chosen = one_rope(self.files.config).with_values(**_rope_settings(rope, self.target.config))
+        return with_rotary_share(chosen, self.rotary_share)
+
+    def _rotary_shares(self) -> tuple[float, ...]:
+        """What a `partial_rotary_factor` may mean, the likelier first.
+
+        vLLM obeys it. But speculators copied it from the target's config, and trained the drafter
+        with transformers' Llama or Qwen3 layers, which turn the whole head.
+        """
+        stated = stated_rotary_share(one_rope(self.files.config))
+        if stated == 1:
+            return (1.0,)
+        return (1.0, stated) if self.files.dialect == "speculators" else (stated, 1.0)
+
+    def ambiguities(self) -> Ambiguities:
+        shares = self._rotary_shares()
+        return {"partial_rotary_factor": shares} if len(shares) > 1 else {}
+
     def _check_target(self) -> None:
         outline, settings, width = self.outline, self.settings, self.config.hidden_size
         read = settings.integer("target_hidden_size", width)
         check_sizes(settings, self.target, outline, read, self.config.vocab_size)
-        verifier = settings.section("speculators_config").section("verifier")
-        named, found = verifier.get("architectures"), self.target.config.get("architectures")
-        if named and found and named != found:
-            raise self.misfit(f"it was made for the architecture {show(named)}, not {show(found)}")
+        self._check_architecture()
         for name in (_EMBEDDING, _HEAD):
             if width != outline.hidden_size and not self.files.has(name):
                 raise self.misfit(f"it lacks {name!r}, and the target's is of another width")
+
+    def _check_architecture(self) -> None:
+        made_for = self.settings.section("speculators_config").section("verifier")
+        named, found = made_for.architecture, self.target.config.architecture
+        # speculators 0.3 names Llama whatever the target is, as its converters do when unsure.
+        is_placeholder = named == "LlamaForCausalLM" and self.settings.get("speculators_version")
+        if not named or not found or is_placeholder:
+            return
+        if find_family(made_for) is not find_family(self.target.config):
+            raise self.misfit(f"it was made for the architecture {show(named)}, not {show(found)}")
 
     def misfit(self, reason: str) -> CheckpointError:
         return misfit(self.settings, self.target, reason)
@@ -119,11 +171,12 @@ class Pairing:
     def facts(self) -> dict[str, str]:
         base = self.config.rope.base
         scaled = "" if self.config.rope.scaling == "default" else f", {self.config.rope.scaling}"
+        partial = "" if self.rotary_share == 1 else f", on {self.rotary_share:g} of each head"
         verifier = self.settings.section("speculators_config").section("verifier")
         return {
             "dialect": self.files.dialect,
             "made for": str(verifier.get("name_or_path", "not stated")),
-            "RoPE": f"base {base:g}{scaled}",
+            "RoPE": f"base {base:g}{scaled}{partial}",
             "head": f"{self.head_size} tokens",
             "from the target": ", ".join(self._borrowed) or "nothing",
         }
@@ -135,9 +188,11 @@ class Pairing:
             "the target's RoPE": "target",
             "plain RoPE, base 10000": 10000,
         }.items():
-            settings = self.settings.with_values(**_rope_settings(choice, self.target.config))
+            settings = self._with_rope(choice)
             with contextlib.suppress(CheckpointError):  # a scaling for another size of head
-                rope = read_rope(settings, self.config.head_dim, self.outline.context_length)
+                rope = read_rope(
+                    settings, self.config.head_dim, self.outline.context_length, self.rotary_share
+                )
                 if rope.frequencies not in tried:
                     found[label] = {"rope": choice}
                 tried.add(rope.frequencies)

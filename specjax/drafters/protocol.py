@@ -113,6 +113,14 @@ class DraftContext:
         return make_keys(seeds, Stream.DRAFT, lengths, jnp.arange(first, tree.size))
 
 
+class Measurement(NamedTuple):
+    """An option that a drafter's config left open, and the value that scoring chose for it."""
+
+    option: str
+    value: Any
+    summary: str
+
+
 class Drafter(nnx.Module):
     """Proposes tokens. However bad they are, the output is the target's; only speed is at stake.
 
@@ -133,6 +141,8 @@ class Drafter(nnx.Module):
     scratch_slots = 0
     # Whether it scores tokens with `context.target.logits`, which a cheaper copy may then serve.
     borrows_head = True
+    # Set when a checkpoint with an ambiguous config is loaded.
+    measurements: tuple[Measurement, ...] = ()
 
     @classmethod
     def for_target(cls, target: Target, **options: Any) -> Self:
@@ -176,7 +186,8 @@ class Drafter(nnx.Module):
 
     def describe(self) -> dict[str, str]:
         """How it was understood, for `doctor`."""
-        return {"kind": self.name}
+        measured = {f"measured {each.option}": each.summary for each in self.measurements}
+        return {"kind": self.name} | measured
 
     def suspects(self) -> dict[str, dict[str, Any]]:
         """The usual mistakes in reading its checkpoint, each with the options that undo it."""

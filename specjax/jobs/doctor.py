@@ -104,8 +104,10 @@ def doctor(
     del engine
 
     given = Draft(drafter) if isinstance(drafter, str | os.PathLike) else drafter
+    # Each trial changes one thing, so what was measured stays as it is.
+    measured = {each.option: each.value for each in made.measurements}
     for change, own in made.suspects().items() if isinstance(given, Draft) else ():
-        own = given.options | own
+        own = given.options | measured | own
         remedy = f"--drafter-options '{json.dumps(own, default=str)}', or Draft(..., **those)."
         other = clinic.make(Draft(given.source, **own))
         trials.append(clinic.trial(clinic.engine(other, shorten=True), change, remedy)[0])

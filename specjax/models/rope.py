@@ -15,7 +15,10 @@ _KEYS = (
     *("rope_theta", "rope_scaling", "rope_parameters"),
     *("max_position_embeddings", "original_max_position_embeddings"),
 )
-_KINDS = "default", "linear", "llama3", "yarn", "longrope", "proportional"
+# Two of these are the default here. "dynamic" raises the base only past max_position_embeddings,
+# where a sequence ends, and "mrope" differs only for the rows of an image.
+_KINDS = "default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"
+_SHARE = "partial_rotary_factor"
 
 Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]
 
@@ -51,6 +54,41 @@ def borrowed_rope(target: Settings) -> dict[str, Any]:
     return rope
 
 
+def _scaling_of(config: Settings) -> tuple[Settings, str]:
+    """The section that describes the scaling, and its key for the kind."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return rope, "rope_type" if rope.get("rope_type") else "type"
+
+
+def _is_proportional(config: Settings) -> bool:
+    rope, key = _scaling_of(config)
+    return rope.get(key) == "proportional"
+
+
+def _place_of_share(config: Settings) -> Settings:
+    places = config.section("rope_parameters"), _scaling_of(config)[0]
+    return next((each for each in places if each.get(_SHARE) is not None), config)
+
+
+def stated_rotary_share(config: Settings) -> float:
+    """The share of each head that RoPE turns. A proportional RoPE pairs up the whole head."""
+    if _is_proportional(config):
+        return 1.0
+    return _place_of_share(config).number(_SHARE, 1)
+
+
+def with_rotary_share(config: Settings, share: float) -> Settings:
+    """Replaces the share wherever the config states one."""
+    if _is_proportional(config):
+        return config
+    sections = {
+        key: {**config.section(key).values, _SHARE: share}
+        for key in ("rope_scaling", "rope_parameters")
+        if config.get(key)
+    }
+    return config.with_values(**sections, partial_rotary_factor=share)
+
+
 def read_rope(
     config: Settings, head_dim: int, context_length: int, usual_share: float | None = None
 ) -> Rope:
@@ -58,16 +96,16 @@ def read_rope(
 
     With a `usual_share`, the family turns only a part of each head.
     """
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope, kind_key = _scaling_of(config)
     newer = config.section("rope_parameters")
     if one_rope(config) is not config:
         config.refuse("rope_parameters", "the same for all layers of this family")
     base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
     if base <= 1:
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
-    kind = rope.choice("rope_type" if rope.get("rope_type") else "type", _KINDS, "default")
+    kind = rope.choice(kind_key, _KINDS, "default")
     if kind != "proportional":
-        head_dim = _turned_size((newer, rope, config), head_dim, usual_share)
+        head_dim = _turned_size(_place_of_share(config), head_dim, usual_share)
     original = config.integer(
         "original_max_position_embeddings",
         rope.integer("original_max_position_embeddings", context_length),
@@ -99,14 +137,12 @@ def read_rope(
     return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind)
 
 
-def _turned_size(places: tuple[Settings, ...], head_dim: int, usual_share: float | None) -> int:
-    key = "partial_rotary_factor"
-    stated = next((each for each in places if each.get(key) is not None), places[-1])
-    share = stated.number(key, usual_share or 1)
+def _turned_size(stated: Settings, head_dim: int, usual_share: float | None) -> int:
+    share = stated.number(_SHARE, usual_share or 1)
     if usual_share is None and share != 1:
-        stated.refuse(key, "1 for this architecture")
+        stated.refuse(_SHARE, "1 for this architecture")
     if share > 1 or not (size := int(head_dim * share)) or size % 2:
-        stated.with_values(**{key: share}).refuse(key, f"a share of {head_dim} that is even")
+        stated.with_values(**{_SHARE: share}).refuse(_SHARE, f"a share of {head_dim} that is even")
     return size
 
 

@@ -36,6 +36,24 @@ def test_each_kind_is_told_without_help(tiny, tmp_path, kind):
         assert load(tiny, block.save(tmp_path, **stated)).name == kind
 
 
+def test_torchspec_counts_taps_where_others_count_layers(deep, tmp_path):
+    stated = {"model_type": "dflash", "dflash_config": None, "block_size": None, "mask_token_id": 3}
+    stated |= {"num_target_layers": 3, "target_num_hidden_layers": 8}
+    folder = RandomBlock(deep, target_layer_ids=[0, 0, 0]).save(tmp_path, **stated)
+    facts = load(deep, folder).describe()
+    assert facts["dialect"] == "TorchSpec"
+    assert facts["taps"] == "the inputs of layers [2, 4, 6]"
+    assert facts["block"] == "16 rows, fill-in, 15 drafts"
+    edit_json(folder / "config.json", target_num_hidden_layers=36)
+    with pytest.raises(SpecjaxError, match="36 layers, not 8"):
+        load(deep, folder)
+
+
+def test_the_option_gives_a_block_size_that_the_config_lacks(tiny, tmp_path):
+    RandomBlock(tiny, "dspark").save(tmp_path, block_size=None)
+    assert load(tiny, Draft(tmp_path, block_size=7)).max_depth == 7
+
+
 def test_the_dflash_of_deepspec_is_anchor_first(tiny, tmp_path):
     block = RandomBlock(tiny, tables=["embed_tokens", "lm_head"])
     stated = block.own | {"architectures": ["Qwen3DSparkModel"], "dflash_config": None}
@@ -77,6 +95,11 @@ def test_it_can_take_the_rope_of_any_target(tmp_path, write):
     [
         ({}, {"sliding_window": 9}, "bidirectional"),
         ({}, MIXED, "causal within 9, bidirectional"),
+        (
+            {},
+            MIXED | {"architectures": ["QwenDFlashDraftModel"]},
+            "bidirectional within 9, bidirectional",
+        ),
         ({"causal": True}, MIXED, "causal within 9, causal"),
         ({"causal": True}, MIXED | {"is_causal": False}, "bidirectional within 9, bidirectional"),
         ({"use_swa": True, "swa_window_size": 5}, {"sliding_window": 9}, "causal within 5"),

@@ -32,7 +32,10 @@ def load(target, drafter):
         ({TAPS: None}, (2, 4, 5)),
         ({TAPS: [8, 1, 3]}, (1, 3, 8)),
         ({"eagle_config": {TAPS: [1, 3, 4]}}, (2, 4, 5)),
-        ({"eagle_config": {TAPS: [2, 3, 4]}}, (2, 3, 4)),
+        ({"eagle_config": {TAPS: [2, 3, 4]}}, (3, 4, 5)),
+        ({"eagle_config": {TAPS: [2, 4, 5]}}, (2, 4, 5)),
+        ({"eagle_config": {TAPS: [2, 3, 8]}}, (2, 3, 8)),
+        ({"aux_hidden_states_layer_ids": [0, 3, 4]}, (1, 4, 5)),
         ({"eagle_config": {"layer_ids": [1, 3, 4]}}, (1, 3, 4)),
         ({"target_layer_ids": [0, 3, 4]}, (1, 4, 5)),
     ],
@@ -41,6 +44,52 @@ def load(target, drafter):
 def test_each_way_to_state_the_taps(deep, folder, stated, taps):
     edit_json(folder / "config.json", **stated)
     assert load(deep, folder).taps() == taps
+
+
+@pytest.mark.parametrize(
+    ("stated", "dialect", "norms"),
+    [
+        ({}, "SpecForge", "norm_before_head"),
+        ({"_torchspec_version": "0.1.0"}, "TorchSpec", "norm_output, norm_before_head"),
+        (
+            {"architectures": ["Eagle3LlamaForCausalLM"]},
+            "AngelSlim",
+            "norm_output, norm_before_head",
+        ),
+    ],
+)
+def test_the_default_meaning_of_norm_output_follows_the_producer(
+    deep, tmp_path, stated, dialect, norms
+):
+    stated = {"architectures": ["LlamaForCausalLMEagle3"], "norm_output": True} | stated
+    facts = load(deep, RandomEagle(deep, 3).save(tmp_path, **stated)).describe()
+    assert (facts["dialect"], facts["norms"]) == (dialect, norms)
+
+
+def test_speculators_0_3_names_llama_for_any_target(folder, tmp_path):
+    target = write_checkpoint(tmp_path / "target", "Qwen3", num_hidden_layers=8)
+
+    def name(architecture):
+        made_for = {"verifier": {"architectures": [architecture]}}
+        edit_json(folder / "config.json", speculators_version="0.3.0", speculators_config=made_for)
+
+    name("LlamaForCausalLM")
+    assert load(target, folder).name == "eagle3"
+    name("MistralForCausalLM")
+    with pytest.raises(SpecjaxError, match=r"made for the architecture 'MistralForCausalLM'"):
+        load(target, folder)
+
+
+@pytest.mark.parametrize("kind", ["dynamic", "mrope"])
+def test_a_rope_that_is_the_default_on_a_short_text(deep, tmp_path, kind):
+    plain = load(deep, RandomEagle(deep, 3).save(tmp_path))
+    edit_json(tmp_path / "config.json", rope_scaling={"type": kind, "factor": 2})
+    assert load(deep, tmp_path).rope.frequencies == plain.rope.frequencies
+
+
+def test_the_rope_option_replaces_a_scaling_that_is_unknown(deep, tmp_path):
+    RandomEagle(deep, 3).save(tmp_path, rope_scaling={"type": "spiral"})
+    assert load(deep, Draft(tmp_path, rope=50)).describe()["RoPE"] == "base 50"
 
 
 def test_a_speculators_checkpoint_brings_its_target(deep, folder):
@@ -116,7 +165,12 @@ def test_another_target(folder, tmp_path, changes, message):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"taps": [2, 2, 9]}, "taps"), ({"rope": "other"}, "rope must"), ({"tapz": 1}, "'taps'")],
+    [
+        ({"taps": [2, 2, 9]}, "taps"),
+        ({"rope": "other"}, "rope must"),
+        ({"tapz": 1}, "'taps'"),
+        ({"partial_rotary_factor": 2}, "partial_rotary_factor must"),
+    ],
     ids=str,
 )
 def test_bad_options(deep, folder, options, message):

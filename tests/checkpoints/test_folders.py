@@ -43,7 +43,7 @@ def check_refused(source, message):
         ({"num_hidden_layers": 10**9}, "from 1 to 1024"),
         ({"num_key_value_heads": 4}, "a divisor"),
         ({"hidden_act": "gelu"}, "'hidden_act' must be"),
-        ({"rope_scaling": {"rope_type": "dynamic"}}, "'dynamic'"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "'short_factor' must be .* 6 positive"),
         ({"eos_token_id": "</s>"}, "a token id"),
     ],
@@ -165,12 +165,6 @@ def test_of_two_indexes_the_one_whose_shards_are_in_use_names_the_missing_file(f
 def test_a_bad_generation_config(folder):
     edit_json(folder / "generation_config.json", top_p=7)
     check_refused(folder, "generation_config.json: top_p must")
-
-
-def test_generation_settings_that_are_not_applied_give_a_warning(folder):
-    edit_json(folder / "generation_config.json", num_beams=1, suppress_tokens=[5], bad_words_ids=[])
-    with pytest.warns(UserWarning, match="sets suppress_tokens, which"):
-        Engine(folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

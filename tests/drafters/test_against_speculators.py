@@ -11,6 +11,7 @@ from tests.support.passes import random_text
 
 pytestmark = pytest.mark.torch
 TEXT, STEPS = random_text(37), 4
+HALF = {"rope_theta": 300.0, "partial_rotary_factor": 0.5}
 FORMS = {
     "plain": ({}, {}),
     "norms around": (
@@ -20,6 +21,11 @@ FORMS = {
     "qwen3": (
         {"fc_norm": True, "eagle_aux_hidden_state_layer_ids": [1, 3, 6, 7]},
         {"model_type": "qwen3", "num_hidden_layers": 2, "rope_theta": 300.0},
+    ),
+    # It copies both from its target, and obeys only the activation.
+    "a rotary share and GELU": (
+        {},
+        {"rope_parameters": HALF | {"rope_type": "default"}, "hidden_act": "gelu_pytorch_tanh"},
     ),
 }
 
@@ -51,12 +57,11 @@ def check_against(theirs, target, folder):
         check_probabilities(probabilities, logits)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_a_drafter_that_speculators_wrote(form, deep, tmp_path):
+def written_by_speculators(deep, folder, flags, layer):
     import torch
     from speculators.models.eagle3 import Eagle3DraftModel, Eagle3SpeculatorConfig
 
-    (flags, layer), random = FORMS[form], np.random.default_rng(0)
+    random = np.random.default_rng(0)
     config = Eagle3SpeculatorConfig(
         transformer_layer_config=LAYER | layer | {"attn_implementation": "eager"},
         draft_vocab_size=len(TOKENS),
@@ -73,8 +78,26 @@ def test_a_drafter_that_speculators_wrote(form, deep, tmp_path):
         parameter.copy_(torch.tensor(as_weights(name, random.normal(size=parameter.shape))))
     mask, offsets = np.isin(np.arange(VOCAB), TOKENS), TOKENS - np.arange(len(TOKENS))
     theirs.load_vocab_mappings(torch.tensor(mask), torch.tensor(offsets))
-    theirs.save_pretrained(tmp_path)
-    check_against(theirs, deep, tmp_path)
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_drafter_that_speculators_wrote(form, deep, tmp_path):
+    check_against(written_by_speculators(deep, tmp_path, *FORMS[form]), deep, tmp_path)
+
+
+def test_rope_on_half_of_each_head(deep, tmp_path):
+    """With a scaling and its own patch, speculators obeys the share as vLLM does."""
+    from speculators.models.eagle3 import rotary_partial
+
+    layer = {"rope_parameters": HALF | {"rope_type": "linear", "factor": 2.0}}
+    theirs = written_by_speculators(deep, tmp_path, {}, layer)
+    rotary_partial.install_partial_neox_rotary()
+    try:
+        check_against(theirs, deep, specjax.Draft(tmp_path, partial_rotary_factor=0.5))
+    finally:
+        rotary_partial.uninstall_partial_neox_rotary()
 
 
 def test_speculators_reads_what_is_trained_here(deep, tmp_path):

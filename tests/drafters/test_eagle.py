@@ -102,6 +102,7 @@ FORMS = {
         | {"attention_bias": True, "sliding_window": 5, "norm_before_residual": True},
         {"fc_norm": True, TAPS: [0, 8], "layer_types": ["sliding_attention"]},
     ),
+    "RoPE on a third of each head": ({"partial_rotary_factor": 1 / 3}, {}),
     "two layers of Qwen3": ({"family": "Qwen3", "num_hidden_layers": 2}, {"model_type": "qwen3"}),
 }
 

@@ -19,6 +19,7 @@ MODELS = {
     "stored as bfloat16": {"dtype": "bfloat16"},
     "stored as float16": {"dtype": "float16", "num_key_value_heads": 6},
     "linear, oldest spelling": {"rope_scaling": {"type": "linear", "factor": 3.0}},
+    "dynamic": {"rope_scaling": {"type": "dynamic", "factor": 2.0}, "max_position_embeddings": 90},
     "llama3, old spelling": {"rope_scaling": LLAMA3 | SHORT, "rope_theta": 5e3},
     "llama3, new spelling": {"rope_parameters": LLAMA3 | SHORT | {"rope_theta": 5e3}},
     "yarn": {"rope_scaling": YARN | SHORT},

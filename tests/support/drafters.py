@@ -6,10 +6,11 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 
 import specjax
-from specjax.drafters import Proposal, guard
+from specjax.drafters import Proposal, guard, kinds
 from specjax.engine.policy import Plan, Policy
 from tests.support.passes import lineage
 
@@ -82,3 +83,10 @@ def proposals_of(engine, prompt, rounds=None, **options):
         list(itertools.islice(engine.stream(prompt, **options), rounds))
     jax.effects_barrier()
     return found
+
+
+@pytest.fixture(scope="module", autouse=True)
+def default_readings():
+    """Random drafters keep their default reading anyway, so this spares the measurement."""
+    with mock.patch.object(kinds, "load_best_reading", lambda load, *_, **__: load()):
+        yield

@@ -22,7 +22,8 @@ class Equations:
         return self.tensors[f"{name}.weight"] * x / spread
 
     def rope(self, heads):
-        half = heads.shape[-1] // 2
+        half = int(heads.shape[-1] * self.get("partial_rotary_factor", 1)) // 2
+        heads, still = np.split(heads, [2 * half], axis=-1)
         speeds, gain = self.get("rope_theta", 1e4) ** -(np.arange(half) / half), 1
         if scaling := self.get("rope_scaling"):
             original = scaling["original_max_position_embeddings"]
@@ -33,7 +34,8 @@ class Equations:
             pairs = heads[..., ::2] + 1j * heads[..., 1::2]
         else:
             pairs = heads[..., :half] + 1j * heads[..., half:]
-        return gain * pairs * np.exp(1j * np.arange(len(heads))[:, None, None] * speeds)
+        turned = gain * pairs * np.exp(1j * np.arange(len(heads))[:, None, None] * speeds)
+        return np.concatenate([turned, still], axis=-1)
 
     def attention(self, layer, x):
         name, size, places = f"layers.{layer}.self_attn", self.config["head_dim"], np.arange(len(x))

@@ -8,12 +8,14 @@ import numpy as np
 
 from specjax.checkpoints.block_dialects import (
     describe_block,
+    for_half_split_rope,
     read_block,
     read_head_dim,
     stated_kind,
 )
-from specjax.checkpoints.block_layout import read_layout
+from specjax.checkpoints.block_layout import find_ambiguities, read_layout, stated_target_depth
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.draft_files import Ambiguities
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.tensors import StoredTensor, Tensors
 from specjax.core.errors import OptionError, check_flag
@@ -22,7 +24,7 @@ from specjax.drafters.block.dflash import Head
 from specjax.drafters.block.drafter import BlockDrafter
 from specjax.drafters.pairing import Pairing
 from specjax.drafters.protocol import Drafter
-from specjax.models.config import DecoderConfig, find_layers, read_decoder_config
+from specjax.models.config import DecoderConfig, find_layers
 from specjax.models.layers import Parts
 from specjax.models.precision import Precision
 from specjax.models.sources import outline
@@ -34,7 +36,7 @@ class BlockPairing(Pairing):
     def layer_config(self) -> DecoderConfig:
         """Qwen3's layer, whatever family the config names."""
         settings = self.settings
-        config = read_decoder_config(settings, 32768, read_head_dim(settings))
+        config = self.read_layer(32768, read_head_dim(settings))
         marked = find_layers(settings, "sliding_attention", lambda _: False)
         self.sliding = marked if any(marked) else (settings.flag("use_swa"),) * len(marked)
         key = "swa_window_size" if settings.get("swa_window_size") else "sliding_window"
@@ -48,7 +50,7 @@ class BlockPairing(Pairing):
     ) -> Build:
         """`given` are options of the layout, and `others` the drafter's own arguments."""
         depth = self.outline.depth
-        if (stated := self.settings.integer("num_target_layers", depth)) != depth:
+        if (stated := stated_target_depth(self.files, depth)) != depth:
             raise self.misfit(f"it was made for a model of {stated} layers, not {depth}")
         layout = head.adjust(read_layout(self.files, depth, self.sliding, given), self)
         self.check_taps(layout.taps)
@@ -80,17 +82,35 @@ def load(
     causal: bool | None = None,
     embed_scale: float | None = None,
     rope: Any = None,
+    partial_rotary_factor: float | None = None,
     greedy: bool = False,
     confidence_threshold: float | None = None,
 ) -> Drafter:
     of_head = {} if confidence_threshold is None else {"confidence_threshold": confidence_threshold}
     if of_head and head.name != "dspark":
         raise OptionError("Only DSpark has a confidence head. Leave out confidence_threshold.")
-    pairing = BlockPairing(read_block(draft, head.defaults), target, rope)
+    pairing = BlockPairing(read_block(draft, head.defaults), target, rope, partial_rotary_factor)
+    rotary_dim = 2 * len(pairing.config.rope.frequencies)
+    pairing.files = for_half_split_rope(pairing.files, pairing.config.head_dim, rotary_dim)
     given = {"taps": taps, "normed_tap": normed_tap, "block_size": block_size}
     given |= {"anchor_first": anchor_first, "causal": causal, "embed_scale": embed_scale}
     build = pairing.builder(head, given, of_head, greedy=check_flag("greedy", greedy))
     return pairing.load(build, draft, platform, precision)
+
+
+def ambiguities(
+    head: type[Head], draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]
+) -> Ambiguities:
+    pairing = BlockPairing(
+        read_block(draft, head.defaults),
+        target,
+        given.get("rope"),
+        given.get("partial_rotary_factor"),
+    )
+    model = pairing.outline
+    embed_scale = model.config.embed_scale  # type: ignore[attr-defined]
+    found = find_ambiguities(pairing.files, model.depth, embed_scale, given)
+    return pairing.ambiguities() | found
 
 
 def imagine(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Tensors | None:

@@ -1,5 +1,6 @@
 """Finds MTP modules, in the target's own checkpoint or in one of speculators' layout."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.draft_files import Ambiguities
 from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.mtp_layouts import (
     SPECULATORS,
@@ -91,9 +93,22 @@ def describe_heads(layer: Settings, layout: Layout, count: int, target: Checkpoi
     )
 
 
-def _stated_heads(draft: Checkpoint, target: Checkpoint) -> Heads:
+def _layout_of(draft: Checkpoint) -> Layout:
     layout = SPECULATORS if is_saved(draft) else family_of(draft.config).mtp
     assert layout
+    return layout
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    """Modules that were trained here state their wiring."""
+    layout, stated = _layout_of(draft), draft.config.section(SECTION)
+    usual = asdict(layout.wiring)
+    open_flags = [name for name in layout.disputed if stated.get(name) is None]
+    return {name: (usual[name], not usual[name]) for name in open_flags}
+
+
+def _stated_heads(draft: Checkpoint, target: Checkpoint) -> Heads:
+    layout = _layout_of(draft)
     heads = describe_heads(
         layer_settings_of(draft), layout, count_modules(draft.config) or 1, target
     )

@@ -10,7 +10,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters import TreeShape
 from specjax.training.methods import read_method, save_drafter
 from tests.support.blocks import CONVOLVED, HEADS, LAYER
-from tests.support.checkpoints import VOCAB, as_weights
+from tests.support.checkpoints import VOCAB, as_weights, edit_json, edit_tensors
 from tests.support.drafters import proposals_of
 from tests.support.eagles import TOKENS, draft_once
 from tests.support.equations import check_probabilities
@@ -108,6 +108,28 @@ def test_dflash_of_z_lab(torch, target, deep, tmp_path):
     logits = theirs.compute_logits(states, target.lm_head)
     check_logits(deep, tmp_path, lambda path: logits[len(path)].numpy())
     assert greedy_chain(deep, tmp_path)[0] == logits.argmax(dim=-1).tolist()
+
+
+@pytest.mark.parametrize("producer", ["AngelSlim", "TorchSpec"])
+def test_z_labs_model_as_other_producers_spell_it(torch, target, deep, tmp_path, producer):
+    from dflash.model import DFlashDraftModel
+
+    theirs = randomised(DFlashDraftModel(qwen3_config(dflash_config=LAST_TOO)))
+    theirs.save_pretrained(tmp_path)
+    stated = {"architectures": ["QwenDFlashDraftModel"]}
+    if producer == "TorchSpec":
+        stated = LAST_TOO | {"model_type": "dflash", "dflash_config": None}
+        stated |= {"num_target_layers": 3, "target_num_hidden_layers": 8}
+        names = {"fc": "context_proj", "hidden_norm": "context_norm", "norm": "final_norm"}
+
+        def rename(tensors):
+            for usual, own in names.items():
+                tensors[f"{own}.weight"] = tensors.pop(f"{usual}.weight")
+
+        edit_tensors(tmp_path, rename)
+    edit_json(tmp_path / "config.json", **stated)
+    logits = target.lm_head(theirs(**inputs_of(torch, target, theirs.target_layer_ids)))[0, 1:]
+    check_logits(deep, tmp_path, lambda path: logits[len(path)].numpy())
 
 
 def test_dflash2_of_z_lab(torch, target, deep, tmp_path):

@@ -46,6 +46,7 @@ def test_all_options_of_the_backbone(tiny, tmp_path, platform):
     own = CONVOLVED | {"attention_sink_bias": True, "attention_value_scale": 0.6}
     own |= {"no_rope_layers": [1], "use_swa": True, "swa_window_size": 2, "causal": False}
     own |= {"input_embedding_scale": 2, "target_layer_ids": [1, -1], "is_neox_style": False}
+    own |= {"partial_rotary_factor": 0.75}
     layer = {"attention_bias": True, "hidden_size": 40, "target_hidden_size": 72}
     block = RandomBlock(tiny, tables=["embed_tokens", "lm_head"], layer=layer, **own)
     mask = np.linspace(-1, 1, 40, dtype=np.float32)

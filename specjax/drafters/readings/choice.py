@@ -1,0 +1,161 @@
+"""Chooses a value for each of a drafter's ambiguous options."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.draft_files import Ambiguities
+from specjax.core.errors import is_integer, is_number
+from specjax.core.platform import Platform
+from specjax.drafters.protocol import Drafter, Measurement
+from specjax.drafters.readings import remembered
+from specjax.drafters.readings.scoring import Answers, Score, encode_questions
+from specjax.models.loading import load_model, outline_model
+from specjax.models.precision import Precision
+
+logger = logging.getLogger("specjax")
+
+_METHOD_VERSION = 1  # to be raised when a change of the scoring should void remembered results
+# Another reading replaces the default if its loss is lower by this many standard errors.
+_LEAST_STANDARD_ERRORS = 1.5
+# Neighbouring tokens are scored on overlapping chains, so the error is estimated from groups.
+_GROUP = 4
+# A drafter whose first draft is the target's likeliest token less often than this is untrained,
+# or is for another model. Its losses then say nothing about how it was meant.
+_LEAST_ACCURACY = 0.15
+
+
+class Pair(NamedTuple):
+    """A drafter's checkpoint, and the target as the engine will load it."""
+
+    draft: Checkpoint
+    target: Checkpoint
+    platform: Platform
+    precision: Precision
+
+
+class _Outcome(NamedTuple):
+    """For one option. It is stored, and sent between hosts, as a JSON list."""
+
+    losses: list[float]  # of each value
+    winner: int | None  # the index of a value, or None if the scores do not tell them apart
+
+
+def load_best_reading(
+    load: Callable[..., Drafter], ambiguities: Ambiguities, pair: Pair, fixed: Any
+) -> Drafter:
+    """`load` takes a value for each ambiguous option.
+
+    `fixed` stands for the drafter's other settings; a measurement holds only for the same.
+    """
+    # Without weights there is nothing to measure, and a page reader is no judge of plain text.
+    if not pair.platform.devices.present or outline_model(pair.target.config)[0].vision:
+        return load()
+    hosts = pair.platform.devices.hosts
+    # Process 0 alone reads and writes the disk, so that all measure together or none does.
+    key = hosts.decide(lambda: _key(pair, ambiguities, fixed))
+    outcomes = _checked(hosts.decide(lambda: remembered.recall(key)), ambiguities)
+    if outcomes is None:
+        logger.info("Measuring %s of %s, once", ", ".join(ambiguities), pair.draft.name)
+        outcomes = _measure(load, ambiguities, pair)
+        if hosts.leads:
+            remembered.remember(key, outcomes)
+
+    measurements = tuple(
+        _measurement(option, values, outcomes[option]) for option, values in ambiguities.items()
+    )
+    drafter = load(**{each.option: each.value for each in measurements})
+    drafter.measurements = measurements
+    for each in measurements:
+        logger.info("The drafter is read with %s=%s", each.option, each.summary)
+    return drafter
+
+
+def _key(pair: Pair, ambiguities: Ambiguities, fixed: Any) -> str:
+    """The precision counts too, so that a remembered result is the one that measuring would give.
+
+    Under the rules "rejection" and "block", a job's samples depend on it.
+    """
+    digests = pair.target.digest(), pair.draft.digest()
+    parts = _METHOD_VERSION, digests, ambiguities, pair.precision, fixed
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def _checked(entry: Any, ambiguities: Ambiguities) -> dict[str, _Outcome] | None:
+    """None unless `entry` has a well-formed outcome for each option."""
+    try:
+        outcomes = {option: _Outcome(*entry[option]) for option in ambiguities}
+        for option, (losses, winner) in outcomes.items():
+            count = len(ambiguities[option])
+            if len(losses) != count or not all(map(is_number, losses)):
+                return None
+            if winner is not None and not (is_integer(winner) and 0 <= winner < count):
+                return None
+    except (TypeError, KeyError):
+        return None
+    return outcomes
+
+
+def _measure(
+    load: Callable[..., Drafter], ambiguities: Ambiguities, pair: Pair
+) -> dict[str, _Outcome]:
+    """Only one copy of the drafter is in memory at a time."""
+    defaults = {option: values[0] for option, values in ambiguities.items()}
+    drafter = load(**defaults)  # first, so that a bad drafter is refused before the target loads
+    target = load_model(pair.target, pair.platform, pair.precision)
+    # Another reading may tap other layers, or the last layer's output.
+    taps = {target.depth, *drafter.taps()}.union(*ambiguities.get("taps", ()))
+    answers = Answers(target, pair.platform, encode_questions(pair.target), tuple(sorted(taps)))
+    scores = {tuple(defaults.values()): answers.score(drafter)}
+    del drafter
+
+    def score(reading: dict[str, Any]) -> Score:
+        key = tuple(reading.values())
+        if key not in scores:
+            scores[key] = answers.score(load(**reading))
+        return scores[key]
+
+    return search(ambiguities, score)
+
+
+def search(
+    ambiguities: Ambiguities, score: Callable[[dict[str, Any]], Score]
+) -> dict[str, _Outcome]:
+    """Settles one option at a time, with the others at their best values so far.
+
+    It goes over them twice, because one wrong value can hide what the others do.
+    """
+    chosen = {option: values[0] for option, values in ambiguities.items()}
+    outcomes = {}
+    for option in [*ambiguities, *ambiguities]:
+        values = ambiguities[option]
+        scores = [score(chosen | {option: value}) for value in values]
+        losses = [round(float(each.losses.mean()), 4) for each in scores]
+        winner = clear_winner(scores)
+        outcomes[option] = _Outcome(losses, winner)
+        chosen[option] = values[0 if winner is None else winner]
+    return outcomes
+
+
+def clear_winner(scores: list[Score]) -> int | None:
+    """The index of the score that is clearly better than all the others, if there is one."""
+    winner, runner_up, *_ = sorted(range(len(scores)), key=lambda n: scores[n].losses.mean())
+    gains = (scores[runner_up].losses - scores[winner].losses).reshape(-1, _GROUP).mean(axis=1)
+    standard_error = gains.std(ddof=1) / np.sqrt(len(gains))
+    is_clear = gains.mean() > _LEAST_STANDARD_ERRORS * standard_error
+    return winner if is_clear and scores[winner].accuracy >= _LEAST_ACCURACY else None
+
+
+def _measurement(option: str, values: tuple[Any, ...], outcome: _Outcome) -> Measurement:
+    value = values[0 if outcome.winner is None else outcome.winner]
+    losses = ", ".join(
+        f"{loss:.3f} with {json.dumps(each)}"
+        for each, loss in zip(values, outcome.losses, strict=True)
+    )
+    verdict = "the default, as the scores do not tell" if outcome.winner is None else "as measured"
+    return Measurement(option, value, f"{json.dumps(value)}, {verdict} (loss {losses})")

@@ -1,0 +1,39 @@
+"""Keeps measurements on disk, so that only a first start makes them."""
+
+import contextlib
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from specjax.core.errors import SpecjaxError, summary
+from specjax.core.files import write_json
+
+logger = logging.getLogger("specjax")
+
+
+def _path(key: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "specjax", "readings", f"{key}.json")
+
+
+def recall(key: str) -> Any:
+    """None if there is no entry, or it cannot be read."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        return json.loads(_path(key).read_bytes())
+    return None
+
+
+def remember(key: str, entry: Any) -> None:
+    path = _path(key)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_json(path, entry)
+    except (OSError, SpecjaxError) as error:
+        logger.warning(
+            "The measurement cannot be saved in %s (%s), so each start repeats it. Set "
+            "XDG_CACHE_HOME to a writable folder.",
+            path.parent,
+            summary(error.__cause__ or error),
+        )

@@ -1,0 +1,1 @@
+from tests.support.drafters import default_readings  # noqa: F401
