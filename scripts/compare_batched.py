@@ -17,7 +17,7 @@ from llama_cpp_peer import FORMATS, LlamaCpp, Row, common_length, export_gguf
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.engine.prompt_files import encode_workload, read_workload, spread
+from specjax.data.workloads import encode_workload, read_workload, spread
 from specjax.jobs.batch.orders import Order
 from specjax.jobs.batch.pipeline import Pipeline
 from specjax.ops.cpu.library import library

@@ -19,8 +19,8 @@ from llama_cpp_peer import FORMATS, LlamaCpp, export_gguf
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.data.workloads import read_workload, spread
 from specjax.engine.options import Options
-from specjax.engine.prompt_files import read_workload, spread
 from specjax.engine.prompts import PromptEncoder
 from specjax.ops.cpu.library import library
 

@@ -31,7 +31,7 @@ _FORMATS = {
 class Checkpoint:
     """Weights are fetched last, so that an unsupported model is refused before its download.
 
-    `max_length` is the user's limit on a sequence, on which some position embeddings depend.
+    `max_length` is the user's limit on a sequence.
     """
 
     def __init__(
@@ -52,8 +52,7 @@ class Checkpoint:
             raise hub.no_config(self.name)
         self._formats = _FORMATS[config_name]
         self._weight_map: dict[str, str] = {}  # the index, once the tensors have been listed
-        stated = Settings.read(self.folder / config_name).with_defaults_from("text_config")
-        self.config = stated.with_values(max_model_len=max_length)
+        self.config = Settings.read(self.folder / config_name).with_defaults_from("text_config")
 
     @classmethod
     def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
@@ -102,6 +101,11 @@ class Checkpoint:
         files = self._weight_files().of_the_model()
         parts = self._source.digest(files), self.adapter and self.adapter.digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+    def stamp(self) -> list[Any]:
+        """Differs once a file that is read from its folders has been written. Nothing is read."""
+        stamps = [self._source.stamp(), self.adapter and self.adapter.stamp()]
+        return [*stamps, self.own_drafter and self.own_drafter.stamp()]
 
     @property
     def address(self) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checkpoints import hub
+from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import StoredTensor, list_safetensors
 from specjax.checkpoints.torch_files import list_torch_tensors
 from specjax.core.errors import CheckpointError, OptionError, show, summary
@@ -46,6 +47,19 @@ class Source:
     def list_tensors(self, file: str) -> dict[str, StoredTensor]:
         list_file = list_safetensors if file.endswith(".safetensors") else list_torch_tensors
         return list_file(self.folder / file)
+
+    def stamp(self) -> list[Any]:
+        """The size and times of each file that may be read. The hub's snapshots never change."""
+        if self.on_hub:
+            return []
+        patterns = *hub.DESCRIPTIVE_FILES, "*.safetensors", "*.bin"
+        paths = {path for pattern in patterns for path in self.folder.glob(pattern)}
+        for index in self.folder.glob("*.index.json"):  # its shards may be in a subfolder
+            shards = Settings.read(index).section("weight_map").values.values()
+            paths |= {self.folder / shard for shard in set(map(str, shards))}
+        stats = {path: path.stat() for path in sorted(paths) if os.path.exists(path)}
+        # The time of the last change of status shows a copy that kept the old time of writing.
+        return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()]
 
     def digest(self, weights: list[str]) -> str:
         """Of these files and those that describe them. Above 16 MB, of evenly spaced samples."""

@@ -7,6 +7,7 @@ import logging
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +128,18 @@ class Tokenizer:
         """Runs in Jinja's sandbox, and raises whatever the template does."""
         options = {**variables, "chat_template": template, "tokenize": False}
         return self._backend.apply_chat_template(messages, **options)
+
+
+def with_date(template: str, date: str | None) -> str:
+    """Replaces the clock of transformers, `strftime_now`, with a macro that stands still."""
+    if date is None or "strftime_now" not in template:
+        return template
+    moment = datetime.fromisoformat(date)
+    directives = sorted(set(re.findall(r"%[-_0^]?[A-Za-z]", template)))
+    filters = "".join(f" | replace({each!r}, {moment.strftime(each)!r})" for each in directives)
+    return (
+        f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
+    )
 
 
 def _not_about_its_models(record: logging.LogRecord) -> bool:

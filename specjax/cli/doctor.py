@@ -7,6 +7,7 @@ from specjax.cli.flags import (
     PROMPTS,
     add_batch_flag,
     add_drafter_flags,
+    add_file_flags,
     add_model_flags,
     add_template_flags,
     merge_drafter_options,
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-speculative-tokens", type=int, metavar="K", help="the chain's length (default: 4)")
     add("--raw", action="store_true", default=False, help="apply no chat template")
     add_template_flags(parser)
+    add_file_flags(parser)
     add_batch_flag(add_model_flags(parser))
 
 

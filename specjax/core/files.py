@@ -39,6 +39,12 @@ def make_folder(name: str, path: Any) -> Path:
     return folder
 
 
+def cache_folder(name: str) -> Path:
+    """Where specjax keeps what it could compute again."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(home, "specjax", name)
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary path, which takes the place of `path` once it is written."""

@@ -5,6 +5,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.core.arrays import take
+from specjax.core.span import Span
 
 MAX_STOP_IDS = 256
 MAX_BIASED_TOKENS = 1024
@@ -25,6 +26,7 @@ class Sampling(struct.PyTreeNode):
     stop_ids: Int[Array, "batch stops"]
     bias_ids: Int[Array, "batch biased"]
     bias: Float[Array, "batch biased"]
+    lasting_biases: Int[Array, "batch"]  # those after this many apply only to the first new token
 
 
 class Sequences(struct.PyTreeNode):
@@ -55,6 +57,11 @@ class Sequences(struct.PyTreeNode):
     def read(self, start: Int[Array, "batch"], size: int) -> Int[Array, "batch size"]:
         """`size` tokens from position `start`; those past a sequence's length are filler."""
         return take(self.tokens, start[:, None] + jnp.arange(size))
+
+    def span(self, start: Int[Array, "batch"], count: Int[Array, "batch"], rows: int) -> Span:
+        """The pass over `count` consecutive tokens from position `start`, padded to `rows`."""
+        span = Span.causal(self.page_table, start, count, rows)
+        return span.replace(seats=self.seats, lengths=self.lengths)
 
     def extend(self, tokens: Int[Array, "batch size"], count: Int[Array, "batch"]) -> "Sequences":
         """Appends the first `count` of `tokens`."""

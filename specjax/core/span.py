@@ -22,6 +22,7 @@ class Span(struct.PyTreeNode):
     mask: Bool[Array, "batch rows nodes"]
     live: Bool[Array, "batch rows"]
     seats: Int[Array, "batch"] | None = None  # for a model with a recurrent state
+    lengths: Int[Array, "batch"] | None = None  # of the whole sequences, for LongRoPE
 
     @classmethod
     def causal(

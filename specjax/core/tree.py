@@ -70,9 +70,13 @@ class Tree(struct.PyTreeNode):
         drafted = jnp.arange(self.size) > 0
         return self.replace(count=jnp.minimum(self.count, first_true(unwanted & drafted)))
 
-    def span(self, sequences: Sequences, first: int = 0) -> Span:
-        """The pass over the nodes from `first` on."""
-        start = sequences.root_positions
+    def span(
+        self, sequences: Sequences, first: int = 0, behind: Int[Array, "batch"] | int = 0
+    ) -> Span:
+        """The pass over the nodes from `first` on, in a cache that is some tokens `behind`."""
+        start = jnp.maximum(sequences.lengths - 1 - behind, 0)
         positions = start[:, None] + self.depths
         mask, live = self.ancestors[:, first:], self.live[:, first:]
-        return Span(sequences.page_table, start, positions, mask, live, sequences.seats)
+        return Span(
+            sequences.page_table, start, positions, mask, live, sequences.seats, sequences.lengths
+        )

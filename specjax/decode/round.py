@@ -94,7 +94,7 @@ def prefill(
     target, drafter = models
     tokens = sequences.read(start, rows)
     count = jnp.minimum(sequences.root_positions - start, rows)
-    span = Span.causal(sequences.page_table, start, count, rows).replace(seats=sequences.seats)
+    span = sequences.span(start, count, rows)
     final, taps, cache = target(tokens, span, state.cache, drafter.taps(), pictured)
     cache = target.commit(cache, span, None)
     seen = Observation(tokens, start, count, final, taps, checked=None, begins=begins)

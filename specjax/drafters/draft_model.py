@@ -13,7 +13,6 @@ from specjax.core.arrays import MASKED, take
 from specjax.core.errors import CheckpointError, show
 from specjax.core.platform import Logits, Platform
 from specjax.core.shape import DynamicTree, GrownShape, Shape
-from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
@@ -48,17 +47,17 @@ class DraftModel(Drafter):
         sequences, rows = context.sequences, seen.tokens.shape[1] + 1
         seats, count = sequences.seats, (seen.count + 1) * sequences.active
         skipped = seen.all_skipped(state.skipped[seats])
-        span = Span.causal(sequences.page_table, seen.start - skipped, count, rows)
+        span = sequences.span(seen.start - skipped, count, rows)
         output = self.model(sequences.read(seen.start, rows), span, state.cache)
         roots = state.roots.at[seats].set(take(output.final, count - 1))
         return State(output.cache, roots, state.skipped.at[seats].set(skipped))
 
     def propose(self, state: State, context: DraftContext) -> tuple[Proposal, State]:
         sequences, model = context.sequences, self.model
-        as_read = sequences.replace(lengths=sequences.lengths - state.skipped[sequences.seats])
+        skipped = state.skipped[sequences.seats]
 
         def next_logits(cache: Any, tree: Tree, level: range) -> tuple[Any, Logits]:
-            span = tree.span(as_read, level.start)
+            span = tree.span(sequences, level.start, behind=skipped)
             if level.start == 0:
                 final = state.roots[sequences.seats][:, None]
             else:

@@ -67,7 +67,7 @@ class Eagle(Explained, FeatureDrafter):
         return final
 
     def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
-        live, angles = span.live, self.rope.angles(span.row_positions)
+        live, angles = span.live, self.rope.angles(span)
         if self.token_norm:
             embedded = self.token_norm(scaled(embedded, self.embed_scale), live)
             feature = self.feature_norm(feature, live)

@@ -112,7 +112,7 @@ class Eagle3(Explained, FeatureDrafter):
         return self.fc(self.input_norm(joined, live) if self.input_norm else joined, live)
 
     def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
-        angles, pools = self.rope.angles(span.row_positions), list(cache)
+        angles, pools = self.rope.angles(span), list(cache)
         x, pools[0] = self.layers[0](embedded, feature, span, angles, pools[0])
         for index in range(1, len(pools)):
             x, pools[index] = self.layers[index](x, span, angles, pools[index])

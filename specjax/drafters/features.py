@@ -89,7 +89,7 @@ class FeatureDrafter(GrowingDrafter):
     def observe(self, state: State, seen: Observation, context: DraftContext) -> State:
         sequences, seats, rows = context.sequences, context.sequences.seats, seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[seats])
-        span = Span.causal(sequences.page_table, seen.start - skipped, seen.count, rows)
+        span = sequences.span(seen.start - skipped, seen.count, rows)
         embedded = self.vocabulary.embed(sequences.read(seen.start + 1, rows), context.target)
         feature = self.feature(seen.final, seen.taps, span.live)
         final, feedback, cache = self.step(embedded, feature, span, state.cache)
@@ -99,10 +99,10 @@ class FeatureDrafter(GrowingDrafter):
 
     def propose(self, state: State, context: DraftContext) -> tuple[Proposal, State]:
         sequences, target = context.sequences, context.target
-        slots = sequences.replace(lengths=sequences.lengths - 1 - state.skipped[sequences.seats])
+        behind = 1 + state.skipped[sequences.seats]
 
         def next_logits(grown: Step, tree: Tree, level: range) -> tuple[Step, Logits]:
-            span = tree.span(slots, level.start)
+            span = tree.span(sequences, level.start, behind)
             if level.start > 0:
                 embedded = self.vocabulary.embed(tree.tokens[:, level.start :], target)
                 feature = take(grown.feedback, tree.parents[:, level.start :])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.core.arrays import NO_TOKEN
+from specjax.core.arrays import MASKED, NO_TOKEN
 from specjax.core.sequences import MAX_BIASED_TOKENS, MAX_STOP_IDS, Sampling, Sequences
 from specjax.core.span import SPARE_PAGE
 from specjax.engine.pages import SPARE_SEAT, Lease
@@ -26,6 +26,8 @@ def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int
         return column((getattr(each, name) for each in options), filler, np.float32)
 
     min_lengths = (min(g.options.min_length, g.max_length) for g in generations)
+    bias_ids = ([*each.logit_bias, *each.begin_suppress_tokens] for each in options)
+    biases = ([*o.logit_bias.values(), *[MASKED] * len(o.begin_suppress_tokens)] for o in options)
     sampling = Sampling(
         seed=table(((g.seed % 2**32, g.seed >> 32) for g in generations), 2, 0, np.uint32),
         temperature=floats("temperature", 0),
@@ -37,10 +39,9 @@ def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int
         presence_penalty=floats("presence_penalty", 0),
         min_length=column(min_lengths, 0),
         stop_ids=table((each.stop_token_ids for each in options), MAX_STOP_IDS, NO_TOKEN),
-        bias_ids=table((list(each.logit_bias) for each in options), MAX_BIASED_TOKENS, NO_TOKEN),
-        bias=table(
-            (list(o.logit_bias.values()) for o in options), MAX_BIASED_TOKENS, 0, np.float32
-        ),
+        bias_ids=table(bias_ids, MAX_BIASED_TOKENS, NO_TOKEN),
+        bias=table(biases, MAX_BIASED_TOKENS, 0, np.float32),
+        lasting_biases=column((len(each.logit_bias) for each in options), 0),
     )
     return Sequences(
         tokens=table((g.prompt + g.tokens for g in generations), context, 0),

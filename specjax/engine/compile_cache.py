@@ -9,10 +9,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-
-def _default_folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return os.path.join(home, "specjax", "xla")
+from specjax.core.files import cache_folder
 
 
 @functools.cache
@@ -23,7 +20,7 @@ def enable_compile_cache() -> None:
     chosen = jax.config.values["jax_compilation_cache_dir"]
     if chosen and "://" in chosen:
         return
-    folder = chosen or _default_folder()
+    folder = chosen or str(cache_folder("xla"))
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

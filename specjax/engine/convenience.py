@@ -3,23 +3,34 @@
 import gc
 import os
 import threading
-from typing import Any
+from typing import Any, NamedTuple
 
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.source import Source
 from specjax.core.errors import check_names
 from specjax.core.forks import refuse_forked_child
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import MAX_MEMBERS
+from specjax.drafters.registry import MAX_MEMBERS, Draft
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.options import OPTION_NAMES, check_options
 
+
+class _Kept(NamedTuple):
+    arguments: Any
+    target: Checkpoint
+    stamp: Any  # of the target's files, from before they were read
+    engine: Engine
+
+
 _lock = threading.Lock()
-_last: tuple[Any, Engine] | None = None
+_last: _Kept | None = None
 
 
 def generate(model: str | os.PathLike[str], prompts: Any, **options: Any) -> Any:
     """Takes the options of both `Engine` and `Engine.generate`.
 
-    The last engine is kept for the next call, and freed before another is loaded.
+    The last engine is kept for the next call, unless its files have changed. It is freed before
+    another is loaded.
     """
     check_names(options, (*OPTION_NAMES, *ENGINE_OPTIONS), "generate")
     engine_options = take_engine_options(options)
@@ -31,24 +42,26 @@ def _engine_for(model: str | os.PathLike[str], options: dict[str, Any]) -> Engin
     global _last
     refuse_forked_child()  # before the lock, which a thread of the parent may have held
     with _lock:
-        key = _identity(model, options)
-        if _last is None or _last[0] != key:
+        given = {**(Engine.__init__.__kwdefaults__ or {}), **options, "model": model}
+        arguments = {name: _snapshot(value) for name, value in given.items()}
+        if _last is None or _last.arguments != arguments or _last.stamp != _last.target.stamp():
             _last = None
             gc.collect()
-            _last = key, Engine(model, **options)
-        return _last[1]
+            target = Checkpoint.of_target(model, options)
+            stamp = target.stamp()
+            _last = _Kept(arguments, target, stamp, Engine(target, **options))
+        return _last.engine
 
 
-def _identity(model: Any, options: dict[str, Any]) -> Any:
-    """A snapshot of the arguments, so that one changed in place since the last call differs."""
-
-    def snapshot(value: Any) -> Any:
-        if isinstance(value, Drafter):
-            return value
-        if isinstance(value, list | tuple) and len(value) <= MAX_MEMBERS:
-            return [repr(x) if isinstance(x, list | tuple) else snapshot(x) for x in value]
-        is_folder = isinstance(value, str | os.PathLike) and os.path.isdir(value)
-        return os.path.realpath(value) if is_folder else repr(value)
-
-    given = {**(Engine.__init__.__kwdefaults__ or {}), **options, "model": model}
-    return {name: snapshot(value) for name, value in given.items()}
+def _snapshot(value: Any) -> Any:
+    """Differs for an argument that was changed in place, and for a folder whose files were."""
+    if isinstance(value, Drafter):
+        return value
+    if isinstance(value, Draft):
+        return _snapshot(value.source), {n: _snapshot(each) for n, each in value.options.items()}
+    if isinstance(value, list | tuple) and len(value) <= MAX_MEMBERS:
+        return [repr(x) if isinstance(x, list | tuple) else _snapshot(x) for x in value]
+    if isinstance(value, str | os.PathLike) and os.path.isdir(os.path.expanduser(value)):
+        folder = os.path.realpath(os.path.expanduser(value))
+        return folder, Source("A folder", folder).stamp()
+    return repr(value)

@@ -139,7 +139,7 @@ class Engine:
         self._hosts, self._thread = chosen.devices.hosts, threading.get_ident()
         runner, lookahead = Runner(programs, menu, chosen), lookahead_of(made)
         self._open_scheduler: Scheduler | None = Scheduler(
-            runner, capacity, None if outline.recurrent else lookahead
+            runner, capacity, None if outline.recurrent else lookahead, outline.rope_switches
         )
         if self._hosts.several:
             self._hosts.check_same(_digest(precision, capacity, menu, made.name), "engine options")

@@ -31,12 +31,13 @@ class Lease:
     image_rows: np.ndarray | None = None  # while they are prefilled
 
 
-def page_keys(tokens: list[int], page_size: int, lookahead: int, image: bytes = b"") -> list[bytes]:
+def page_keys(tokens: list[int], page_size: int, lookahead: int, salt: bytes = b"") -> list[bytes]:
     """For each whole page, a digest of all that its contents depend on.
 
+    `salt` stands for what they depend on besides the tokens, such as an image.
     The root and the token before it are left out, since a prefill must start each sequence.
     """
-    data, digest, keys, start = np.array(tokens, np.int32), hashlib.sha256(image), [], 0
+    data, digest, keys, start = np.array(tokens, np.int32), hashlib.sha256(salt), [], 0
     for end in range(page_size, len(tokens) - max(lookahead, 2) + 1, page_size):
         digest.update(data[start : end + lookahead].data)
         keys.append(digest.digest())

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 
 from specjax.core.forks import refuse_forked_child
-from specjax.engine.generation import Generation
+from specjax.engine.generation import Advance, Generation
 from specjax.engine.pages import Allocator, Lease, page_keys
 from specjax.engine.runner import Runner
 from specjax.models.target import Capacity
@@ -22,11 +22,19 @@ _IDLE_TOKENS_ON_HOST = 8192
 class Scheduler:
     """Whoever waits for a generation calls `step`, which advances everyone's.
 
-    `lookahead` is the drafter's; with None, no prefix is shared.
+    `lookahead` is the drafter's; with None, no prefix is shared. `rope_switches` are the lengths
+    past which the target turns every position differently (LongRoPE), so that its cache is stale.
     """
 
-    def __init__(self, runner: Runner, capacity: Capacity, lookahead: int | None) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        capacity: Capacity,
+        lookahead: int | None,
+        rope_switches: Sequence[int] = (),
+    ) -> None:
         self.runner, self.capacity, self._lookahead = runner, capacity, lookahead
+        self._rope_switches = sorted(rope_switches)
         self.waiting: deque[Generation] = deque()
         self.running: list[Lease] = []
         self._lock, self._door = threading.Lock(), threading.Lock()
@@ -115,9 +123,13 @@ class Scheduler:
         if self._lookahead is not None and self._next_keys[0] is not generation:
             tokens, picture = generation.prompt + generation.tokens, generation.picture
             image = picture.digest if picture else b""
-            keys = page_keys(tokens, self.capacity.page_size, self._lookahead, image)
+            salt = repr((image, self._next_switch(generation))).encode()
+            keys = page_keys(tokens, self.capacity.page_size, self._lookahead, salt)
             self._next_keys = generation, keys
         return self._next_keys[1]
+
+    def _next_switch(self, generation: Generation) -> int | None:
+        return next((each for each in self._rope_switches if generation.length <= each), None)
 
     def _due_for_prefill(self) -> list[Lease]:
         """Replicas step together, so a few prompts wait some rounds for others to join them."""
@@ -144,18 +156,31 @@ class Scheduler:
                 if allocator.grow(pending[0], self._slots(pending[0].generation)):
                     pending.popleft()
                 else:
-                    self.waiting.appendleft(pending[-1].generation)
-                    self._release(pending.pop())
+                    self._preempt(pending.pop())
 
     def _run_round(self) -> None:
         self._make_room()
         leases = [lease for lease in self.running if lease.prefilled]
         for lease, advance in self.runner.run_round(leases, queued=bool(self.waiting)).items():
-            try:
-                lease.generation.advance(advance)
-            except BaseException:
-                lease.generation.finish("error", "It was interrupted while it took in a token.")
-                raise
+            self._advance(lease, advance)
+
+    def _advance(self, lease: Lease, advance: Advance) -> None:
+        """A round ends at a RoPE switch, and the sequence's cache is then recomputed."""
+        generation = lease.generation
+        switch = self._next_switch(generation)
+        if switch is not None:
+            advance = advance._replace(tokens=advance.tokens[: switch + 1 - generation.length])
+        try:
+            generation.advance(advance)
+        except BaseException:
+            generation.finish("error", "It was interrupted while it took in a token.")
+            raise
+        if switch is not None and generation.length > switch and not generation.over:
+            self._preempt(lease)
+
+    def _preempt(self, lease: Lease) -> None:
+        self.waiting.appendleft(lease.generation)
+        self._release(lease)
 
     def _retire(self) -> None:
         for lease in [lease for lease in self.running if lease.generation.over]:

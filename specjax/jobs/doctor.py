@@ -9,18 +9,24 @@ from typing import Any, Literal, NamedTuple
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_integer, check_names
 from specjax.core.text import defuse
+from specjax.data.workloads import (
+    FILE_OPTIONS,
+    encode_requests,
+    read_workload,
+    spread,
+    take_file_options,
+)
 from specjax.drafters.protocol import NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.engine import TARGET_OPTIONS, Engine, take_engine_options
-from specjax.engine.options import check_options
-from specjax.engine.prompt_files import encode_requests, read_workload, spread
+from specjax.engine.options import PROMPT_OPTIONS, check_options
 from specjax.engine.results import Result, acceptance_by_depth, succeeded
 from specjax.models.precision import Precision
 from specjax.ops.platforms import platform_for
 
 logger = logging.getLogger("specjax")
 
-_OPTIONS = (*TARGET_OPTIONS, "max_new_tokens", "chat", "chat_template", "chat_template_kwargs")
+_OPTIONS = (*FILE_OPTIONS, *TARGET_OPTIONS, *PROMPT_OPTIONS, "max_new_tokens", "generation_config")
 _DEPTH = 4  # of its chains
 # A trial must accept this many more drafts, as a share and as a number, to count as better.
 _CLEARLY_BETTER, _LEAST_GAIN = 1.1, 8
@@ -82,7 +88,8 @@ def doctor(
     check_names(options, ("prompts", "limit", "num_speculative_tokens", *_OPTIONS), "doctor")
     if num_speculative_tokens is not None:
         check_integer("num_speculative_tokens", num_speculative_tokens, 1)
-    clinic = _Clinic(model, spread(read_workload(prompts), limit), num_speculative_tokens, options)
+    tasks = read_workload(prompts, **take_file_options(options))
+    clinic = _Clinic(model, spread(tasks, limit), num_speculative_tokens, options)
     made = clinic.make(drafter)
     if isinstance(made, NoDrafter):
         raise OptionError("doctor needs a drafter to examine. Name one.")

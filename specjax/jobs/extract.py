@@ -16,16 +16,16 @@ from specjax.checkpoints.tensors import FLOAT_TYPES, open_safetensors, write_saf
 from specjax.core.errors import OptionError, check_flag, check_layers, check_names
 from specjax.core.files import local_folder, make_folder
 from specjax.core.progress import progress_bar
-from specjax.engine.chat.messages import is_finished
-from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
-from specjax.engine.options import OPTION_NAMES, PROMPT_OPTIONS, check_options
-from specjax.engine.prompt_files import (
+from specjax.data.workloads import (
     FILE_OPTIONS,
     Task,
     encode_workload,
     read_workload,
     take_file_options,
 )
+from specjax.engine.chat.messages import is_finished
+from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
+from specjax.engine.options import OPTION_NAMES, PROMPT_OPTIONS, check_options
 from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.recording import Recording
 from specjax.models.loading import fingerprint, outline_model, stored_tables

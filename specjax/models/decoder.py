@@ -85,6 +85,10 @@ class Decoder(nnx.Module):
         return size_in_bytes((self.layers, self.norm, self.head)) - idle
 
     @property
+    def rope_switches(self) -> tuple[int, ...]:
+        return (self.config.rope.long.after,) if self.config.rope.long else ()
+
+    @property
     def head(self) -> Table:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
@@ -113,7 +117,7 @@ class Decoder(nnx.Module):
         self, tokens: Array, x: States, span: Span, cache: Pools
     ) -> tuple[list[States], list[Pool]]:
         """The stream before the first layer and after each, and the pools."""
-        stream, pools, angles = [x], list(cache), self.config.rope.angles(span.row_positions)
+        stream, pools, angles = [x], list(cache), self.config.rope.angles(span)
         for index, layer in enumerate(self.layers):
             x, pools[index] = run_layer(layer, x, span, angles, pools[index])
             stream.append(x)

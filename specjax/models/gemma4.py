@@ -146,6 +146,10 @@ class Gemma4(Decoder):
             config, projections = replace(config, intermediate_size=wider), "q"
         return GemmaLayer(parts, f"model.layers.{index}", config, projections, self.input_width)
 
+    @property
+    def rope_switches(self) -> tuple[int, ...]:
+        return tuple({config.rope.long.after for config in self.configs if config.rope.long})
+
     def lender(self, window: int | None) -> int | None:
         """The layer whose pool is read by those of its kind that have none."""
         own = enumerate(self.config.windows[: self.own_pools])
@@ -155,7 +159,7 @@ class Gemma4(Decoder):
         self, tokens: Array, x: States, span: Span, cache: Pools
     ) -> tuple[list[States], list[Pool]]:
         inputs = self.inputs(tokens, x, span.live) if self.inputs else (None,) * self.depth
-        angles = {c.rope: c.rope.angles(span.row_positions) for c in dict.fromkeys(self.configs)}
+        angles = {c.rope: c.rope.angles(span) for c in dict.fromkeys(self.configs)}
         stream, pools = [x], list(cache)
         for index, layer in enumerate(self.layers):
             home = min(index, self.lender(layer.window) or 0)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import is_number
+from specjax.core.span import Span
 
 _KEYS = (
     *("rope_theta", "rope_scaling", "rope_parameters"),
@@ -24,17 +25,38 @@ Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"
 
 
 @dataclass(frozen=True)
+class LongFactors:
+    """What LongRoPE changes to, at every position, once a sequence has over `after` tokens."""
+
+    after: int
+    frequencies: tuple[float, ...]
+    gain: float
+
+
+@dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
     gain: float
     context_length: int
     base: float
     scaling: str
+    long: LongFactors | None = None
 
-    def angles(self, positions: Int[Array, "batch rows"]) -> Angles:
-        """Cosines and sines."""
-        turns = positions[..., None].astype(jnp.float32) * np.array(self.frequencies, np.float32)
-        return jnp.cos(turns) * self.gain, jnp.sin(turns) * self.gain
+    def angles(self, span: Span, offset: int = 0) -> Angles:
+        """The cosines and sines for the span's rows, with `offset` added to their positions."""
+        positions = span.row_positions + offset
+        frequencies: Any = np.array(self.frequencies, np.float32)
+        gain: Any = self.gain
+        if self.long:
+            lengths = span.lengths
+            if lengths is None:  # as in training, where a pass holds whole texts
+                lengths = jnp.where(span.live, positions + 1, 0).max(axis=1)
+            is_long = (lengths > self.long.after)[:, None, None]
+            slowed = np.array(self.long.frequencies, np.float32)
+            frequencies = jnp.where(is_long, slowed, frequencies)
+            gain = jnp.where(is_long, self.long.gain, gain)
+        turns = positions[..., None].astype(jnp.float32) * frequencies
+        return jnp.cos(turns) * gain, jnp.sin(turns) * gain
 
 
 def one_rope(config: Settings) -> Settings:
@@ -112,6 +134,7 @@ def read_rope(
     )
 
     frequencies, gain = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0
+    long = None
     if kind == "linear":
         frequencies /= rope.number("factor")
     elif kind == "proportional":  # the slowest pairs stand still
@@ -128,13 +151,16 @@ def read_rope(
         # Model cards ask users to add this scaling and leave the stated length as it is.
         context_length = min(max(context_length, int(original * factor)), 2**30)
     elif kind == "longrope":
-        # One choice for the whole run, as in vLLM; transformers switches with the current length.
-        length = "long" if config.integer("max_model_len", context_length) > original else "short"
-        frequencies /= _factors(rope, f"{length}_factor", len(frequencies))
         stretch = max(rope.number("factor", context_length / original), 1)
-        gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
-        gain = rope.number(f"{length}_mscale", rope.number("attention_factor", gain))
-    return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind)
+        usual_gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+        usual_gain = rope.number("attention_factor", usual_gain)
+        slowed = frequencies / _factors(rope, "long_factor", len(frequencies))
+        long = LongFactors(original, tuple(slowed.tolist()), rope.number("long_mscale", usual_gain))
+        frequencies /= _factors(rope, "short_factor", len(frequencies))
+        gain = rope.number("short_mscale", usual_gain)
+        if (long.frequencies, long.gain) == (tuple(frequencies.tolist()), gain):
+            long = None  # as in MiniCPM4, whose cache then never needs recomputing
+    return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind, long)
 
 
 def _turned_size(stated: Settings, head_dim: int, usual_share: float | None) -> int:

@@ -71,6 +71,10 @@ class Target(Protocol):
     def context_length(self) -> int: ...
 
     @property
+    def rope_switches(self) -> tuple[int, ...]:
+        """The lengths past which RoPE changes at every position, so that the cache is stale."""
+
+    @property
     def bytes_per_pass(self) -> int:
         """The weights that a pass reads for one token."""
 

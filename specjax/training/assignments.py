@@ -11,9 +11,9 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError
+from specjax.data.workloads import Task, blaming
 from specjax.engine.chat.messages import is_assistant, is_finished
 from specjax.engine.options import PROMPT_OPTIONS, Options
-from specjax.engine.prompt_files import Task, blaming
 from specjax.engine.prompts import PromptEncoder, closed
 from specjax.engine.sizing import MAX_CONTEXT
 from specjax.models.loading import outline_model

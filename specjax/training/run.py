@@ -14,18 +14,18 @@ import optax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_integer, check_names, check_number
 from specjax.core.files import local_folder, make_folder
+from specjax.data.workloads import (
+    FILE_OPTIONS,
+    read_workload,
+    refuse_pages,
+    take_file_options,
+)
 from specjax.drafters.guard import taps_of
 from specjax.drafters.kinds import options_of
 from specjax.drafters.lesson import Teacher
 from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
 from specjax.engine.options import PROMPT_OPTIONS, Options, check_options
-from specjax.engine.prompt_files import (
-    FILE_OPTIONS,
-    read_workload,
-    refuse_pages,
-    take_file_options,
-)
 from specjax.models.loading import outline_model, stored_tables
 from specjax.ops.platforms import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import specjax
-from specjax.engine.prompt_files import read_workload, spread
+from specjax.data.workloads import read_workload, spread
 from specjax.engine.results import acceptance_by_depth
 from tests.support.passes import one_bucket
 

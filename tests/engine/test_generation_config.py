@@ -8,7 +8,7 @@ from specjax import Engine, SpecjaxError
 from specjax.checkpoints.settings import Settings
 from specjax.engine.generation_config import GenerationConfig, known_settings
 from tests.support.checkpoints import EOS, VOCAB, edit_json
-from tests.support.passes import random_text
+from tests.support.passes import PLATFORMS, one_bucket, random_text
 
 PROMPT = random_text(9)
 
@@ -22,10 +22,12 @@ def usual(plain):
     return answer(plain, {}).token_ids
 
 
-def changes_to(usual):
+def changes_to(usual, plain):
+    without_first = answer(plain, {"suppress_tokens": usual[:1]}).token_ids
     ends_early = {"eos_token_id": [EOS, usual[2]]}
     return [
         {"suppress_tokens": [usual[0], usual[5], 10**6]},
+        {"begin_suppress_tokens": [usual[0], *without_first[1:4]]},
         {"forced_eos_token_id": EOS},
         ends_early,
         ends_early | {"min_length": len(PROMPT) + 3},
@@ -34,19 +36,29 @@ def changes_to(usual):
 
 
 def test_each_setting_changes_the_answer_alike_with_any_drafter(plain, engine, usual):
-    for settings in changes_to(usual):
+    for settings in changes_to(usual, plain):
         expected = answer(plain, settings).token_ids
         assert expected != usual
         assert answer(engine, settings).token_ids == expected
 
 
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_begin_suppress_tokens_ban_only_the_first_token_even_among_drafts(reciter, platform):
+    options = {"num_speculative_tokens": 3, "platform": one_bucket(platform), "max_num_seqs": 1}
+    engine = Engine(reciter, drafter=reciter, **options)
+    settings = {"begin_suppress_tokens": list(b"ac")}
+    # With "a" banned, the small bias makes "b" the likeliest.
+    result = engine.generate(":", generation_config=settings, logit_bias={98: 1}, max_new_tokens=3)
+    assert (result.text, result.stats.rounds) == ("bc ", 1)
+
+
 @pytest.mark.torch
-def test_the_answers_are_those_of_transformers(tiny, engine, usual, tmp_path):
+def test_the_answers_are_those_of_transformers(tiny, plain, engine, usual, tmp_path):
     import torch
     from transformers import AutoModelForCausalLM
 
     folder = shutil.copytree(tiny, tmp_path / "model")
-    for settings in changes_to(usual):
+    for settings in changes_to(usual, plain):
         (folder / "generation_config.json").unlink(missing_ok=True)
         edit_json(folder / "generation_config.json", **{"eos_token_id": EOS} | settings)
         model = AutoModelForCausalLM.from_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -154,7 +155,7 @@ def test_closing_frees_the_model(tiny):
 def test_generate_keeps_its_last_engine(tiny, answers, caplog, monkeypatch):
     monkeypatch.setattr(convenience, "_last", None)
     assert specjax.generate(tiny, PROMPTS[1], drafter=None, **OPTIONS).token_ids == answers[1]
-    first = weakref.ref(convenience._last[1])
+    first = weakref.ref(convenience._last.engine)
     with caplog.at_level("INFO", "specjax"):
         specjax.generate(str(tiny), "Hi", drafter=None, acceptance="match", max_new_tokens=1)
     assert caplog.messages == []
@@ -167,7 +168,23 @@ def test_generate_keeps_its_last_engine(tiny, answers, caplog, monkeypatch):
 
     monkeypatch.setattr(Engine, "__init__", after_the_first_is_freed)
     assert specjax.generate(tiny, PROMPTS[1], drafter=None, dtype="float16", **OPTIONS).stats.rounds
-    assert convenience._last[1] is not first()
+    assert convenience._last.engine is not first()
+
+
+def test_generate_loads_a_folder_again_once_its_weights_have_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(convenience, "_last", None)
+    options = {"drafter": None, "max_new_tokens": 2, "max_num_seqs": 1}
+    assert specjax.generate(write_reciter(tmp_path, b":ab"), ":", **options).text == "ab"
+    kept = convenience._last.engine
+    (tmp_path / "notes.json").write_text("{}")
+    specjax.generate(tmp_path, ":", **options)
+    assert convenience._last.engine is kept
+
+    weights = tmp_path / "model.safetensors"
+    before = weights.stat()
+    weights.write_bytes((write_reciter(tmp_path / "next", b":cd") / weights.name).read_bytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` may leave it
+    assert specjax.generate(tmp_path, ":", **options).text == "cd"
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -2,8 +2,6 @@ import numpy as np
 import pytest
 
 from specjax import Engine
-from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.models.loading import outline_model
 from tests.support.checkpoints import LONGROPE, MINICPM, VOCAB, write_checkpoint
 from tests.support.equations import TargetEquations
 from tests.support.passes import PLATFORMS, Model, one_bucket, random_text
@@ -22,13 +20,6 @@ def test_logits_follow_the_equations(form, platform, tmp_path):
     folder, text = write_checkpoint(tmp_path, **MINICPM, **FORMS[form]), random_text(40)
     expected = TargetEquations(folder).logits(text)
     np.testing.assert_allclose(Model(folder, platform).logits(text, 32), expected, atol=2e-4)
-
-
-@pytest.mark.parametrize(("limit", "factor"), [(25, 1.0), (26, 1.5), (None, 1.5)])
-def test_the_length_limit_chooses_longropes_factors(limit, factor, tmp_path):
-    write_checkpoint(tmp_path, **MINICPM, rope_scaling=LONGROPE)
-    model, _ = outline_model(Checkpoint(tmp_path, max_length=limit).config)
-    assert model.config.rope.frequencies[0] == 1 / factor
 
 
 @pytest.mark.long

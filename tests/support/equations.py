@@ -28,7 +28,7 @@ class Equations:
         if scaling := self.get("rope_scaling"):
             original = scaling["original_max_position_embeddings"]
             stretch = self.config["max_position_embeddings"] / original
-            speeds = speeds / scaling["long_factor" if stretch > 1 else "short_factor"]
+            speeds = speeds / scaling["long_factor" if len(heads) > original else "short_factor"]
             gain = np.sqrt(1 + np.log(stretch) / np.log(original))
         if self.get("neighbours_turn_together"):
             pairs = heads[..., ::2] + 1j * heads[..., 1::2]

@@ -60,6 +60,7 @@ class Model:
         for start in range(0, length, chunk):
             count = jnp.full(batch, min(chunk, length - start))
             span = Span.causal(table, jnp.full(batch, start), count, chunk)
+            span = span.replace(lengths=jnp.full(batch, length))
             rows = tokens[:, start : start + chunk]
             logits, (_, tapped, cache) = run_pass(self.target, rows, span, cache, taps)
             found.append((logits, *tapped))

@@ -144,13 +144,13 @@ class Backbone(nnx.Module):
     def remember(self, taps: tuple[States, ...], span: Span, cache: Pools) -> tuple[States, Pools]:
         """Every layer reads the same fusion of the taps, which is returned too."""
         fused = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=-1), span.live), span.live)
-        angles, pairs = self.rope.angles(span.row_positions), zip(self.layers, cache, strict=True)
+        angles, pairs = self.rope.angles(span), zip(self.layers, cache, strict=True)
         return fused, tuple(
             layer.self_attn.write(fused, span, angles, pool) for layer, pool in pairs
         )
 
     def __call__(self, x: States, span: Span, cache: Pools) -> tuple[States, Pools]:
-        angles, pools = self.rope.angles(span.row_positions), list(cache)
+        angles, pools = self.rope.angles(span), list(cache)
         for index, layer in enumerate(self.layers):
             x, pools[index] = layer(x, span, angles, pools[index])
         return self.norm(x, span.live), tuple(pools)

@@ -84,7 +84,7 @@ class BlockDrafter(Explained):
     def observe(self, state: State, seen: Observation, context: DraftContext) -> State:
         sequences, rows = context.sequences, seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[sequences.seats])
-        span = Span.causal(sequences.page_table, seen.start - skipped, seen.count, rows)
+        span = sequences.span(seen.start - skipped, seen.count, rows)
         fused, cache = self.backbone.remember(self._tapped(seen), span, state.cache)
         before = keep_latest(state.before, fused, seen, context)
         return State(cache, before, state.skipped.at[sequences.seats].set(skipped))
@@ -106,7 +106,7 @@ class BlockDrafter(Explained):
         sequences, target, layout = context.sequences, context.target, self.layout
         start, rows = sequences.root_positions - state.skipped[sequences.seats], layout.block_size
         # The whole block runs as in training, since its first rows may read its last.
-        span = Span.causal(sequences.page_table, start, rows * sequences.active, rows)
+        span = sequences.span(start, rows * sequences.active, rows)
         states, cache = self._run(sequences.roots, span, state.cache, target)
 
         drafts = layout.drafts if self.head.reads_whole_block else context.shape.depth

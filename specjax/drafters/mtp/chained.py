@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import take
 from specjax.core.platform import Logits
-from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.drafters.features import chain_loss, keep_latest
 from specjax.drafters.growth.drawn import grow
@@ -52,9 +51,7 @@ class ChainedMtp(Mtp):
             # Rows before the first slot lie before the text, or in a prefix that is shared.
             start = seen.start - skipped - behind
             early = jnp.clip(first - start, 0, seen.count)
-            span = Span.causal(
-                sequences.page_table, jnp.maximum(start, first), seen.count - early, rows
-            )
+            span = sequences.span(jnp.maximum(start, first), seen.count - early, rows)
             new = module.step(_shifted(embedded, early), _shifted(feature, early), span, pool)
             feedback = _shifted(new.feedback, -early)
             pools.append(new.cache)
@@ -72,14 +69,15 @@ class ChainedMtp(Mtp):
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
         sequences, target = context.sequences, context.target
         roots, pools = state.roots[sequences.seats], list(state.cache)
-        lengths = sequences.lengths - state.skipped[sequences.seats]
+        skipped = state.skipped[sequences.seats]
+        lengths = sequences.lengths - skipped
 
         def next_logits(carry: tuple[int, States], tree: Tree, level: range) -> tuple[Any, Logits]:
             """Each module reads all the drafts so far, and its last level is scored."""
             behind, feedback = carry
             final = roots[:, :1]
             if behind:
-                span = tree.span(sequences.replace(lengths=lengths - 1 - behind), first=1)
+                span = tree.span(sequences, first=1, behind=skipped + 1 + behind)
                 embedded = self.vocabulary.embed(tree.tokens[:, 1:], target)
                 feature = take(feedback, tree.parents[:, 1:])
                 final, new, pools[behind] = self.layers[behind].step(

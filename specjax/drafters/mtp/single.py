@@ -37,7 +37,7 @@ class MtpModule(DecoderLayer):
             embedded = jnp.where(positions[..., None] == 0, 0, embedded)
         halves = self.token_norm(embedded, live), self.state_norm(feature, live)
         x = self.projection(jnp.concatenate(halves[:: -1 if self.state_first else 1], -1), live)
-        x, pool = self(x, span, self.rope.angles(positions), pool)
+        x, pool = self(x, span, self.rope.angles(span), pool)
         final = self.final_norm(x, live)
         return Step(final, final if self.wiring.norm_output else x, pool)
 

@@ -3,19 +3,17 @@
 import contextlib
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 from specjax.core.errors import SpecjaxError, summary
-from specjax.core.files import write_json
+from specjax.core.files import cache_folder, write_json
 
 logger = logging.getLogger("specjax")
 
 
 def _path(key: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(home, "specjax", "readings", f"{key}.json")
+    return cache_folder("readings") / f"{key}.json"
 
 
 def recall(key: str) -> Any:

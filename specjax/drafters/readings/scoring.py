@@ -17,12 +17,11 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.checkpoints.tokenizer import Tokenizer, with_date
 from specjax.core.arrays import MASKED, NO_TOKEN, softmax, take
 from specjax.core.platform import Logits, Picks, Platform, Sampler
 from specjax.core.sequences import Sampling, Sequences
 from specjax.core.shape import MAX_DRAFT_NODES, TreeShape
-from specjax.core.span import Span
 from specjax.core.tree import Tree
 from specjax.drafters.protocol import DraftContext, Drafter, Observation
 from specjax.drafters.readings.stepper import Stepper
@@ -41,7 +40,7 @@ _TOP = 8  # the target's likeliest tokens are compared one by one, and all other
 _LEAST_CHANCE = 1e-4  # bounds the loss on a token that a reduced head lacks
 _TEMPLATE_VARIABLES = {"add_generation_prompt": True, "enable_thinking": False}
 # A template that prints the date must give the same prompt every day.
-_FIXED_DATE = "{% macro strftime_now(format) %}01 Jan 2025{% endmacro %}"
+_FIXED_DATE = "2025-01-01"
 
 
 class Score(NamedTuple):
@@ -88,7 +87,7 @@ def _encode(tokenizer: Tokenizer, question: str) -> list[int]:
     if tokenizer.has_chat_template:
         # A template may need more than a user's message, and can raise anything if so.
         with contextlib.suppress(Exception):
-            template = _FIXED_DATE + tokenizer.chat_template(None, has_tools=False)
+            template = with_date(tokenizer.chat_template(None, has_tools=False), _FIXED_DATE)
             messages = [{"role": "user", "content": question}]
             text = tokenizer.render_chat(template, messages, _TEMPLATE_VARIABLES)
             return tokenizer.encode(text, add_special_tokens=False)
@@ -183,8 +182,7 @@ class Answers:
     def _read(self, target: Target, cache: Any, inputs: Any, _: None) -> tuple[Any, list[Array]]:
         """One pass of the target. It gives its states, and its picks after the first row."""
         sequences, start, count = inputs
-        span = Span.causal(sequences.page_table, start, count, _CHUNK)
-        span = span.replace(seats=sequences.seats)
+        span = sequences.span(start, count, _CHUNK)
         final, taps, cache = target(sequences.read(start, _CHUNK), span, cache, self._taps)
         live = span.live[:, :1]
         tokens, chances = self._platform.sampler.pick(
@@ -262,6 +260,7 @@ def _as_batch(prompts: list[list[int]], pages: int, page_size: int) -> Any:
         stop_ids=column(NO_TOKEN, np.int32, 1),
         bias_ids=column(NO_TOKEN, np.int32, 1),
         bias=column(0, np.float32, 1),
+        lasting_biases=column(0, np.int32),
     )
     lengths: Any = np.array([len(prompt) for prompt in prompts], np.int32)
     seats: Any = 1 + np.arange(batch, dtype=np.int32)

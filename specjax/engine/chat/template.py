@@ -4,10 +4,9 @@ import functools
 import re
 import secrets
 from collections.abc import Iterator, Sequence
-from datetime import datetime
 from typing import Any
 
-from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.checkpoints.tokenizer import Tokenizer, with_date
 from specjax.core.errors import PromptError, show, summary
 from specjax.engine.chat import sandbox
 from specjax.engine.chat.control_tokens import ControlTokens
@@ -48,7 +47,7 @@ class ChatEncoder:
                 variables[name] = control.mark(variables[name])
 
         trusted = template != options.chat_template
-        renderer = _Renderer(self._tokenizer, _with_date(template, options.template_date), trusted)
+        renderer = _Renderer(self._tokenizer, with_date(template, options.template_date), trusted)
         errors = []
         for form in _forms(messages):
             try:
@@ -88,18 +87,6 @@ def _variables(options: Options) -> dict[str, Any]:
     elif options.tools:
         variables["tools"] = list(options.tools)
     return variables
-
-
-def _with_date(template: str, date: str | None) -> str:
-    """Replaces the clock of transformers, `strftime_now`, with a macro that stands still."""
-    if date is None or "strftime_now" not in template:
-        return template
-    moment = datetime.fromisoformat(date)
-    directives = sorted(set(re.findall(r"%[-_0^]?[A-Za-z]", template)))
-    filters = "".join(f" | replace({each!r}, {moment.strftime(each)!r})" for each in directives)
-    return (
-        f"{{% macro strftime_now(format) %}}{{{{ format{filters} }}}}{{% endmacro %}}\n{template}"
-    )
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:

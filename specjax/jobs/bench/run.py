@@ -10,13 +10,7 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import OptionError, check_choice, check_names
-from specjax.drafters.kinds import options_of
-from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import make_drafter
-from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
-from specjax.engine.meter import Meter
-from specjax.engine.options import OPTION_NAMES, as_list, check_options
-from specjax.engine.prompt_files import (
+from specjax.data.workloads import (
     FILE_OPTIONS,
     Task,
     encode_requests,
@@ -24,6 +18,12 @@ from specjax.engine.prompt_files import (
     spread,
     take_file_options,
 )
+from specjax.drafters.kinds import options_of
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.registry import make_drafter
+from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
+from specjax.engine.meter import Meter
+from specjax.engine.options import OPTION_NAMES, as_list, check_options
 from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.results import succeeded
 from specjax.jobs.bench.figures import Answer, summarise

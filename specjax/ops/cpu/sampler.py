@@ -15,6 +15,7 @@ def _operands(logits: Logits, tree: Tree, sequences: Sequences) -> list[Array]:
         *(tree.tokens, tree.parents, jnp.minimum(tree.count, tree.size), sequences.tokens),
         *(options.stop_ids, options.bias_ids),
         *(sequences.lengths, sequences.prompt_lengths, options.top_k, options.min_length),
+        options.lasting_biases,
     ]
     return [
         logits.astype(jnp.float32),

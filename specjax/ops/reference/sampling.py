@@ -55,8 +55,13 @@ def _penalize(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
 def _adjust(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
     rows, vocab = logits.shape[1:]
     options = sequences.sampling
-    biased = logits + _tally(options.bias_ids, options.bias, vocab)[:, None]
-    too_short = sequences.lengths[:, None] + tree.depths[:, -rows:] < options.min_length[:, None]
+    lengths = sequences.lengths[:, None] + tree.depths[:, -rows:]
+    is_first = lengths == sequences.prompt_lengths[:, None]
+    lasts = jnp.arange(options.bias.shape[1]) < options.lasting_biases[:, None]
+    first_bias = _tally(options.bias_ids, options.bias, vocab)
+    later_bias = _tally(options.bias_ids, jnp.where(lasts, options.bias, 0), vocab)
+    biased = logits + jnp.where(is_first[:, :, None], first_bias[:, None], later_bias[:, None])
+    too_short = lengths < options.min_length[:, None]
     stops = _tally(options.stop_ids, jnp.ones(()), vocab) > 0
     banned = too_short[:, :, None] & stops[:, None]
     return jnp.where(banned, 2 * MASKED, _penalize(biased, tree, sequences))

@@ -100,7 +100,8 @@ SamplerArgs take_sampler(Call& call) {
   SamplerArgs args{logits, tokens, parents, counts, history};
   args.stop_ids = stop_ids;
   args.bias_ids = bias_ids;
-  for (auto* field : {&args.lengths, &args.prompt_lengths, &args.top_k, &args.min_length}) {
+  for (auto* field :
+       {&args.lengths, &args.prompt_lengths, &args.top_k, &args.min_length, &args.lasting_biases}) {
     *field = call.next();
   }
   for (auto* field : {&args.temperature, &args.top_p, &args.min_p, &args.repetition,

@@ -81,7 +81,7 @@ struct SamplerArgs {
   const int32_t *tokens, *parents, *counts;
   const int32_t *history, *lengths, *prompt_lengths;
   const float *temperature, *top_p, *min_p, *repetition, *frequency, *presence, *bias;
-  const int32_t *top_k, *min_length, *stop_ids, *bias_ids;
+  const int32_t *top_k, *min_length, *lasting_biases, *stop_ids, *bias_ids;
   int64_t batch, rows, first, nodes, vocab, history_width, stop_width, bias_width;
 };
 

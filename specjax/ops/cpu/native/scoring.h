@@ -45,14 +45,18 @@ inline void penalize(const SamplerArgs& args, int64_t sequence, int64_t node, fl
 }
 
 inline void adjust(const SamplerArgs& args, int64_t sequence, int64_t node, float* row) {
+  int64_t length = args.lengths[sequence];
+  for_path(args, sequence, node, [&](int32_t) { ++length; });
+
+  const bool is_first = length == args.prompt_lengths[sequence];
+  const int64_t biases =
+      is_first ? args.bias_width : least(args.lasting_biases[sequence], args.bias_width);
   const int32_t* bias_ids = args.bias_ids + sequence * args.bias_width;
-  for (int64_t i = 0; i < args.bias_width && bias_ids[i] != kNoToken; ++i) {
+  for (int64_t i = 0; i < biases && bias_ids[i] != kNoToken; ++i) {
     if (bias_ids[i] < args.vocab) row[bias_ids[i]] += args.bias[sequence * args.bias_width + i];
   }
   penalize(args, sequence, node, row);
 
-  int64_t length = args.lengths[sequence];
-  for_path(args, sequence, node, [&](int32_t) { ++length; });
   if (length >= args.min_length[sequence]) return;
   const int32_t* stop_ids = args.stop_ids + sequence * args.stop_width;
   for (int64_t i = 0; i < args.stop_width && stop_ids[i] != kNoToken; ++i) {

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from specjax import SpecjaxError
-from specjax.engine.prompt_files import read_workload
+from specjax.data.workloads import read_workload
 
 CHAT = [{"role": "user", "content": "Hi"}]
 ROWS = [
