@@ -154,9 +154,10 @@ def read_rope(
         stretch = max(rope.number("factor", context_length / original), 1)
         usual_gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
         usual_gain = rope.number("attention_factor", usual_gain)
+        short_factors = _factors(rope, "short_factor", len(frequencies))
         slowed = frequencies / _factors(rope, "long_factor", len(frequencies))
         long = LongFactors(original, tuple(slowed.tolist()), rope.number("long_mscale", usual_gain))
-        frequencies /= _factors(rope, "short_factor", len(frequencies))
+        frequencies /= short_factors
         gain = rope.number("short_mscale", usual_gain)
         if (long.frequencies, long.gain) == (tuple(frequencies.tolist()), gain):
             long = None  # as in MiniCPM4, whose cache then never needs recomputing
