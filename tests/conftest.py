@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import signal
+import sys
 import warnings
 from importlib.metadata import version
 
@@ -29,6 +30,8 @@ DEVICE_CODE = [
     *(f"specjax.ops.cpu.{name}" for name in ("kernels", "sampler")),
     *("specjax.decode.acceptance", "specjax.decode.budget", "specjax.ops.reference"),
 ]
+if sys.version_info >= (3, 15):  # jaxtyping 0.3's import hook fails there
+    DEVICE_CODE = []
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
     import specjax.engine.engine
 
