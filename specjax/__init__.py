@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from specjax.core import forks as _forks  # noqa: F401  (it must see every fork from now on)
 from specjax.core.version import __version__ as __version__
 
 if TYPE_CHECKING:

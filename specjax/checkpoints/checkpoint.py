@@ -52,7 +52,8 @@ class Checkpoint:
             raise hub.no_config(self.name)
         self._formats = _FORMATS[config_name]
         self._weight_map: dict[str, str] = {}  # the index, once the tensors have been listed
-        self.config = Settings.read(self.folder / config_name).with_defaults_from("text_config")
+        self._config_path = self.folder / config_name
+        self.config = Settings.read(self._config_path).with_defaults_from("text_config")
 
     @classmethod
     def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
@@ -129,8 +130,9 @@ class Checkpoint:
 
     @functools.cached_property
     def generation_config(self) -> Settings:
+        """As in transformers, the config stands in if there is no generation_config.json."""
         path = self.folder / "generation_config.json"
-        return Settings.read(path) if path.exists() else Settings({}, str(path))
+        return Settings.read(path if path.exists() else self._config_path)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:

@@ -1,10 +1,10 @@
-"""Refuses to run in a process that was forked after JAX had started, where it would hang."""
+"""Refuses to run in a process that was forked after JAX had started, where it would hang.
+
+`import specjax` imports this file, so that it sees every later fork. It must stay quick to import.
+"""
 
 import os
-
-from jax._src.xla_bridge import backends_are_initialized  # JAX has no public way to ask
-
-from specjax.core.errors import SpecjaxError
+import sys
 
 _had_started = False  # at this process's latest fork
 _is_stranded = False
@@ -12,7 +12,8 @@ _is_stranded = False
 
 def _before_fork() -> None:
     global _had_started
-    _had_started = backends_are_initialized()
+    bridge = sys.modules.get("jax._src.xla_bridge")  # JAX has no public way to ask
+    _had_started = bridge is not None and bridge.backends_are_initialized()
 
 
 def _in_child() -> None:
@@ -25,6 +26,8 @@ os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 def refuse_forked_child() -> None:
     if _is_stranded:
+        from specjax.core.errors import SpecjaxError  # which imports NumPy
+
         raise SpecjaxError(
             "This process was forked after JAX had started, and lacks JAX's threads, so it would "
             "hang. Start workers with multiprocessing.get_context('spawn'), or give all prompts "

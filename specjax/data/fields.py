@@ -14,25 +14,46 @@ from specjax.engine.options import OPTION_NAMES, as_list, check_options
 OPTION_ALIASES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
     "min_tokens": "min_new_tokens",
-    **dict.fromkeys(("stop_sequences", "stop_strings"), "stop"),
+    **dict.fromkeys(("stop_sequence", "stop_sequences", "stop_strings"), "stop"),
+    "repeat_penalty": "repetition_penalty",
 }
 _MEANINGS = {
     **{name: name for name in OPTION_NAMES},
     **OPTION_ALIASES,
-    **dict.fromkeys(("system", "system_prompt", "system_message"), "system"),
+    **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), "system"),
 }
 # Everyday words, which may as well head a column of data.
 _EVERYDAY = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
-# Other programs would obey these, so they are not passed over in silence.
+_DOUBTFUL_IN_A_TABLE = "n", "system"  # even in lower case
+# Other programs would obey these, so they are not passed over in silence. Names that are common in
+# data, such as `suffix` or `documents`, are not among them.
 _UNSUPPORTED = {
     *("response_format", "tool_choice", "functions", "function_call", "reasoning_effort"),
-    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("do_sample", "num_beams", "best_of", "num_return_sequences", "typical_p", "top_logprobs"),
-    *("bad_words", "bad_words_ids", "no_repeat_ngram_size", "suppress_tokens"),
-    *("add_generation_prompt", "continue_final_message", "enable_thinking"),
+    *("structured_outputs", "json_schema"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("do_sample", "num_beams", "use_beam_search", "length_penalty", "penalty_alpha"),
+    *("best_of", "num_return_sequences", "top_logprobs", "prompt_logprobs"),
+    *("typical_p", "epsilon_cutoff", "eta_cutoff", "guidance_scale", "no_repeat_ngram_size"),
+    *("bad_words", "bad_words_ids", "allowed_token_ids", "sequence_bias"),
+    *("suppress_tokens", "begin_suppress_tokens", "eos_token_id", "forced_eos_token_id"),
+    *("add_generation_prompt", "continue_final_message", "enable_thinking", "add_special_tokens"),
+    *("include_stop_str_in_output", "truncate_prompt_tokens"),
+}
+# At these values, an unsupported parameter asks for what happens anyway.
+NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"], []],
+    "verbosity": ["medium"],
+    "suffix": [""],
+    "tool_choice": ["auto"],
+    **{name: [1] for name in ("best_of", "length_penalty", "num_beams", "num_return_sequences")},
+    **{name: [True] for name in ("parallel_tool_calls", "add_generation_prompt")},
+    **{name: [[]] for name in ("functions", "bad_words", "documents")},
+    **{name: [False] for name in ("echo", "use_beam_search", "continue_final_message")},
+    "include_stop_str_in_output": [False],
 }
 # These are data, unless they hold options.
-_BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kwargs"}
+_BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kwargs", "extra_body"}
 _COUNTS = "max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "n"
 _TEXT_OPTIONS = "chat_template", "template_date", "images", "system"
 
@@ -48,12 +69,12 @@ class FieldRules:
 
     option_fields: frozenset[str] = frozenset()
     data_fields: frozenset[str] = frozenset()
-    # For a batch job with a manifest of version 1, under which no field was doubted or refused.
-    lenient: bool = False
+    raw: bool = False  # whether the command applies no chat template
+    first_prompt_wins: bool = False  # as under version 1 of a batch job's manifest
 
     @classmethod
-    def of(cls, option_fields: Any, data_fields: Any) -> "FieldRules":
-        rules = cls(_names("option_fields", option_fields), _names("data_fields", data_fields))
+    def of(cls, option_fields: Any, data_fields: Any, raw: bool = False) -> "FieldRules":
+        rules = cls(_names("option_fields", option_fields), _names("data_fields", data_fields), raw)
         for name in sorted(rules.option_fields):
             if name in rules.data_fields:
                 raise OptionError(f"{show(name)} is in both option_fields and data_fields.")
@@ -63,13 +84,15 @@ class FieldRules:
 
     def doubtful(self, row: Any) -> list[str]:
         """The fields that have the name of an option, but may as well be data."""
-        if self.lenient or not isinstance(row, Mapping):
+        if not isinstance(row, Mapping):
             return []
         return [
             key
             for key, value in row.items()
             if _plain_name(key) in _EVERYDAY
-            and (key != _plain_name(key) or (key == "n" and isinstance(row, Cells)))
+            and (
+                key != _plain_name(key) or (key in _DOUBTFUL_IN_A_TABLE and isinstance(row, Cells))
+            )
             and key not in self.option_fields | self.data_fields
             and not _is_empty(value)
         ]
@@ -87,13 +110,16 @@ class FieldRules:
 
     def read(self, row: Any) -> RowRequest:
         fields = {k: value for k, value in _as_fields(row).items() if k not in self.data_fields}
-        if not self.lenient:
-            _refuse_unsupported(fields)
+        _refuse_unsupported(fields)
         options = read_options(fields, in_table=isinstance(row, Cells))
         system = options.pop("system", None)
-        turns = _turns(fields, "images" in options, self.lenient)
+        turns = _turns(fields, "images" in options, self.first_prompt_wins, isinstance(row, Cells))
         if (system or options.get("tools")) and _is_token_ids(turns[0]):
             raise PromptError("Token ids are used as they are, and take no system prompt or tools.")
+        if system and isinstance(turns[0], str) and not options.get("chat", not self.raw):
+            raise PromptError(
+                "Only a chat can have a system prompt. Leave it out, or leave out --raw."
+            )
         if system:
             turns[0] = _with_system(turns[0], system)
         return RowRequest(turns, options)
@@ -117,7 +143,8 @@ def _names(option: str, value: Any) -> frozenset[str]:
 
 
 def _plain_name(key: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
+    """`Max Tokens`, `max-tokens` and `maxTokens` all become `max_tokens`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", str(key).strip()).lower()
 
 
 def option_named(key: Any) -> str | None:
@@ -147,11 +174,14 @@ def _as_data(key: str) -> str:
 def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
     for key, value in fields.items():
         name = _plain_name(key)
-        if name in _UNSUPPORTED and not _is_empty(value):
+        if _is_empty(value) or name not in _UNSUPPORTED | _BUNDLES:
+            continue
+        value = _from_text(name, value) if isinstance(value, str) else value
+        if name in _UNSUPPORTED and value not in [None, *NEUTRAL_VALUES.get(name, ())]:
             raise OptionError(f"{show(key)} is not supported. Leave it out. {_as_data(key)}")
-        if name in _BUNDLES:
-            bundle = parse_cell(value) if isinstance(value, str) else value
-            if isinstance(bundle, Mapping) and any(map(option_named, bundle)):
+        if name in _BUNDLES and isinstance(value, Mapping):
+            names = set(map(_plain_name, value))
+            if names & (_MEANINGS.keys() | _UNSUPPORTED):
                 raise OptionError(
                     f"{show(key)} holds options, but each must be a field of the row. "
                     f"{_as_data(key)}"
@@ -209,7 +239,9 @@ def _from_text(name: str, text: str) -> Any:
     return parse_cell(text.lower() if text.isalpha() else text)
 
 
-def _turns(fields: Mapping[str, Any], has_images: bool, lenient: bool) -> list[Any]:
+def _turns(
+    fields: Mapping[str, Any], has_images: bool, first_wins: bool, in_table: bool
+) -> list[Any]:
     present = [(name, key) for name in PROMPT_KEYS for key in fields if _plain_name(key) == name]
     given = [(name, key) for name, key in present if not _is_empty(fields[key])]
     if not given:
@@ -227,13 +259,13 @@ def _turns(fields: Mapping[str, Any], has_images: bool, lenient: bool) -> list[A
     (name, key), *others = given
     for other_name, other in others:
         is_prompt = other_name == name or _as_list(fields[other])  # a count of turns is data
-        if is_prompt and not lenient:
+        if is_prompt and not first_wins:
             raise PromptError(
                 f"It has a prompt in both {show(key)} and {show(other)}. Give --data-fields with "
                 "the one that is not to be answered."
             )
     if name == "prompt":
-        return [_prompt(fields[key])]
+        return [_prompt(fields[key], in_table)]
     return _user_turns(fields[key]) if name == "turns" else [_conversation(key, fields[key])]
 
 
@@ -242,7 +274,10 @@ def _as_list(value: Any) -> list[Any] | None:
     return list(value) if isinstance(value, list | tuple) else None
 
 
-def _prompt(value: Any) -> Any:
+def _prompt(value: Any, in_table: bool) -> Any:
+    if in_table and value.lstrip().startswith("[") and (messages := _as_list(value)):
+        is_chat = all(isinstance(each, dict) and "role" in each for each in messages)
+        return messages if is_chat else value
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | list):
         raise PromptError(
             f"A row has one prompt, but this is the list {show(value)}. Give it as 'turns' for a "

@@ -4,12 +4,12 @@ import contextlib
 import io
 import itertools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any, TextIO
 
 from fsspec.compression import compr
-from fsspec.utils import infer_compression
 
 from specjax.core.errors import PromptError, SpecjaxError, check_choice, summary
 from specjax.core.files import is_url, open_store
@@ -18,14 +18,16 @@ from specjax.data.json_rows import JsonDocument, json_lines
 from specjax.data.rows import CHUNK, Row, read_lines
 from specjax.data.tables import read_table
 
-FORMATS = ("jsonl", "json", "csv", "text")
+FORMATS = ("jsonl", "json", "csv", "quoted-csv", "text")
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     ".json": "json",
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
     **dict.fromkeys((".txt", ".text"), "text"),
 }
+_COMPRESSION_OF_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _UNREAD_SUFFIXES = {
+    ".zip": "a zip archive",
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook"),
     **dict.fromkeys((".docx", ".doc", ".pdf"), "a document"),
     ".parquet": "a Parquet table",
@@ -42,7 +44,7 @@ def format_of(name: str, given: Any) -> str:
     if given is not None:
         return check_choice("format", given, FORMATS)
     path = _file_name(name)
-    if infer_compression(path.name):
+    if path.suffix.lower() in _COMPRESSION_OF_SUFFIX:
         path = path.with_suffix("")
     suffix = path.suffix.lower()
     if suffix in _UNREAD_SUFFIXES:
@@ -59,7 +61,7 @@ def format_of(name: str, given: Any) -> str:
 def open_prompts(name: str, compression: str | None = "infer") -> Iterator[TextIO]:
     """Decompresses by the file's name. Whatever fails while it is open becomes a `PromptError`."""
     if compression == "infer":
-        compression = infer_compression(_file_name(name).name)
+        compression = _COMPRESSION_OF_SUFFIX.get(_file_name(name).suffix.lower())
     try:
         store, path = open_store(name) if is_url(name) else (None, os.path.expanduser(name))
         with store.open(path, "rb") if store else open(path, "rb") as file:
@@ -91,8 +93,9 @@ def read_rows(
         yield from JsonDocument(whole.chunks(), name, joins_arrays)
     elif format in ("json", "jsonl"):
         yield from json_lines(read_lines(whole.readline))
-    elif format == "csv":
-        yield from read_table(read_lines(whole.readline), name, plain_csv)
+    elif format in ("csv", "quoted-csv"):
+        trusts_quotes = plain_csv or format == "quoted-csv"
+        yield from read_table(read_lines(whole.readline), name, trusts_quotes, plain_csv)
     else:
         yield from (row for row in read_lines(whole.readline) if not row.is_blank)
 
@@ -102,9 +105,9 @@ def _is_laid_out(start: str, format: str) -> bool:
 
     `jq` spreads each row of a .jsonl over several lines, and pandas writes a row a line to a .json.
     """
+    if format == "jsonl":  # an opening bracket alone, and then what is inside it
+        return bool(re.match(r'\s*(\[ *\n|\{ *\n\s*")', start))
     first_line = start.lstrip().partition("\n")[0].strip()
-    if format == "jsonl":
-        return first_line in ("{", "[")
     return not (first_line.startswith("{") and first_line.endswith("}"))
 
 

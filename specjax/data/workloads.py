@@ -36,8 +36,9 @@ class Task(NamedTuple):
 
 
 def take_file_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes them from a command's options, for `read_workload`."""
-    return {name: options.pop(name) for name in FILE_OPTIONS if name in options}
+    """The arguments for `read_workload`. Those of `FILE_OPTIONS` are removed from `options`."""
+    taken = {name: options.pop(name) for name in FILE_OPTIONS if name in options}
+    return taken | {"raw": options.get("chat") is False}
 
 
 def read_workload(
@@ -45,13 +46,14 @@ def read_workload(
     format: str | None = None,
     option_fields: Any = None,
     data_fields: Any = None,
+    raw: bool = False,
     own_sampling: bool = False,
 ) -> list[Task]:
     """`source` is a file, a list of rows, or None for the built-in prompts.
 
     A row's sampling options are read only with `own_sampling`: a measurement sets them itself.
     """
-    rules = FieldRules.of(option_fields, data_fields)
+    rules = FieldRules.of(option_fields, data_fields, raw)
     if source is None:
         name, rows = "the built-in prompts", _rows_of_file(str(BUILT_IN), None)
     elif isinstance(source, str | os.PathLike):

@@ -1,6 +1,7 @@
 """Checks a call's prompts and options, and turns them into generations."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -54,6 +55,8 @@ class Intake:
 
     def _samples(self, prompt: Any, given: dict[str, Any], first_sample: int) -> list[Generation]:
         config = self._generation_config(given.get("generation_config"))
+        if "min_new_tokens" in given or "min_new_tokens" in config.defaults:
+            config = replace(config, min_length=0)  # as in transformers, the former wins
         options = merge_options(config.defaults | self._own_defaults, given)
         tokens, picture = self._encoder.read(prompt, options)
         if options.stop:

@@ -50,10 +50,7 @@ def settle(
     stop_ids = set(options.stop_token_ids)
     if not options.ignore_eos:
         stop_ids |= in_vocabulary(eos_ids)
-    # As in transformers, min_new_tokens wins over min_length.
-    min_length = prompt_length + options.min_new_tokens
-    if not options.min_new_tokens:
-        min_length = config.min_length
+    min_length = max(prompt_length + options.min_new_tokens, config.min_length)
     suppressed = dict.fromkeys(in_vocabulary(config.suppress_tokens), MASKED)
     forced = config.forced_eos_token_id
     if options.ignore_eos or forced not in range(vocab_size):

@@ -83,8 +83,11 @@ def extract(
 
     def request(index: int) -> Request:
         own = options | {"seed": derive_seed(options["seed"], index)} | dict(tasks[index].options)
-        if is_finished(tasks[index].prompt):
-            own |= _ONLY_READ
+        if is_finished(tasks[index].prompt) or not include_output_tokens:
+            # Nothing that is drawn is kept, so no setting of the checkpoint's matters.
+            own |= _ONLY_READ | {
+                "generation_config": dict.fromkeys(target.generation_config.values)
+            }
         return Request(encoded[index], **own)
 
     recording = Recording(target, taps, **engine_options)

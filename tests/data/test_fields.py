@@ -18,6 +18,8 @@ FUNCTION = {"name": "tide", "parameters": {}}
 def test_a_messages_cell_is_a_conversation(cell):
     assert RULES.read(Cells(Messages=cell)).turns == [CHAT]
     assert RULES.read({"messages": cell}).turns == [CHAT]
+    assert RULES.read(Cells(prompt=cell)).turns == [CHAT]
+    assert RULES.read(Cells(prompt='["a", "b"]')).turns == ['["a", "b"]']
 
 
 @pytest.mark.parametrize(
@@ -36,6 +38,8 @@ def test_a_messages_cell_is_a_conversation(cell):
         ({"prompt": "Hi", "max_tokens": 1, "max_new_tokens": 2}, "different values"),
         (Cells(prompt="Hi", max_tokens="1.000"), "must be an integer"),
         ({"prompt": "Hi", "tools": "a saw"}, "--data-fields 'tools'"),
+        ({"prompt": "Hi", "extra_body": {"numBeams": 4}}, "'extra_body' holds options"),
+        ({"prompt": "Hi", "system": "Be brief", "chat": False}, "Only a chat"),
         ({"prompt": [1], "system": "Be brief"}, "Token ids"),
     ],
     ids=lambda value: str(value)[:30],
@@ -46,6 +50,7 @@ def test_a_row_that_cannot_be_honoured_fails(row, message):
 
 
 def test_data_is_left_alone():
+    assert RULES.read(Cells(prompt="Hi", num_beams="1", tool_choice="auto")) == (["Hi"], {})
     row = {"prompt": "Hi", "turns": 3, "parameters": "7B", "choices": ["a"], "text": "x"}
     assert RULES.read(row) == (["Hi"], {})
     rules = FieldRules.of(None, ["prompt", "temperature", "best_of"])
@@ -56,6 +61,7 @@ def test_data_is_left_alone():
 
 
 def test_options_as_people_write_them():
+    assert RULES.read({"prompt": "Hi", "maxTokens": 2}).options == {"max_new_tokens": 2}
     cells = {
         "Prompt": " Hi",
         "Max Tokens": "3.0",
@@ -71,6 +77,7 @@ def test_options_as_people_write_them():
 
 
 def test_which_fields_are_doubtful():
+    assert RULES.doubtful(Cells(system="Linux")) == ["system"]
     row = {"n": "2", "N": "2", "Temperature": "19", "Stop": "Oval", "stop": "x", "Seed": ""}
     assert RULES.doubtful(Cells(row)) == ["n", "N", "Temperature", "Stop"]
     assert RULES.doubtful(row) == ["N", "Temperature", "Stop"]

@@ -50,7 +50,11 @@ def test_the_format_comes_from_the_name_or_the_option(read):
     assert read("a.csv.gz", gzip.compress(TABLE.encode("utf-16"))) == TWO
     assert read("a.csv.bz2", bz2.compress(TABLE.encode())) == TWO
     assert format_of("https://example.com/a.jsonl.gz?key=b.c", None) == "jsonl"
-    for name, format, message in [("a", None, "--format"), ("a.csv", "xml", "format must be")]:
+    for name, format, message in [
+        ("a", None, "--format"),
+        ("a.csv.zip", None, "zip archive"),
+        ("a.csv", "xml", "format must be"),
+    ]:
         with pytest.raises(SpecjaxError, match=message):
             read(name, TABLE, format)
     with pytest.raises(SpecjaxError, match=r"end its name with \.gz"):
@@ -85,12 +89,20 @@ def test_a_pipe():
         "Prompts for March,\n,\n",
         '"Report, 2026"\nExported,today,by me\n\n',
         "Conversations\n",
+        "Prompts for March, by Ann\n",
+        "Report,March 2025\n",
         "sep=,\nA title\n",
     ],
 )
 @pytest.mark.parametrize("delimiter", ",;\t|")
 def test_a_title_above_the_header_is_skipped(read, title, delimiter):
     assert read("a.csv", (title + TABLE).replace(",", delimiter)) == TWO
+
+
+def test_a_title_or_a_row_may_hold_the_name_of_a_column(read):
+    assert read("a.csv", "Export: id, prompt, notes\n" + TABLE.replace(",", ";")) == TWO
+    question = "Conversations, debates and talks: how do they differ?"
+    assert read("a.csv", f"prompt\n{question}\n") == [{"prompt": question}]
 
 
 def test_a_cell_that_says_prompt_is_no_header(read):
@@ -115,15 +127,20 @@ def test_cells_keep_their_spaces_unless_the_header_shows_them_to_be_layout(read)
         'id,prompt\n1,"Name a river\n2,Name a planet\n3,Convert 12"\n4,Name a bird\n',
         'prompt;id\n"Name a river;T-9\nName a planet;T-10\nConvert 12";T-11\nName a bird;T-12\n',
         'kind\tprompt\nx\t"Name a river\ny\tName a planet\nz\tConvert 12"\nx\tName a bird\n',
+        'topic,prompt\ngeo,"A river\nouter space,A planet, please\nunits,Convert 12"\nzoo,A bird\n',
+        'id, prompt\n3fa, "A river\n7c, A planet\nb20, Convert 12"\n9, A bird\n',
     ],
 )
 def test_rows_between_two_stray_quotes_are_not_merged(read, text):
-    first, *others = read("a.csv", text)
-    assert first.startswith("line 2: Its quote closes only in line 4")
-    assert [row["prompt"] for row in others] == ["Name a planet", 'Convert 12"', "Name a bird"]
+    with pytest.raises(SpecjaxError, match=r"line 2 closes only in line 4.*--format quoted-csv"):
+        read("a.csv", text)
+    assert [row["prompt"].count("\n") for row in read("a.csv", text, "quoted-csv")] == [2, 0]
 
 
 def test_a_cell_of_several_lines_is_one_cell(read):
+    for cell in ("def f():\n\treturn 1", "Sort:\nname\tage"):
+        assert read("a.tsv", f'id\tprompt\n1\t"{cell}"\n') == [{"id": "1", "prompt": cell}]
+    assert len(read("a.csv", 'kind,prompt\nletter,"Dear Ann\nWell, no"\n')) == 1
     assert read("a.csv", 'id,prompt\n1,"Dear Ann\nWell, no"\n"2","Add\n3,4"\n') == [
         {"id": "1", "prompt": "Dear Ann\nWell, no"},
         {"id": "2", "prompt": "Add\n3,4"},
@@ -151,6 +168,7 @@ def test_json_in_each_layout(read):
 
 
 def test_each_line_of_json_lines_is_one_row(read):
+    assert read("a.jsonl", '{\n{"prompt": "a"}\n')[1:] == [{"prompt": "a"}]
     assert read("a.jsonl", '["a", "b"]\n["c", "d"]\n') == [["a", "b"], ["c", "d"]]
     with pytest.raises(SpecjaxError, match="second array at line 2"):
         read("a.json", '["a", "b"]\n["c", "d"]\n')

@@ -32,6 +32,7 @@ def changes_to(usual, plain):
         ends_early,
         ends_early | {"min_length": len(PROMPT) + 3},
         ends_early | {"min_length": 99, "min_new_tokens": 1},
+        ends_early | {"min_length": 99, "min_new_tokens": 0},
     ]
 
 
@@ -78,6 +79,13 @@ def test_the_file_is_refused_by_name_until_it_is_overridden(tiny, usual, tmp_pat
         answer(engine, {"num_beams": 1}, temperature=1)
     with pytest.raises(SpecjaxError, match="Did you mean 'num_beams'"):
         answer(engine, {"num_beam": 1})
+
+
+def test_without_the_file_the_config_stands_in(tiny, plain, usual, tmp_path):
+    settings = {"suppress_tokens": usual[:1], "repetition_penalty": 1.5}
+    edit_json(shutil.copytree(tiny, tmp_path / "model") / "config.json", **settings)
+    engine = Engine(tmp_path / "model", drafter=None, max_num_seqs=1)
+    assert answer(engine, {}).token_ids == answer(plain, settings).token_ids != usual
 
 
 def test_a_setting_that_transformers_knows_is_refused_unless_it_is_listed(monkeypatch):

@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import os
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -207,3 +209,15 @@ def test_a_forked_child_is_refused_and_does_not_hang(plain, tiny):
     process.kill()
     assert receiver.poll()
     assert plain.generate("Hi", max_new_tokens=3).token_ids == expected
+
+
+@pytest.mark.slow
+def test_so_is_one_whose_parent_used_only_jax(tiny):
+    program = (
+        "import os, signal, sys, specjax, jax.numpy as jnp\n"
+        "jnp.ones(2).sum()\n"
+        "if os.fork(): os.wait()\n"
+        "else: signal.alarm(60); specjax.Engine(sys.argv[1])"
+    )
+    done = subprocess.run([sys.executable, "-c", program, tiny], capture_output=True, text=True)
+    assert "get_context('spawn')" in done.stderr

@@ -63,7 +63,9 @@ def _read_message(given: Any, own_roles: Collection[str]) -> Message:
         message["tool_calls"] = [_read_call(call) for call in calls]
     if message["role"] not in own_roles:
         message["role"] = usual_role(message["role"])
-    content = message.get("content", message.get("refusal", "" if calls else None))
+    content = message.get("content", "" if calls else None)
+    if not content and "refusal" in message:
+        content = message["refusal"]
     return message | {"content": _read_content(content)}
 
 
@@ -102,7 +104,8 @@ def _read_call(given: Any) -> dict[str, Any]:
             f"but got {show(given)}."
         )
     call = _in_openais_form(given)
-    stated = call["function"].get("arguments") or {}
+    # Llama 3 writes its calls with "parameters".
+    stated = call["function"].get("arguments") or call["function"].get("parameters") or {}
     try:
         arguments = json.loads(stated) if isinstance(stated, str) else stated
     except (ValueError, RecursionError):

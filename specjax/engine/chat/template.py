@@ -113,6 +113,10 @@ class _Renderer:
         tagged_messages = [tagger.message(each, number) for number, each in enumerate(messages)]
         if "tools" in variables:
             variables = variables | {"tools": list(map(tagger.tool, variables["tools"]))}
+        if isinstance(variables.get("documents"), list | tuple):
+            variables = variables | {
+                "documents": list(map(tagger.document, variables["documents"]))
+            }
         tagged_text = self._render(tagged_messages, variables)
 
         written = set(map(int, _TAGS.findall(tagged_text)))
@@ -167,6 +171,15 @@ class _Tagger:
         arguments = call["function"]["arguments"]
         arguments = arguments + tag if isinstance(arguments, str) else {**arguments, tag: "0"}
         return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def document(self, document: Any) -> Any:
+        """Every text of it gets the one tag, since a template need not print its title."""
+        if not isinstance(document, dict):
+            return document  # and transformers refuses it
+        tag = self._tag(f"the document {show(document)}")
+        return {
+            key: each + tag if isinstance(each, str) else each for key, each in document.items()
+        }
 
     def tool(self, tool: dict[str, Any]) -> dict[str, Any]:
         name = tool["function"]["name"]

@@ -1,29 +1,46 @@
 """Brings a manifest of version 1 to version 2, so that its job resumes with its finished rows.
 
-Such a job found its input's format by looking at the content, and applied fewer of the checkpoint's
-settings. It keeps both, as the manifest's `inherited`, so that its rows are all answered alike.
+Such a job found its input's format by looking at the content, took fewer fields for options, and
+applied fewer of the checkpoint's settings. It keeps all three, as the manifest's `inherited`.
 """
 
 import contextlib
 import itertools
 import logging
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import OptionError, PromptError
-from specjax.data.files import FORMATS
+from specjax.data.fields import FieldRules
+from specjax.data.rows import PROMPT_KEYS
 from specjax.engine.generation_config import OPTION_SETTINGS
 from specjax.jobs.batch.manifest import FORMAT_VERSION, Manifest
-from specjax.jobs.batch.source import InputFile, digest_rows
+from specjax.jobs.batch.source import InputFile, Source, digest_rows
 
 logger = logging.getLogger("specjax")
 
+# What version 1 had.
+_FORMATS = "jsonl", "json", "csv", "text"
 _APPLIED_SETTINGS = {*OPTION_SETTINGS, "do_sample", "temperature", "eos_token_id"}
+_ROW_OPTIONS = {
+    *("max_new_tokens", "max_tokens", "max_completion_tokens", "min_new_tokens", "temperature"),
+    *("top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("logit_bias", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "seed"),
+    *("logprobs", "n", "chat", "chat_template", "chat_template_kwargs", "images"),
+}
+# What it lacked. The changelog's upgrade steps give these, so they may be added when it resumes.
+_LATER_OPTIONS = {
+    *("option_fields", "data_fields"),
+    *("parse_special_tokens", "generation_config", "template_date"),
+}
+_MOST_WORDS_IN_A_NAME = 4
 
 
-def migrate(manifest: Manifest | None, input: str, output: str) -> Manifest | None:
-    """None if there is no answer to keep."""
+def migrate(manifest: Manifest | None, input: str, format: str | None) -> Manifest | None:
+    """None if there is no answer to keep. `format` is the user's, if they gave one."""
     if manifest is None or manifest.format_version == FORMAT_VERSION:
         return manifest
     if manifest.rows == manifest.failed:
@@ -31,19 +48,27 @@ def migrate(manifest: Manifest | None, input: str, output: str) -> Manifest | No
     file = _as_it_was_read(input, manifest.identity["input"])
     if file is None:
         return replace(manifest, format_version=FORMAT_VERSION)  # refused, as of another input
-    _check_finished_rows(file, manifest, output)
+    if (file.format, format) == ("csv", "quoted-csv"):
+        file = replace(file, format="quoted-csv")
+    keys = {key for row in file.rows() if isinstance(row.value, Mapping) for key in row.value}
+    if file.format == "csv" and format is None:
+        _refuse_prose_as_header(keys, input)
     logger.info("An earlier release began this job, and read its input as %s", file.format)
+
+    options = {key for key in keys if re.sub(r"[\s-]+", "_", key.strip().lower()) in _ROW_OPTIONS}
+    data = {key for key in keys - options if key.lower() not in ("id", *PROMPT_KEYS)}
+    inherited = {"format": file.format, "compression": file.compression}
     return replace(
         manifest,
         format_version=FORMAT_VERSION,
         identity=manifest.identity | {"input": digest_rows(file.rows())},
-        inherited={"format": file.format, "compression": file.compression},
+        inherited=inherited | {"option_fields": sorted(options), "data_fields": sorted(data)},
         begun={},  # their prompts may have been misread
     )
 
 
 def _as_it_was_read(name: str, digest: str) -> InputFile | None:
-    for compression, format in itertools.product(("infer", "gzip", None), FORMATS):
+    for compression, format in itertools.product(("infer", "gzip", None), _FORMATS):
         file = InputFile(name, format, compression, joins_arrays=True)
         with contextlib.suppress(PromptError):
             if digest_rows(file.rows(plain_csv=True)) == digest:
@@ -51,28 +76,42 @@ def _as_it_was_read(name: str, digest: str) -> InputFile | None:
     return None
 
 
-def _check_finished_rows(file: InputFile, manifest: Manifest, output: str) -> None:
-    """Where version 1 merged lines into one row, the later rows have other numbers now."""
-    first, step = manifest.identity["shard"]
-    pairs = zip(file.rows(plain_csv=True), file.rows(), strict=False)
-    for number, (before, now) in enumerate(itertools.islice(pairs, first, None, step)):
-        if number == manifest.rows:
-            return
-        if before.line != now.line or (now.problem and not before.problem):
-            raise OptionError(
-                f"From line {number + 1} on, {output} has answers to rows of {file.name} that an "
-                "earlier release misread. Delete the lines from there on to resume, or choose "
-                "another output."
-            )
+def _refuse_prose_as_header(names: set[str], input: str) -> None:
+    """Version 1 took text for a table if its first line had a comma and a word such as "turns"."""
+    is_prose = any(len(name.split()) > _MOST_WORDS_IN_A_NAME for name in names)
+    if is_prose and not re.search(r"\.[ct]sv(\.gz)?$", input, re.IGNORECASE):
+        raise OptionError(
+            f"An earlier release began this job, and read {input} as a table. If it is one, give "
+            "--format csv to resume. If not, its prompts were cut at their commas: choose another "
+            "output."
+        )
 
 
-def inherited_input(manifest: Manifest, name: str) -> InputFile:
+def inherited_source(
+    manifest: Manifest, name: str, shard: tuple[int, int], given: FieldRules
+) -> Source:
+    """What the user says of a field wins over what the job has inherited."""
     inherited = manifest.inherited
-    return InputFile(name, inherited["format"], inherited["compression"], joins_arrays=True)
+    rules = replace(
+        given,
+        option_fields=given.option_fields.union(inherited["option_fields"]),
+        data_fields=given.data_fields.union(set(inherited["data_fields"]) - given.option_fields),
+        first_prompt_wins=True,
+    )
+    file = InputFile(name, inherited["format"], inherited["compression"], joins_arrays=True)
+    return Source(file, shard, rules)
+
+
+def with_later_options(manifest: Manifest, identity: Mapping[str, Any]) -> Manifest:
+    """Those that the job has not had yet become a part of its identity."""
+    later = {name: identity[name] for name in identity.keys() & _LATER_OPTIONS}
+    return replace(manifest, identity=later | manifest.identity)
 
 
 def version_1_changes(generation_config: Settings) -> dict[str, Any]:
     """The changes under which a generation config gives the defaults of version 1."""
-    changes: dict[str, Any] = dict.fromkeys(generation_config.values.keys() - _APPLIED_SETTINGS)
+    is_own_file = generation_config.origin.endswith("generation_config.json")
+    kept = generation_config.values.keys() & (_APPLIED_SETTINGS if is_own_file else set())
+    changes: dict[str, Any] = dict.fromkeys(generation_config.values.keys() - kept)
     # OpenAI requests too were greedy unless the checkpoint turned sampling on.
-    return changes | {"do_sample": generation_config.flag("do_sample")}
+    return changes | {"do_sample": is_own_file and generation_config.flag("do_sample")}

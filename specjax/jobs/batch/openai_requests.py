@@ -12,7 +12,13 @@ from specjax.core.errors import (
     is_integer,
     show,
 )
-from specjax.data.fields import OPTION_ALIASES, RowRequest, option_named, read_options
+from specjax.data.fields import (
+    NEUTRAL_VALUES,
+    OPTION_ALIASES,
+    RowRequest,
+    option_named,
+    read_options,
+)
 from specjax.engine.options import OPTION_NAMES, check_options
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
@@ -22,21 +28,6 @@ _HARMLESS = {
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("prediction", "request_id", "priority", "cache_salt"),
-}
-# These are not supported, but at these values they ask for what happens anyway.
-_NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "response_format": [{"type": "text"}],
-    "modalities": [["text"], []],
-    "verbosity": ["medium"],
-    "best_of": [1],
-    "length_penalty": [1],
-    "suffix": [""],
-    "tool_choice": ["auto"],
-    "parallel_tool_calls": [True],
-    "add_generation_prompt": [True],
-    **{name: [[]] for name in ("functions", "bad_words", "documents")},
-    **{name: [False] for name in ("echo", "use_beam_search", "continue_final_message")},
-    "include_stop_str_in_output": [False],
 }
 _NEUTRAL_WITHOUT_TOOLS: dict[str, list[Any]] = {
     "tool_choice": ["auto", "none"],
@@ -81,7 +72,7 @@ def read_request(request: Mapping[str, Any]) -> RowRequest:
         # OpenAI's seeds are signed. To vLLM and llama.cpp, -1 means none.
         body["seed"] = None if seed == -1 else seed + 2**64
 
-    neutral = _NEUTRAL_VALUES if body.get("tools") else _NEUTRAL_VALUES | _NEUTRAL_WITHOUT_TOOLS
+    neutral = NEUTRAL_VALUES if body.get("tools") else NEUTRAL_VALUES | _NEUTRAL_WITHOUT_TOOLS
     for key, value in body.items():
         if key not in _OPTIONS and key not in _HARMLESS and value not in neutral.get(key, ()):
             raise OptionError(

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -27,7 +27,12 @@ from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.jobs.batch.ledger import Ledger
 from specjax.jobs.batch.lines import LineWriter
 from specjax.jobs.batch.manifest import Manifest
-from specjax.jobs.batch.migration import inherited_input, migrate, version_1_changes
+from specjax.jobs.batch.migration import (
+    inherited_source,
+    migrate,
+    version_1_changes,
+    with_later_options,
+)
 from specjax.jobs.batch.openai_requests import default_temperature
 from specjax.jobs.batch.pipeline import Pipeline
 from specjax.jobs.batch.source import InputFile, Source, read_shard
@@ -68,7 +73,7 @@ def batch(
     input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
     if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
         raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
-    rules = FieldRules.of(option_fields, data_fields)
+    rules = FieldRules.of(option_fields, data_fields, raw=not options["chat"])
     platform = platform_for(engine_options)
     hosts = platform.devices.hosts
     options = dict(platform.request_defaults) | options
@@ -76,7 +81,7 @@ def batch(
     with contextlib.closing(Ledger(output, hosts)) as ledger:
         found = ledger.claim()
         with hosts.all_or_none():
-            found = migrate(found, input, output)
+            found = migrate(found, input, format)
             source = _read_input(input, format, shard, rules, found)
             target = Checkpoint.of_target(model, engine_options)
             identity: dict[str, Any] = {"input": source.digest, "shard": shard}
@@ -85,6 +90,8 @@ def batch(
         identity = json.loads(json.dumps(identity | {"n": 1} | options, default=repr))
         hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
+        if found and found.inherited:
+            found = with_later_options(found, identity)
         manifest = ledger.take_up(found, identity)
         if manifest.rows == source.rows and manifest.max_model_len:
             ledger.finish()
@@ -111,7 +118,7 @@ def _read_input(
     name: str, format: Any, shard: tuple[int, int], rules: FieldRules, found: Manifest | None
 ) -> Source:
     if found and found.inherited:
-        return Source(inherited_input(found, name), shard, replace(rules, lenient=True))
+        return inherited_source(found, name, shard, rules)
     return Source(InputFile(name, format_of(name, format)), shard, rules)
 
 
@@ -126,7 +133,9 @@ def _job_defaults(
     """The options of every row, and the temperature of an OpenAI request that has none."""
     options = {"template_date": manifest.date} | options
     if manifest.inherited:
-        options["generation_config"] = version_1_changes(config)
+        options["generation_config"] = version_1_changes(config) | options.get(
+            "generation_config", {}
+        )
     config = config.with_values(**options.get("generation_config", {}))
     return options, options.get("temperature", default_temperature(config))
 

@@ -79,11 +79,16 @@ def test_arguments_reach_a_template_in_the_form_that_it_wants(render, arguments,
 def test_the_other_spellings_of_openais_messages(render):
     chat = [
         {"role": "assistant", "content": None, "function_call": {"name": "f", "arguments": ""}},
-        {"role": "assistant", "content": None, "refusal": "No", "tool_calls": None},
+        {"role": "assistant", "content": "", "refusal": "No", "tool_calls": None},
         {"role": "assistant", "content": "!", "tool_calls": []},
     ]
     template = printing_calls("{{ c.function.name }}{{ a | tojson }}")
     assert render(template + EACH % "{{ 'tool_calls' in m }}", chat) == "f{}No!TrueFalseFalse"
+
+
+def test_a_call_in_the_spelling_of_llama_3(render):
+    chat = [{"role": "assistant", "tool_calls": [{"name": "f", "parameters": {"a": 1}}]}]
+    assert render(printing_calls("{{ a | tojson }}"), chat) == '{"a": 1}'
 
 
 def test_tools_in_each_form(render):
@@ -115,9 +120,10 @@ def test_tools_in_each_form(render):
         (ANY_ROLE, [HI], {"tools": [{"type": "web_search"}]}, "Each of tools"),
         (ANY_ROLE, [calling('{"port": ')], {}, "'arguments' must be a JSON object"),
         (ANY_ROLE, [HI | {"content": [{"type": "image", "text": "A cat"}]}], {}, "must be text"),
+        (ANY_ROLE, [HI], {"chat_template_kwargs": {"documents": [{"text": "A"}]}}, "the document"),
         (ANY_ROLE, [HI] * 4097, {}, "limit is 4,096"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_would_be_lost_is_an_error(render, template, messages, options, message):
     with pytest.raises(SpecjaxError, match=message):

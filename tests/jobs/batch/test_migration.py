@@ -32,10 +32,10 @@ class OldJob:
         identity = stored["manifest"]["identity"] | {"model or lora": Checkpoint(model).digest()}
         begun = {f"{done}/0": {"tokens": [7], "logprobs": []}}
         self.manifest = stored["manifest"] | {"identity": identity, "rows": done, "begun": begun}
-        edit_json(folder / "out.jsonl.manifest.json", **self.manifest)
+        (folder / "out.jsonl.manifest.json").write_text(json.dumps(self.manifest))
 
-    def resume(self):
-        done = specjax.batch(self.model, self.input, self.output, max_new_tokens=3)
+    def resume(self, **options):
+        done = specjax.batch(self.model, self.input, self.output, max_new_tokens=3, **options)
         assert self.output.read_text().startswith(self.finished)
         assert not done.failed
         return read_output(self.output)
@@ -99,11 +99,17 @@ def test_another_input_is_still_refused(tiny, tmp_path):
     assert job.output.read_text() == job.finished
 
 
-def test_rows_that_it_had_merged_are_named(tiny, tmp_path):
-    job = OldJob("inches.csv", tiny, tmp_path, done=3)
-    with pytest.raises(SpecjaxError, match=r"From line 2 on.*misread"):
+@pytest.mark.parametrize(("name", "format"), [("inches.csv", "quoted-csv"), ("prose.txt", "csv")])
+def test_a_reading_that_may_have_been_wrong_must_be_confirmed(tiny, tmp_path, name, format):
+    job = OldJob(name, tiny, tmp_path)
+    with pytest.raises(SpecjaxError, match=f"--format {format}"):
         job.resume()
-    job.output.write_text(job.finished.splitlines(keepends=True)[0])
-    specjax.batch(tiny, job.input, job.output, max_new_tokens=3)
-    prompts = [row.get("prompt") for row in read_output(job.output)]
-    assert prompts == ["One", None, 'Three"', "Four"]
+    assert job.resume(format=format) == job.whole
+
+
+def test_what_was_data_stays_data_unless_the_user_says_otherwise(tiny, tmp_path):
+    job = OldJob("data.csv", tiny, tmp_path)
+    assert job.resume() == job.whole
+    job = OldJob("data.csv", tiny, tmp_path)
+    rows = job.resume(option_fields=["System"], data_fields=["Tools"], parse_special_tokens=True)
+    assert rows[1]["token_ids"] != job.whole[1]["token_ids"]
