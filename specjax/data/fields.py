@@ -1,5 +1,6 @@
 """Tells what each field of a row is: its prompt, an option, or data that is only carried along."""
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _MEANINGS = {
     **OPTION_ALIASES,
     **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), "system"),
 }
+_KNOWN = {"id", *PROMPT_KEYS, *_MEANINGS}
 # Everyday words, which may as well head a column of data.
 _EVERYDAY = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
 _DOUBTFUL_IN_A_TABLE = "n", "system"  # even in lower case
@@ -102,9 +104,8 @@ class FieldRules:
         fields = _as_fields(row)
         if not isinstance(fields, Cells):
             return fields
-        known = {"id", *PROMPT_KEYS, *_MEANINGS}
         return {
-            key.lower() if key.lower() in known and key not in self.data_fields else key: value
+            key.lower() if key.lower() in _KNOWN and key not in self.data_fields else key: value
             for key, value in fields.items()
         }
 
@@ -142,6 +143,7 @@ def _names(option: str, value: Any) -> frozenset[str]:
     return frozenset(names)
 
 
+@functools.lru_cache(1024, typed=True)  # every row asks about the same few names, several times
 def _plain_name(key: Any) -> str:
     """`Max Tokens`, `max-tokens` and `maxTokens` all become `max_tokens`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", str(key).strip()).lower()
@@ -174,7 +176,7 @@ def _as_data(key: str) -> str:
 def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
     for key, value in fields.items():
         name = _plain_name(key)
-        if _is_empty(value) or name not in _UNSUPPORTED | _BUNDLES:
+        if _is_empty(value) or (name not in _UNSUPPORTED and name not in _BUNDLES):
             continue
         value = _from_text(name, value) if isinstance(value, str) else value
         if name in _UNSUPPORTED and value not in [None, *NEUTRAL_VALUES.get(name, ())]:

@@ -53,7 +53,7 @@ def settle(
     min_length = max(prompt_length + options.min_new_tokens, config.min_length)
     suppressed = dict.fromkeys(in_vocabulary(config.suppress_tokens), MASKED)
     forced = config.forced_eos_token_id
-    if options.ignore_eos or forced not in range(vocab_size):
+    if forced is not None and (options.ignore_eos or not 0 <= forced < vocab_size):
         forced = None
 
     settled: dict[str, Any] = {

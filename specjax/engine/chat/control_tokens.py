@@ -52,6 +52,7 @@ class ControlTokens:
         self._spellings = special | {text for text in written if len(text.strip()) > 1}
         self._special = _any_of(special)
         self._all = _any_of(self._spellings)
+        self._between_marks = re.compile(f"{_OPEN}({self._all.pattern}){_CLOSE}")
 
     def mark(self, value: Any) -> Any:
         """Marks the control tokens in every string of a message, a tool or a document."""
@@ -63,9 +64,8 @@ class ControlTokens:
 
     def encode(self, text: str) -> list[int]:
         """Encodes what a template wrote. Marked control tokens become the tokens of their text."""
-        spelt = re.compile(f"{_OPEN}({self._all.pattern}){_CLOSE}")
         # A template may have cut a message at a marked token, which leaves a mark on its own.
-        text = without_marks(spelt.sub(lambda found: _BREAK.join(found[1]), text))
+        text = without_marks(self._between_marks.sub(lambda found: _BREAK.join(found[1]), text))
         if _BREAK not in text:
             return self._tokenizer.encode(text, add_special_tokens=False)
         return self._mending_tokenizer.encode(text, add_special_tokens=False).ids
