@@ -103,11 +103,6 @@ class Checkpoint:
         parts = self._source.digest(files), self.adapter and self.adapter.digest()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
-    def stamp(self) -> list[Any]:
-        """Differs once a file that is read from its folders has been written. Nothing is read."""
-        stamps = [self._source.stamp(), self.adapter and self.adapter.stamp()]
-        return [*stamps, self.own_drafter and self.own_drafter.stamp()]
-
     @property
     def address(self) -> str:
         """A name that leads here from any folder."""

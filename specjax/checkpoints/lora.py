@@ -88,9 +88,6 @@ class Adapter:
     def digest(self) -> str:
         return self._source.digest([self._file])
 
-    def stamp(self) -> list[Any]:
-        return self._source.stamp()
-
     def merge(self, tensors: Mapping[str, StoredTensor], model: str) -> dict[str, StoredTensor]:
         merged = dict(tensors)
         # In training, a change to one of two tied tables left the other as it was.

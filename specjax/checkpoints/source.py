@@ -49,9 +49,7 @@ class Source:
         return list_file(self.folder / file)
 
     def stamp(self) -> list[Any]:
-        """The size and times of each file that may be read. The hub's snapshots never change."""
-        if self.on_hub:
-            return []
+        """The size and the times of each file that may be read."""
         patterns = *hub.DESCRIPTIVE_FILES, "*.safetensors", "*.bin"
         paths = {path for pattern in patterns for path in self.folder.glob(pattern)}
         for index in self.folder.glob("*.index.json"):  # its shards may be in a subfolder

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.core.errors import CheckpointError, PromptError, show, summary
+from specjax.core.text import as_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback
@@ -152,7 +153,7 @@ def _encoding(path: Path) -> str:
     if path.suffix not in (".json", ".jinja") or not path.is_file():
         return "utf-8"
     with path.open("rb") as file:
-        return json.detect_encoding(file.read(4))
+        return as_text(file).encoding
 
 
 @contextlib.contextmanager

@@ -23,18 +23,19 @@ PROMPTS = "a .jsonl, .json, .csv, .tsv or .txt file"
 TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
 
 
-def json_object(text: str) -> dict[str, Any]:
+def _json(text: str, kind: type, name: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text), dict):
+        if isinstance(found := json.loads(text), kind):
             return found
-    raise argparse.ArgumentTypeError(f"expected a JSON object, but got {show(text)}")
+    raise argparse.ArgumentTypeError(f"expected a JSON {name}, but got {show(text)}")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    return _json(text, dict, "object")
 
 
 def json_array(text: str) -> list[Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text), list):
-            return found
-    raise argparse.ArgumentTypeError(f"expected a JSON array, but got {show(text)}")
+    return _json(text, list, "array")
 
 
 def drafter_names(text: str) -> str | list[str]:

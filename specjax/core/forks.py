@@ -7,7 +7,7 @@ import os
 import sys
 
 _had_started = False  # at this process's latest fork
-_is_stranded = False
+_forked_after_start = False
 
 
 def _before_fork() -> None:
@@ -17,15 +17,15 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    global _is_stranded
-    _is_stranded = _had_started
+    global _forked_after_start
+    _forked_after_start = _had_started
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
 def refuse_forked_child() -> None:
-    if _is_stranded:
+    if _forked_after_start:
         from specjax.core.errors import SpecjaxError  # which imports NumPy
 
         raise SpecjaxError(

@@ -52,7 +52,7 @@ def read_table(
     # Where the header has a space after each comma, that space is layout in the rows too.
     is_spaced = 0 < header_text.count(delimiter) == header_text.count(f"{delimiter} ")
     lines = itertools.chain(first_lines[found.number :], lines)
-    records = _records(lines, delimiter, is_spaced or drops_spaces, None if trusts_quotes else name)
+    records = _records(lines, name, delimiter, is_spaced or drops_spaces, trusts_quotes)
 
     names = _column_names(next(records), name)
     for row in records:
@@ -77,7 +77,7 @@ def _column_names(header: Row, name: str) -> list[str]:
 
 
 def _records(
-    lines: Iterator[Row], delimiter: str, skips_spaces: bool, doubted_file: str | None
+    lines: Iterator[Row], name: str, delimiter: str, skips_spaces: bool, trusts_quotes: bool
 ) -> Iterator[Row]:
     """A quote that is never closed spoils only its own line: those after it are read again."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
@@ -100,9 +100,9 @@ def _records(
             continue
         if cells is None:
             return
-        if doubted_file and _look_like_rows(taken, delimiter, len(cells), skips_spaces):
+        if not trusts_quotes and _look_like_rows(taken, delimiter, len(cells), skips_spaces):
             raise PromptError(
-                f"In {doubted_file}, a quote in line {taken[0].line} closes only in line "
+                f"In {name}, a quote in line {taken[0].line} closes only in line "
                 f"{taken[-1].line}, but those lines look like rows. {_ADVICE} If they are one "
                 "cell, give --format quoted-csv."
             )

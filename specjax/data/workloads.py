@@ -34,6 +34,10 @@ class Task(NamedTuple):
     def images(self) -> tuple[Any, ...]:
         return self.options.get("images", ())
 
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return {name: each for name, each in self.options.items() if name in _SAMPLING_OPTIONS}
+
 
 def take_file_options(options: dict[str, Any]) -> dict[str, Any]:
     """The arguments for `read_workload`. Those of `FILE_OPTIONS` are removed from `options`."""

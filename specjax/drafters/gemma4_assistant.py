@@ -109,11 +109,9 @@ class Assistant(GrowingDrafter):
         last, (batch, rows) = jnp.maximum(context.sequences.root_positions - 1, 0), live.shape
         positions = jnp.broadcast_to(last[:, None], (batch, 1 + rows))
         mask = jnp.broadcast_to(jnp.arange(1 + rows) == 0, (batch, rows, 1 + rows))
-        lengths = context.sequences.lengths
-        span, x = (
-            Span(context.sequences.page_table, last, positions, mask, live, None, lengths),
-            self.before(joined, live),
-        )
+        sequences = context.sequences
+        span = Span(sequences.page_table, last, positions, mask, live, lengths=sequences.lengths)
+        x = self.before(joined, live)
         for layer, lender in zip(self.layers, self.lenders, strict=True):
             angles = layer.rope.angles(span, self.offset)
             x, _ = layer(x, span, angles, context.target_cache[lender])

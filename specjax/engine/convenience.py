@@ -17,9 +17,12 @@ from specjax.engine.options import OPTION_NAMES, check_options
 
 class _Kept(NamedTuple):
     arguments: Any
-    target: Checkpoint
-    stamp: Any  # of the target's files, from before they were read
+    target: str  # the model itself, unless that is a drafter which names its target
+    target_files: Any  # from before they were read
     engine: Engine
+
+    def serves(self, arguments: Any) -> bool:
+        return self.arguments == arguments and self.target_files == _snapshot(self.target)
 
 
 _lock = threading.Lock()
@@ -44,12 +47,12 @@ def _engine_for(model: str | os.PathLike[str], options: dict[str, Any]) -> Engin
     with _lock:
         given = {**(Engine.__init__.__kwdefaults__ or {}), **options, "model": model}
         arguments = {name: _snapshot(value) for name, value in given.items()}
-        if _last is None or _last.arguments != arguments or _last.stamp != _last.target.stamp():
+        if _last is None or not _last.serves(arguments):
             _last = None
             gc.collect()
             target = Checkpoint.of_target(model, options)
-            stamp = target.stamp()
-            _last = _Kept(arguments, target, stamp, Engine(target, **options))
+            files = _snapshot(target.name)
+            _last = _Kept(arguments, target.name, files, Engine(target, **options))
         return _last.engine
 
 

@@ -77,7 +77,8 @@ class Generation:
                 return self.finish("error", _NOT_FINITE)
             is_draft, before = index < len(step.tokens) - 1, self.text.length
             if (forced := self._forced_token()) is not None:
-                token, is_draft = forced, is_draft and token == forced
+                is_draft = is_draft and token == forced
+                token = forced
             if is_draft:
                 self._count_draft(index)
             if step.logits is not None:

@@ -56,7 +56,7 @@ class Intake:
     def _samples(self, prompt: Any, given: dict[str, Any], first_sample: int) -> list[Generation]:
         config = self._generation_config(given.get("generation_config"))
         if "min_new_tokens" in given or "min_new_tokens" in config.defaults:
-            config = replace(config, min_length=0)  # as in transformers, the former wins
+            config = replace(config, min_length=0)  # as in transformers, min_new_tokens wins
         options = merge_options(config.defaults | self._own_defaults, given)
         tokens, picture = self._encoder.read(prompt, options)
         if options.stop:

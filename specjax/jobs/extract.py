@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 from collections.abc import Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,10 @@ from specjax.data.workloads import (
     read_workload,
     take_file_options,
 )
+from specjax.engine.chat import dates
 from specjax.engine.chat.messages import is_finished
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
-from specjax.engine.options import OPTION_NAMES, PROMPT_OPTIONS, check_options
+from specjax.engine.options import OPTION_NAMES, check_options
 from specjax.engine.prompts import Request, derive_seed
 from specjax.engine.recording import Recording
 from specjax.models.loading import fingerprint, outline_model, stored_tables
@@ -111,18 +111,15 @@ def _date_of_job(folder: Path) -> str:
     """A job that has begun keeps its date, which a chat template may print into every prompt."""
     path = next(folder.glob("hs_*.safetensors"), None)
     if path is None:
-        return datetime.now().isoformat(timespec="seconds")
+        return dates.now()
     with open_safetensors(path) as file:
         stated = (file.metadata() or {}).get("date")
-    # Version 1 did not store it.
-    return stated or datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")
+    return stated or dates.written_at(path)
 
 
 def _mark(job: str, tokens: list[int], task: Task) -> str:
     """Identifies all that a file's states depend on."""
-    sampling = sorted(
-        (name, value) for name, value in task.options.items() if name not in PROMPT_OPTIONS
-    )
+    sampling = sorted(task.sampling.items())
     return hashlib.sha256(f"{job}{tokens}{sampling or ''}".encode()).hexdigest()[:32]
 
 

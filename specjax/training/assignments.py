@@ -13,7 +13,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.errors import PromptError
 from specjax.data.workloads import Task, blaming
 from specjax.engine.chat.messages import is_assistant, is_finished
-from specjax.engine.options import PROMPT_OPTIONS, Options
+from specjax.engine.options import Options
 from specjax.engine.prompts import PromptEncoder, closed
 from specjax.engine.sizing import MAX_CONTEXT
 from specjax.models.loading import outline_model
@@ -72,7 +72,7 @@ class Assigner:
         tokens = self._encoder.read(task.prompt, options)[0]
         if len(tokens) >= self._length - 1:
             return None
-        sampling = {name: each for name, each in task.options.items() if name not in PROMPT_OPTIONS}
+        sampling = task.sampling
         key = _key(tokens, sorted(sampling.items())) if sampling else _key(tokens)
         return Assignment(key, tokens, sampling=sampling)
 

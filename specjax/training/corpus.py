@@ -6,7 +6,6 @@ are saved without states, which the next run reads again.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.tensors import open_safetensors, write_safetensors
 from specjax.core.errors import OptionError, show
 from specjax.core.files import write_json
+from specjax.engine.chat import dates
 from specjax.models.loading import fingerprint
 
 FORMAT_VERSION = 2
@@ -42,9 +42,8 @@ def corpus_date(folder: Path) -> str:
     """When the corpus was begun. Its prompts keep that date, which a chat template may print."""
     manifest = folder / _MANIFEST
     if not manifest.exists():
-        return datetime.now().isoformat(timespec="seconds")
-    written = datetime.fromtimestamp(manifest.stat().st_mtime)  # version 1 has no date
-    return Settings.read(manifest).get("date", written.isoformat(timespec="seconds"))
+        return dates.now()
+    return Settings.read(manifest).get("date", dates.written_at(manifest))
 
 
 class Corpus:
@@ -53,7 +52,7 @@ class Corpus:
         model = self.fingerprint = fingerprint(target)
         if not manifest.exists():
             values = {"format_version": FORMAT_VERSION, "model": target.name, "fingerprint": model}
-            write_json(manifest, values | {"date": date or corpus_date(folder)})
+            write_json(manifest, values | {"date": date or dates.now()})
         stated = Settings.read(manifest)
         stated.check_version(FORMAT_VERSION)
         if stated.get("fingerprint") != model:

@@ -15,6 +15,7 @@ import tokenizers
 
 from specjax.checkpoints.tokenizer import Tokenizer
 
+# _OPEN and _CLOSE are the marks. _BREAK goes inside a spelling, so that it matches no added token.
 # Letters and digits pass unchanged through a template's filters, and random ones cannot be forged.
 _OPEN, _CLOSE, _BREAK = (f"mark{secrets.token_hex(8)}" for _ in range(3))
 _NEVER = -1e9  # as the score of a Unigram piece
@@ -68,10 +69,10 @@ class ControlTokens:
         text = without_marks(self._between_marks.sub(lambda found: _BREAK.join(found[1]), text))
         if _BREAK not in text:
             return self._tokenizer.encode(text, add_special_tokens=False)
-        return self._mending_tokenizer.encode(text, add_special_tokens=False).ids
+        return self._plain_text_tokenizer.encode(text, add_special_tokens=False).ids
 
     @functools.cached_property
-    def _mending_tokenizer(self) -> tokenizers.Tokenizer:
+    def _plain_text_tokenizer(self) -> tokenizers.Tokenizer:
         """A copy that removes the breaks in a spelling, but only after it has sought added tokens.
 
         So a spelling is tokenized together with the text around it, as any other word is.

@@ -126,6 +126,7 @@ class _Renderer:
                     f"The chat template leaves out {part}. Change the conversation, or pass "
                     "another chat_template."
                 )
+        # A key in single quotes means that the template printed the dictionary itself, not JSON.
         if re.search(rf"'{_TAG}\d+x': ", tagged_text):
             raise PromptError("The chat template prints a tool call's arguments as Python's.")
         return text

@@ -2,21 +2,17 @@
 
 import json
 from dataclasses import dataclass, field
-from datetime import datetime
 from typing import Any
 
 from specjax.checkpoints.settings import Settings
 from specjax.core.errors import OptionError, show
+from specjax.engine.chat import dates
 
 FORMAT_VERSION = 2
 _DIGESTS = {
     "input": "another input",
     "model or lora": "another model (weights, config or tokenizer) or lora",
 }
-
-
-def _now() -> str:
-    return datetime.now().isoformat(timespec="seconds")
 
 
 @dataclass
@@ -28,7 +24,7 @@ class Manifest:
     begun: dict[str, Any] = field(default_factory=dict)  # answers that are not in it yet
     parts: dict[str, int] = field(default_factory=dict)  # in a bucket: how many each process wrote
     joined: bool = False  # whether those have become the output
-    date: str = field(default_factory=_now)  # of its start, for chat templates that print one
+    date: str = field(default_factory=dates.now)  # of its start, for chat templates that print one
     inherited: dict[str, Any] = field(default_factory=dict)  # from version 1; see migration.py
     format_version: int = FORMAT_VERSION
 
@@ -46,7 +42,7 @@ class Manifest:
             begun=dict(stated.section("begun").values),
             parts=dict(stated.section("parts").values),
             joined=stated.flag("joined"),
-            date=stated.get("date") or _now(),
+            date=stated.get("date") or dates.now(),
             inherited=dict(stated.section("inherited").values),
             format_version=stated.integer("format_version"),
         )

@@ -100,8 +100,10 @@ def batch(
             logger.info("Resuming after %s of %s rows", f"{manifest.rows:,}", f"{source.rows:,}")
         options, openai_temperature = _job_defaults(manifest, options, target.generation_config)
         with _load(target, engine_options, manifest.max_model_len) as engine:
-            # What would fail every row fails the job.
-            engine._prepare([0, 0][: engine.max_model_len - 1], options, "batch")
+            # Options that would fail every row fail the job. The trial prompt has two tokens, since
+            # forced_bos_token_id is refused only for a prompt of one.
+            trial_prompt = [0] * min(2, engine.max_model_len - 1)
+            engine._prepare(trial_prompt, options, "batch")
             manifest.max_model_len = engine.max_model_len
             ledger.begin()
             orders = source.orders(manifest.rows, openai_temperature)
