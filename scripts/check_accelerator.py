@@ -27,15 +27,15 @@ from measure_worst_cases import WrongDrafter
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import summary
-from specjax.core.platform import Platform
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
 from specjax.jobs.compile.chips import CHIPS
-from specjax.models.loading import imagine_weights
+from specjax.models.loading.load import imagine_weights
 from specjax.ops import reference
-from specjax.ops.pallas_trial import TOLERANCE, binary_tree, largest_error
-from specjax.ops.platforms import platform_for
+from specjax.ops.api import Platform
+from specjax.ops.pallas.trial import TOLERANCE, binary_tree, largest_error
+from specjax.ops.platforms.select import platform_for
 from specjax.ops.reference.attention import Pool
+from specjax.utils.errors import summary
 
 KERNELS_DEADLINE = time.monotonic() + 180  # leaves the model five minutes
 

@@ -24,9 +24,9 @@ import numpy as np
 
 from specjax import Draft, Engine, Request, Result, SpecjaxError
 from specjax.core.noise import Stream, make_keys
-from specjax.core.text import defuse
 from specjax.jobs.doctor import compare
-from specjax.ops.platforms import choose_platform
+from specjax.ops.platforms.select import choose_platform
+from specjax.utils.text import defuse
 
 EAGLE = Path(__file__).parent.parent / "examples/smollm2-135m-eagle3"
 PACKAGES = "specjax", "jax", "jaxlib", "flax", "jax-neuronx", "libneuronxla", "neuronx-cc"

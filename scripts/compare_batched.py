@@ -18,8 +18,8 @@ from llama_cpp_peer import FORMATS, LlamaCpp, Row, common_length, export_gguf
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import encode_workload, read_workload, spread
-from specjax.jobs.batch.orders import Order
 from specjax.jobs.batch.pipeline import Pipeline
+from specjax.jobs.batch.requests import Order
 from specjax.ops.cpu.library import library
 
 Steps = Iterator[tuple[int, float]]  # the tokens generated in each, and its seconds

@@ -20,8 +20,8 @@ from llama_cpp_peer import FORMATS, LlamaCpp, export_gguf
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import read_workload, spread
-from specjax.engine.options import Options
-from specjax.engine.prompts import PromptEncoder
+from specjax.engine.inputs.options import Options
+from specjax.engine.inputs.prompts import PromptEncoder
 from specjax.ops.cpu.library import library
 
 Decoder = Callable[[list[int], int], tuple[int, float]]  # to the tokens made, and the seconds

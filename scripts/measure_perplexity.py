@@ -12,11 +12,11 @@ import numpy as np
 from sample_text import sample_tokens
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.span import Span
-from specjax.models.loading import load_model
-from specjax.models.precision import Precision
+from specjax.core.attention_metadata import Span
+from specjax.models.loading.load import load_model
+from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity, Target
-from specjax.ops.platforms import choose_platform
+from specjax.ops.platforms.select import choose_platform
 
 WINDOW = 512
 PRECISIONS = {

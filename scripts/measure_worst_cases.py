@@ -12,9 +12,9 @@ import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters import DraftContext, Proposal
 from specjax.drafters.draft_model import DraftModel
-from specjax.models.loading import load_model
-from specjax.models.precision import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.models.loading.load import load_model
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import choose_platform
 
 
 class WrongDrafter(specjax.Drafter):

@@ -3,35 +3,35 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from specjax.core import forks as _forks  # noqa: F401  (it must see every fork from now on)
-from specjax.core.version import __version__ as __version__
+from specjax.utils import forks as _forks  # noqa: F401  (it must see every fork from now on)
+from specjax.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from specjax.core.errors import SpecjaxError as SpecjaxError
-    from specjax.core.shape import DynamicTree as DynamicTree
+    from specjax.core.tree_shape import DynamicTree as DynamicTree
     from specjax.drafters.protocol import Drafter as Drafter
     from specjax.drafters.registry import Draft as Draft
     from specjax.engine.convenience import generate as generate
     from specjax.engine.engine import Engine as Engine
-    from specjax.engine.prompts import Request as Request
-    from specjax.engine.results import Result as Result
+    from specjax.engine.inputs.prompts import Request as Request
+    from specjax.engine.outputs.results import Result as Result
     from specjax.jobs.batch.run import batch as batch
     from specjax.jobs.bench.run import bench as bench
     from specjax.jobs.compile.run import compile as compile
     from specjax.jobs.doctor import doctor as doctor
     from specjax.jobs.extract import extract as extract
     from specjax.training.run import train as train
+    from specjax.utils.errors import SpecjaxError as SpecjaxError
 
 # Imported on first use, so that the command can prepare its process before JAX loads.
 _HOMES = {
-    "SpecjaxError": "core.errors",
-    "DynamicTree": "core.shape",
+    "SpecjaxError": "utils.errors",
+    "DynamicTree": "core.tree_shape",
     "Drafter": "drafters.protocol",
     "Draft": "drafters.registry",
     "generate": "engine.convenience",
     "Engine": "engine.engine",
-    "Request": "engine.prompts",
-    "Result": "engine.results",
+    "Request": "engine.inputs.prompts",
+    "Result": "engine.outputs.results",
     "batch": "jobs.batch.run",
     "bench": "jobs.bench.run",
     "compile": "jobs.compile.run",

@@ -28,14 +28,14 @@ DEVICE_CODE = [
     *(f"specjax.core.{name}" for name in ("arrays", "noise", "ranking")),
     *(f"specjax.drafters.{name}" for name in ("growth", "ngram", "recycle")),
     *(f"specjax.ops.cpu.{name}" for name in ("kernels", "sampler")),
-    *("specjax.decode.acceptance", "specjax.decode.budget", "specjax.ops.reference"),
+    *("specjax.decode.acceptance", "specjax.decode.trimming", "specjax.ops.reference"),
 ]
 if sys.version_info >= (3, 15):  # jaxtyping 0.3's import hook fails there
     DEVICE_CODE = []
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
     import specjax.engine.engine
 
-from specjax.engine.programs import Programs  # noqa: E402
+from specjax.engine.runner.programs import Programs  # noqa: E402
 from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from specjax.cli.main import build_parser
 from specjax.engine.engine import ENGINE_OPTIONS
-from specjax.engine.options import OPTION_NAMES
+from specjax.engine.inputs.options import OPTION_NAMES
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}

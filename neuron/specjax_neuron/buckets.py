@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.core.errors import OptionError, is_integer, show
-from specjax.engine.sizing import MAX_CONTEXT
+from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
+from specjax.utils.errors import OptionError, is_integer, show
 
 PROMPTS, TOKENS = "context_length_buckets", "token_gen_buckets"
 MAX_BUCKETS = 64

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from specjax.core.errors import OptionError, is_integer, summary
+from specjax.utils.errors import OptionError, is_integer, summary
 
 GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/jax/manual.html"
 INSTALL = "pip install 'jax-neuronx[stable]>=0.10' --extra-index-url INDEX"

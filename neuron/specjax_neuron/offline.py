@@ -12,9 +12,9 @@ import jax
 from jax.extend.mlir import ir
 from jaxlib import _jax
 
-from specjax.core.errors import SpecjaxError
-from specjax.core.files import replacing
-from specjax.core.text import defuse
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import replacing
+from specjax.utils.text import defuse
 
 _SHARD_MAP, _ALIAS = "sdy.manual_computation", "tf.aliasing_output"
 _LAST_LINES = 12

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-from specjax.core.errors import OptionError
+from specjax.utils.errors import OptionError
 
 _LISTED = {
     *("abs", "add", "all_gather", "and", "atan2", "bitcast_convert", "broadcast"),

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from specjax.core.errors import OptionError, check_flag, check_names, show
-from specjax.engine.options import check_options
-from specjax.models.precision import type_name
+from specjax.engine.inputs.options import check_options
+from specjax.models.loading.precision import type_name
+from specjax.utils.errors import OptionError, check_flag, check_names, show
 
 logger = logging.getLogger("specjax")
 

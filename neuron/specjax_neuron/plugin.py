@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.core.errors import OptionError, show
-from specjax.core.platform import AheadOfTime, Platform
-from specjax.ops.platforms import choose_platform, xla_platform
+from specjax.ops.api import AheadOfTime, Platform
+from specjax.ops.platforms.select import choose_platform, xla_platform
+from specjax.utils.errors import OptionError, show
 from specjax_neuron import buckets, cores, offline, operations, overrides, settings
 
 # A round reads its whole bucket, and the compiler caps a program's size.

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.core.errors import OptionError, check_names, is_integer, show
-from specjax.core.shape import DynamicTree
-from specjax.engine.shapes import parse_tree, read_shape
-from specjax.models.precision import type_name
+from specjax.core.tree_shape import DynamicTree
+from specjax.engine.policy.tree_notation import parse_tree, read_shape
+from specjax.models.loading.precision import type_name
+from specjax.utils.errors import OptionError, check_names, is_integer, show
 from specjax_neuron import buckets, overrides
 
 _TREE = "speculative_token_tree"

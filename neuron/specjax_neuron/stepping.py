@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from specjax.core.arrays import NO_TOKEN
-from specjax.core.errors import OptionError, check_integer
 from specjax.engine.engine import Engine
-from specjax.engine.generation import Generation
-from specjax.engine.results import Result
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.results import Result
+from specjax.utils.errors import OptionError, check_integer
 
 
 class Batch:

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checkpoints import hub
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.lora import Adapter
 from specjax.checkpoints.regrouping import language_model
-from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from specjax.checkpoints.weight_files import WeightFiles, find_weight_files
-from specjax.core.errors import CheckpointError, check_integer, show
+from specjax.utils.errors import CheckpointError, check_integer, show
 
 # Where the weights may be, by the config's name and in order of preference.
 _FORMATS = {

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.core.errors import CheckpointError, show, summary
+from specjax.utils.errors import CheckpointError, show, summary
 
 logger = logging.getLogger("specjax")
 

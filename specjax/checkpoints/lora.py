@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.regrouping import language_model
-from specjax.checkpoints.settings import Settings
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import EMBEDDING, FLOAT_TYPES, HEAD, StoredTensor
-from specjax.core.errors import CheckpointError, is_number, show, show_some
+from specjax.utils.errors import CheckpointError, is_number, show, show_some
 
 _CONFIG, _FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 # By the ending of a tensor's name: the model's tensor that it changes, and its part in that.

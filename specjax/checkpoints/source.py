@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checkpoints import hub
-from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.tensors import StoredTensor, list_safetensors
 from specjax.checkpoints.torch_files import list_torch_tensors
-from specjax.core.errors import CheckpointError, OptionError, show, summary
+from specjax.utils.errors import CheckpointError, OptionError, show, summary
 
 _SAMPLES, _SAMPLE_BYTES = 512, 1 << 15
 

@@ -13,8 +13,8 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from specjax.core.errors import CheckpointError, summary
-from specjax.core.files import replacing
+from specjax.utils.errors import CheckpointError, summary
+from specjax.utils.files import replacing
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}

@@ -11,8 +11,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from specjax.core.errors import CheckpointError, PromptError, show, summary
-from specjax.core.text import as_text
+from specjax.utils.errors import CheckpointError, PromptError, show, summary
+from specjax.utils.text import as_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallback

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.tensors import FLOAT_TYPES, INTEGER_TYPES, StoredTensor
-from specjax.core.errors import CheckpointError, is_integer, show, summary
+from specjax.utils.errors import CheckpointError, is_integer, show, summary
 
 MAX_PICKLE_BYTES = 16 << 20
 _STORAGES = {

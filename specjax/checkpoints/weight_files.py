@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import Tensors
-from specjax.core.errors import CheckpointError, show
+from specjax.utils.errors import CheckpointError, show
 
 _INDEX = ".index.json"
 

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from specjax.cli.terminal import report
-from specjax.core.errors import OptionError, SpecjaxError, check_integer, show, summary
+from specjax.utils.errors import OptionError, SpecjaxError, check_integer, show, summary
 
 _EXPLICIT = ("coordinator", "num_processes", "process_id")
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")

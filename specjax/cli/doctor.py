@@ -12,8 +12,8 @@ from specjax.cli.flags import (
     add_template_flags,
     merge_drafter_options,
 )
-from specjax.core.errors import SpecjaxError
 from specjax.jobs.doctor import doctor
+from specjax.utils.errors import SpecjaxError
 
 HELP = "check that a drafter suits a model"
 

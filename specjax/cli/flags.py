@@ -6,13 +6,13 @@ import json
 import os
 from typing import Any
 
-from specjax.core.errors import show
 from specjax.data.files import FORMATS
 from specjax.decode.acceptance import RULES
 from specjax.drafters.registry import NAMED, Draft
-from specjax.engine.options import as_list
-from specjax.ops import pallas
-from specjax.ops.platforms import platform_names
+from specjax.engine.inputs.options import as_list
+from specjax.ops.pallas import kernels as pallas
+from specjax.ops.platforms.select import platform_names
+from specjax.utils.errors import show
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DRAFTERS = (

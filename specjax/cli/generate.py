@@ -15,11 +15,11 @@ from specjax.cli.flags import (
     merge_drafter_options,
 )
 from specjax.cli.terminal import highlight, report
-from specjax.core.errors import PromptError
-from specjax.core.text import defuse, read_text
 from specjax.engine.engine import Engine, take_engine_options
-from specjax.engine.options import check_options
-from specjax.engine.results import Piece, Result, succeeded
+from specjax.engine.inputs.options import check_options
+from specjax.engine.outputs.results import Piece, Result, succeeded
+from specjax.utils.errors import PromptError
+from specjax.utils.text import defuse, read_text
 
 HELP = "stream the answer to one prompt"
 

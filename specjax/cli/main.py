@@ -11,7 +11,7 @@ from typing import Any
 import specjax
 from specjax.cli import batch, bench, compile, doctor, extract, generate, train
 from specjax.cli.terminal import report, show_progress
-from specjax.core.errors import SpecjaxError, show
+from specjax.utils.errors import SpecjaxError, show
 
 COMMANDS = {
     "generate": generate,

@@ -6,7 +6,7 @@ import warnings
 
 from tqdm import tqdm
 
-from specjax.core.text import defuse
+from specjax.utils.text import defuse
 
 
 def highlight(text: str) -> str:

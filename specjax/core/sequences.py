@@ -5,7 +5,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.core.arrays import take
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
 
 MAX_STOP_IDS = 256
 MAX_BIASED_TOKENS = 1024

@@ -5,8 +5,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import NO_TOKEN, first_true, take
+from specjax.core.attention_metadata import Span
 from specjax.core.sequences import Sequences
-from specjax.core.span import Span
 
 
 class Tree(struct.PyTreeNode):

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from jaxtyping import Array, Float
 
-from specjax.core.split import Axis
+from specjax.core.parallel.tensor_parallel import Axis
 
 # A matrix's output and input axes, by which it is cut among devices.
 Axes = tuple[Axis, Axis]

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from specjax.core.errors import OptionError, PromptError, SpecjaxError, is_integer, show
 from specjax.data.rows import PROMPT_KEYS, Cells
 from specjax.data.sharegpt import from_sharegpt
 from specjax.data.tables import parse_cell
-from specjax.engine.options import OPTION_NAMES, as_list, check_options
+from specjax.engine.inputs.options import OPTION_NAMES, as_list, check_options
+from specjax.utils.errors import OptionError, PromptError, SpecjaxError, is_integer, show
 
 OPTION_ALIASES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),

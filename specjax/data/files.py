@@ -11,12 +11,12 @@ from typing import Any, TextIO
 
 from fsspec.compression import compr
 
-from specjax.core.errors import PromptError, SpecjaxError, check_choice, summary
-from specjax.core.files import is_url, open_store
-from specjax.core.text import as_text
 from specjax.data.json_rows import JsonDocument, json_lines
 from specjax.data.rows import CHUNK, Row, read_lines
 from specjax.data.tables import read_table
+from specjax.utils.errors import PromptError, SpecjaxError, check_choice, summary
+from specjax.utils.files import is_url, open_store
+from specjax.utils.text import as_text
 
 FORMATS = ("jsonl", "json", "csv", "quoted-csv", "text")
 _FORMAT_OF_SUFFIX = {

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-from specjax.core.errors import PromptError, show
 from specjax.data.rows import PROMPT_KEYS, Row
+from specjax.utils.errors import PromptError, show
 
 MAX_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"

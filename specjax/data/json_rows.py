@@ -6,8 +6,8 @@ import math
 import re
 from collections.abc import Iterator
 
-from specjax.core.errors import PromptError, summary
 from specjax.data.rows import CHUNK, MAX_ROW_CHARACTERS, Row, checked
+from specjax.utils.errors import PromptError, summary
 
 # pandas writes NaN for a missing value, which becomes None.
 DECODER = json.JSONDecoder(parse_constant={"Infinity": math.inf, "-Infinity": -math.inf}.get)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from specjax.data.tables import parse_cell
-from specjax.engine.chat.messages import usual_role
+from specjax.engine.inputs.chat.messages import usual_role
 
 _CALL_ROLES = "function_call", "tool_call"
 

@@ -9,10 +9,10 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from typing import Any
 
-from specjax.core.errors import PromptError, show
 from specjax.data.headers import MAX_TITLE_LINES, find_header
 from specjax.data.json_rows import DECODER
 from specjax.data.rows import MAX_ROW_CHARACTERS, Cells, Row, checked
+from specjax.utils.errors import PromptError, show
 
 _ADVICE = "Put quotes around each such cell, and double those inside it."
 _LABEL = re.compile(r"[\w.:@/-]+( [\w.-]+){0,2}")  # such as an id, a date or a category

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, PromptError, SpecjaxError, check_integer, show
-from specjax.core.text import MAX_INPUT_BYTES
 from specjax.data.fields import FieldRules, option_named, refuse_doubtful
 from specjax.data.files import format_of, open_prompts, read_rows
-from specjax.engine.chat.messages import is_finished
-from specjax.engine.options import OPTION_NAMES, PROMPT_OPTIONS, Options
-from specjax.engine.prompts import PromptEncoder, Request, closed
-from specjax.models.loading import outline_model
+from specjax.engine.inputs.chat.messages import is_finished
+from specjax.engine.inputs.options import OPTION_NAMES, PROMPT_OPTIONS, Options
+from specjax.engine.inputs.prompts import PromptEncoder, Request, closed
+from specjax.models.loading.load import outline_model
+from specjax.utils.errors import OptionError, PromptError, SpecjaxError, check_integer, show
+from specjax.utils.text import MAX_INPUT_BYTES
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # The arguments that say how a file is read. Every command that takes prompts has them.

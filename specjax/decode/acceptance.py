@@ -17,10 +17,10 @@ from specjax.core.arrays import (
     to_probabilities,
 )
 from specjax.core.noise import Stream, make_keys, uniform
-from specjax.core.platform import Logits, Sampler
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.drafters.protocol import Proposal
+from specjax.ops.api import Logits, Sampler
 
 Distribution = Float[Array, "batch vocab"]
 

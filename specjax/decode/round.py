@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specjax.core.arrays import take
-from specjax.core.platform import Logits, Sampler
+from specjax.core.attention_metadata import Span
 from specjax.core.sequences import Sequences
-from specjax.core.shape import Shape
-from specjax.core.span import Span
 from specjax.core.tree import Tree
-from specjax.decode import budget
+from specjax.core.tree_shape import Shape
+from specjax.decode import trimming as budget
 from specjax.decode.acceptance import Rule, Verdict, match
 from specjax.decode.suspension import StandIn
 from specjax.drafters import guard
@@ -25,6 +24,7 @@ from specjax.drafters.protocol import (
     Proposal,
 )
 from specjax.models.target import Capacity, Pictured, States, Target
+from specjax.ops.api import Logits, Sampler
 
 
 class Models(NamedTuple):

@@ -1,7 +1,7 @@
 """The drafter protocol, and one file per drafter."""
 
-from specjax.core.shape import GrownShape, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import GrownShape, TreeShape
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.lesson import Lesson, Teacher
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal

@@ -7,17 +7,17 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import HEAD
-from specjax.core.errors import OptionError, check_choice, check_integer, is_integer, show
-from specjax.core.platform import Live, Logits, Platform
-from specjax.core.shape import DynamicTree, Shape
+from specjax.core.tree_shape import DynamicTree, Shape
 from specjax.drafters import guard
+from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.drafters.vocabulary import Vocabulary
-from specjax.models.layers import Parts
-from specjax.models.loading import outline_model, stored_tables
-from specjax.models.precision import Precision
-from specjax.models.sources import build_from_tensors
+from specjax.models.layers.linear import Parts
+from specjax.models.loading.build import build_from_tensors
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity, States, Target
+from specjax.ops.api import Live, Logits, Platform
+from specjax.utils.errors import OptionError, check_choice, check_integer, is_integer, show
 
 OPTIONS = "head_tokens", "head_quantize"
 

@@ -10,8 +10,8 @@ from flax import nnx
 from specjax.core.arrays import first_true, take
 from specjax.core.noise import mix
 from specjax.core.ranking import keep_best
-from specjax.core.shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.drafters import guard
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.target import Capacity

@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import CheckpointError, OptionError, show, summary
-from specjax.core.platform import Platform
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
-from specjax.models.loading import outline_model
-from specjax.models.precision import Precision
-from specjax.models.sources import check_shapes
+from specjax.models.loading.build import check_shapes
+from specjax.models.loading.load import outline_model
+from specjax.models.loading.precision import Precision
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, OptionError, show, summary
 
 FORMAT_VERSION = 1
 _CLASS_KEY = "specjax_drafter"

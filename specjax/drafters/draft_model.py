@@ -7,19 +7,19 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.imagined import imagine_tensors
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.arrays import MASKED, take
-from specjax.core.errors import CheckpointError, show
-from specjax.core.platform import Logits, Platform
-from specjax.core.shape import DynamicTree, GrownShape, Shape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.families import find_family
-from specjax.models.loading import load_model, outline_model
-from specjax.models.precision import Precision
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.load import load_model, outline_model
+from specjax.models.loading.precision import Precision
+from specjax.models.registry import find_family
 from specjax.models.target import Capacity, Target
+from specjax.ops.api import Logits, Platform
+from specjax.utils.errors import CheckpointError, show
 
 
 class State(NamedTuple):

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from specjax.core.arrays import either
-from specjax.core.errors import OptionError, check_integer, show
-from specjax.core.shape import MAX_DRAFT_NODES, Shape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import MAX_DRAFT_NODES, Shape
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.utils.errors import OptionError, check_integer, show
 
 
 def shapes_of(drafter: Drafter) -> tuple[Shape, ...]:

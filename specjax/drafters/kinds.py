@@ -7,29 +7,32 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from specjax.checkpoints import eagle_dialects, look_alikes
-from specjax.checkpoints.block_dialects import stated_kind
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import Ambiguities
 from specjax.checkpoints.tensors import Tensors
-from specjax.core.errors import CheckpointError, OptionError, check_integer, check_names, show
-from specjax.core.platform import Platform
-from specjax.core.split import Split
-from specjax.drafters import custom, draft_model, eagle, eagle3, parse_head
-from specjax.drafters import gemma4_assistant as gemma4
+from specjax.core.parallel.tensor_parallel import Split
+from specjax.drafters import custom, draft_model
 from specjax.drafters.block import loading as block
 from specjax.drafters.block.dflash import Head
 from specjax.drafters.block.dflash2 import Selector
+from specjax.drafters.block.dialects import stated_kind
 from specjax.drafters.block.dspark import Spark
 from specjax.drafters.block.lilicorr import Lattice
 from specjax.drafters.block.student import student as block_student
+from specjax.drafters.common import unsupported as look_alikes
+from specjax.drafters.common.draft_files import Ambiguities
+from specjax.drafters.eagle import dialects as eagle_dialects
+from specjax.drafters.eagle import eagle, eagle3
 from specjax.drafters.lesson import Student
+from specjax.drafters.mtp import gemma4_assistant as gemma4
 from specjax.drafters.mtp import loading as mtp
+from specjax.drafters.mtp import parse_head
 from specjax.drafters.mtp.student import student as mtp_student
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.readings.choice import Pair, load_best_reading
-from specjax.models.families import FAMILIES
-from specjax.models.precision import Precision
+from specjax.models.loading.precision import Precision
+from specjax.models.registry import FAMILIES
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, OptionError, check_integer, check_names, show
 
 
 class Kind(NamedTuple):

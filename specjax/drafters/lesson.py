@@ -10,11 +10,11 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from specjax.core.platform import Live, Logits
-from specjax.core.span import Span
-from specjax.models.layers import capped
+from specjax.core.attention_metadata import Span
+from specjax.models.layers.linear import capped
 from specjax.models.target import States
-from specjax.ops.reference.unrolled import product
+from specjax.ops.api import Live, Logits
+from specjax.ops.training.unrolled import product
 
 NO_TEXT = -1
 SAMPLED_TOKENS = 4096

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, UInt32
 
-from specjax.core.platform import Picks
 from specjax.core.ranking import best, pool_equals
+from specjax.ops.api import Picks
 
 Keys = UInt32[Array, "*lead kinds"]
 # A context's chances are the mean of about this many of its latest sightings.

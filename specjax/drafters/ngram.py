@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import NO_TOKEN, take
-from specjax.core.errors import OptionError, check_integer
-from specjax.core.platform import Picks
 from specjax.core.sequences import Sequences
-from specjax.core.shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.drafters.growth.levels import grow_by_levels
 from specjax.drafters.protocol import DraftContext, Drafter, Proposal
+from specjax.ops.api import Picks
+from specjax.utils.errors import OptionError, check_integer
 
 MAX_LOOKUP = 64
 

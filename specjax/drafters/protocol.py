@@ -8,14 +8,14 @@ from flax import nnx, struct
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import as_chances, take
-from specjax.core.errors import OptionError
 from specjax.core.noise import Stream, make_keys
-from specjax.core.platform import Keys, Logits, Picks, Sampler
 from specjax.core.sequences import Sequences
-from specjax.core.shape import DynamicTree, Shape, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import DynamicTree, Shape, TreeShape
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.models.target import Capacity, States, Target
+from specjax.ops.api import Keys, Logits, Picks, Sampler
+from specjax.utils.errors import OptionError
 
 
 class Proposal(NamedTuple):

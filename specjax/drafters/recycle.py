@@ -12,14 +12,14 @@ from jaxtyping import Array, Int, UInt32
 
 from specjax.core.arrays import NO_TOKEN, any_true, take
 from specjax.core.noise import Stream, gumbel_at, make_keys, mix
-from specjax.core.platform import Picks
 from specjax.core.ranking import pool_equals
 from specjax.core.sequences import Sequences
-from specjax.core.shape import DynamicTree, GrownShape, Shape
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.growth.best_first import grow_best_first
 from specjax.drafters.memory import Memory
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.target import Capacity
+from specjax.ops.api import Picks
 
 SLOTS, FOLLOWERS = 2**16, 4
 # The weights of endings by their length, against 1 for "none of these": those seen in any request,

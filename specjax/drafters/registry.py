@@ -4,8 +4,6 @@ import os
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import CheckpointError, OptionError, check_names, show
-from specjax.core.platform import Platform
 from specjax.drafters import cheap_head, custom
 from specjax.drafters.composite import Composite
 from specjax.drafters.kinds import (
@@ -19,7 +17,9 @@ from specjax.drafters.kinds import (
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.recycle import Recycle
-from specjax.models.precision import Precision
+from specjax.models.loading.precision import Precision
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, OptionError, check_names, show
 
 MAX_MEMBERS = 8
 # Drafters without weights, by name. Their arguments are their options.

@@ -10,14 +10,14 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES
-from specjax.core.errors import OptionError, check_integer, check_names, check_number, show
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models import trainable
-from specjax.models.layers import Parts
-from specjax.models.loading import outline_model, stored_tables
-from specjax.models.rope import borrowed_rope
-from specjax.ops.reference import unrolled
+from specjax.models.layers.linear import Parts
+from specjax.models.layers.rope import borrowed_rope
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.ops.training import unrolled
+from specjax.utils.errors import OptionError, check_integer, check_names, check_number, show
 
 _MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
 

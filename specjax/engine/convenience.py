@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.source import Source
-from specjax.core.errors import check_names
-from specjax.core.forks import refuse_forked_child
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import MAX_MEMBERS, Draft
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
-from specjax.engine.options import OPTION_NAMES, check_options
+from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.utils.errors import check_names
+from specjax.utils.forks import refuse_forked_child
 
 
 class _Kept(NamedTuple):

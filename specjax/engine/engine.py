@@ -9,34 +9,34 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any, Self
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import (
+from specjax.decode.acceptance import RULES
+from specjax.decode.round import Models
+from specjax.drafters.guard import lookahead_of
+from specjax.drafters.registry import DrafterChoice, make_drafter
+from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.engine.inputs.processor import Intake
+from specjax.engine.inputs.prompts import as_requests, deal_images
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.results import Piece
+from specjax.engine.policy.draft_shapes import settle_drafting
+from specjax.engine.policy.tree_notation import check_rule_fits, read_shape
+from specjax.engine.runner.compile_cache import enable_compile_cache
+from specjax.engine.runner.model_runner import Runner
+from specjax.engine.runner.programs import Programs
+from specjax.engine.scheduling.cache_sizing import Limits, plan_cache
+from specjax.engine.scheduling.scheduler import Scheduler
+from specjax.models.loading.load import load_model, outline_model
+from specjax.models.loading.precision import Precision
+from specjax.ops.api import Platform
+from specjax.ops.pallas import kernels as pallas
+from specjax.ops.platforms.plugins import settle_platform_options
+from specjax.ops.platforms.select import platform_for
+from specjax.utils.errors import (
     OptionError,
     SpecjaxError,
     check_choice,
     check_names,
 )
-from specjax.core.platform import Platform
-from specjax.decode.acceptance import RULES
-from specjax.decode.round import Models
-from specjax.drafters.guard import lookahead_of
-from specjax.drafters.registry import DrafterChoice, make_drafter
-from specjax.engine.compile_cache import enable_compile_cache
-from specjax.engine.generation import Generation
-from specjax.engine.intake import Intake
-from specjax.engine.menu import settle_drafting
-from specjax.engine.options import OPTION_NAMES, check_options
-from specjax.engine.programs import Programs
-from specjax.engine.prompts import as_requests, deal_images
-from specjax.engine.results import Piece
-from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Scheduler
-from specjax.engine.shapes import check_rule_fits, read_shape
-from specjax.engine.sizing import Limits, plan_cache
-from specjax.models.loading import load_model, outline_model
-from specjax.models.precision import Precision
-from specjax.ops import pallas
-from specjax.ops.platforms import platform_for
-from specjax.ops.plugins import settle_platform_options
 
 logger = logging.getLogger("specjax")
 

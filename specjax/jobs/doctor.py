@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_integer, check_names
-from specjax.core.text import defuse
 from specjax.data.workloads import (
     FILE_OPTIONS,
     encode_requests,
@@ -19,10 +17,12 @@ from specjax.data.workloads import (
 from specjax.drafters.protocol import NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.engine import TARGET_OPTIONS, Engine, take_engine_options
-from specjax.engine.options import PROMPT_OPTIONS, check_options
-from specjax.engine.results import Result, acceptance_by_depth, succeeded
-from specjax.models.precision import Precision
-from specjax.ops.platforms import platform_for
+from specjax.engine.inputs.options import PROMPT_OPTIONS, check_options
+from specjax.engine.outputs.results import Result, acceptance_by_depth, succeeded
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import platform_for
+from specjax.utils.errors import OptionError, check_integer, check_names
+from specjax.utils.text import defuse
 
 logger = logging.getLogger("specjax")
 

@@ -10,11 +10,8 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.eagle3_layout import default_taps
 from specjax.checkpoints.tensors import FLOAT_TYPES, open_safetensors, write_safetensors
-from specjax.core.errors import OptionError, check_flag, check_layers, check_names
-from specjax.core.files import local_folder, make_folder
-from specjax.core.progress import progress_bar
+from specjax.data.hidden_states import Recording
 from specjax.data.workloads import (
     FILE_OPTIONS,
     Task,
@@ -22,14 +19,17 @@ from specjax.data.workloads import (
     read_workload,
     take_file_options,
 )
-from specjax.engine.chat import dates
-from specjax.engine.chat.messages import is_finished
+from specjax.drafters.eagle.layout import default_taps
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
-from specjax.engine.options import OPTION_NAMES, check_options
-from specjax.engine.prompts import Request, derive_seed
-from specjax.engine.recording import Recording
-from specjax.models.loading import fingerprint, outline_model, stored_tables
-from specjax.models.precision import Precision
+from specjax.engine.inputs.chat import dates
+from specjax.engine.inputs.chat.messages import is_finished
+from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.engine.inputs.prompts import Request, derive_seed
+from specjax.models.loading.load import fingerprint, outline_model, stored_tables
+from specjax.models.loading.precision import Precision
+from specjax.utils.errors import OptionError, check_flag, check_layers, check_names
+from specjax.utils.files import local_folder, make_folder
+from specjax.utils.progress import progress_bar
 
 FORMAT_VERSION = 2
 _OPTIONS = (

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.regrouping import MAX_EXPERTS as MAX_EXPERTS
-from specjax.checkpoints.settings import Settings
-from specjax.models.rope import Rope, read_rope
+from specjax.models.layers.rope import Rope, read_rope
 
 MAX_LAYERS = 1024
 

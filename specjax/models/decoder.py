@@ -9,14 +9,14 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import size_in_bytes
-from specjax.core.platform import Live, Logits, Pool
-from specjax.core.span import Span
-from specjax.models.attention import Attention
+from specjax.core.attention_metadata import Span
 from specjax.models.config import DecoderConfig
-from specjax.models.experts import Experts, ExpertStack
-from specjax.models.layers import GatedMLP, Parts, RMSNorm, Table, capped, scaled
-from specjax.models.rope import Angles
+from specjax.models.layers.attention import Attention
+from specjax.models.layers.experts import Experts, ExpertStack
+from specjax.models.layers.linear import GatedMLP, Parts, RMSNorm, Table, capped, scaled
+from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, Output, Path, Pictured, States
+from specjax.ops.api import Live, Logits, Pool
 
 Pools = tuple[Pool, ...]
 

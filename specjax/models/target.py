@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.core.platform import Live, Logits
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
+from specjax.ops.api import Live, Logits
 
 States = Float[Array, "batch rows embed"]
 Path = Int[Array, "batch path"]

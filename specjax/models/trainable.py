@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from specjax.core.platform import Kernels
-from specjax.core.split import Axis
+from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import Axes, Matrix
-from specjax.models.layers import Parts
-from specjax.models.sources import Module, outline
-from specjax.ops.reference import unrolled
+from specjax.models.layers.linear import Parts
+from specjax.models.loading.build import Module, outline
+from specjax.ops.api import Kernels
 from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.training import unrolled
 
 
 @dataclass(frozen=True)

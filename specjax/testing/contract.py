@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import check_names
-from specjax.core.shape import Shape, TreeShape
+from specjax.core.tree_shape import Shape, TreeShape
 from specjax.drafters import guard
 from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
-from specjax.engine.prompts import Request
-from specjax.models.loading import outline_model
-from specjax.models.precision import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.engine.inputs.prompts import Request
+from specjax.models.loading.load import outline_model
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import choose_platform
 from specjax.testing.spy import Sighting, WatchedEngine
+from specjax.utils.errors import check_names
 
 _TREE = TreeShape.from_paths([(0,), (1,), (0, 0), (1, 0)])
 _CHUNK, _PROMPT_LENGTHS, _NEW_TOKENS, _BATCH = 32, (70, 1, 33, 9), 20, 3

@@ -10,15 +10,15 @@ import numpy as np
 from flax import nnx
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.platform import Platform
-from specjax.core.shape import Shape
+from specjax.core.tree_shape import Shape
 from specjax.drafters import guard
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.engine.engine import Engine
-from specjax.engine.policy import Plan
-from specjax.engine.prompts import Request
-from specjax.engine.results import Result
+from specjax.engine.inputs.prompts import Request
+from specjax.engine.outputs.results import Result
+from specjax.engine.policy.policy import Plan
 from specjax.models.target import Capacity
+from specjax.ops.api import Platform
 
 
 class Sighting(NamedTuple):

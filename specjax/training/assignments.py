@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import PromptError
 from specjax.data.workloads import Task, blaming
-from specjax.engine.chat.messages import is_assistant, is_finished
-from specjax.engine.options import Options
-from specjax.engine.prompts import PromptEncoder, closed
-from specjax.engine.sizing import MAX_CONTEXT
-from specjax.models.loading import outline_model
+from specjax.engine.inputs.chat.messages import is_assistant, is_finished
+from specjax.engine.inputs.options import Options
+from specjax.engine.inputs.prompts import PromptEncoder, closed
+from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
+from specjax.models.loading.load import outline_model
+from specjax.utils.errors import PromptError
 
 _BLANK = "\N{OBJECT REPLACEMENT CHARACTER}"
 

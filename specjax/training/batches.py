@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from specjax.core.errors import PromptError
 from specjax.drafters.lesson import NO_TEXT, Lesson
 from specjax.training.corpus import Corpus, Text, state_names
+from specjax.utils.errors import PromptError
 
 _HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 64
 _PACKED_TOGETHER = 256

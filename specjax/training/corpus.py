@@ -13,12 +13,12 @@ import ml_dtypes
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.tensors import open_safetensors, write_safetensors
-from specjax.core.errors import OptionError, show
-from specjax.core.files import write_json
-from specjax.engine.chat import dates
-from specjax.models.loading import fingerprint
+from specjax.engine.inputs.chat import dates
+from specjax.models.loading.load import fingerprint
+from specjax.utils.errors import OptionError, show
+from specjax.utils.files import write_json
 
 FORMAT_VERSION = 2
 _MANIFEST = "corpus.json"

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.progress import progress_bar
-from specjax.engine.prompts import Request
-from specjax.engine.recording import Recorded, Recording
-from specjax.engine.results import Result
+from specjax.data.hidden_states import Recorded, Recording
+from specjax.engine.inputs.prompts import Request
+from specjax.engine.outputs.results import Result
 from specjax.training.assignments import Assignment
 from specjax.training.corpus import STATE_TYPE, Corpus, Text, state_names
+from specjax.utils.progress import progress_bar
 
 # A shard is what memory holds, and its time is what a killed run loses.
 _SHARD_BYTES, _SHARD_SECONDS = 128 << 20, 60

@@ -11,10 +11,10 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from specjax.core.errors import CheckpointError, SpecjaxError, summary
-from specjax.core.progress import progress_bar
 from specjax.training.batches import Batches
 from specjax.training.steps import Learner, Steps
+from specjax.utils.errors import CheckpointError, SpecjaxError, summary
+from specjax.utils.progress import progress_bar
 
 logger = logging.getLogger("specjax")
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import write_safetensors
-from specjax.core.errors import OptionError, check_names, show
-from specjax.core.files import write_json
 from specjax.drafters import custom
 from specjax.drafters.kinds import METHODS, options_of
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
+from specjax.utils.errors import OptionError, check_names, show
+from specjax.utils.files import write_json
 
 Enrol = Callable[[np.ndarray, int], Student]  # from the counts of the corpus's tokens, and a seed
 

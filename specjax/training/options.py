@@ -5,9 +5,9 @@ from typing import Any
 
 import optax
 
-from specjax.core.errors import OptionError, check_integer, check_number, show
 from specjax.training.loop import warm_up_and_cool_down
 from specjax.training.steps import default_optimizer
+from specjax.utils.errors import OptionError, check_integer, check_number, show
 
 _OWN_TOKENS = 1_000_000  # where nothing else would end the writing of prompts
 

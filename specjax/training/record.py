@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.checkpoints.settings import Settings
-from specjax.core.errors import OptionError, show
-from specjax.core.files import lock, write_json
+from specjax.checkpoints.hf_config import Settings
+from specjax.utils.errors import OptionError, show
+from specjax.utils.files import lock, write_json
 
 FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"

@@ -12,8 +12,6 @@ import numpy as np
 import optax
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_integer, check_names, check_number
-from specjax.core.files import local_folder, make_folder
 from specjax.data.workloads import (
     FILE_OPTIONS,
     read_workload,
@@ -23,11 +21,11 @@ from specjax.data.workloads import (
 from specjax.drafters.guard import taps_of
 from specjax.drafters.kinds import options_of
 from specjax.drafters.lesson import Teacher
-from specjax.engine.compile_cache import enable_compile_cache
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
-from specjax.engine.options import PROMPT_OPTIONS, Options, check_options
-from specjax.models.loading import outline_model, stored_tables
-from specjax.ops.platforms import choose_platform
+from specjax.engine.inputs.options import PROMPT_OPTIONS, Options, check_options
+from specjax.engine.runner.compile_cache import enable_compile_cache
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.ops.platforms.select import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix
 from specjax.training.batches import Batches
 from specjax.training.corpus import Corpus, corpus_date
@@ -37,6 +35,8 @@ from specjax.training.methods import read_method, read_method_options, save_draf
 from specjax.training.options import batch_shape, read_limits, read_optimizer
 from specjax.training.record import CHECKPOINTS, Record, locked
 from specjax.training.steps import Steps
+from specjax.utils.errors import OptionError, check_integer, check_names, check_number
+from specjax.utils.files import local_folder, make_folder
 
 _DATA_SHARE = 0.45  # of max_minutes
 _SAMPLING = (

@@ -11,9 +11,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
 from specjax.core.arrays import NO_TOKEN
-from specjax.core.errors import OptionError, show
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
-from specjax.ops.host import multiplies_bfloat16
+from specjax.utils.errors import OptionError, show
+from specjax.utils.system import multiplies_bfloat16
 
 _TALLEST_MATRIX = 16  # rows for each column
 

@@ -9,8 +9,8 @@ import pytest
 from specjax import Draft, Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.registry import make_drafter
-from specjax.models.precision import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import choose_platform
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.gemma4 import write_pair

@@ -7,8 +7,8 @@ from safetensors.numpy import load_file
 from specjax import Draft, Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.registry import make_drafter
-from specjax.models.precision import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import choose_platform
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
 

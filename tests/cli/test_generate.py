@@ -9,7 +9,7 @@ import pytest
 
 from specjax.cli.main import build_parser, main
 from specjax.engine.engine import ENGINE_OPTIONS
-from specjax.engine.options import OPTION_NAMES
+from specjax.engine.inputs.options import OPTION_NAMES
 from tests.support.checkpoints import RECITED, write_checkpoint
 
 

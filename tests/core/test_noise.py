@@ -4,7 +4,7 @@ import pytest
 from scipy import stats
 
 from specjax.core.noise import Stream, gumbel, make_keys, uniform
-from specjax.engine.prompts import derive_seed
+from specjax.engine.inputs.prompts import derive_seed
 
 SIZE = 100_000
 

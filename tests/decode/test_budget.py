@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.decode.budget import Record, learn, trim
+from specjax.decode.trimming import Record, learn, trim
 from specjax.drafters import Proposal
 from tests.support.passes import make_sequences, make_tree
 

@@ -3,8 +3,8 @@ import pytest
 
 from specjax import Draft, DynamicTree, Engine, SpecjaxError
 from specjax.decode.suspension import CATCH_UP_TOKENS
-from specjax.engine.policy import Plan, Policy
-from specjax.engine.shapes import parse_tree
+from specjax.engine.policy.policy import Plan, Policy
+from specjax.engine.policy.tree_notation import parse_tree
 from tests.support.checkpoints import (
     VOCAB,
     edit_json,

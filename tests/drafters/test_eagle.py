@@ -6,7 +6,7 @@ import pytest
 from specjax import Draft, Engine, Request
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.registry import make_drafter
-from specjax.models.precision import Precision
+from specjax.models.loading.precision import Precision
 from specjax.testing.spy import WatchedEngine
 from tests.support.checkpoints import LONGROPE, MINICPM, VOCAB, edit_tensors, write_checkpoint
 from tests.support.eagles import TOKENS, TREE, RandomEagle, by_path, draft_once

@@ -4,7 +4,7 @@ import pytest
 
 import specjax
 from specjax.data.workloads import read_workload, spread
-from specjax.engine.results import acceptance_by_depth
+from specjax.engine.outputs.results import acceptance_by_depth
 from tests.support.passes import one_bucket
 
 EXAMPLE = Path(__file__).parents[2] / "examples/smollm2-135m-eagle3"

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.core.platform import Picks
-from specjax.core.shape import GrownShape
+from specjax.core.tree_shape import GrownShape
 from specjax.drafters import DraftContext, Proposal
 from specjax.drafters.composite import _unite
 from specjax.drafters.growth.best_first import grow_best_first
 from specjax.drafters.growth.levels import grow_by_levels
-from specjax.engine.shapes import parse_tree
+from specjax.engine.policy.tree_notation import parse_tree
+from specjax.ops.api import Picks
 from tests.support.drafters import paths_of
 from tests.support.passes import make_sequences, make_tree
 

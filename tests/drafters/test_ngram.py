@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specjax.core.shape import TreeShape
+from specjax.core.tree_shape import TreeShape
 from specjax.drafters import DraftContext
 from specjax.drafters.ngram import NgramDrafter
-from specjax.engine.shapes import parse_tree
+from specjax.engine.policy.tree_notation import parse_tree
 from tests.support.passes import make_sequences
 
 CHAIN = TreeShape.chain(4)

@@ -11,7 +11,7 @@ import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters import TreeShape
-from specjax.models.parse_pages import PageFormat
+from specjax.models.families.nemotron_parse.images import PageFormat
 from tests.support.checkpoints import TURN, VOCAB
 from tests.support.parse import TorchParse, noise, write_parse
 from tests.support.passes import PLATFORMS, one_bucket

@@ -23,9 +23,9 @@ from specjax.drafters.registry import make_drafter
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.run import Plan
-from specjax.models.loading import load_model
-from specjax.models.precision import Precision
-from specjax.ops.platforms import choose_platform
+from specjax.models.loading.load import load_model
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import choose_platform
 from specjax.training.methods import read_method, save_drafter
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import TEMPLATE, VOCAB, edit_json

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from specjax import DynamicTree, Engine
-from specjax.core.platform import Picks
 from specjax.drafters import recycle
 from specjax.drafters.memory import MAX_SIGHTINGS, Memory
+from specjax.ops.api import Picks
 from tests.support.checkpoints import RECITAL
 from tests.support.drafters import proposals_of
 from tests.support.passes import random_text

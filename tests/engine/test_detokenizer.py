@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from specjax import Engine
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.engine.detokenizer import Detokenizer
-from specjax.engine.options import Options
+from specjax.engine.inputs.options import Options
+from specjax.engine.outputs.detokenizer import Detokenizer
 from tests.support.checkpoints import RECITED, write_reciter
 from tests.support.tokenizers import KINDS, both_tokenizers, write_sentencepiece
 

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from specjax import Engine, SpecjaxError
-from specjax.checkpoints.settings import Settings
-from specjax.engine.generation_config import GenerationConfig, known_settings
+from specjax.checkpoints.hf_config import Settings
+from specjax.engine.inputs.generation_config import GenerationConfig, known_settings
 from tests.support.checkpoints import EOS, VOCAB, edit_json
 from tests.support.passes import PLATFORMS, one_bucket, random_text
 
@@ -98,7 +98,7 @@ def test_a_setting_that_transformers_knows_is_refused_unless_it_is_listed(monkey
     assert unsupported(no_repeat_ngram_size=0, guidance_scale=1.0, token_healing=False) == set()
     later = {*known_settings(), "a_later_sampler"}
     assert unsupported(a_later_sampler=True) == set()
-    monkeypatch.setattr("specjax.engine.generation_config.known_settings", lambda: later)
+    monkeypatch.setattr("specjax.engine.inputs.generation_config.known_settings", lambda: later)
     assert unsupported(a_later_sampler=True) == {"a_later_sampler"}
 
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from specjax import SpecjaxError
-from specjax.engine.images import read_picture
+from specjax.engine.inputs.images import read_picture
 
 GREYS = np.array([[0, 51, 102], [153, 204, 255]], np.uint8)
 

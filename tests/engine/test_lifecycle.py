@@ -15,8 +15,8 @@ import pytest
 import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.engine import convenience
-from specjax.engine.generation import Generation
-from specjax.engine.runner import Runner
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.runner.model_runner import Runner
 from tests.support.checkpoints import RECITAL, edit_tensors, write_reciter
 from tests.support.passes import PLATFORMS, one_bucket, random_text
 

@@ -7,7 +7,7 @@ import pytest
 
 from specjax import Engine
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.models.loading import outline_model
+from specjax.models.loading.load import outline_model
 from tests.support.checkpoints import LONGROPE, write_checkpoint
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text

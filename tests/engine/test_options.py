@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import specjax
 from specjax import Draft, Engine, Request, SpecjaxError
-from specjax.engine import sizing
-from specjax.engine.shapes import parse_tree
-from specjax.models import sources
+from specjax.engine.policy.tree_notation import parse_tree
+from specjax.engine.scheduling import cache_sizing as sizing
+from specjax.models.loading import build as sources
 from tests.support.checkpoints import CONTEXT, VOCAB
 
 pytestmark = pytest.mark.usefixtures("no_compilation")

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from specjax import Engine, Request
-from specjax.engine.runner import Runner
+from specjax.engine.runner.model_runner import Runner
 from tests.support.drafters import switch_at_random
 from tests.support.passes import one_bucket, random_text
 

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from specjax import Engine
-from specjax.core.shape import TreeShape
-from specjax.engine.costs import RoundCosts
-from specjax.engine.generation import Advance
-from specjax.engine.menu import Menu
-from specjax.engine.policy import Policy
+from specjax.core.tree_shape import TreeShape
+from specjax.engine.outputs.request_state import Advance
+from specjax.engine.policy.cost_model import RoundCosts
+from specjax.engine.policy.draft_shapes import Menu
+from specjax.engine.policy.policy import Policy
 from tests.support.drafters import switch_at_random
 
 SIZES = (0, 1, 3, 6)

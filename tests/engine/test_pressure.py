@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax import Engine, Request
-from specjax.engine.pages import Allocator, page_keys
-from specjax.engine.runner import Runner
+from specjax.engine.runner.model_runner import Runner
+from specjax.engine.scheduling.kv_cache_manager import Allocator, page_keys
 from specjax.models.target import Capacity
 from tests.support.drafters import Oracle
 from tests.support.eagles import RandomEagle

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.span import Span
-from specjax.models.loading import outline_model
+from specjax.core.attention_metadata import Span
+from specjax.models.loading.load import outline_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import PLATFORMS, Model, lineage, make_tree, random_text, run_pass
 

@@ -15,9 +15,9 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import Draft, Engine, SpecjaxError
-from specjax.core.devices import OneDevice
+from specjax.core.parallel.devices import OneDevice
 from specjax.drafters.ngram import NgramDrafter
-from specjax.ops.platforms import choose_platform
+from specjax.ops.platforms.select import choose_platform
 from specjax_neuron import Batch
 from tests.support import neuron
 from tests.support.checkpoints import write_checkpoint

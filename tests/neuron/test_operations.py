@@ -16,8 +16,8 @@ import specjax
 from specjax import Engine, SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters.ngram import NgramDrafter
-from specjax.engine.lowering import Lowered
-from specjax.engine.programs import Programs
+from specjax.engine.runner.lowering import Lowered
+from specjax.engine.runner.programs import Programs
 from specjax_neuron.operations import unsupported
 from tests.support.blocks import CONVOLVED, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint

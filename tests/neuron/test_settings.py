@@ -11,8 +11,8 @@ from packaging.requirements import Requirement
 
 import specjax
 from specjax import Engine, SpecjaxError
-from specjax.engine.programs import Programs
-from specjax.ops.plugins import settle_platform_options
+from specjax.engine.runner.programs import Programs
+from specjax.ops.platforms.plugins import settle_platform_options
 from specjax_neuron import cores
 from tests.support.checkpoints import edit_tensors, prefixed
 from tests.support.neuron import ON_HOST, TREE

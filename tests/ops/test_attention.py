@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from scipy import special
 
-from specjax.core.span import Span
-from specjax.ops.platforms import choose_platform
+from specjax.core.attention_metadata import Span
+from specjax.ops.platforms.select import choose_platform
 from tests.support.passes import lineage, make_tree
 
 PREFIXES, PARENTS, PATH = np.array([0, 30, 150]), (0, 0, 0, 1, 2, 2, 5), [0, 2, 5, 6]

@@ -6,9 +6,9 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.core.platform import Deltas
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
 from specjax.ops import reference
+from specjax.ops.api import Deltas
 from specjax.ops.cpu import kernels as cpu
 from tests.support.passes import lineage
 

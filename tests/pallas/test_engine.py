@@ -7,9 +7,9 @@ import pytest
 from pallas_kernels import tpu
 from specjax import Engine, SpecjaxError
 from specjax.jobs.compile.chips import CHIPS
-from specjax.ops import pallas
-from specjax.ops.pallas import PallasKernels, with_attention
-from specjax.ops.platforms import choose_platform, xla_platform
+from specjax.ops.pallas import kernels as pallas
+from specjax.ops.pallas.kernels import PallasKernels, with_attention
+from specjax.ops.platforms.select import choose_platform, xla_platform
 from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import random_text
 

@@ -14,7 +14,7 @@ from scipy import special
 
 from pallas_kernels import tpu
 from pallas_kernels.problem import Span
-from specjax.core import span as engine
+from specjax.core import attention_metadata as engine
 from specjax.ops import reference
 from specjax.ops.reference.attention import Pool
 from tests.support.passes import lineage

@@ -11,7 +11,7 @@ from flax import nnx
 
 import specjax
 from specjax.drafters import Proposal, guard, kinds
-from specjax.engine.policy import Plan, Policy
+from specjax.engine.policy.policy import Plan, Policy
 from tests.support.passes import lineage
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
 from specjax.drafters import DraftContext, Observation, TreeShape
 from specjax.drafters.registry import make_drafter
-from specjax.models.precision import Precision
+from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
 from tests.support.checkpoints import CONFIG, VOCAB, as_weights, layer_shapes
 from tests.support.equations import EagleEquations, TargetEquations

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
 from specjax.core.tree import Tree
-from specjax.engine.batch import build_batch
-from specjax.engine.detokenizer import Detokenizer
-from specjax.engine.generation import Generation
-from specjax.engine.options import Options, check_options
-from specjax.engine.pages import Lease
-from specjax.engine.sampling_params import SamplingParams
-from specjax.models.loading import load_model
-from specjax.models.precision import Precision
+from specjax.engine.inputs.options import Options, check_options
+from specjax.engine.inputs.sampling_params import SamplingParams
+from specjax.engine.outputs.detokenizer import Detokenizer
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.runner.input_batch import build_batch
+from specjax.engine.scheduling.kv_cache_manager import Lease
+from specjax.models.loading.load import load_model
+from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
-from specjax.ops.platforms import choose_platform
+from specjax.ops.platforms.select import choose_platform
 
 PLATFORMS = ("cpu", "reference")
 

@@ -5,7 +5,7 @@ import sys
 import time
 
 from specjax.__main__ import program
-from specjax.engine.runner import Runner
+from specjax.engine.runner.model_runner import Runner
 
 
 def stalling(execute, chance):

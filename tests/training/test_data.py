@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from specjax import SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import read_workload
-from specjax.engine.options import Options
+from specjax.engine.inputs.options import Options
 from specjax.training.assignments import Assigner, mix
 from specjax.training.batches import Batches, pack
 from specjax.training.corpus import Corpus, Text, corpus_date

@@ -6,7 +6,7 @@ import pytest
 from specjax.drafters import Teacher
 from specjax.drafters.lesson import SAMPLED_TOKENS
 from specjax.drafters.untrained import start_as_copier
-from specjax.ops.reference import unrolled
+from specjax.ops.training import unrolled
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Text
 

@@ -18,10 +18,10 @@ from safetensors.numpy import load_file
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.cli.main import main
+from specjax.data.hidden_states import Recording
 from specjax.drafters import Teacher
-from specjax.engine.options import Options
-from specjax.engine.recording import Recording
-from specjax.models.loading import stored_tables
+from specjax.engine.inputs.options import Options
+from specjax.models.loading.load import stored_tables
 from specjax.training import loop
 from specjax.training.assignments import Assigner
 from specjax.training.batches import make_lesson

@@ -12,16 +12,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool
 
-from specjax.checkpoints.block_layout import Layout
-from specjax.core.platform import Heads, Live, Pool
-from specjax.core.span import Span
-from specjax.core.split import HeadAxis
+from specjax.core.attention_metadata import Span
+from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.core.weights import STREAMS
+from specjax.drafters.block.layout import Layout
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import Pools
-from specjax.models.layers import GatedMLP, Linear, Parts, RMSNorm, scaled
-from specjax.models.rope import Angles
+from specjax.models.layers.linear import GatedMLP, Linear, Parts, RMSNorm, scaled
+from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, States
+from specjax.ops.api import Heads, Live, Pool
 
 Finish = Callable[[States], States]
 

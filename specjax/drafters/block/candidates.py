@@ -8,13 +8,13 @@ from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import MASKED, first_true, log_sum_exp, softmax, take
 from specjax.core.noise import gumbel_at
-from specjax.core.platform import Logits
 from specjax.core.tree import Tree
 from specjax.drafters.block.dflash import Block, Head, needs_probabilities
-from specjax.drafters.block.drills import Drill
+from specjax.drafters.block.loss import Drill
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.growth.lattice import grow_through
 from specjax.drafters.protocol import DraftContext, Proposal
+from specjax.ops.api import Logits
 
 MAX_CANDIDATES = 64
 _LEAST_LOG_CHANCE = -1e4  # a masked token must not overflow a head's arithmetic

@@ -8,20 +8,20 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.checkpoints.block_layout import Layout
 from specjax.core.noise import Stream, make_keys
-from specjax.core.platform import Keys, Live, Logits
-from specjax.core.shape import TreeShape
 from specjax.core.tree import Tree
-from specjax.drafters.block.drills import Drill
+from specjax.core.tree_shape import TreeShape
+from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.loss import Drill
+from specjax.drafters.common.loader import Pairing
+from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.growth.lattice import grow_through
 from specjax.drafters.lesson import Teacher
-from specjax.drafters.pairing import Pairing
 from specjax.drafters.protocol import DraftContext, Proposal
-from specjax.drafters.vocabulary import Vocabulary
-from specjax.models.layers import Parts
+from specjax.models.layers.linear import Parts
 from specjax.models.target import States, Target
+from specjax.ops.api import Keys, Live, Logits
 
 Fit = tuple[Float[Array, ""], Int[Array, "blocks drafts"]]  # a loss, and the greedy drafts
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.checkpoints.block_layout import Layout
 from specjax.drafters.block.candidates import (
     MAX_CANDIDATES,
     CandidateHead,
@@ -17,9 +16,10 @@ from specjax.drafters.block.candidates import (
     chosen,
 )
 from specjax.drafters.block.dflash import Block, Fit
-from specjax.drafters.block.drills import Drill, mean
-from specjax.drafters.pairing import Pairing
-from specjax.models.layers import Linear, Parts, Table
+from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.loss import Drill, mean
+from specjax.drafters.common.loader import Pairing
+from specjax.models.layers.linear import Linear, Parts, Table
 
 _NAME = "candidate_selector"
 _CODEBOOKS = f"{_NAME}.predecessor_codebook", f"{_NAME}.successor_codebook"

@@ -7,20 +7,20 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.checkpoints.block_dialects import MASK_EMBEDDING
-from specjax.checkpoints.block_layout import Layout
 from specjax.core.arrays import take
-from specjax.core.shape import DynamicTree, GrownShape, Shape
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.block.backbone import Backbone
 from specjax.drafters.block.dflash import Block, Head
-from specjax.drafters.block.drills import Recipe, draw_drill
-from specjax.drafters.features import keep_latest
+from specjax.drafters.block.dialects import MASK_EMBEDDING
+from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.loss import Recipe, draw_drill
+from specjax.drafters.common.features import keep_latest
+from specjax.drafters.common.loader import Explained, Pairing
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
-from specjax.drafters.pairing import Explained, Pairing
 from specjax.drafters.protocol import DraftContext, Observation, Proposal
 from specjax.models.decoder import Pools
-from specjax.models.layers import Parts, capped, scaled
+from specjax.models.layers.linear import Parts, capped, scaled
 from specjax.models.target import Capacity, States, Target
 
 

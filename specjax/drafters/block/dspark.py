@@ -9,18 +9,18 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.checkpoints.block_layout import Layout
 from specjax.core.arrays import take
-from specjax.core.errors import OptionError, check_number
-from specjax.core.platform import Live, Logits, Picks, Rows
-from specjax.core.shape import TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import TreeShape
 from specjax.drafters.block.dflash import Block, Fit, Head
-from specjax.drafters.block.drills import Drill, mean
+from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.loss import Drill, mean
+from specjax.drafters.common.loader import Pairing
 from specjax.drafters.growth.drawn import grow
-from specjax.drafters.pairing import Pairing
 from specjax.drafters.protocol import DraftContext, Proposal
-from specjax.models.layers import Linear, Parts, Table
+from specjax.models.layers.linear import Linear, Parts, Table
+from specjax.ops.api import Live, Logits, Picks, Rows
+from specjax.utils.errors import OptionError, check_number
 
 _CONFIDENCE = "confidence_head.proj"
 

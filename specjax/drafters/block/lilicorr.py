@@ -10,10 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from specjax.checkpoints.block_layout import Layout
 from specjax.core.arrays import first_true, softmax
-from specjax.core.errors import OptionError
-from specjax.core.platform import Live, Rows
 from specjax.drafters.block.candidates import (
     MAX_CANDIDATES,
     CandidateHead,
@@ -22,10 +19,13 @@ from specjax.drafters.block.candidates import (
     chosen,
 )
 from specjax.drafters.block.dflash import Block, Fit
-from specjax.drafters.block.drills import Drill, mean
-from specjax.drafters.pairing import Pairing
+from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.loss import Drill, mean
+from specjax.drafters.common.loader import Pairing
 from specjax.models.config import MAX_LAYERS
-from specjax.models.layers import LayerNorm, Linear, Parts, RMSNorm
+from specjax.models.layers.linear import LayerNorm, Linear, Parts, RMSNorm
+from specjax.ops.api import Live, Rows
+from specjax.utils.errors import OptionError
 
 _FEATURES, _HEAD_WEIGHT = 5, 0.25
 _FACTOR_HEADS = "out_head", "in_head", "anchor_out_head"

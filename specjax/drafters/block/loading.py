@@ -6,28 +6,28 @@ from typing import Any
 
 import numpy as np
 
-from specjax.checkpoints.block_dialects import (
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import StoredTensor, Tensors
+from specjax.drafters.block.dflash import Head
+from specjax.drafters.block.dialects import (
     describe_block,
     for_half_split_rope,
     read_block,
     read_head_dim,
     stated_kind,
 )
-from specjax.checkpoints.block_layout import find_ambiguities, read_layout, stated_target_depth
-from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import Ambiguities
-from specjax.checkpoints.imagined import imagine_tensors
-from specjax.checkpoints.tensors import StoredTensor, Tensors
-from specjax.core.errors import OptionError, check_flag
-from specjax.core.platform import Platform
-from specjax.drafters.block.dflash import Head
 from specjax.drafters.block.drafter import BlockDrafter
-from specjax.drafters.pairing import Pairing
+from specjax.drafters.block.layout import find_ambiguities, read_layout, stated_target_depth
+from specjax.drafters.common.draft_files import Ambiguities
+from specjax.drafters.common.loader import Pairing
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, find_layers
-from specjax.models.layers import Parts
-from specjax.models.precision import Precision
-from specjax.models.sources import outline
+from specjax.models.layers.linear import Parts
+from specjax.models.loading.build import outline
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.precision import Precision
+from specjax.ops.api import Platform
+from specjax.utils.errors import OptionError, check_flag
 
 Build = Callable[[Pairing, Parts], Drafter]
 

@@ -8,13 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from specjax.checkpoints.block_dialects import ARCHITECTURES, describe_block
-from specjax.checkpoints.block_layout import MAX_BLOCK_SIZE
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.eagle3_layout import default_taps
-from specjax.checkpoints.settings import Settings
-from specjax.checkpoints.speculators import new_config
-from specjax.core.errors import (
+from specjax.checkpoints.hf_config import Settings
+from specjax.drafters.block.dflash import Head
+from specjax.drafters.block.dialects import ARCHITECTURES, describe_block
+from specjax.drafters.block.layout import MAX_BLOCK_SIZE
+from specjax.drafters.block.loading import BlockPairing
+from specjax.drafters.block.loss import Recipe
+from specjax.drafters.common.speculators import new_config
+from specjax.drafters.eagle.layout import default_taps
+from specjax.drafters.lesson import Lesson, Student
+from specjax.drafters.untrained import commonest_tokens, layer_settings, new_student, reduced_head
+from specjax.models.config import DecoderConfig
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.ops.training import anchored
+from specjax.utils.errors import (
     OptionError,
     check_choice,
     check_flag,
@@ -24,14 +32,6 @@ from specjax.core.errors import (
     check_number,
     show,
 )
-from specjax.drafters.block.dflash import Head
-from specjax.drafters.block.drills import Recipe
-from specjax.drafters.block.loading import BlockPairing
-from specjax.drafters.lesson import Lesson, Student
-from specjax.drafters.untrained import commonest_tokens, layer_settings, new_student, reduced_head
-from specjax.models.config import DecoderConfig
-from specjax.models.loading import outline_model, stored_tables
-from specjax.ops.reference import anchored
 
 
 def student(

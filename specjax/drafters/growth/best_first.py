@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import NO_TOKEN, first_max, take
-from specjax.core.platform import Picks
 from specjax.core.ranking import ranks
-from specjax.core.shape import Shape, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import Shape, TreeShape
 from specjax.drafters.protocol import DraftContext, Proposal
+from specjax.ops.api import Picks
 
 Expand = Callable[[Any, Int[Array, "batch"]], tuple[Any, Picks]]
 

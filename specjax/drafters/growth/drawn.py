@@ -6,12 +6,12 @@ from typing import TypeVar
 import jax.numpy as jnp
 
 from specjax.core.arrays import to_probabilities
-from specjax.core.errors import OptionError
-from specjax.core.platform import Logits, Picks
-from specjax.core.shape import TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import TreeShape
 from specjax.drafters.growth.levels import grow_by_levels
 from specjax.drafters.protocol import DraftContext, Proposal
+from specjax.ops.api import Logits, Picks
+from specjax.utils.errors import OptionError
 
 Carry = TypeVar("Carry")
 

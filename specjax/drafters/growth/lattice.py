@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import first_true, take
-from specjax.core.platform import Picks
 from specjax.drafters.growth.best_first import grow_best_first
 from specjax.drafters.protocol import DraftContext, Proposal
+from specjax.ops.api import Picks
 
 
 def grow_through(

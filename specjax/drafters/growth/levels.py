@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.core.arrays import NO_TOKEN, as_chances, take
-from specjax.core.platform import Picks
 from specjax.core.ranking import best, keep_best
-from specjax.core.shape import GrownShape, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import GrownShape, TreeShape
 from specjax.drafters.protocol import DraftContext, Proposal
+from specjax.ops.api import Picks
 
 Carry = TypeVar("Carry")
 Expand = Callable[[Carry, Tree, range, int], tuple[Carry, Picks]]

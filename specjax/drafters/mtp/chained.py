@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import take
-from specjax.core.platform import Logits
 from specjax.core.tree import Tree
-from specjax.drafters.features import chain_loss, keep_latest
+from specjax.drafters.common.features import chain_loss, keep_latest
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.mtp.single import Mtp
 from specjax.drafters.protocol import DraftContext, Observation, Proposal
 from specjax.models.target import Capacity, States
+from specjax.ops.api import Logits
 
 
 class State(NamedTuple):

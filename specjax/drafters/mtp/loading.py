@@ -8,9 +8,22 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import Ambiguities
-from specjax.checkpoints.imagined import imagine_tensors
-from specjax.checkpoints.mtp_layouts import (
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.regrouping import single_experts
+from specjax.checkpoints.tensors import HEAD, INTEGER_TYPES, Tensors
+from specjax.drafters.common.draft_files import Ambiguities
+from specjax.drafters.common.loader import check_sizes
+from specjax.drafters.common.vocabulary import Vocabulary
+from specjax.drafters.mtp.chained import ChainedMtp
+from specjax.drafters.mtp.single import Mtp, MtpModule
+from specjax.drafters.protocol import Drafter
+from specjax.models.config import DecoderConfig
+from specjax.models.layers.linear import Parts
+from specjax.models.loading.build import build_from_tensors, outline
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.precision import Precision
+from specjax.models.mtp_layouts import (
     SPECULATORS,
     Layout,
     Names,
@@ -18,22 +31,9 @@ from specjax.checkpoints.mtp_layouts import (
     count_modules,
     prefixes_of,
 )
-from specjax.checkpoints.regrouping import single_experts
-from specjax.checkpoints.settings import Settings
-from specjax.checkpoints.tensors import HEAD, INTEGER_TYPES, Tensors
-from specjax.core.errors import CheckpointError, check_flag, check_integer, show
-from specjax.core.platform import Platform
-from specjax.drafters.mtp.chained import ChainedMtp
-from specjax.drafters.mtp.single import Mtp, MtpModule
-from specjax.drafters.pairing import check_sizes
-from specjax.drafters.protocol import Drafter
-from specjax.drafters.vocabulary import Vocabulary
-from specjax.models.config import DecoderConfig
-from specjax.models.families import family_of
-from specjax.models.layers import Parts
-from specjax.models.loading import outline_model, stored_tables
-from specjax.models.precision import Precision
-from specjax.models.sources import build_from_tensors, outline
+from specjax.models.registry import family_of
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, check_flag, check_integer, show
 
 # What `train` adds to the layout of speculators: a section of the config, and a tensor of ids.
 SECTION, FORMAT_VERSION, HEAD_TOKENS = "specjax", 1, "head_tokens"

@@ -7,15 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from specjax.checkpoints.mtp_layouts import Names, Wiring
-from specjax.core.platform import Live, Pool
-from specjax.core.span import Span
-from specjax.drafters.features import FeatureDrafter, Step
-from specjax.drafters.vocabulary import Vocabulary
+from specjax.core.attention_metadata import Span
+from specjax.drafters.common.features import FeatureDrafter, Step
+from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
-from specjax.models.layers import Linear, Parts, RMSNorm
+from specjax.models.layers.linear import Linear, Parts, RMSNorm
+from specjax.models.mtp_layouts import Names, Wiring
 from specjax.models.target import States
+from specjax.ops.api import Live, Pool
 
 
 class MtpModule(DecoderLayer):

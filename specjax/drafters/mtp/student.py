@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.mtp_layouts import MAX_MODULES, SPECULATORS, Names
-from specjax.checkpoints.settings import Settings
-from specjax.checkpoints.speculators import new_config
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.tensors import Tensors
-from specjax.core.errors import CheckpointError, OptionError, check_integer, show
+from specjax.drafters.common.speculators import new_config
 from specjax.drafters.draft_model import is_model
 from specjax.drafters.lesson import Student
 from specjax.drafters.mtp import loading
@@ -22,7 +20,9 @@ from specjax.drafters.untrained import (
     new_student,
     teach_copying,
 )
-from specjax.models.sources import check_tensors, outline
+from specjax.models.loading.build import check_tensors, outline
+from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
+from specjax.utils.errors import CheckpointError, OptionError, check_integer, show
 
 _FINE_TUNING_RATE = 2e-4
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.draft_files import Ambiguities
-from specjax.core.errors import is_integer, is_number
-from specjax.core.platform import Platform
+from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.protocol import Drafter, Measurement
 from specjax.drafters.readings import remembered
 from specjax.drafters.readings.scoring import Answers, Score, encode_questions
-from specjax.models.loading import load_model, outline_model
-from specjax.models.precision import Precision
+from specjax.models.loading.load import load_model, outline_model
+from specjax.models.loading.precision import Precision
+from specjax.ops.api import Platform
+from specjax.utils.errors import is_integer, is_number
 
 logger = logging.getLogger("specjax")
 

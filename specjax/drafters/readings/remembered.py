@@ -6,8 +6,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from specjax.core.errors import SpecjaxError, summary
-from specjax.core.files import cache_folder, write_json
+from specjax.utils.errors import SpecjaxError, summary
+from specjax.utils.files import cache_folder, write_json
 
 logger = logging.getLogger("specjax")
 

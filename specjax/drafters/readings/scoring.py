@@ -19,13 +19,13 @@ from jaxtyping import Array, Float, Int
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tokenizer import Tokenizer, with_date
 from specjax.core.arrays import MASKED, NO_TOKEN, softmax, take
-from specjax.core.platform import Logits, Picks, Platform, Sampler
 from specjax.core.sequences import Sampling, Sequences
-from specjax.core.shape import MAX_DRAFT_NODES, TreeShape
 from specjax.core.tree import Tree
+from specjax.core.tree_shape import MAX_DRAFT_NODES, TreeShape
 from specjax.drafters.protocol import DraftContext, Drafter, Observation
 from specjax.drafters.readings.stepper import Stepper
 from specjax.models.target import Capacity, Target
+from specjax.ops.api import Logits, Picks, Platform, Sampler
 
 QUESTIONS = (
     "Explain in a paragraph how a refrigerator keeps food cold.",

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from specjax.core.platform import Platform
+from specjax.ops.api import Platform
 
 
 class Stepper:

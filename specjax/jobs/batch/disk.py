@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from specjax.checkpoints.settings import Settings
-from specjax.core.errors import OptionError, SpecjaxError
-from specjax.core.files import lock, make_folder, replacing
+from specjax.checkpoints.hf_config import Settings
 from specjax.jobs.batch.lines import count_rows
 from specjax.jobs.batch.manifest import Manifest
+from specjax.utils.errors import OptionError, SpecjaxError
+from specjax.utils.files import lock, make_folder, replacing
 
 _CHUNK = 1 << 20
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from specjax.core.errors import OptionError
-from specjax.engine.generation import Generation
-from specjax.engine.results import Result, succeeded
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.results import Result, succeeded
 from specjax.jobs.batch import openai_requests, openai_responses
-from specjax.jobs.batch.orders import Order
+from specjax.jobs.batch.requests import Order
+from specjax.utils.errors import OptionError
 
 _OURS = {"index", "error", "text", "token_ids", "finish_reason", "seed", "logprobs", "answers"}
 # JSON allows them, but some readers end a line there, and terminals obey them.

@@ -4,9 +4,9 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from specjax.checkpoints.settings import Settings
-from specjax.core.errors import OptionError, show
-from specjax.engine.chat import dates
+from specjax.checkpoints.hf_config import Settings
+from specjax.engine.inputs.chat import dates
+from specjax.utils.errors import OptionError, show
 
 FORMAT_VERSION = 2
 _DIGESTS = {

@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from specjax.checkpoints.settings import Settings
-from specjax.core.errors import OptionError, PromptError
+from specjax.checkpoints.hf_config import Settings
 from specjax.data.fields import FieldRules
 from specjax.data.rows import PROMPT_KEYS
-from specjax.engine.generation_config import OPTION_SETTINGS
+from specjax.engine.inputs.generation_config import OPTION_SETTINGS
+from specjax.jobs.batch.input_file import InputFile, Source, digest_rows
 from specjax.jobs.batch.manifest import FORMAT_VERSION, Manifest
-from specjax.jobs.batch.source import InputFile, Source, digest_rows
+from specjax.utils.errors import OptionError, PromptError
 
 logger = logging.getLogger("specjax")
 

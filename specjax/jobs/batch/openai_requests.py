@@ -3,15 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.checkpoints.settings import Settings
-from specjax.core.errors import (
-    OptionError,
-    PromptError,
-    check_choice,
-    check_flag,
-    is_integer,
-    show,
-)
+from specjax.checkpoints.hf_config import Settings
 from specjax.data.fields import (
     NEUTRAL_VALUES,
     OPTION_ALIASES,
@@ -19,7 +11,15 @@ from specjax.data.fields import (
     option_named,
     read_options,
 )
-from specjax.engine.options import OPTION_NAMES, check_options
+from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.utils.errors import (
+    OptionError,
+    PromptError,
+    check_choice,
+    check_flag,
+    is_integer,
+    show,
+)
 
 _CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
 _OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES} - {"chat", "generation_config"}

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specjax.engine.generation import Generation
-from specjax.engine.results import succeeded
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.results import succeeded
 from specjax.jobs.batch.openai_requests import is_chat
 
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from specjax.core.errors import SpecjaxError
 from specjax.engine.engine import Engine
-from specjax.engine.generation import Generation
-from specjax.engine.prompts import Request, derive_seed
-from specjax.engine.results import succeeded
-from specjax.jobs.batch.orders import Order
+from specjax.engine.inputs.prompts import Request, derive_seed
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.results import succeeded
+from specjax.jobs.batch.requests import Order
+from specjax.utils.errors import SpecjaxError
 
 # How far the engine may run ahead of a slow row, in rows for each seat.
 _WINDOW = 256

@@ -12,19 +12,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.hf_config import Settings
 from specjax.checkpoints.tensors import FLOAT_TYPES
-from specjax.core.errors import NoRoomError, OptionError, check_names, show
-from specjax.core.hosts import Hosts
-from specjax.core.platform import Platform
-from specjax.core.progress import progress_bar
+from specjax.core.parallel.hosts import Hosts
 from specjax.data.fields import FieldRules
 from specjax.data.files import format_of
 from specjax.drafters.kinds import options_of
 from specjax.drafters.registry import identify
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
-from specjax.engine.options import OPTION_NAMES, check_options
-from specjax.jobs.batch.ledger import Ledger
+from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.jobs.batch.input_file import InputFile, Source, read_shard
 from specjax.jobs.batch.lines import LineWriter
 from specjax.jobs.batch.manifest import Manifest
 from specjax.jobs.batch.migration import (
@@ -35,10 +32,13 @@ from specjax.jobs.batch.migration import (
 )
 from specjax.jobs.batch.openai_requests import default_temperature
 from specjax.jobs.batch.pipeline import Pipeline
-from specjax.jobs.batch.source import InputFile, Source, read_shard
-from specjax.models.loading import outline_model, stored_tables
-from specjax.models.precision import Precision
-from specjax.ops.platforms import platform_for
+from specjax.jobs.batch.writer import Ledger
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.precision import Precision
+from specjax.ops.api import Platform
+from specjax.ops.platforms.select import platform_for
+from specjax.utils.errors import NoRoomError, OptionError, check_names, show
+from specjax.utils.progress import progress_bar
 
 logger = logging.getLogger("specjax")
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjax.engine.meter import Tally
-from specjax.engine.results import Result, acceptance_by_depth
+from specjax.engine.outputs.results import Result, acceptance_by_depth
+from specjax.jobs.bench.profiler import Tally
 
 
 class Answer(NamedTuple):

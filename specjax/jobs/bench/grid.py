@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from specjax.core.errors import OptionError, check_choice, check_integer, is_integer
-from specjax.core.shape import DynamicTree
+from specjax.core.tree_shape import DynamicTree
 from specjax.decode.acceptance import RULES
 from specjax.drafters.protocol import Drafter
-from specjax.engine.options import as_list, check_options
-from specjax.engine.shapes import check_rule_fits, read_shape
-from specjax.engine.sizing import MAX_SEQUENCES
+from specjax.engine.inputs.options import as_list, check_options
+from specjax.engine.policy.tree_notation import check_rule_fits, read_shape
+from specjax.engine.scheduling.cache_sizing import MAX_SEQUENCES
+from specjax.utils.errors import OptionError, check_choice, check_integer, is_integer
 
 MAX_CELLS = 10_000
 

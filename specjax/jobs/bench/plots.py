@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.core.text import defuse
+from specjax.utils.text import defuse
 
 # More would be unreadable; the JSON and the CSV have them all.
 _MOST_CELLS, _MOST_CATEGORIES = 20, 20

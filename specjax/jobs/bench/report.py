@@ -13,12 +13,12 @@ from typing import Any
 
 import psutil
 
-from specjax.core.errors import OptionError
-from specjax.core.files import make_folder
-from specjax.core.platform import Platform
-from specjax.core.text import defuse
-from specjax.core.version import __version__
 from specjax.jobs.bench.plots import save_plots
+from specjax.ops.api import Platform
+from specjax.utils.errors import OptionError
+from specjax.utils.files import make_folder
+from specjax.utils.text import defuse
+from specjax.utils.version import __version__
 
 FORMAT_VERSION = 1
 _FILES = ("bench.json", "bench.csv", "speedup.png", "acceptance.png")

@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.errors import OptionError, check_choice, check_names
 from specjax.data.workloads import (
     FILE_OPTIONS,
     Task,
@@ -22,16 +21,17 @@ from specjax.drafters.kinds import options_of
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
-from specjax.engine.meter import Meter
-from specjax.engine.options import OPTION_NAMES, as_list, check_options
-from specjax.engine.prompts import Request, derive_seed
-from specjax.engine.results import succeeded
+from specjax.engine.inputs.options import OPTION_NAMES, as_list, check_options
+from specjax.engine.inputs.prompts import Request, derive_seed
+from specjax.engine.outputs.results import succeeded
+from specjax.jobs.bench.bandwidth import measure_bandwidth
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
+from specjax.jobs.bench.profiler import Meter
 from specjax.jobs.bench.report import Report, describe_system, free_folder, prepare_folder
-from specjax.models.precision import Precision
-from specjax.ops.bandwidth import measure_bandwidth
-from specjax.ops.platforms import platform_for
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import platform_for
+from specjax.utils.errors import OptionError, check_choice, check_names
 
 logger = logging.getLogger("specjax")
 

@@ -9,9 +9,9 @@ import numpy as np
 from jax.sharding import AbstractDevice, AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from specjax.core.arrays import size_in_bytes
-from specjax.core.devices import DeviceMesh
-from specjax.core.hosts import Hosts
-from specjax.core.split import DATA, MODEL
+from specjax.core.parallel.devices import DeviceMesh
+from specjax.core.parallel.hosts import Hosts
+from specjax.core.parallel.tensor_parallel import DATA, MODEL
 from specjax.jobs.compile import compilers
 
 

@@ -13,23 +13,23 @@ import jax
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import size_in_bytes
-from specjax.core.errors import NoRoomError, check_choice, check_integer, check_names, summary
-from specjax.core.files import make_folder, replacing
-from specjax.core.platform import Platform
-from specjax.core.progress import progress_bar
-from specjax.core.shape import Shape
-from specjax.core.split import Split
+from specjax.core.parallel.tensor_parallel import Split
+from specjax.core.tree_shape import Shape
 from specjax.engine.engine import ENGINE_OPTIONS, Engine
-from specjax.engine.lowering import Lowered, Step
-from specjax.engine.programs import compilers
-from specjax.engine.sizing import bytes_per_page, state_bytes
+from specjax.engine.runner.lowering import Lowered, Step
+from specjax.engine.runner.programs import compilers
+from specjax.engine.scheduling.cache_sizing import bytes_per_page, state_bytes
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
 from specjax.jobs.compile.report import Program, Report
-from specjax.models.loading import imagine_weights
-from specjax.ops.pallas import with_attention
-from specjax.ops.platforms import xla_platform
-from specjax.ops.plugins import find_plugin, settle_platform_options
+from specjax.models.loading.load import imagine_weights
+from specjax.ops.api import Platform
+from specjax.ops.pallas.kernels import with_attention
+from specjax.ops.platforms.plugins import find_plugin, settle_platform_options
+from specjax.ops.platforms.select import xla_platform
+from specjax.utils.errors import NoRoomError, check_choice, check_integer, check_names, summary
+from specjax.utils.files import make_folder, replacing
+from specjax.utils.progress import progress_bar
 
 OPTIONS = tuple(name for name in ENGINE_OPTIONS if name not in ("lora", "data_parallel"))
 ATTENTIONS = "auto", "xla", "pallas"

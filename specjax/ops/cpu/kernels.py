@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Deltas, Heads, Live, Memories, Rows, Sinks
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
+from specjax.ops.api import Deltas, Heads, Live, Memories, Rows, Sinks
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
 from specjax.ops.cpu.panels import pack as pack

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from specjax.core.errors import OptionError, check_choice, check_integer, show
-from specjax.ops.host import usable_cores
+from specjax.utils.errors import OptionError, check_choice, check_integer, show
+from specjax.utils.system import usable_cores
 
 INTERFACE_VERSION = 6
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")

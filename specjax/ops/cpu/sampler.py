@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from specjax.core.platform import Keys, Live, Logits, Picks
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
+from specjax.ops.api import Keys, Live, Logits, Picks
 from specjax.ops.cpu.library import kernel
 
 

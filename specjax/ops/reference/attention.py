@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from specjax.core.arrays import MASKED, all_finite, log_sum_exp, softmax, take
-from specjax.core.platform import Heads, Sinks
-from specjax.core.span import SPARE_PAGE, Span
+from specjax.core.attention_metadata import SPARE_PAGE, Span
+from specjax.ops.api import Heads, Sinks
 from specjax.ops.reference.dense import contract
 
 # XLA's CPU scatter widens a whole pool of 16-bit floats, so they are stored as integers.

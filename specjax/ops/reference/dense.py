@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int, Shaped
 
-from specjax.core.platform import Heads, Live, Rows
+from specjax.ops.api import Heads, Live, Rows
 
 
 class DenseMatrix(struct.PyTreeNode):

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from specjax.core.arrays import put
-from specjax.core.platform import Deltas, Heads, Live, Memories
-from specjax.core.span import Span
+from specjax.core.attention_metadata import Span
+from specjax.ops.api import Deltas, Heads, Live, Memories
 
 _einsum = partial(jnp.einsum, precision="highest")
 

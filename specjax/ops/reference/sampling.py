@@ -12,9 +12,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import MASKED, NO_TOKEN, all_finite, first_max, log_sum_exp
 from specjax.core.noise import gumbel
-from specjax.core.platform import Keys, Live, Logits, Picks
 from specjax.core.sequences import Sampling, Sequences
 from specjax.core.tree import Tree
+from specjax.ops.api import Keys, Live, Logits, Picks
 
 
 def _column(values: Array) -> Array:

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specjax.engine.options import Options
-from specjax.engine.prompts import PromptEncoder
+from specjax.engine.inputs.options import Options
+from specjax.engine.inputs.prompts import PromptEncoder
 from tests.support.checkpoints import BOS, TURN
 from tests.support.tokenizers import KINDS, both_tokenizers
 

@@ -7,8 +7,8 @@ import pytest
 
 from specjax import SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.engine.chat.template import ChatEncoder
-from specjax.engine.options import Options, check_options
+from specjax.engine.inputs.chat.template import ChatEncoder
+from specjax.engine.inputs.options import Options, check_options
 
 HI = {"role": "user", "content": "Hi"}
 RESULT = {"role": "tool", "tool_call_id": "call12345", "content": "2.1 m"}

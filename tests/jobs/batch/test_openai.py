@@ -6,7 +6,7 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
-from specjax.checkpoints.settings import Settings
+from specjax.checkpoints.hf_config import Settings
 from specjax.jobs.batch.openai_requests import default_temperature, read_request
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, write_rows

@@ -18,10 +18,11 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
-from specjax.jobs.batch import bucket, disk, run
-from specjax.jobs.batch.ledger import Ledger
+from specjax.jobs.batch import disk, run
+from specjax.jobs.batch import object_store as bucket
+from specjax.jobs.batch.input_file import Source
 from specjax.jobs.batch.pipeline import Pipeline
-from specjax.jobs.batch.source import Source
+from specjax.jobs.batch.writer import Ledger
 from tests.support.checkpoints import edit_json
 from tests.support.jobs import (
     Bucket,

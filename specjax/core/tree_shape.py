@@ -1,0 +1,115 @@
+"""The shapes of draft trees: static ones, and the bounds of those that grow anew each round."""
+
+import functools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from specjax.utils.errors import OptionError, check_integer
+
+MAX_DRAFT_NODES, MAX_TOP_K = 128, 16
+# A drafter records depth * top_k² candidates, and compares them pair by pair.
+MAX_CANDIDATES = 4096
+
+Path = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class TreeShape:
+    """Nodes in breadth-first order, each named by the ranks of the candidates that lead to it.
+
+    The root is the empty path; (0, 1) is the second candidate after the root's first.
+    """
+
+    paths: tuple[Path, ...]
+
+    @classmethod
+    def from_paths(cls, paths: Iterable[Path]) -> "TreeShape":
+        return cls(tuple(sorted({(), *paths}, key=lambda path: (len(path), path))))
+
+    @classmethod
+    def chain(cls, length: int) -> "TreeShape":
+        return cls.from_paths((0,) * depth for depth in range(length + 1))
+
+    @property
+    def size(self) -> int:
+        """The number of nodes, root included."""
+        return len(self.paths)
+
+    @property
+    def depth(self) -> int:
+        return len(self.paths[-1])
+
+    @property
+    def slots(self) -> int:
+        """The room that a round needs in the cache."""
+        return self.size
+
+    @property
+    def width(self) -> int:
+        """The most candidates that a node needs."""
+        return 1 + max((path[-1] for path in self.paths[1:]), default=0)
+
+    @property
+    def is_chain(self) -> bool:
+        return self == self.chain(self.depth)
+
+    @property
+    def skips_ranks(self) -> bool:
+        """Whether some node takes a candidate without its parent taking all better ones."""
+        return any((*p[:-1], p[-1] - 1) not in self.paths for p in self.paths[1:] if p[-1])
+
+    @functools.cached_property
+    def parents(self) -> tuple[int, ...]:
+        return tuple(self.paths.index(path[:-1]) for path in self.paths)
+
+    def level(self, depth: int) -> range:
+        """The nodes at one depth."""
+        start = sum(len(path) < depth for path in self.paths)
+        return range(start, start + sum(len(path) == depth for path in self.paths))
+
+
+@dataclass(frozen=True)
+class DynamicTree:
+    """Each round, the drafter's `nodes` likeliest candidates.
+
+    `depth` limits the levels. A drafter that runs a model expands `top_k` nodes of each level into
+    `top_k` children each. Both default to the drafter's own choice.
+    """
+
+    nodes: int
+    depth: int | None = None
+    top_k: int | None = None
+
+    def __post_init__(self) -> None:
+        check_integer("DynamicTree's nodes", self.nodes, 1, MAX_DRAFT_NODES)
+        for name, most in (("depth", MAX_DRAFT_NODES), ("top_k", MAX_TOP_K)):
+            if getattr(self, name) is not None:
+                check_integer(f"DynamicTree's {name}", getattr(self, name), 1, most)
+
+
+@dataclass(frozen=True)
+class GrownShape:
+    """A dynamic tree with every choice made."""
+
+    size: int  # root included
+    depth: int
+    width: int
+    parts: tuple["Shape", ...] = ()  # of the trees that are merged into this one
+
+    @classmethod
+    def of(cls, tree: DynamicTree, depth: int, width: int) -> "GrownShape":
+        """`depth` and `width` serve where the user chose none."""
+        depth, width = min(tree.depth or depth, tree.nodes), tree.top_k or min(width, 10)
+        if depth * width**2 > MAX_CANDIDATES:
+            raise OptionError(
+                f"DynamicTree's depth times top_k squared is {depth * width**2}, but the limit is "
+                f"{MAX_CANDIDATES}. Lower one of them."
+            )
+        return cls(int(tree.nodes) + 1, int(depth), int(width))
+
+    @property
+    def slots(self) -> int:
+        return max(self.size, 1 + self.depth * self.width, *(part.slots for part in self.parts))
+
+
+Shape = TreeShape | GrownShape

@@ -1,0 +1,122 @@
+"""Runs prompts through the batched engine, and keeps the target's hidden states as it goes.
+
+The recorder sits in the drafter's place, so an answer's states cost no second pass.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.arrays import NO_TOKEN, take
+from specjax.core.attention_metadata import SPARE_PAGE
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.engine.engine import Engine
+from specjax.engine.inputs.prompts import Request
+from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.results import Result, succeeded
+from specjax.engine.scheduling.kv_cache_manager import Lease
+from specjax.models.loading.load import outline_model
+from specjax.models.target import Capacity
+from specjax.utils.errors import OptionError
+
+Pages = Float[Array, "pages slots kinds embed"]
+
+
+class Recorded(NamedTuple):
+    """Row t of the states is that of token t, for all of the prompt and answer but the last."""
+
+    label: Any
+    result: Result
+    final: np.ndarray
+    taps: np.ndarray  # [token, tap, embed]
+
+
+class _Recorder(Drafter):
+    name, reads_states, lookahead = "recorder", False, 0  # it is never suspended
+
+    def __init__(self, taps: tuple[int, ...], width: int) -> None:
+        self.wanted, self.width = taps, width
+
+    def taps(self) -> tuple[int, ...]:
+        return self.wanted
+
+    def init_state(self, capacity: Capacity) -> Pages:
+        return jnp.zeros((capacity.pages, capacity.page_size, 1 + len(self.wanted), self.width))
+
+    def observe(self, pages: Pages, seen: Observation, context: DraftContext) -> Pages:
+        rows = jnp.arange(seen.tokens.shape[1])
+        positions, page_size = seen.start[:, None] + rows, pages.shape[1]
+        entries = jax.lax.div(positions, jnp.int32(page_size))
+        slots = positions - entries * page_size
+        kept = rows < seen.count[:, None]
+        places = jnp.where(kept, take(context.sequences.page_table, entries), SPARE_PAGE), slots
+        return pages.at[places].set(jnp.stack([seen.final, *seen.taps], axis=2))
+
+    def propose(self, pages: Pages, context: DraftContext) -> tuple[Proposal, Pages]:
+        return Proposal(
+            context.tree(jnp.full((len(context.sequences.lengths), 1), NO_TOKEN))
+        ), pages
+
+
+class Recording:
+    def __init__(self, target: Checkpoint, taps: tuple[int, ...], **options: Any) -> None:
+        recorder = _Recorder(taps, outline_model(target.config)[0].hidden_size)
+        self._engine = Engine(target, drafter=recorder, num_speculative_tokens=1, **options)
+        self._scheduler = self._engine._scheduler
+        if self._scheduler.runner.hosts.several:
+            raise OptionError(
+                "Hidden states are recorded on one host. Set data_parallel so that its own devices "
+                "suffice."
+            )
+        self._labels: dict[Generation, Any] = {}
+
+    @property
+    def unfinished(self) -> list[tuple[Any, Generation]]:
+        return [(label, generation) for generation, label in self._labels.items()]
+
+    def wind_up(self) -> None:
+        """Each answer ends at its next token, but no sooner than its second."""
+        for generation in self._labels:
+            generation.max_length = min(generation.max_length, len(generation.prompt) + 2)
+
+    @property
+    def _has_room(self) -> bool:
+        return len(self._labels) < self._scheduler.seats
+
+    def submit(self, label: Any, request: Request) -> None:
+        (generation,), _ = self._engine._prepare(request, {}, "a recording")
+        self._labels[generation] = label
+        self._scheduler.submit([generation])
+
+    def _step(self) -> list[Recorded]:
+        """Those that this step finished. Their pages are not reused before the next."""
+        leases = list(self._scheduler.running)
+        self._scheduler.step()
+        return [self._collect(lease) for lease in leases if lease.generation.over]
+
+    def steps(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[list[Recorded]]:
+        """Keeps the batch full, and holds no more than that."""
+        while True:
+            while self._has_room and (labelled := next(requests, None)):
+                self.submit(*labelled)
+            if not self._labels:
+                return
+            yield self._step()
+
+    def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
+        return itertools.chain.from_iterable(self.steps(requests))
+
+    def _collect(self, lease: Lease) -> Recorded:
+        generation, pages, runner = lease.generation, lease.pages, self._scheduler.runner
+        result = succeeded(generation.result)
+        # Reading them compiles, so their number is rounded up to a power of two.
+        padded = np.resize(pages, 1 << (len(pages) - 1).bit_length())
+        held = runner.devices.read(runner.drafter_state, lease.replica, padded)
+        states = held.reshape(-1, *held.shape[2:])[: generation.length - 1]
+        return Recorded(self._labels.pop(generation), result, states[:, 0], states[:, 1:])

@@ -1,0 +1,223 @@
+"""Fits a drafter's checkpoint to its target: the checks, its layer's settings, shared tensors."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Self
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.hf_config import Settings
+from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
+from specjax.drafters.common.vocabulary import Vocabulary
+from specjax.drafters.protocol import Drafter
+from specjax.models.config import DecoderConfig, read_decoder_config
+from specjax.models.layers.linear import Parts
+from specjax.models.layers.rope import (
+    borrowed_rope,
+    one_rope,
+    read_rope,
+    stated_rotary_share,
+    with_rotary_share,
+)
+from specjax.models.loading.build import Renamed, build_from_tensors
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.precision import Precision
+from specjax.models.registry import find_family
+from specjax.models.target import Target
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, OptionError, check_number, is_number, show
+
+_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
+_GELU = "gelu_pytorch_tanh"  # which the drafters of Gemma take from their target
+
+
+def misfit(drafter: Settings, target: Checkpoint, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"The drafter that {drafter.origin} describes is not for {show(target.name)}: {reason}. "
+        "Choose the drafter that was trained for this model, or train one with `specjax train`."
+    )
+
+
+def check_sizes(
+    drafter: Settings, target: Checkpoint, outline: Target, width: int, tokens: int
+) -> None:
+    if width != outline.hidden_size:
+        raise misfit(
+            drafter, target, f"it reads states of width {width}, not {outline.hidden_size}"
+        )
+    if tokens != outline.vocab_size:
+        raise misfit(
+            drafter, target, f"its vocabulary has {tokens} tokens, not {outline.vocab_size}"
+        )
+
+
+class Pairing:
+    """`rope` replaces the drafter's own: "target", or a base without scaling. `rotary_share`
+    replaces its `partial_rotary_factor`.
+    """
+
+    def __init__(
+        self, files: DraftFiles, target: Checkpoint, rope: Any = None, rotary_share: Any = None
+    ) -> None:
+        self.files, self.target = files, target
+        self.outline, _ = outline_model(target.config)
+        if rotary_share is not None:
+            self.rotary_share = check_number("partial_rotary_factor", rotary_share, 0.01, 1)
+        else:
+            self.rotary_share = self._rotary_shares()[0]
+        self.settings = self._with_rope(rope)
+        self.config = self.layer_config()
+        self._check_target()
+        self._borrowed = [_EMBEDDING, _HEAD]
+
+    def layer_config(self) -> DecoderConfig:
+        raise NotImplementedError
+
+    def read_layer(
+        self, default_context: int, default_head_dim: int | None = None
+    ) -> DecoderConfig:
+        """The settings that the layers of EAGLE and of block drafters spell alike."""
+        activations = "silu", "swish", _GELU
+        config = read_decoder_config(
+            self.settings, default_context, default_head_dim, activations, self.rotary_share
+        )
+        return replace(config, gelu=self.settings.get("hidden_act") == _GELU)
+
+    def _with_rope(self, rope: Any) -> Settings:
+        chosen = one_rope(self.files.config).with_values(**_rope_settings(rope, self.target.config))
+        return with_rotary_share(chosen, self.rotary_share)
+
+    def _rotary_shares(self) -> tuple[float, ...]:
+        """What a `partial_rotary_factor` may mean, the likelier first.
+
+        vLLM obeys it. But speculators copied it from the target's config, and trained the drafter
+        with transformers' Llama or Qwen3 layers, which turn the whole head.
+        """
+        stated = stated_rotary_share(one_rope(self.files.config))
+        if stated == 1:
+            return (1.0,)
+        return (1.0, stated) if self.files.dialect == "speculators" else (stated, 1.0)
+
+    def ambiguities(self) -> Ambiguities:
+        shares = self._rotary_shares()
+        return {"partial_rotary_factor": shares} if len(shares) > 1 else {}
+
+    def _check_target(self) -> None:
+        outline, settings, width = self.outline, self.settings, self.config.hidden_size
+        read = settings.integer("target_hidden_size", width)
+        check_sizes(settings, self.target, outline, read, self.config.vocab_size)
+        self._check_architecture()
+        for name in (_EMBEDDING, _HEAD):
+            if width != outline.hidden_size and not self.files.has(name):
+                raise self.misfit(f"it lacks {name!r}, and the target's is of another width")
+
+    def _check_architecture(self) -> None:
+        made_for = self.settings.section("speculators_config").section("verifier")
+        named, found = made_for.architecture, self.target.config.architecture
+        # speculators 0.3 names Llama whatever the target is, as its converters do when unsure.
+        is_placeholder = named == "LlamaForCausalLM" and self.settings.get("speculators_version")
+        if not named or not found or is_placeholder:
+            return
+        if find_family(made_for) is not find_family(self.target.config):
+            raise self.misfit(f"it was made for the architecture {show(named)}, not {show(found)}")
+
+    def misfit(self, reason: str) -> CheckpointError:
+        return misfit(self.settings, self.target, reason)
+
+    @property
+    def head_size(self) -> int:
+        reduced = self.files.vocabulary
+        return self.config.vocab_size if reduced is None else len(reduced)
+
+    def check_taps(self, taps: tuple[int, ...]) -> None:
+        if taps and max(taps) > self.outline.depth:
+            raise self.misfit(f"it reads layer {max(taps)} of {self.outline.depth}")
+
+    def vocabulary(self, parts: Parts) -> Vocabulary:
+        files, config = self.files, self.config
+        own = files.has(_EMBEDDING), files.has(_HEAD)
+        scale = self.settings.number("logit_scale", 1)
+        return Vocabulary(
+            parts, config.vocab_size, config.hidden_size, own, files.vocabulary, scale
+        )
+
+    def load(
+        self,
+        build: Callable[[Self, Parts], Drafter],
+        draft: Checkpoint,
+        platform: Platform,
+        precision: Precision,
+    ) -> Drafter:
+        files, tensors = self.files, dict(self.files.tensors)
+        embedding, head = stored_tables(self.target)
+        names = {files.spell(_EMBEDDING): embedding, files.spell(_HEAD): head}
+        # Most checkpoints store copies of what they share, which need not be held twice.
+        for name, shared in names.items():
+            if name in tensors and tensors[name].same_values(shared):
+                del tensors[name]
+        self._borrowed = [name for name in (_EMBEDDING, _HEAD) if files.spell(name) not in tensors]
+        whole_head = tensors.get(files.spell(_HEAD), head)
+        if files.vocabulary is not None and whole_head.shape[:1] == head.shape[:1]:
+            tensors[files.spell(_HEAD)] = whole_head.rows(files.vocabulary)
+        self.files = replace(files, tensors=tensors)
+        return build_from_tensors(self.as_spelled(build), draft, tensors, platform, precision)
+
+    def as_spelled(self, build: Callable[[Self, Parts], Drafter]) -> Callable[[Parts], Drafter]:
+        return lambda parts: build(
+            self, replace(parts, weights=Renamed(parts.weights, self.files.spell))
+        )
+
+    def facts(self) -> dict[str, str]:
+        base = self.config.rope.base
+        scaled = "" if self.config.rope.scaling == "default" else f", {self.config.rope.scaling}"
+        partial = "" if self.rotary_share == 1 else f", on {self.rotary_share:g} of each head"
+        verifier = self.settings.section("speculators_config").section("verifier")
+        return {
+            "dialect": self.files.dialect,
+            "made for": str(verifier.get("name_or_path", "not stated")),
+            "RoPE": f"base {base:g}{scaled}{partial}",
+            "head": f"{self.head_size} tokens",
+            "from the target": ", ".join(self._borrowed) or "nothing",
+        }
+
+    def other_rope(self) -> dict[str, dict[str, Any]]:
+        """Training scripts tend to take either the target's or their own default."""
+        found, tried = {}, {self.config.rope.frequencies}
+        for label, choice in {
+            "the target's RoPE": "target",
+            "plain RoPE, base 10000": 10000,
+        }.items():
+            settings = self._with_rope(choice)
+            with contextlib.suppress(CheckpointError):  # a scaling for another size of head
+                rope = read_rope(
+                    settings, self.config.head_dim, self.outline.context_length, self.rotary_share
+                )
+                if rope.frequencies not in tried:
+                    found[label] = {"rope": choice}
+                tried.add(rope.frequencies)
+        return found
+
+
+class Explained(Drafter):
+    """Remembers how its checkpoint was read."""
+
+    def explain(self, pairing: Pairing, facts: dict[str, str], suspects: dict[str, Any]) -> None:
+        # As text, because a module's static attributes must be hashable.
+        self.notes = json.dumps([facts | pairing.facts(), suspects | pairing.other_rope()])
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | json.loads(self.notes)[0]
+
+    def suspects(self) -> dict[str, dict[str, Any]]:
+        return json.loads(self.notes)[1]
+
+
+def _rope_settings(rope: Any, target: Settings) -> dict[str, Any]:
+    if rope is None:
+        return {}
+    if isinstance(rope, str) and rope == "target":
+        return borrowed_rope(target)
+    if not is_number(rope) or not 1 < rope < 1e30:
+        raise OptionError(f"rope must be 'target' or a base above 1, but got {show(rope)}.")
+    return {"rope_theta": rope, "rope_scaling": None, "rope_parameters": None}

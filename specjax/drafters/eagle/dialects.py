@@ -1,0 +1,111 @@
+"""The ways in which EAGLE drafters are published, told apart by their tensors.
+
+Drafters ask for tensors by the names of speculators, and read a flat config of transformers.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.tensor_names import fuses, has_part
+from specjax.checkpoints.tensors import StoredTensor
+from specjax.drafters.common.draft_files import (
+    DraftFiles,
+    flatten_config,
+    read_vocabulary,
+    unweave,
+    used_tensors,
+)
+
+_MISTRAL_NAMES = {
+    "fc.": "eagle_linear.",
+    "embed_tokens.": "tok_embeddings.",
+    "lm_head.": "output.",
+    **{f"self_attn.{name}_proj": f"attention.w{name}" for name in "qkvo"},
+    **{f"mlp.{n}_proj": f"feed_forward.w{i}" for i, n in enumerate(("gate", "down", "up"), 1)},
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
+_MISTRAL_KEYS = {
+    "hidden_size": "dim",
+    "intermediate_size": "hidden_dim",
+    "num_hidden_layers": "n_layers",
+    "num_attention_heads": "n_heads",
+    "num_key_value_heads": "n_kv_heads",
+    "rms_norm_eps": "norm_eps",
+}
+
+
+def is_eagle3(checkpoint: Checkpoint) -> bool:
+    named = checkpoint.config.get("speculators_model_type") == "eagle3"
+    return named or has_part(checkpoint, "hidden_norm", "midlayer")
+
+
+def is_eagle(checkpoint: Checkpoint) -> bool:
+    stated = checkpoint.config.get("is_eagle") is True  # as Neuron's loaders ask
+    return stated or fuses(checkpoint) or "layers.0.mlp.up_proj.weight" in checkpoint.tensors
+
+
+def may_be_eagle(config: Settings) -> bool:
+    """Whether its architecture is EAGLE's or, as in the original files, a language model's."""
+    named = config.architecture
+    return named is None or "eagle" in named.lower() or named.endswith("ForCausalLM")
+
+
+def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
+    tensors = used_tensors(checkpoint)
+    config, offsets = flatten_config(checkpoint.config), tensors.pop("d2t", None)
+    if has_part(checkpoint, "eagle_linear"):
+        return _mistral(config, tensors)
+
+    spellings = {}
+    if has_part(checkpoint, "midlayer"):
+        spellings = {"layers.0.": "midlayer."}
+    elif has_part(checkpoint, "eagle_layers"):
+        spellings = {"layers.": "model.eagle_layers."}
+        spellings |= {name: f"model.{name}" for name in ("fc.", "input_norm", "embed_tokens.")}
+    elif any(name.startswith("model.layers.") for name in tensors):  # saved as a model is
+        tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    if has_part(checkpoint, "input_norm1"):
+        tensors = {n: t for n, t in tensors.items() if n.removeprefix("model.") != "norm.weight"}
+    files = DraftFiles(_dialect(checkpoint), config, tensors, spellings)
+    return replace(files, vocabulary=read_vocabulary(checkpoint, files.config, offsets))
+
+
+def _dialect(checkpoint: Checkpoint) -> str:
+    if has_part(checkpoint, "input_norm1"):
+        return "MiniCPM for vLLM" if has_part(checkpoint, "eagle_layers") else "MiniCPM for CPM.cu"
+    config = checkpoint.config
+    if config.get("speculators_model_type"):
+        return "speculators"
+    # The next three all write the architecture LlamaForCausalLMEagle3.
+    if config.get("_torchspec_version"):
+        return "TorchSpec"
+    if config.section("eagle_config").get("next_layer_regular") is not None:
+        return "ModelOpt"
+    if config.architecture == "LlamaForCausalLMEagle3":
+        return "SpecForge"
+    return "AngelSlim" if config.architecture == "Eagle3LlamaForCausalLM" else "original"
+
+
+def _mistral(params: Settings, tensors: dict[str, StoredTensor]) -> DraftFiles:
+    values: dict[str, Any] = {ours: params.get(theirs) for ours, theirs in _MISTRAL_KEYS.items()}
+    if yarn := params.section("yarn").values:
+        scaling = {
+            "rope_type": "yarn",
+            "beta_fast": yarn.get("beta"),
+            "beta_slow": yarn.get("alpha"),
+        }
+        unscaled = {} if yarn.get("apply_scale", True) else {"attention_factor": 1}
+        values["rope_scaling"] = {**yarn, **scaling, **unscaled}
+    config = params.with_values(
+        **{key: value for key, value in values.items() if value is not None}
+    )
+
+    width = config.integer("hidden_size") // config.integer("num_attention_heads")
+    head_dim = config.integer("head_dim", width)
+    for name, tensor in tensors.items():
+        if name.endswith((".wq.weight", ".wk.weight")):
+            tensors[name] = unweave(tensor, head_dim, head_dim)
+    return DraftFiles("Mistral", config, tensors, _MISTRAL_NAMES)

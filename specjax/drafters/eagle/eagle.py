@@ -1,0 +1,138 @@
+"""EAGLE (Li et al. 2024, arXiv 2401.15077): a layer that predicts the target's next final state.
+
+The forms of Llama, Mistral and MiniCPM differ only in their norms and scalings.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.tensors import StoredTensor
+from specjax.core.attention_metadata import Span
+from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
+from specjax.drafters.common.features import FeatureDrafter, Step
+from specjax.drafters.common.loader import Explained, Pairing
+from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
+from specjax.drafters.eagle.loading import EaglePairing
+from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.untrained import layer_settings, new_student
+from specjax.models.decoder import DecoderLayer
+from specjax.models.layers.linear import Linear, Parts, RMSNorm, scaled
+from specjax.models.loading.build import outline
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.precision import Precision
+from specjax.models.target import States
+from specjax.ops.api import Live, Platform
+
+NOISE, TOKEN_WEIGHT = 0.1, 0.1
+
+
+class Eagle(Explained, FeatureDrafter):
+    name = "eagle"
+
+    def __init__(self, pairing: Pairing, parts: Parts) -> None:
+        config, files = pairing.config, pairing.files
+        mistral, minicpm = files.dialect == "Mistral", files.has("input_norm1.weight")
+        self.width, self.embed_scale = config.hidden_size, config.embed_scale
+        self.rope, self.final_scale = config.rope, config.final_scale
+
+        def norm(name: str, present: bool) -> Any:
+            return nnx.data(
+                RMSNorm(parts, name, self.width, config.norm_epsilon) if present else None
+            )
+
+        self.fc = Linear(
+            parts, {"fc": self.width}, 2 * self.width, ("embed", "joined"), files.has("fc.bias")
+        )
+        self.token_norm = norm("input_norm1", minicpm)
+        self.feature_norm = norm("input_norm2", minicpm)
+        self.layers = nnx.List(
+            DecoderLayer(parts, f"layers.{index}", config, window, index > 0 or mistral or minicpm)
+            for index, window in enumerate(config.windows)
+        )
+        self.norm = norm("norm", mistral)
+        self.vocabulary = pairing.vocabulary(parts)
+        self.explain(pairing, {"taps": "the target's final state"}, {})
+
+    def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
+        return final
+
+    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
+        live, angles = span.live, self.rope.angles(span)
+        if self.token_norm:
+            embedded = self.token_norm(scaled(embedded, self.embed_scale), live)
+            feature = self.feature_norm(feature, live)
+        x, pools = self.fc(jnp.concatenate([embedded, feature], axis=-1), live), list(cache)
+        for index, layer in enumerate(self.layers):
+            x, pools[index] = layer(x, span, angles, pools[index])
+        x = self.norm(x, live) if self.norm else scaled(x, self.final_scale)
+        return Step(x, x, tuple(pools))
+
+    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
+        """Regression on the next state. The noise prepares it for its own, inexact feedback."""
+        feature, later = lesson.final, lesson.ahead(1)
+        if lesson.key is not None:
+            feature += jax.random.uniform(lesson.key, feature.shape, minval=-NOISE, maxval=NOISE)
+        (teacher, tokens), empty = teacher.narrowed(lesson), ((),) * len(self.layers)
+        state = self.step(teacher.embed(lesson.following), feature, lesson.span(0), empty).final
+        error, logits = jnp.abs(state - later.final), teacher.logits(state)
+        regression = later.mean(jnp.where(error < 1, error**2 / 2, error - 0.5).mean(axis=-1))
+        loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, lesson, 1)
+        return loss, tokens[logits.argmax(axis=-1)][..., None]
+
+
+def load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    rope: Any = None,
+    partial_rotary_factor: float | None = None,
+) -> Drafter:
+    pairing = EaglePairing(read_eagle(draft), target, rope, partial_rotary_factor)
+    return pairing.load(Eagle, draft, platform, precision)
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    pairing = EaglePairing(
+        read_eagle(draft), target, given.get("rope"), given.get("partial_rotary_factor")
+    )
+    return pairing.ambiguities()
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+    """Its config passes for that of a model of one layer, as wide as the target."""
+    layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
+    stated = draft.config.get("is_eagle") is True
+    fits = (layers, width) == (1, target.config.get("hidden_size")) and may_be_eagle(draft.config)
+    if not stated and not fits:
+        return None
+    pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
+    return imagine_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
+
+
+def student(
+    target: Checkpoint,
+    token_counts: np.ndarray,
+    seed: int,
+    /,
+    *,
+    layer: Any = None,
+) -> Student:
+    """In the original layout, without the bias that vLLM would drop."""
+    config = layer_settings(target, layer)
+    config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
+    files = DraftFiles("original", Settings(config, "the new drafter"), {})
+    build = partial(Eagle, EaglePairing(files, target))
+    return new_student(config, build, target, seed, {})

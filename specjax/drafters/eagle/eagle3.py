@@ -1,0 +1,206 @@
+"""EAGLE-3 (Li et al. 2025, arXiv 2503.01840): it reads several layers, and predicts only tokens."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.tensors import StoredTensor
+from specjax.core.attention_metadata import Span
+from specjax.drafters.common.draft_files import Ambiguities, DraftFiles, flatten_config
+from specjax.drafters.common.features import FeatureDrafter, Step
+from specjax.drafters.common.loader import Explained, Pairing
+from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
+from specjax.drafters.eagle.layout import (
+    Wiring,
+    find_ambiguities,
+    read_wiring,
+    speculators_config,
+)
+from specjax.drafters.eagle.loading import EaglePairing
+from specjax.drafters.lesson import Student
+from specjax.drafters.protocol import Drafter
+from specjax.drafters.untrained import (
+    commonest_tokens,
+    layer_settings,
+    new_student,
+    reduced_head,
+    teach_copying,
+)
+from specjax.models.config import DecoderConfig
+from specjax.models.decoder import DecoderLayer
+from specjax.models.layers.attention import Attention
+from specjax.models.layers.linear import GatedMLP, Linear, Parts, RMSNorm
+from specjax.models.loading import build as sources
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.precision import Precision
+from specjax.models.target import States
+from specjax.ops.api import Live, Platform
+from specjax.utils.errors import check_flag, check_integer
+
+# AngelSlim trains with a RoPE base of 10,000 whatever the config says, as SpecForge did until
+# October 2025. Both took their layer from the original trainer.
+_MAY_IGNORE_ROPE_THETA = "AngelSlim", "SpecForge", "original"
+
+
+class FirstLayer(nnx.Module):
+    """Its attention reads the token and the feature side by side."""
+
+    def __init__(self, parts: Parts, config: DecoderConfig, norm_before_residual: bool) -> None:
+        def norm(name: str) -> RMSNorm:
+            return RMSNorm(parts, f"layers.0.{name}", config.hidden_size, config.norm_epsilon)
+
+        window, inputs = config.windows[0], 2 * config.hidden_size
+        self.token_norm, self.feature_norm = norm("input_layernorm"), norm("hidden_norm")
+        self.self_attn = Attention(parts, "layers.0.self_attn", config, window, inputs)
+        self.mlp_layernorm = norm("post_attention_layernorm")
+        self.mlp = GatedMLP(parts, "layers.0.mlp", config)
+        self.norm_before_residual = norm_before_residual
+
+    def __call__(
+        self, embedded: States, feature: States, span: Span, angles: Any, pool: Any
+    ) -> tuple[States, Any]:
+        normed = self.feature_norm(feature, span.live)
+        both = jnp.concatenate([self.token_norm(embedded, span.live), normed], axis=-1)
+        residual = normed if self.norm_before_residual else feature
+        x, pool = self.self_attn(both, span, angles, pool, residual)
+        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
+
+
+class Eagle3(Explained, FeatureDrafter):
+    name = "eagle3"
+
+    def __init__(self, wiring: Wiring, pairing: Pairing, parts: Parts, steps: int = 1) -> None:
+        config, tap_width = pairing.config, pairing.outline.hidden_size
+        self.wiring, self.steps = wiring, steps
+        self.width, self.rope = config.hidden_size, config.rope
+        joined = len(wiring.taps) * tap_width
+
+        def norm(name: str, size: int) -> RMSNorm:
+            return RMSNorm(parts, name, size, config.norm_epsilon)
+
+        fc = Linear(parts, {"fc": self.width}, joined, ("embed", "joined")) if joined else None
+        self.fc = nnx.data(fc)
+        self.input_norm = nnx.data(norm("input_norm", joined) if wiring.norm_before_fc else None)
+        normed_taps = range(len(wiring.taps) if wiring.fc_norm else 0)
+        self.tap_norms = nnx.List(norm(f"fc_norm.{tap}", tap_width) for tap in normed_taps)
+        later = list(enumerate(config.windows))[1:]
+        self.layers = nnx.List(
+            [
+                FirstLayer(parts, config, wiring.norm_before_residual),
+                *(DecoderLayer(parts, f"layers.{i}", config, window) for i, window in later),
+            ]
+        )
+        self.norm, self.vocabulary = norm("norm", self.width), pairing.vocabulary(parts)
+        self.explain(pairing, wiring.facts(), wiring.suspects(pairing.outline.depth))
+
+    def taps(self) -> tuple[int, ...]:
+        return self.wiring.taps
+
+    def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
+        if self.fc is None:
+            return final
+        if self.tap_norms:
+            taps = tuple(norm(tap, live) for norm, tap in zip(self.tap_norms, taps, strict=True))
+        joined = jnp.concatenate(taps, axis=-1)
+        return self.fc(self.input_norm(joined, live) if self.input_norm else joined, live)
+
+    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
+        angles, pools = self.rope.angles(span), list(cache)
+        x, pools[0] = self.layers[0](embedded, feature, span, angles, pools[0])
+        for index in range(1, len(pools)):
+            x, pools[index] = self.layers[index](x, span, angles, pools[index])
+        normed, wiring = self.norm(x, span.live), self.wiring
+        final = normed if wiring.norm_before_head else x
+        return Step(final, normed if wiring.norm_output else x, tuple(pools))
+
+
+def load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    taps: Any = None,
+    rope: Any = None,
+    partial_rotary_factor: float | None = None,
+    norm_before_residual: bool | None = None,
+    norm_output: bool | None = None,
+    norm_before_head: bool | None = None,
+) -> Drafter:
+    pairing = EaglePairing(read_eagle(draft), target, rope, partial_rotary_factor)
+    flags = {"norm_before_residual": norm_before_residual, "norm_output": norm_output}
+    flags |= {"norm_before_head": norm_before_head}
+    wiring = read_wiring(pairing.files, pairing.outline.depth, taps, flags)
+    pairing.check_taps(wiring.taps)
+    return pairing.load(partial(Eagle3, wiring), draft, platform, precision)
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    pairing = EaglePairing(
+        read_eagle(draft), target, given.get("rope"), given.get("partial_rotary_factor")
+    )
+    found = pairing.ambiguities()
+    rope = pairing.config.rope
+    is_unscaled = rope.scaling == "default"
+    if pairing.files.dialect in _MAY_IGNORE_ROPE_THETA and is_unscaled and rope.base != 10000:
+        found["rope"] = rope.base, 10000.0
+    return found | find_ambiguities(pairing.files, pairing.outline.depth)
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+    config = flatten_config(draft.config)
+    names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
+    if "eagle3" not in names and not (config.get("draft_vocab_size") and may_be_eagle(config)):
+        return None
+    whole = config.integer("vocab_size")
+    tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))
+    narrower = config.get("hidden_size") != target.config.get("hidden_size")
+    tables = dict.fromkeys(["lm_head.weight", *["embed_tokens.weight"] * narrower], (0,))
+    files = DraftFiles("", config, imagine_tensors(tables, config), vocabulary=tokens)
+    pairing = EaglePairing(files, target)
+    build = partial(Eagle3, read_wiring(files, pairing.outline.depth, None, {}), pairing)
+    offsets = StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
+    return imagine_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
+
+
+def student(
+    target: Checkpoint,
+    token_counts: np.ndarray,
+    seed: int,
+    /,
+    *,
+    draft_vocab_size: int | None = None,
+    draft_steps: int = 3,
+    taps: Any = None,
+    layer: Any = None,
+    store_head: bool = True,
+) -> Student:
+    """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
+    outline, _ = outline_model(target.config)
+    whole, steps = outline.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
+    size = len(tokens := commonest_tokens(token_counts, draft_vocab_size))
+
+    layer = layer_settings(target, layer)
+    config = speculators_config(layer, target, size, steps)
+    settings = flatten_config(Settings(config, "the new drafter"))
+    files = DraftFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
+    wiring = read_wiring(files, outline.depth, taps, {})
+    config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
+
+    constants = reduced_head(target, tokens, check_flag("store_head", store_head))
+    if store_head:
+        # Without it, speculators takes the target's only if its unset memory holds a NaN.
+        constants["embed_tokens.weight"] = stored_tables(target)[0].read()
+    build = partial(Eagle3, wiring, EaglePairing(files, target), steps=steps)
+    made = new_student(config, build, target, seed, constants)
+    seen = tokens[token_counts[tokens] > 0]
+    teach_copying(made.weights, "layers.0.self_attn", layer["head_dim"], target, seen)
+    return made

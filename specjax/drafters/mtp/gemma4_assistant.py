@@ -1,0 +1,216 @@
+"""Gemma 4's assistant. Its layers have only queries, and read the target's keys and values."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import EMBEDDING, HEAD, INTEGER_TYPES, StoredTensor, Tensors
+from specjax.core.arrays import MASKED, take
+from specjax.core.attention_metadata import Span
+from specjax.core.tree import Tree
+from specjax.drafters.common.draft_files import Ambiguities
+from specjax.drafters.common.features import GrowingDrafter, keep_latest, unless_first
+from specjax.drafters.common.loader import check_sizes, misfit
+from specjax.drafters.growth.drawn import grow
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.models.families.gemma4 import Gemma4, GemmaLayer
+from specjax.models.families.gemma4_config import read_layers
+from specjax.models.layers.linear import Linear, Parts, RMSNorm, Table
+from specjax.models.loading.build import build_from_tensors, outline
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.load import outline_model
+from specjax.models.loading.precision import Precision
+from specjax.models.registry import family_of
+from specjax.models.target import Capacity, States
+from specjax.ops.api import Live, Logits, Platform
+from specjax.utils.errors import CheckpointError, OptionError, check_integer, show, summary
+
+logger = logging.getLogger("specjax")
+
+_ORDERING = "masked_embedding.token_ordering"
+Latest = Float[Array, "seats embed"]
+
+
+class CentroidHead(nnx.Module):
+    """Scores only the tokens of the likeliest clusters."""
+
+    def __init__(
+        self, parts: Parts, name: str, clusters: np.ndarray, kept: int, width: int
+    ) -> None:
+        self.clusters, self.kept = nnx.data(clusters), kept
+        outputs = {"masked_embedding.centroids": len(clusters)}
+        self.centroids = Linear(parts, outputs, width, ("clusters", "embed"))
+        self.rows = nnx.data(parts.weights.array(f"{name}.weight", (clusters.size, width)))
+
+    def __call__(self, final: States, live: Live, context: DraftContext) -> Logits:
+        greedy, keys = jnp.zeros(len(live)), jnp.zeros((*live.shape, 2), jnp.uint32)
+        best = context.sampler.pick(self.centroids(final, live), live, greedy, keys, self.kept)
+        tokens = jnp.take(self.clusters, best.tokens, axis=0, mode="clip").reshape(*live.shape, -1)
+        scores = (self.rows[tokens].astype(jnp.float32) * final[:, :, None]).sum(axis=-1)
+        unlikely = jnp.full((*live.shape, self.clusters.size), MASKED)
+        return jnp.put_along_axis(unlikely, tokens, scores, axis=-1, inplace=False)
+
+
+class Assistant(GrowingDrafter):
+    name, lookahead, borrows_head = "assistant", 0, False
+
+    def __init__(self, draft: Checkpoint, target: Checkpoint, offset: int, parts: Parts) -> None:
+        settings, model = draft.config, _fitting_target(draft, target)
+        configs, self.offset = _layer_configs(draft, target, model), offset
+        config, axes = configs[-1], ("embed", "embed")
+        self.width, self.embed_scale = model.hidden_size, model.config.embed_scale
+        self.before = Linear(parts, {"pre_projection": config.hidden_size}, 2 * self.width, axes)
+        self.after = Linear(parts, {"post_projection": self.width}, config.hidden_size, axes)
+        self.layers = nnx.List(
+            GemmaLayer(parts, f"model.layers.{n}", own, "q") for n, own in enumerate(configs)
+        )
+        self.lenders = tuple(model.lender(own.windows[0]) for own in configs)
+        self.norm = RMSNorm.of(parts, "model.norm", config)
+
+        name = "model.embed_tokens" if config.tied_head else "lm_head"
+        self.head: Any
+        if settings.flag("use_ordered_embeddings"):
+            clusters = _clusters(draft, config.vocab_size)
+            kept = settings.integer("centroid_intermediate_top_k", 32, high=min(len(clusters), 128))
+            self.head = CentroidHead(parts, name, clusters, kept, config.hidden_size)
+        else:
+            self.head = Table(parts, name, config.vocab_size, config.hidden_size)
+        banned = draft.generation_config.token_ids("suppress_tokens")
+        self.banned = tuple(token for token in banned if 0 <= token < config.vocab_size)
+
+    def init_state(self, capacity: Capacity) -> Latest:
+        return jnp.zeros((capacity.seats, self.width))
+
+    def observe(self, latest: Latest, seen: Observation, context: DraftContext) -> Latest:
+        return keep_latest(latest, seen.final, seen, context)
+
+    def propose(self, latest: Latest, context: DraftContext) -> tuple[Proposal, Latest]:
+        def next_logits(states: States, tree: Tree, level: range) -> tuple[States, Logits]:
+            """`states` has the target's, then the feedback of each node."""
+            live, parents = tree.live[:, level.start :], tree.parents[:, level.start :]
+            embedded = context.target.embed(tree.tokens[:, level.start :]) * self.embed_scale
+            feature = take(states, parents + (level.start > 0))
+            final = self._run(jnp.concatenate([embedded, feature], axis=-1), live, context)
+            return jnp.hstack([states, self.after(final, live)]), self._logits(final, live, context)
+
+        _, proposal = grow(context, next_logits, latest[context.sequences.seats, None])
+        return unless_first(proposal, context), latest
+
+    def _run(self, joined: States, live: Live, context: DraftContext) -> States:
+        """Each row stands where the target's last token does, and sees that as its only node."""
+        last, (batch, rows) = jnp.maximum(context.sequences.root_positions - 1, 0), live.shape
+        positions = jnp.broadcast_to(last[:, None], (batch, 1 + rows))
+        mask = jnp.broadcast_to(jnp.arange(1 + rows) == 0, (batch, rows, 1 + rows))
+        sequences = context.sequences
+        span = Span(sequences.page_table, last, positions, mask, live, lengths=sequences.lengths)
+        x = self.before(joined, live)
+        for layer, lender in zip(self.layers, self.lenders, strict=True):
+            angles = layer.rope.angles(span, self.offset)
+            x, _ = layer(x, span, angles, context.target_cache[lender])
+        return self.norm(x, live)
+
+    def _logits(self, final: States, live: Live, context: DraftContext) -> Logits:
+        logits = self.head(final, live, *[context] * isinstance(self.head, CentroidHead))
+        return logits.at[..., np.array(self.banned)].set(MASKED) if self.banned else logits
+
+    def describe(self) -> dict[str, str]:
+        return super().describe() | {
+            "keys and values": f"of the target's layers {list(self.lenders)}",
+            "head": "by centroids" if isinstance(self.head, CentroidHead) else "whole",
+            "position_offset": str(self.offset),
+        }
+
+    def suspects(self) -> dict[str, dict[str, Any]]:
+        return {"the other position": {"position_offset": 1 - self.offset}}
+
+
+def _fitting_target(draft: Checkpoint, target: Checkpoint) -> Gemma4:
+    settings, (model, _) = draft.config, outline_model(target.config)
+    if not isinstance(model, Gemma4):
+        raise misfit(settings, target, "it is an assistant of Gemma 4")
+    width, tokens = settings.integer("backbone_hidden_size"), settings.integer("vocab_size")
+    check_sizes(settings, target, model, width, tokens)
+    return model
+
+
+def _layer_configs(draft: Checkpoint, target: Checkpoint, model: Gemma4) -> list[Any]:
+    configs = []
+    for own in read_layers(draft.config):
+        lender = model.lender(own.windows[0])
+        lent = None if lender is None else model.configs[lender]
+        if not lent or lent.head_dim != own.head_dim or own.heads % lent.kv_heads:
+            raise misfit(draft.config, target, "its queries do not fit the target's keys")
+        configs.append(replace(own, kv_heads=lent.kv_heads))
+    return configs
+
+
+def _clusters(draft: Checkpoint, vocab_size: int) -> np.ndarray:
+    if vocab_size % (count := draft.config.integer("num_centroids", 2048)):
+        draft.config.refuse("num_centroids", f"a divisor of the {vocab_size} tokens")
+    stored = draft.tensors.get(_ORDERING)
+    fits = stored and stored.shape == (vocab_size,) and stored.dtype in INTEGER_TYPES
+    if not (
+        stored and fits and np.array_equal(np.sort(order := stored.read()), np.arange(vocab_size))
+    ):
+        raise CheckpointError(f"In {show(draft.name)}, {_ORDERING!r} must list each token once.")
+    return order.astype(np.int32).reshape(count, -1)
+
+
+def is_assistant(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") in ("gemma4_assistant", "gemma4_unified_assistant")
+
+
+def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
+    if family_of(target.config).build is not Gemma4:
+        return None
+    try:
+        if draft := target.sibling("-assistant"):
+            draft.refuse_if_quantised()
+    except CheckpointError as error:
+        logger.warning("Its assistant cannot be used. %s", summary(error))
+        return None
+    return draft if draft and is_assistant(draft) else None
+
+
+def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
+    """vLLM gives its queries the position of the last cached token, and transformers the next."""
+    return {"position_offset": (0, 1)}
+
+
+def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+    if not is_assistant(draft):
+        return None
+    order = np.arange(draft.config.integer("vocab_size", high=2**24))
+    draft.tensors = {_ORDERING: StoredTensor(order.shape, "I64", lambda: order)}
+    shapes = outline(partial(Assistant, draft, target, 0))[1].shapes
+    return imagine_tensors(shapes, draft.config) | draft.tensors
+
+
+def load(
+    draft: Checkpoint,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    /,
+    *,
+    position_offset: int = 0,
+) -> Drafter:
+    if platform.split.degree != platform.split.width:
+        raise OptionError(
+            "An assistant reads the target's cache, so it is cut as the target is. "
+            "Leave out its own tensor_parallel."
+        )
+    unused = _ORDERING, HEAD if draft.config.flag("tie_word_embeddings", True) else EMBEDDING
+    tensors = {name: tensor for name, tensor in draft.tensors.items() if name not in unused}
+    build = partial(
+        Assistant, draft, target, check_integer("position_offset", position_offset, 0, 1)
+    )
+    return build_from_tensors(build, draft, tensors, platform, precision)

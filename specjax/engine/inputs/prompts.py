@@ -1,0 +1,197 @@
+"""The forms of a prompt, and how each becomes token ids."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.engine.inputs.chat.control_tokens import without_marks
+from specjax.engine.inputs.chat.template import ChatEncoder
+from specjax.engine.inputs.images import Picture, read_picture
+from specjax.engine.inputs.options import Options, check_options
+from specjax.models.target import Vision
+from specjax.ops.api import AheadOfTime
+from specjax.utils.errors import OptionError, PromptError, is_integer, show
+
+
+class Request:
+    """A prompt with options of its own, which win over those of the call."""
+
+    def __init__(self, prompt: Any, **options: Any) -> None:
+        self.prompt = prompt
+        self.options = check_options(options, "Request")
+
+    def __repr__(self) -> str:
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"Request({show(self.prompt)}{options})"
+
+
+def _plain(prompt: Any) -> Any:
+    return prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
+
+
+def as_requests(prompts: Any) -> tuple[list[Request], bool]:
+    """The requests, and whether they came as a list of prompts."""
+    prompts = _plain(prompts)
+    several = (
+        isinstance(prompts, list | tuple)
+        and len(prompts) > 0
+        and isinstance(_plain(prompts[0]), str | list | tuple | Request)
+    )
+    listed = prompts if several else [prompts]
+    return [p if isinstance(p, Request) else Request(p) for p in listed], several
+
+
+def deal_images(requests: list[Request], images: tuple[Any, ...]) -> list[Request]:
+    """A call's one image goes with every prompt, and its one prompt with every image."""
+    count = max(len(requests), len(images))
+    if not {len(requests), len(images)} <= {1, count}:
+        raise OptionError(
+            f"There are {len(images)} images for {len(requests)} prompts. Give one for each, or "
+            "put each image in a Request with its prompt."
+        )
+    pairs = ((requests[n % len(requests)], images[n % len(images)]) for n in range(count))
+    return [Request(each.prompt, **{"images": image} | each.options) for each, image in pairs]
+
+
+def derive_seed(seed: int, index: int) -> int:
+    """Index 0 keeps the seed. Others get 48 bits, which survive JSON. This never changes."""
+    if index == 0:
+        return seed
+    digest = hashlib.sha256(f"{seed}:{index}".encode()).digest()
+    return int.from_bytes(digest[:6], "little")
+
+
+def closed(options: Options) -> Options:
+    """With which a chat opens no further turn."""
+    variables = {**options.chat_template_kwargs, "add_generation_prompt": False}
+    return replace(options, chat_template_kwargs=variables)
+
+
+def is_chat(prompt: Any, options: Options) -> bool:
+    """Whether the prompt goes through the chat template."""
+    if isinstance(prompt, str):
+        return options.chat and not options.images
+    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+
+
+def _is_ids(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and not any(isinstance(p, Mapping) for p in prompt)
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        max_model_len: int,
+        vision: Vision | None = None,
+        ahead: AheadOfTime | None = None,
+    ) -> None:
+        self._bucketed, self._buckets = ahead is not None, ahead.prompt_buckets if ahead else ()
+        self._tokenizer, self._vision = tokenizer, vision
+        self._vocab_size, self._max_model_len = vocab_size, max_model_len
+
+    def read(self, prompt: Any, options: Options) -> tuple[list[int], Picture | None]:
+        """Its tokens, after those that stand for any image."""
+        vision, images, prompt = self._vision, options.images, _plain(prompt)
+        if options.tools and isinstance(prompt, str) and not is_chat(prompt, options):
+            raise PromptError("Only a chat can have tools. Give messages, or turn chat on.")
+        if not images:
+            if vision and not _is_ids(prompt):
+                raise PromptError("This model reads pages. Give each prompt one, as its 'images'.")
+            return self.encode(prompt, options), None
+        if not vision:
+            raise PromptError("specjax gives this model only text. Leave out the images.")
+        if len(images) > 1:
+            raise PromptError(
+                f"A prompt takes one image, but has {len(images)}. Give each its own."
+            )
+        if isinstance(prompt, str):
+            prompt = self._encode_text(prompt or vision.prompt, add_special_tokens=False)
+        if not _is_ids(prompt):
+            raise PromptError(
+                f"An image's prompt is a string or token ids, but got {show(prompt)}."
+            )
+        picture = read_picture(images[0], vision)
+        if picture.rows + len(prompt) >= self._max_model_len:
+            raise self._too_long(f"{len(prompt)} tokens after the {picture.rows} of its image")
+        self._check_bucket(picture.rows + len(prompt))
+        return [vision.placeholder] * picture.rows + self._checked(prompt), picture
+
+    def encode(self, prompt: Any, options: Options) -> list[int]:
+        prompt = _plain(prompt)
+        if not isinstance(prompt, str | list | tuple):
+            raise PromptError(
+                "A prompt is a string, a list of chat messages, a list of token ids or a Request, "
+                f"but got {show(prompt)}."
+            )
+        if prompt and is_chat(prompt, options):
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            text = self.chats.render(messages, options)
+            self._check_text(without_marks(text))
+            prompt = self.chats.encode(text, options)
+        elif prompt and isinstance(prompt, str):
+            prompt = self._encode_text(prompt, add_special_tokens=True)
+        return self._checked(prompt)
+
+    def needs_tokenizer(self, purpose: str) -> Tokenizer:
+        if self._tokenizer is None:
+            raise PromptError(
+                f"This checkpoint has no tokenizer, which {purpose} needs. Add its tokenizer.json, "
+                "or work with token ids."
+            )
+        return self._tokenizer
+
+    @functools.cached_property
+    def chats(self) -> ChatEncoder:
+        return ChatEncoder(self.needs_tokenizer("a chat"))
+
+    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+        self._check_text(text)
+        return self.needs_tokenizer("a text prompt").encode(text, add_special_tokens)
+
+    def _check_text(self, text: str) -> None:
+        tokenizer, limit = self.needs_tokenizer("a text prompt"), self._max_model_len
+        # Text that cannot fit is refused without the seconds that tokenizing it would take.
+        if len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit:
+            raise self._too_long(f"{len(text)} characters")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise PromptError(
+                f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
+            ) from error
+
+    def _checked(self, tokens: Any) -> list[int]:
+        if not tokens:
+            raise PromptError("The prompt is empty. Give at least one token.")
+        self._check_bucket(len(tokens))
+        if len(tokens) >= self._max_model_len:
+            raise self._too_long(f"{len(tokens)} tokens")
+        for token in tokens:
+            if not is_integer(token) or not 0 <= token < self._vocab_size:
+                raise PromptError(
+                    f"The prompt holds {show(token)}, but the token ids of this model's vocabulary "
+                    f"are the integers from 0 to {self._vocab_size - 1}."
+                )
+        return list(map(int, tokens))
+
+    def _check_bucket(self, length: int) -> None:
+        if length > (largest := max(self._buckets, default=length)):
+            raise PromptError(
+                f"The prompt has {length} tokens, but the largest context-length bucket holds "
+                f"{largest}. Shorten it, or start the engine with a larger bucket."
+            )
+
+    def _too_long(self, size: str) -> PromptError:
+        limits = "max_model_len and the largest bucket" if self._bucketed else "max_model_len"
+        return PromptError(
+            f"The prompt has {size}, but it and the answer must fit in max_model_len="
+            f"{self._max_model_len} tokens. Shorten it, or raise {limits} if the model allows."
+        )

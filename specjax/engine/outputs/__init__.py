@@ -1,0 +1,1 @@
+"""From the tokens of each step to text and results."""

@@ -1,0 +1,67 @@
+"""What generation returns."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from specjax.utils.errors import SpecjaxError
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """Of the model's raw distribution, before any sampling option."""
+
+    logprob: float
+    top: dict[int, float]  # by token id, likeliest first
+
+
+@dataclass
+class Stats:
+    """Times leave out compilation; a batched round counts in full for each of its sequences."""
+
+    rounds: int = 0
+    drafted: int = 0
+    accepted: int = 0  # drafts that are in the output
+    accepted_by_depth: list[int] = field(default_factory=list)
+    tokens_per_round: float = 0.0
+    shared_tokens: int = 0  # of the prompt, found in the cache
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+def acceptance_by_depth(stats: Sequence[Stats]) -> list[float]:
+    """The shares of rounds that accepted at least 1, 2, ... drafts."""
+    depths = itertools.zip_longest(*(each.accepted_by_depth for each in stats), fillvalue=0)
+    return [sum(counts) / sum(each.rounds for each in stats) for counts in depths]
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str  # without the stop string or stop token
+    token_ids: list[int]  # new tokens only, a stop token included
+    prompt_token_ids: list[int]
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    seed: int
+    stats: Stats
+    error: str | None = None  # why, when `finish_reason` is "error"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next part of a stream. The parts add up to the result, which the last one carries."""
+
+    text: str
+    token_ids: list[int]
+    drafted: list[tuple[int, int]]  # the (start, end) of each stretch of `text` that was drafted
+    result: Result | None = None
+
+
+def succeeded(result: Result | None) -> Result:
+    """For jobs that cannot go on without every answer."""
+    if result is None or result.error:
+        raise SpecjaxError(f"A prompt failed. {result and result.error}")
+    return result

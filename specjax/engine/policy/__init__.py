@@ -1,0 +1,1 @@
+"""The shapes of drafts, and the choice among them."""

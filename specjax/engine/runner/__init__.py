@@ -1,0 +1,1 @@
+"""Compiles the programs, and runs the batches that the scheduler chooses."""

@@ -1,0 +1,1 @@
+"""Decides what each step runs, and which pages of the KV cache it uses."""

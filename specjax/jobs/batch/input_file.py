@@ -1,0 +1,106 @@
+"""The input of a job. It is read to identify it, to answer it, and to see that it is unchanged."""
+
+import hashlib
+import itertools
+import os
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from specjax.data.fields import FieldRules, refuse_doubtful
+from specjax.data.files import open_prompts, read_rows
+from specjax.data.rows import Row
+from specjax.jobs.batch import openai_requests
+from specjax.jobs.batch.requests import Order, read_order
+from specjax.utils.errors import OptionError, PromptError, is_integer, show
+
+
+def read_shard(shard: Any) -> tuple[int, int]:
+    pair = (0, 1) if shard is None else shard
+    if isinstance(shard, str) and (found := re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)):
+        pair = int(found[1]), int(found[2])
+    is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and all(map(is_integer, pair))
+    if not is_pair or not 0 <= pair[0] < pair[1]:
+        raise OptionError(f"shard must be I/N, with I from 0 to N - 1, but got {show(shard)}.")
+    return int(pair[0]), int(pair[1])
+
+
+@dataclass(frozen=True)
+class InputFile:
+    name: str
+    format: str
+    compression: str | None = "infer"
+    joins_arrays: bool = False
+
+    def rows(self, plain_csv: bool = False) -> Iterator[Row]:
+        path = os.path.expanduser(self.name)
+        if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
+            raise PromptError(f"input must be a file, so that a job can resume, but {path} is not.")
+        with open_prompts(self.name, self.compression) as text:
+            yield from read_rows(text, self.name, self.format, self.joins_arrays, plain_csv)
+
+
+def _content(row: Row) -> bytes:
+    """All that an answer depends on. It is the same for a file in another encoding or layout."""
+    return ascii((row.value, bool(row.problem))).encode()
+
+
+def digest_rows(rows: Iterator[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        digest.update(_content(row))
+    return digest.hexdigest()
+
+
+class Source:
+    """Shard I of N has the rows whose index leaves I when divided by N."""
+
+    def __init__(self, file: InputFile, shard: tuple[int, int], rules: FieldRules) -> None:
+        self._file = file
+        self._shard = shard
+        self._rules = rules
+        self._hashes = array("q")  # of the shard's rows, to notice an edit before it is answered
+        self.for_openai = False
+        self.digest = digest_rows(self._surveyed_rows())
+
+    @property
+    def rows(self) -> int:
+        return len(self._hashes)
+
+    def _surveyed_rows(self) -> Iterator[Row]:
+        doubtful: dict[str, None] = {}
+        index = None
+        for index, row in enumerate(self._file.rows()):
+            if openai_requests.is_request(row.value):
+                self.for_openai = True
+            else:
+                doubtful |= dict.fromkeys(self._rules.doubtful(row.value))
+            if index % self._shard[1] == self._shard[0]:
+                self._hashes.append(hash(_content(row)))
+            yield row
+        if index is None:
+            raise PromptError(f"There are no prompts in {show(self._file.name)}.")
+        refuse_doubtful(list(doubtful), self._file.name)
+
+    def orders(self, done: int, openai_temperature: float) -> Iterator[Order]:
+        """The shard's rows after the first `done`."""
+        first, step = self._shard
+        rows = itertools.islice(enumerate(self._file.rows()), first + done * step, None, step)
+        for expected in self._hashes[done:]:
+            index, row = next(rows, (0, None))
+            if row is None or hash(_content(row)) != expected:
+                raise self._changed()
+            yield read_order(index, row, self._rules, openai_temperature)
+
+    def check_unchanged(self) -> None:
+        """An editor saves a new file under the old name, which `orders` would not notice."""
+        if digest_rows(self._file.rows()) != self.digest:
+            raise self._changed()
+
+    def _changed(self) -> PromptError:
+        return PromptError(
+            f"{self._file.name} changed while the job ran. The output has answers only to the "
+            "earlier file: restore that to resume, or choose another output."
+        )

@@ -1,0 +1,181 @@
+"""The text model of Gemma 4: four norms a layer, inputs for each, and pools that layers share."""
+
+import re
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.regrouping import single_experts
+from specjax.checkpoints.tensors import Tensors
+from specjax.core.arrays import rounded
+from specjax.core.attention_metadata import Span
+from specjax.models.config import DecoderConfig
+from specjax.models.decoder import Decoder, Pools, run_layer
+from specjax.models.families.gemma4_config import read_layers
+from specjax.models.layers.attention import Attention, Projections
+from specjax.models.layers.experts import ExpertStack, route
+from specjax.models.layers.linear import GatedMLP, Linear, Parts, RMSNorm, Table
+from specjax.models.layers.rope import Angles
+from specjax.models.target import States
+from specjax.ops.api import Live, Picks, Pool
+
+
+class ExpertBranch(nnx.Module):
+    """It runs beside the dense MLP, and the two are normed before they are added."""
+
+    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+        self.kernels, self.config, vector = parts.kernels, config, parts.weights.vector
+        outputs = {f"{name}.router.proj": config.experts}
+        self.router = Linear(parts, outputs, config.hidden_size, ("experts", "embed"))
+        self.router_scale = nnx.data(vector({f"{name}.router.scale": config.hidden_size}))
+        self.expert_scales = nnx.data(vector({f"{name}.router.per_expert_scale": config.experts}))
+        self.stack = ExpertStack(parts, f"{name}.experts", config)
+        self.before = RMSNorm.of(parts, f"{name}.pre_feedforward_layernorm_2", config)
+        self.after_dense, self.after = (
+            RMSNorm.of(parts, f"{name}.post_feedforward_layernorm_{n}", config) for n in (1, 2)
+        )
+
+    def __call__(self, x: States, dense: States, live: Live) -> States:
+        config, scale = self.config, self.router_scale * self.config.hidden_size**-0.5
+        logits = self.router(self.kernels.rms_norm(x, scale, config.norm_epsilon, live), live)
+        experts, weights = route(logits, config.experts_per_token)
+        routes = Picks(experts, weights * self.expert_scales[experts])
+        routed = self.stack(self.before(x, live), routes, live)
+        return self.after_dense(dense, live) + self.after(routed, live)
+
+
+class InputBranch(nnx.Module):
+    def __init__(self, parts: Parts, name: str, config: DecoderConfig, width: int) -> None:
+        embed, axes = config.hidden_size, ("embed", "embed")
+        self.gate = Linear(parts, {f"{name}.per_layer_input_gate": width}, embed, axes)
+        self.projection = Linear(parts, {f"{name}.per_layer_projection": embed}, width, axes)
+        self.norm = RMSNorm.of(parts, f"{name}.post_per_layer_input_norm", config)
+
+    def __call__(self, x: States, own_input: Array, live: Live) -> States:
+        return self.norm(self.projection(jax.nn.gelu(self.gate(x, live)) * own_input, live), live)
+
+
+class GemmaLayer(nnx.Module):
+    def __init__(
+        self,
+        parts: Parts,
+        name: str,
+        config: DecoderConfig,
+        projections: Projections,
+        inputs: int = 0,
+    ) -> None:
+        """`inputs` is the width of its own input, if it has one."""
+        self.rope, self.window = config.rope, config.windows[0]
+        self.self_attn = Attention(parts, f"{name}.self_attn", config, self.window, 0, projections)
+        self.mlp = GatedMLP(parts, f"{name}.mlp", config)
+        places = "input", "post_attention", "pre_feedforward", "post_feedforward"
+        self.norms = nnx.List(RMSNorm.of(parts, f"{name}.{n}_layernorm", config) for n in places)
+        self.experts = nnx.data(ExpertBranch(parts, name, config) if config.experts else None)
+        self.inputs = nnx.data(InputBranch(parts, name, config, inputs) if inputs else None)
+        self.scalar = nnx.data(parts.weights.vector({f"{name}.layer_scalar": 1}))
+
+    def __call__(
+        self, x: States, span: Span, angles: Angles, pool: Pool, own_input: Array | None = None
+    ) -> tuple[States, Pool]:
+        live, (before_attention, after_attention, before_mlp, after_mlp) = span.live, self.norms
+        mixed, pool = self.self_attn(before_attention(x, live), span, angles, pool)
+        x += after_attention(mixed, live)
+        fed = self.mlp(before_mlp(x, live), live)
+        x += after_mlp(self.experts(x, fed, live) if self.experts else fed, live)
+        if self.inputs and own_input is not None:
+            x += self.inputs(x, own_input, live)
+        return rounded(x * self.scalar), pool
+
+
+class LayerInputs(nnx.Module):
+    """Each layer's own input: an embedding of the token, and a projection of the usual one."""
+
+    def __init__(self, parts: Parts, config: DecoderConfig, tokens: int, width: int) -> None:
+        self.width, self.embed = width, config.hidden_size
+        self.scale, all_widths = _root(width, parts), width * len(config.windows)
+        self.table = Table(parts, "model.embed_tokens_per_layer", tokens, all_widths)
+        outputs = {"model.per_layer_model_projection": all_widths}
+        self.projection = Linear(parts, outputs, self.embed, ("embed", "embed"))
+        self.norm = RMSNorm.of(parts, "model.per_layer_projection_norm", config, width)
+
+    def __call__(self, tokens: Array, x: States, live: Live) -> tuple[Array, ...]:
+        shape = *live.shape, -1, self.width
+        projected = self.norm(self.projection(x, live).reshape(shape) * self.embed**-0.5, live)
+        embedded = rounded(self.table.embed(tokens).reshape(shape) * self.scale)
+        return jnp.unstack(rounded((projected + embedded) * 0.5**0.5), axis=2)
+
+
+def _root(size: int, parts: Parts) -> float:
+    """Rounded to the weights' type, as it was in training."""
+    return float(np.array(size**0.5).astype(parts.weights.dtype))
+
+
+def _count_own_pools(settings: Settings) -> int:
+    layers = settings.integer("num_hidden_layers")
+    return layers - settings.integer("num_kv_shared_layers", 0, 0, layers - 1)
+
+
+class Gemma4(Decoder):
+    def __init__(self, settings: Settings, parts: Parts) -> None:
+        self.configs, self.own_pools = read_layers(settings), _count_own_pools(settings)
+        usual = 0 if "unified" in str(settings.get("model_type")) else 256
+        self.input_width = settings.integer("hidden_size_per_layer_input", usual, low=0)
+        self.keys_are_values = settings.flag("attention_k_eq_v")
+        self.doubles = settings.flag("use_double_wide_mlp")
+        last, windows = self.configs[-1], tuple(config.windows[0] for config in self.configs)
+        if set(windows) != set(windows[: self.own_pools]):
+            settings.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind")
+        super().__init__(
+            parts, replace(last, windows=windows, embed_scale=_root(last.hidden_size, parts))
+        )
+
+        tokens = settings.integer("vocab_size_per_layer_input", 262144, low=0)
+        inputs = self.input_width and LayerInputs(parts, self.config, tokens, self.input_width)
+        self.inputs = nnx.data(inputs or None)
+
+    def make_layer(self, parts: Parts, index: int) -> GemmaLayer:
+        config = self.configs[index]
+        projections: Projections = "qk" if self.keys_are_values and not config.windows[0] else "qkv"
+        if index >= self.own_pools:
+            wider = config.intermediate_size * (1 + self.doubles)
+            config, projections = replace(config, intermediate_size=wider), "q"
+        return GemmaLayer(parts, f"model.layers.{index}", config, projections, self.input_width)
+
+    @property
+    def rope_switches(self) -> tuple[int, ...]:
+        return tuple({config.rope.long.after for config in self.configs if config.rope.long})
+
+    def lender(self, window: int | None) -> int | None:
+        """The layer whose pool is read by those of its kind that have none."""
+        own = enumerate(self.config.windows[: self.own_pools])
+        return max((index for index, each in own if bool(each) == bool(window)), default=None)
+
+    def run_layers(
+        self, tokens: Array, x: States, span: Span, cache: Pools
+    ) -> tuple[list[States], list[Pool]]:
+        inputs = self.inputs(tokens, x, span.live) if self.inputs else (None,) * self.depth
+        angles = {c.rope: c.rope.angles(span) for c in dict.fromkeys(self.configs)}
+        stream, pools = [x], list(cache)
+        for index, layer in enumerate(self.layers):
+            home = min(index, self.lender(layer.window) or 0)
+            x, pools[home] = run_layer(
+                layer, x, span, angles[layer.rope], pools[home], inputs[index]
+            )
+            stream.append(x)
+        return stream, pools
+
+
+def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+    """Layers that borrow a pool may still store the weights that would fill one."""
+
+    def is_idle(name: str) -> bool:
+        found = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_", name)
+        return found is not None and int(found[1]) >= _count_own_pools(settings)
+
+    used = {name: tensor for name, tensor in stored.items() if not is_idle(name)}
+    return settings, single_experts(used)

@@ -1,0 +1,69 @@
+"""The geometry of Gemma 4 and its assistant, whose sliding and full layers differ."""
+
+from dataclasses import replace
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.models.config import (
+    MAX_EXPERTS,
+    DecoderConfig,
+    Routing,
+    find_layers,
+    read_decoder_config,
+)
+
+_USUAL_ROPE = {
+    "sliding_attention": {"rope_theta": 1e4},
+    "full_attention": {
+        "rope_type": "proportional",
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e6,
+    },
+}
+
+
+def read_layers(settings: Settings) -> tuple[DecoderConfig, ...]:
+    """A config for each layer. Its `windows` has the layer's own alone."""
+    settings.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
+    if settings.get("use_bidirectional_attention") == "all":
+        settings.refuse("use_bidirectional_attention", "'vision' or null in a model that generates")
+    sliding = find_layers(settings, "sliding_attention", lambda index: (index + 1) % 6 > 0)
+    sliding = (*sliding[:-1], False)  # as transformers forces it
+    return tuple(_read_layer(settings, index, slides) for index, slides in enumerate(sliding))
+
+
+def _own_settings(settings: Settings, index: int, slides: bool) -> Settings:
+    """Newer configs list what differs by layer. Older ones have keys for the full layers."""
+    kind = "sliding_attention" if slides else "full_attention"
+    own = {"rope_parameters": settings.section("rope_parameters").get(kind, _USUAL_ROPE[kind])}
+    if listed := settings.section("per_layer_config").values:
+        key = next((key for key in listed if key.lstrip("0") == str(index).lstrip("0")), "")
+        return settings.with_values(
+            **settings.section("per_layer_config").section(key).values, **own
+        )
+    if slides:
+        return settings.with_values(**own)
+    own["head_dim"] = settings.integer("global_head_dim", 512)
+    if settings.flag("attention_k_eq_v") and settings.get("num_global_key_value_heads"):
+        own["num_key_value_heads"] = settings.integer("num_global_key_value_heads")
+    return settings.with_values(**own)
+
+
+def _read_layer(settings: Settings, index: int, slides: bool) -> DecoderConfig:
+    own = _own_settings(settings, index, slides).with_values(hidden_act=None)
+    experts = own.integer("num_experts", high=MAX_EXPERTS) if own.flag("enable_moe_block") else 0
+    cap = "final_logit_softcapping"
+    return replace(
+        read_decoder_config(own, default_context=131072, default_head_dim=256),
+        windows=(own.integer("sliding_window", 512) if slides else None,),
+        tied_head=own.flag("tie_word_embeddings", True),
+        qkv_bias=own.flag("attention_bias"),
+        output_bias=own.flag("attention_bias"),
+        qk_norm=True,
+        value_norm=True,
+        score_scale=1.0,
+        gelu=True,
+        logit_cap=own.number(cap) if own.get(cap) else None,
+        experts=experts,
+        experts_per_token=experts and own.integer("top_k_experts", high=experts),
+        routing=Routing(own.integer("moe_intermediate_size"), 0) if experts else None,
+    )

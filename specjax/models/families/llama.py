@@ -1,0 +1,17 @@
+"""Llama 1 to 3, SmolLM and others with their layout."""
+
+from dataclasses import replace
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.models.config import read_decoder_config
+from specjax.models.decoder import Decoder
+from specjax.models.layers.linear import Parts
+
+
+def build(settings: Settings, parts: Parts) -> Decoder:
+    config = read_decoder_config(settings, default_context=2048)
+    attention_bias, mlp_bias = settings.flag("attention_bias"), settings.flag("mlp_bias")
+    return Decoder(
+        parts,
+        replace(config, qkv_bias=attention_bias, output_bias=attention_bias, mlp_bias=mlp_bias),
+    )

@@ -1,0 +1,14 @@
+"""Mistral: Llama with a sliding window."""
+
+from dataclasses import replace
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.models.config import read_decoder_config, read_layer_windows, read_window
+from specjax.models.decoder import Decoder
+from specjax.models.layers.linear import Parts
+
+
+def build(settings: Settings, parts: Parts) -> Decoder:
+    config = read_decoder_config(settings, default_context=131072)
+    windows = read_layer_windows(settings, read_window(settings), first_sliding=0)
+    return Decoder(parts, replace(config, windows=windows))

@@ -1,0 +1,149 @@
+"""Nemotron Parse 3.5: a page's rows are the prefix of mBART's decoder, which has no positions."""
+
+import math
+import re
+from dataclasses import replace
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.regrouping import cut_rows
+from specjax.checkpoints.tensors import INTEGER_TYPES, Tensors
+from specjax.core.attention_metadata import Span
+from specjax.models.config import MAX_LAYERS, DecoderConfig
+from specjax.models.decoder import Decoder, DecoderLayer, Pools
+from specjax.models.families.nemotron_parse.vision import RADIO, ParseVision, Tower
+from specjax.models.layers.attention import Attention
+from specjax.models.layers.linear import LayerNorm, Parts, PlainMLP
+from specjax.models.layers.rope import Rope
+from specjax.models.target import States
+from specjax.utils.errors import CheckpointError, is_integer
+
+HEAD_PREFIXES = "decoder.extra_proj.", "decoder.extra_heads."
+_EPSILON = 1e-5
+_SO400M = "vit_so400m_patch16_224"
+
+
+class ParseLayer(DecoderLayer):
+    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+        width = config.hidden_size
+        self.input_layernorm = LayerNorm(parts, f"{name}.self_attn_layer_norm", width, _EPSILON)
+        self.self_attn = Attention(parts, f"{name}.self_attn", config, window=None)
+        self.mlp_layernorm = LayerNorm(parts, f"{name}.final_layer_norm", width, _EPSILON)
+        self.mlp = PlainMLP(parts, name, width, config.intermediate_size)
+
+
+class Parse(Decoder):
+    def __init__(self, settings: Settings, parts: Parts) -> None:
+        super().__init__(parts, _read_config(settings))
+        self.first_norm = LayerNorm(parts, "model.layernorm_embedding", self.hidden_size, _EPSILON)
+        self.vision = nnx.data(
+            ParseVision(parts, settings, _read_tower(settings), self.hidden_size)
+        )
+
+    def make_layer(self, parts: Parts, index: int) -> ParseLayer:
+        return ParseLayer(parts, f"model.layers.{index}", self.config)
+
+    def make_norm(self, parts: Parts) -> LayerNorm:
+        return LayerNorm(parts, "model.layer_norm", self.hidden_size, _EPSILON)
+
+    def run_layers(self, tokens: Array, x: States, span: Span, cache: Pools) -> Any:
+        return super().run_layers(tokens, self.first_norm(x, span.live), span, cache)
+
+
+def _read_config(settings: Settings) -> DecoderConfig:
+    decoder = settings.section("decoder")
+    if not decoder.flag("causal_vision_prefix"):
+        decoder.refuse(
+            "causal_vision_prefix", "true, as the encoder-decoders before Parse 3.5 are not read"
+        )
+    decoder.choice("activation_function", ("gelu",), "gelu")
+    width, heads = decoder.integer("d_model"), decoder.integer("decoder_attention_heads")
+    kv_heads = decoder.integer("self_attention_kv_heads", heads)
+    if width % heads or heads % kv_heads:
+        decoder.refuse(
+            "decoder_attention_heads", "a divisor of d_model and a multiple of the key heads"
+        )
+    config = DecoderConfig(
+        vocab_size=decoder.integer("vocab_size"),
+        hidden_size=width,
+        intermediate_size=decoder.integer("decoder_ffn_dim"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=width // heads,
+        norm_epsilon=_EPSILON,
+        rope=Rope((), 1.0, settings.integer("max_sequence_length", 16384, low=2), 0.0, "none"),
+        tied_head=settings.flag("tie_word_embeddings", True),
+        windows=(None,) * decoder.integer("decoder_layers", high=MAX_LAYERS),
+    )
+    scale = math.sqrt(width) if decoder.flag("scale_embedding", True) else 1.0
+    return replace(config, qkv_bias=True, output_bias=True, embed_scale=scale)
+
+
+def _read_tower(settings: Settings) -> Tower:
+    """The config only names the tower. Its sizes serve until the tensors are at hand."""
+    encoder = settings.section("encoder")
+    encoder.section("args").choice("model", (_SO400M,), _SO400M)
+    width, heads = (
+        settings.integer("vision_spatial_dim", 1152),
+        encoder.integer("num_attention_heads", 16),
+    )
+    if width % heads:
+        settings.refuse("vision_spatial_dim", f"a multiple of the {heads} heads")
+    prepended = encoder.integer("num_prefix_tokens", 10, high=1024)
+    summarised = encoder.listed(
+        "summary_idxs", f"rows below {prepended}", lambda n: is_integer(n) and 0 <= n < prepended
+    )
+    return Tower(
+        width=width,
+        depth=encoder.integer("num_hidden_layers", 27, high=MAX_LAYERS),
+        heads=heads,
+        inner=encoder.integer("intermediate_size", 4304),
+        field=encoder.integer("position_grid", 128, high=1024),
+        prepended=prepended,
+        summarised=tuple(
+            summarised
+            or range(min(settings.integer("vision_summary_dim", 2 * width) // width, prepended))
+        ),
+    )
+
+
+def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+    tensors: Tensors = {}
+    width = _read_tower(settings).width
+    for name, tensor in stored.items():
+        if name.startswith(
+            (*HEAD_PREFIXES, f"{RADIO}.input_conditioner.", f"{RADIO}.summary_idxs")
+        ):
+            continue
+        if name.startswith("encoder.conv") and len(tensor.shape) > 2:
+            tensor = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:]))
+        name = re.sub(r"^decoder\.", "model.", name).replace(".out_proj.", ".o_proj.")
+        thirds = {name.replace(".qkv.", f".{n}."): width for n in "qkv"}
+        tensors |= (".qkv." in name and cut_rows(tensor, thirds)) or {name: tensor}
+    return _complete(settings, stored), tensors
+
+
+def _complete(settings: Settings, stored: Tensors) -> Settings:
+    """With the sizes that only the tensors tell."""
+    found: dict[str, Any] = {}
+    numbers = (re.match(rf"{RADIO}\.model\.blocks\.(\d{{1,4}})\.", name) for name in stored)
+    if blocks := {int(number[1]) for number in numbers if number}:
+        found["num_hidden_layers"] = max(blocks) + 1
+    sizes = {
+        "intermediate_size": ("blocks.0.mlp.fc1.weight", lambda shape: shape[0]),
+        "num_prefix_tokens": ("patch_generator.cls_token.token", lambda shape: shape[0]),
+        "position_grid": ("patch_generator.pos_embed", lambda shape: math.isqrt(shape[-2])),
+    }
+    for key, (name, size_of) in sizes.items():
+        if (tensor := stored.get(f"{RADIO}.model.{name}")) and len(tensor.shape) > 1:
+            found[key] = size_of(tensor.shape)
+    if rows := stored.get(f"{RADIO}.summary_idxs"):
+        if rows.dtype not in INTEGER_TYPES or len(rows.shape) != 1 or rows.shape[0] > 1024:
+            raise CheckpointError(
+                f"Beside {settings.origin}, 'summary_idxs' must be a few integers."
+            )
+        found["summary_idxs"] = rows.read().tolist()
+    return settings.with_values(encoder={**settings.section("encoder").values, **found})

@@ -1,0 +1,125 @@
+"""The eyes of Nemotron Parse: RADIO's vision transformer, and a neck that merges its patches."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.core.arrays import MASKED, softmax
+from specjax.core.parallel.tensor_parallel import HeadAxis
+from specjax.models.decoder import run_layer
+from specjax.models.families.nemotron_parse.images import MERGED, Page, PageFormat
+from specjax.models.layers.linear import LayerNorm, Linear, Parts, PlainMLP
+from specjax.models.target import States
+from specjax.ops.api import Live
+from specjax.ops.reference.dense import contract
+
+RADIO = "encoder.model_encoder.radio_model"
+EPSILON = 1e-6
+_MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
+_DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
+_QUERY_BLOCK = 256  # a whole page's scores would take gigabytes
+
+
+class Tower(NamedTuple):
+    width: int
+    depth: int
+    heads: int
+    inner: int
+    field: int  # the side of the position embedding
+    prepended: int
+    summarised: tuple[int, ...]  # the prepended rows that make the summary
+
+
+class Block(nnx.Module):
+    def __init__(self, parts: Parts, name: str, tower: Tower) -> None:
+        width, self.dim, self.dtype = tower.width, tower.width // tower.heads, parts.weights.dtype
+        axis, outputs = HeadAxis(tower.heads, self.dim), {f"{name}.attn.{n}": width for n in "qkv"}
+        self.norm1, self.norm2 = (
+            LayerNorm(parts, f"{name}.norm{n}", width, EPSILON) for n in (1, 2)
+        )
+        self.qkv = Linear(parts, outputs, width, (axis, "embed"), bias=True)
+        self.proj = Linear(parts, {f"{name}.attn.proj": width}, width, ("embed", axis), bias=True)
+        self.mlp = PlainMLP(parts, f"{name}.mlp", width, tower.inner)
+
+    def __call__(self, x: States, live: Live) -> States:
+        heads = jnp.where(live[..., None], self.qkv(self.norm1(x, live), live), 0)
+        queries, keys, values = heads.reshape(live.size, 3, -1, self.dim).transpose(1, 2, 0, 3)
+
+        def attend(block: Array) -> Array:
+            scores = contract("hqd,hkd->hqk", block * self.dim**-0.5, keys, self.dtype)
+            weights = softmax(jnp.where(live, scores, MASKED))
+            return contract("hqk,hkd->hqd", weights, values, self.dtype)
+
+        queries = jnp.pad(queries, ((0, 0), (0, -live.size % _QUERY_BLOCK), (0, 0)))
+        blocks = queries.reshape(len(queries), -1, _QUERY_BLOCK, self.dim).swapaxes(0, 1)
+        mixed = jax.lax.map(attend, blocks).swapaxes(1, 2).reshape(1, queries.shape[1], -1)
+        x = self.proj(mixed[:, : live.size], live, x)
+        return self.mlp(self.norm2(x, live), live, x)
+
+
+class ParseVision(nnx.Module):
+    prompt = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
+
+    def __init__(self, parts: Parts, settings: Settings, tower: Tower, embed: int) -> None:
+        self.format, self.tower = PageFormat.read(settings, tower.field), nnx.static(tower)
+        self.placeholder, self.buckets = (
+            settings.integer("pad_token_id", 1, low=0),
+            self.format.buckets,
+        )
+        width, stem = tower.width, f"{RADIO}.model.patch_generator"
+
+        def linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
+            return Linear(parts, {name: outputs}, inputs, ("embed", "embed"), bias)
+
+        self.embedder = linear(f"{stem}.embedder", width, 3 * self.format.patch**2, False)
+        self.field = nnx.data(parts.weights.array(f"{stem}.pos_embed", (1, tower.field**2, width)))
+        self.prepended = nnx.data(
+            parts.weights.array(f"{stem}.cls_token.token", (tower.prepended, width))
+        )
+        self.blocks = nnx.List(
+            Block(parts, f"{RADIO}.model.blocks.{n}", tower) for n in range(tower.depth)
+        )
+        self.narrow = linear("encoder.conv1", embed, width, True)
+        self.merge = linear("encoder.conv2", embed, embed * MERGED, False)
+        self.summarise = linear("encoder.sum_proj", embed, width * len(tower.summarised), True)
+        self.norms = nnx.List(
+            LayerNorm(parts, f"encoder.layer_norm{n}", embed, EPSILON) for n in (1, 2, 3)
+        )
+
+    def fit(self, width: int, height: int) -> tuple[int, int]:
+        return self.format.fit(width, height)
+
+    def measure(self, width: int, height: int) -> tuple[int, int]:
+        patches = int(np.prod(self.format.grid(width, height)))
+        return patches // MERGED + 1, next(size for size in self.buckets if size >= patches)
+
+    def arrange(self, pixels: np.ndarray, bucket: int) -> Page:
+        return self.format.arrange(pixels, bucket)
+
+    def __call__(self, page: Page) -> Float[Array, "rows embed"]:
+        size, extra = len(page.patches), self.tower.prepended
+        live = jnp.arange(-extra, size)[None] < page.count
+        x = jnp.hstack([self.prepended[None], self._embed(page, live[:, extra:])])
+        for block in self.blocks:
+            x = run_layer(block, x, live)
+
+        one, live = live[:, :1], live[:, extra:]
+        summary = x[:, np.array(self.tower.summarised)].reshape(1, 1, -1)
+        summary = self.norms[2](self.summarise(summary, one), one)
+        x, live = self.norms[0](self.narrow(x[:, extra:], live), live), live[:, ::MERGED]
+        neighbours = x.reshape(*live.shape, MERGED, -1).swapaxes(2, 3).reshape(*live.shape, -1)
+        merged = self.norms[1](self.merge(neighbours, live), live)
+        # The summary follows the last live row.
+        return jnp.hstack([jnp.where(live[..., None], merged, summary), summary])[0]
+
+    def _embed(self, page: Page, live: Live) -> States:
+        pixels = (page.patches / 255 - _MEAN[:, None]) / _DEVIATION[:, None]
+        field = self.field.reshape(self.tower.field, self.tower.field, -1).astype(jnp.float32)
+        sampled = jnp.einsum("ry,yxe,cx->rce", page.down, field, page.across, precision="highest")
+        positions = sampled[page.places[:, 0], page.places[:, 1]]
+        return self.embedder(pixels.reshape(*live.shape, -1), live, positions[None])

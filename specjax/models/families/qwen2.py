@@ -1,0 +1,13 @@
+"""Qwen2, Qwen2.5 and MiMo: Llama with biased queries, keys and values."""
+
+from dataclasses import replace
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.models.config import read_decoder_config, read_qwen_windows
+from specjax.models.decoder import Decoder
+from specjax.models.layers.linear import Parts
+
+
+def build(settings: Settings, parts: Parts) -> Decoder:
+    config = read_decoder_config(settings, default_context=32768)
+    return Decoder(parts, replace(config, qkv_bias=True, windows=read_qwen_windows(settings)))

@@ -1,0 +1,82 @@
+"""The text model of Qwen3.5: Gated DeltaNet, with gated attention in every fourth layer."""
+
+from dataclasses import replace
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.regrouping import cut_rows, single_experts
+from specjax.checkpoints.tensors import Tensors
+from specjax.models.config import (
+    MAX_EXPERTS,
+    DecoderConfig,
+    Routing,
+    find_layers,
+    read_decoder_config,
+)
+from specjax.models.decoder import Decoder, DecoderLayer
+from specjax.models.layers.delta_net import DeltaConfig, DeltaNet
+from specjax.models.layers.linear import Parts
+
+
+class Qwen35(Decoder):
+    def __init__(self, settings: Settings, parts: Parts) -> None:
+        period = settings.integer("full_attention_interval", 4)
+        self.is_linear = find_layers(settings, "linear_attention", lambda i: (i + 1) % period > 0)
+        self.recurrent, self.delta = any(self.is_linear), _read_delta_config(settings)
+        super().__init__(parts, _read_config(settings))
+
+    def make_layer(self, parts: Parts, index: int) -> DecoderLayer:
+        name, mixer = f"model.layers.{index}", None
+        if self.is_linear[index]:
+            mixer = DeltaNet(parts, f"{name}.linear_attn", self.config, self.delta)
+        return DecoderLayer(parts, name, self.config, window=None, mixer=mixer)
+
+
+def _read_config(settings: Settings) -> DecoderConfig:
+    experts, routing = settings.integer("num_experts", 0, 0, MAX_EXPERTS), None
+    if experts:
+        sizes = "moe_intermediate_size", "shared_expert_intermediate_size"
+        routing = Routing(settings.integer(sizes[0]), settings.integer(sizes[1]))
+        settings = settings.with_values(intermediate_size=routing.shared_size)
+    return replace(
+        read_decoder_config(settings, 32768, default_head_dim=256, rotary_share=0.25),
+        qkv_bias=settings.flag("attention_bias"),
+        output_bias=settings.flag("attention_bias"),
+        qk_norm=True,
+        norm_offset=1.0,
+        gated_attention=True,
+        experts=experts,
+        experts_per_token=experts and settings.integer("num_experts_per_tok", 8, high=experts),
+        routing=routing,
+    )
+
+
+def _read_delta_config(settings: Settings) -> DeltaConfig:
+    config = DeltaConfig(
+        key_heads=settings.integer("linear_num_key_heads", 16),
+        heads=settings.integer("linear_num_value_heads", 32),
+        key_dim=settings.integer("linear_key_head_dim", 128, high=4096),
+        value_dim=settings.integer("linear_value_head_dim", 128, high=4096),
+        taps=settings.integer("linear_conv_kernel_dim", 4, 2, 16),
+    )
+    if config.heads % config.key_heads:
+        settings.refuse("linear_num_key_heads", f"a divisor of the {config.heads} value heads")
+    return config
+
+
+def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+    """Queries, keys and values come apart, so that each can be cut among devices by its heads."""
+    config, tensors = _read_delta_config(settings), single_experts(stored)
+    for name, tensor in list(tensors.items()):
+        owner, _, part = name.rpartition(".linear_attn.")
+        is_filter = part == "conv1d.weight" and tensor.shape[1:] == (1, config.taps)
+        if is_filter or part == "in_proj_qkv.weight":
+            stem = f"{owner}.linear_attn.{'conv1d' if is_filter else 'in_proj'}"
+            if parts := cut_rows(
+                tensor, {f"{stem}_{n}.weight": w for n, w in config.widths.items()}
+            ):
+                del tensors[name]
+                tensors |= {
+                    n: t.reshaped(t.shape[0] * config.taps) if is_filter else t
+                    for n, t in parts.items()
+                }
+    return settings, tensors

@@ -1,0 +1,106 @@
+"""Grouped-query attention over the paged cache."""
+
+import itertools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from specjax.core.attention_metadata import Span
+from specjax.core.parallel.tensor_parallel import HeadAxis
+from specjax.models.config import DecoderConfig
+from specjax.models.layers.linear import Linear, Parts, RMSNorm, scaled
+from specjax.models.layers.rope import Angles
+from specjax.models.target import Capacity, Path, States
+from specjax.ops.api import Pool
+
+# Without "v", values start from the keys' projection. Without "k", it reads another layer's pool.
+Projections = Literal["qkv", "qk", "q"]
+
+
+class Attention(nnx.Module):
+    def __init__(
+        self,
+        parts: Parts,
+        name: str,
+        config: DecoderConfig,
+        window: int | None,
+        inputs: int = 0,
+        projections: Projections = "qkv",
+    ) -> None:
+        """`inputs` is the width that it reads, if not the model's."""
+        self.kernels, self.cache_dtype, self.window = parts.kernels, parts.cache_dtype, window
+        self.config, self.writes = config, "k" in projections
+        embed, dim, bias = config.hidden_size, config.head_dim, config.qkv_bias
+        wide, narrow, axis = (
+            config.heads * dim,
+            config.kv_heads * dim,
+            HeadAxis(config.kv_heads, dim),
+        )
+        self.heads, self.kv_heads = (parts.split.share(n, axis) // dim for n in (wide, narrow))
+
+        sizes = {f"{name}.{n}_proj": wide if n == "q" else narrow for n in projections}
+        self.gated_q_proj = nnx.data(None)
+        if config.gated_attention:  # each head's query lies beside its gate
+            paired = {f"{name}.q_proj": 2 * sizes.pop(f"{name}.q_proj")}
+            axes = HeadAxis(config.kv_heads, 2 * dim), "embed"
+            self.gated_q_proj = Linear(parts, paired, embed, axes, bias)
+        self.qkv_proj = Linear(parts, sizes, inputs or embed, (axis, "embed"), bias)
+        self.o_proj = Linear(
+            parts, {f"{name}.o_proj": embed}, wide, ("embed", axis), config.output_bias
+        )
+        self.q_norm, self.k_norm = (
+            nnx.data(
+                RMSNorm.of(parts, f"{name}.{n}_norm", config, dim)
+                if config.qk_norm and n in projections
+                else None
+            )
+            for n in "qk"
+        )
+
+    def empty_pool(self, capacity: Capacity) -> Pool:
+        geometry = capacity.pages, capacity.page_size, self.kv_heads, self.config.head_dim
+        return self.kernels.empty_pool(*geometry, self.cache_dtype) if self.writes else None
+
+    def __call__(
+        self, x: States, span: Span, angles: Angles, pool: Pool, residual: States | None = None
+    ) -> tuple[States, Pool]:
+        kernels, config, live, dim = self.kernels, self.config, span.live, self.config.head_dim
+        heads, gates = self.qkv_proj(x, live).reshape(*live.shape, -1, dim), None
+        if self.gated_q_proj:
+            paired = self.gated_q_proj(x, live).reshape(*live.shape, -1, 2, dim)
+            heads, gates = jnp.concatenate([paired[..., 0, :], heads], axis=2), paired[..., 1, :]
+        edges = itertools.accumulate((0, self.heads, self.kv_heads))
+        q_heads, k_heads = itertools.starmap(range, itertools.pairwise(edges))
+        v_heads = range(heads.shape[2] - self.kv_heads, heads.shape[2])
+        # Slicing in the kernel leaves padding rows alone, which XLA would copy.
+        unturned = angles[0][..., :0], angles[1][..., :0]
+
+        def turned(which: range, norm: RMSNorm | None) -> Array:
+            if norm is None:
+                return kernels.rotate(heads, *angles, live, which)
+            normed = norm(kernels.rotate(heads, *unturned, live, which), live)
+            return kernels.rotate(normed, *angles, live, range(len(which)))
+
+        q = turned(q_heads, self.q_norm)
+        if config.query_growth:
+            beta, period = config.query_growth
+            periods = jax.lax.div(span.row_positions, jnp.int32(period))
+            q *= 1 + beta * jnp.log(1.0 + periods)[..., None, None]
+        if self.writes:
+            v = kernels.rotate(heads, *unturned, live, v_heads)
+            if config.value_norm:
+                v = kernels.rms_norm(v, jnp.ones(dim), config.norm_epsilon, live)
+            pool = kernels.write(pool, turned(k_heads, self.k_norm), v, span)
+        mixed = kernels.attend(q, pool, span, config.score_scale or dim**-0.5, self.window)
+        if gates is not None:
+            mixed *= jax.nn.sigmoid(gates)
+        mixed = scaled(mixed.reshape(*live.shape, -1), config.residual_scale)
+        return self.o_proj(mixed, live, residual), pool
+
+    def commit(self, pool: Pool, span: Span, path: Path | None) -> Pool:
+        if path is None or span.positions.shape[1] == 1 or not self.writes:
+            return pool
+        return jax.jit(self.kernels.keep)(pool, span, path)

@@ -1,0 +1,215 @@
+"""Rotary position embeddings, and their scalings for longer contexts."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.core.attention_metadata import Span
+from specjax.utils.errors import is_number
+
+_KEYS = (
+    *("rope_theta", "rope_scaling", "rope_parameters"),
+    *("max_position_embeddings", "original_max_position_embeddings"),
+)
+# Two of these are the default here. "dynamic" raises the base only past max_position_embeddings,
+# where a sequence ends, and "mrope" differs only for the rows of an image.
+_KINDS = "default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"
+_SHARE = "partial_rotary_factor"
+
+Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]
+
+
+@dataclass(frozen=True)
+class LongFactors:
+    """What LongRoPE changes to, at every position, once a sequence has over `after` tokens."""
+
+    after: int
+    frequencies: tuple[float, ...]
+    gain: float
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    gain: float
+    context_length: int
+    base: float
+    scaling: str
+    long: LongFactors | None = None
+
+    def angles(self, span: Span, offset: int = 0) -> Angles:
+        """The cosines and sines for the span's rows, with `offset` added to their positions."""
+        positions = span.row_positions + offset
+        frequencies: Any = np.array(self.frequencies, np.float32)
+        gain: Any = self.gain
+        if self.long:
+            lengths = span.lengths
+            if lengths is None:  # as in training, where a pass holds whole texts
+                lengths = jnp.where(span.live, positions + 1, 0).max(axis=1)
+            is_long = (lengths > self.long.after)[:, None, None]
+            slowed = np.array(self.long.frequencies, np.float32)
+            frequencies = jnp.where(is_long, slowed, frequencies)
+            gain = jnp.where(is_long, self.long.gain, gain)
+        turns = positions[..., None].astype(jnp.float32) * frequencies
+        return jnp.cos(turns) * gain, jnp.sin(turns) * gain
+
+
+def one_rope(config: Settings) -> Settings:
+    """Of one for each type of layer, a drafter takes the sliding layers', as speculators does."""
+    by_type = config.section("rope_parameters")
+    chosen = by_type.get("sliding_attention", by_type.get("full_attention"))
+    return config if chosen is None else config.with_values(rope_parameters=chosen)
+
+
+def borrowed_rope(target: Settings) -> dict[str, Any]:
+    """Its settings for a drafter's layer, which turns the whole of each head."""
+    target = one_rope(target)
+    rope = {key: target.get(key) for key in _KEYS}
+    for key in ("rope_scaling", "rope_parameters"):
+        own = target.section(key).values.items()
+        rope[key] = {n: v for n, v in own if not n.startswith(("partial_rotary", "mrope"))} or None
+    return rope
+
+
+def _scaling_of(config: Settings) -> tuple[Settings, str]:
+    """The section that describes the scaling, and its key for the kind."""
+    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    return rope, "rope_type" if rope.get("rope_type") else "type"
+
+
+def _is_proportional(config: Settings) -> bool:
+    rope, key = _scaling_of(config)
+    return rope.get(key) == "proportional"
+
+
+def _place_of_share(config: Settings) -> Settings:
+    places = config.section("rope_parameters"), _scaling_of(config)[0]
+    return next((each for each in places if each.get(_SHARE) is not None), config)
+
+
+def stated_rotary_share(config: Settings) -> float:
+    """The share of each head that RoPE turns. A proportional RoPE pairs up the whole head."""
+    if _is_proportional(config):
+        return 1.0
+    return _place_of_share(config).number(_SHARE, 1)
+
+
+def with_rotary_share(config: Settings, share: float) -> Settings:
+    """Replaces the share wherever the config states one."""
+    if _is_proportional(config):
+        return config
+    sections = {
+        key: {**config.section(key).values, _SHARE: share}
+        for key in ("rope_scaling", "rope_parameters")
+        if config.get(key)
+    }
+    return config.with_values(**sections, partial_rotary_factor=share)
+
+
+def read_rope(
+    config: Settings, head_dim: int, context_length: int, usual_share: float | None = None
+) -> Rope:
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+
+    With a `usual_share`, the family turns only a part of each head.
+    """
+    rope, kind_key = _scaling_of(config)
+    newer = config.section("rope_parameters")
+    if one_rope(config) is not config:
+        config.refuse("rope_parameters", "the same for all layers of this family")
+    base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
+    if base <= 1:
+        rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
+    kind = rope.choice(kind_key, _KINDS, "default")
+    if kind != "proportional":
+        head_dim = _turned_size(_place_of_share(config), head_dim, usual_share)
+    original = config.integer(
+        "original_max_position_embeddings",
+        rope.integer("original_max_position_embeddings", context_length),
+    )
+
+    frequencies, gain = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0
+    long = None
+    if kind == "linear":
+        frequencies /= rope.number("factor")
+    elif kind == "proportional":  # the slowest pairs stand still
+        frequencies[int(rope.number("partial_rotary_factor", 1) * head_dim // 2) :] = 0
+        frequencies /= rope.number("factor", 1)
+    elif kind == "llama3":
+        frequencies = _slow_down(
+            frequencies, rope.number("factor"), _llama3(rope, frequencies, original)
+        )
+    elif kind == "yarn":
+        factor = rope.number("factor", context_length / original)
+        frequencies = _slow_down(frequencies, factor, _yarn(rope, base, head_dim, original))
+        gain = rope.number("attention_factor", _yarn_gain(rope, factor))
+        # Model cards ask users to add this scaling and leave the stated length as it is.
+        context_length = min(max(context_length, int(original * factor)), 2**30)
+    elif kind == "longrope":
+        stretch = max(rope.number("factor", context_length / original), 1)
+        usual_gain = math.sqrt(1 + math.log(stretch) / math.log(max(original, 2)))
+        usual_gain = rope.number("attention_factor", usual_gain)
+        short_factors = _factors(rope, "short_factor", len(frequencies))
+        slowed = frequencies / _factors(rope, "long_factor", len(frequencies))
+        long = LongFactors(original, tuple(slowed.tolist()), rope.number("long_mscale", usual_gain))
+        frequencies /= short_factors
+        gain = rope.number("short_mscale", usual_gain)
+        if (long.frequencies, long.gain) == (tuple(frequencies.tolist()), gain):
+            long = None  # as in MiniCPM4, whose cache then never needs recomputing
+    return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind, long)
+
+
+def _turned_size(stated: Settings, head_dim: int, usual_share: float | None) -> int:
+    share = stated.number(_SHARE, usual_share or 1)
+    if usual_share is None and share != 1:
+        stated.refuse(_SHARE, "1 for this architecture")
+    if share > 1 or not (size := int(head_dim * share)) or size % 2:
+        stated.with_values(**{_SHARE: share}).refuse(_SHARE, f"a share of {head_dim} that is even")
+    return size
+
+
+def _factors(rope: Settings, key: str, count: int) -> np.ndarray:
+    expected = f"{count} positive numbers"
+    factors = rope.listed(key, expected, lambda factor: is_number(factor) and 0 < factor < 1e30)
+    if len(factors) != count:
+        rope.refuse(key, f"a list of {expected}")
+    return np.array(factors, float)
+
+
+def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
+    share = np.clip(share, 0, 1)
+    return frequencies * (1 - share + share / factor)
+
+
+def _llama3(rope: Settings, frequencies: np.ndarray, original: int) -> np.ndarray:
+    """Pairs that turn few times over the original context are slowed most."""
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    turns = frequencies * original / (2 * math.pi)
+    return (high - turns) / max(high - low, 1e-9)
+
+
+def _yarn(rope: Settings, base: float, head_dim: int, original: int) -> np.ndarray:
+    """Peng et al. 2023, arXiv 2309.00071; the ramp is over the pair's index, as in their code."""
+
+    def pair_with(turns: float) -> float:
+        return head_dim * math.log(original / (2 * math.pi * turns)) / (2 * math.log(base))
+
+    first, last = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
+    if rope.flag("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, head_dim - 1)
+    return (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
+
+
+def _yarn_gain(rope: Settings, factor: float) -> float:
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
+    return gain(1)

@@ -1,0 +1,42 @@
+"""The shapes that weights would have on devices that are only compiled for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from specjax.core.parallel.tensor_parallel import Axis
+from specjax.core.weights import STREAMS, Axes, Matrix
+from specjax.ops.api import Platform
+from specjax.ops.reference.dense import DenseMatrix
+
+
+@dataclass(frozen=True)
+class PlannedWeights:
+    platform: Platform
+    dtype: np.dtype
+    quantize: bool
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        outputs, inputs = self._share(parts, axes[0]), self.platform.split.share(inputs, axes[1])
+        rows = (experts, outputs // experts) if experts else (outputs,)
+        quantize = self.quantize and STREAMS not in axes
+        values = ShapeDtypeStruct((*rows, inputs), np.int8 if quantize else self.dtype)
+        scales: Any = ShapeDtypeStruct(rows, np.float32) if quantize else None
+        return self._place(DenseMatrix(values, scales, self.dtype), *axes)
+
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
+        return self._place(ShapeDtypeStruct((self._share(parts, axis),), np.float32), axis)
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Any:
+        return self._place(ShapeDtypeStruct(shape, self.dtype))
+
+    def _share(self, parts: Mapping[str, int], axis: Axis) -> int:
+        return sum(self.platform.split.share(size, axis) for size in parts.values())
+
+    def _place(self, shard: Any, *axes: Axis) -> Any:
+        split = self.platform.split
+        degree = split.degree if any(map(split.cuts, axes)) else 1
+        return self.platform.devices.place(lambda _: shard, degree)

@@ -1,0 +1,154 @@
+"""Builds a module twice: without values, to learn what it needs, and then from its tensors."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
+from specjax.core.parallel.tensor_parallel import Axis
+from specjax.core.weights import Axes, Matrix, Weights
+from specjax.models.layers.linear import Parts
+from specjax.models.loading.abstract_weights import PlannedWeights
+from specjax.models.loading.precision import Precision
+from specjax.models.loading.stored_weights import StoredWeights
+from specjax.ops import reference
+from specjax.ops.api import Platform
+from specjax.ops.reference.dense import DenseMatrix
+from specjax.utils.errors import CheckpointError, NoRoomError, show, show_some
+from specjax.utils.system import free_memory
+
+logger = logging.getLogger("specjax")
+
+Module = TypeVar("Module")
+
+
+class Blueprint:
+    """`Weights` without values. It records the shape and axes of each tensor it is asked for."""
+
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = jnp.dtype(dtype)
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.axes: dict[str, Axes] = {}
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        self.shapes |= {name: (outputs, inputs) for name, outputs in parts.items()}
+        self.axes |= dict.fromkeys(parts, axes)
+        outputs = sum(parts.values())
+        shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        values: Any = jax.ShapeDtypeStruct(shape, self.dtype)
+        return DenseMatrix(values, None, self.dtype)
+
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
+        self.shapes |= {name: (size,) for name, size in parts.items()}
+        return jax.ShapeDtypeStruct((sum(parts.values()),), jnp.float32)
+
+    def array(self, name: str, shape: tuple[int, ...]) -> Any:
+        self.shapes[name] = shape
+        return jax.ShapeDtypeStruct(shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Renamed:
+    """`Weights` of a checkpoint that spells the names in its own way."""
+
+    weights: Weights
+    spell: Callable[[str], str]
+
+    @property
+    def dtype(self) -> Any:
+        return self.weights.dtype
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        return self.weights.matrix(self._spelled(parts), inputs, axes, experts)
+
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
+        return self.weights.vector(self._spelled(parts), axis)
+
+    def array(self, name: str, shape: tuple[int, ...]) -> jax.Array:
+        return self.weights.array(self.spell(name), shape)
+
+    def _spelled(self, parts: Mapping[str, int]) -> dict[str, int]:
+        return {self.spell(name): size for name, size in parts.items()}
+
+
+def outline(build: Callable[[Parts], Module], dtype: Any = jnp.float32) -> tuple[Module, Blueprint]:
+    """A module of shapes alone, which can be traced and compiled but not run."""
+    blueprint = Blueprint(dtype)
+    return build(Parts(blueprint, reference, blueprint.dtype)), blueprint
+
+
+def build_from_tensors(
+    build: Callable[[Parts], Module],
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
+    platform: Platform,
+    precision: Precision,
+    part: str = "",
+) -> Module:
+    """Each of `tensors` must be used. `part` names them, if the checkpoint has others too."""
+    _, blueprint = outline(build)
+    check_tensors(checkpoint, tensors, blueprint)
+
+    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(blueprint.axes))].dtype])
+    needed = sum(map(math.prod, blueprint.shapes.values())) * (precision.quantize or dtype.itemsize)
+    needed //= platform.split.degree
+    if needed > (free := free_memory(platform.devices.local)):
+        raise NoRoomError(
+            f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
+            f"but only {free / 1e9:.1f} GB is free. Use quantize='int8', a larger tensor_parallel "
+            "or a smaller model."
+        )
+    weights: Weights = PlannedWeights(platform, dtype, precision.quantize)
+    if platform.devices.present:
+        title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
+        logger.info("Loading %s (%s)", title, "int8" if precision.quantize else dtype.name)
+        weights = StoredWeights(tensors, platform, dtype, precision.quantize)
+    cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.split, None
+    if split.degree > 1:
+        shard = platform.devices.place(lambda number: np.array([number], np.int32), split.degree)
+    return build(Parts(weights, platform.kernels, cache_dtype, split, shard))
+
+
+def check_tensors(
+    checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], blueprint: Blueprint
+) -> None:
+    for key, tensor in tensors.items():
+        if tensor.dtype == "F64":
+            raise CheckpointError(
+                f"{show(checkpoint.name)} holds float64 tensors. Save it as float32."
+            )
+        if tensor.dtype not in FLOAT_TYPES:
+            raise checkpoint.already_quantised(f"{show(key)} has type {tensor.dtype}")
+    check_shapes(checkpoint, tensors, blueprint.shapes)
+
+
+def check_shapes(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
+    wanted: Mapping[str, tuple[int, ...]],
+) -> None:
+    name = show(checkpoint.name)
+    advice = "Check that config.json and the weights belong to the same model."
+    if unknown := tensors.keys() - wanted.keys():
+        raise CheckpointError(f"{name} has unknown tensors: {show_some(unknown)}. {advice}")
+    if missing := wanted.keys() - tensors.keys():
+        for key in sorted(missing):
+            if shard := checkpoint.indexed_file(key):
+                raise CheckpointError(
+                    f"{shard} lacks the tensor {show(key)}, which the index says it holds. Copy or "
+                    "download that file again."
+                )
+        raise CheckpointError(f"{name} lacks the tensors {show_some(missing)}. {advice}")
+    for key, shape in wanted.items():
+        if tensors[key].shape != shape:
+            raise CheckpointError(
+                f"In {name}, {show(key)} has shape {tensors[key].shape}, but the config implies "
+                f"{shape}. {advice}"
+            )

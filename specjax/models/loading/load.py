@@ -1,0 +1,95 @@
+"""Loads a language model from its checkpoint."""
+
+import hashlib
+import re
+from functools import partial
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.tensor_names import fuses
+from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
+from specjax.models.loading.build import Blueprint, build_from_tensors, check_tensors, outline
+from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.precision import Precision
+from specjax.models.registry import family_of
+from specjax.models.target import Target
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, show
+
+
+def outline_model(config: Settings) -> tuple[Target, Blueprint]:
+    return outline(partial(family_of(config).build, config))
+
+
+def imagine_weights(checkpoint: Checkpoint) -> Checkpoint:
+    """Gives it random ones, in place of any that it has."""
+    shapes = outline_model(checkpoint.config)[1].shapes
+    checkpoint.refuse_if_quantised()
+    if checkpoint.config.get("draft_vocab_size"):
+        raise drafter_as_model(checkpoint)
+    checkpoint.tensors = imagine_tensors(shapes, checkpoint.config)
+    return checkpoint
+
+
+def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
+    """Those who share a `Checkpoint` share its weights."""
+    key = platform.description, platform.split, precision
+    if key not in checkpoint.models:
+        outline_model(checkpoint.config)  # refuses a bad config before the download
+        config, tensors = _settle_tied_head(checkpoint)
+        build = partial(family_of(config).build, config)
+        checkpoint.models[key] = build_from_tensors(build, checkpoint, tensors, platform, precision)
+    return checkpoint.models[key]
+
+
+def stored_tables(checkpoint: Checkpoint) -> tuple[StoredTensor, StoredTensor]:
+    """The embedding and the head, which may be one tensor."""
+    config, tensors = _settle_tied_head(checkpoint)
+    check_tensors(checkpoint, tensors, outline_model(config)[1])
+    return tensors[EMBEDDING], tensors.get(HEAD, tensors[EMBEDDING])
+
+
+def fingerprint(checkpoint: Checkpoint) -> str:
+    """Tells models apart, fine-tunes too, from their shapes and their last layer's tensors."""
+    model, blueprint = outline_model(checkpoint.config)
+    digest = hashlib.sha256(repr(sorted(blueprint.shapes.items())).encode())
+    for name, tensor in sorted(checkpoint.tensors.items()):
+        if re.search(rf"\.{model.depth - 1}\.(self|linear)_attn\.", name):
+            digest.update(tensor.digest())
+    if checkpoint.adapter:
+        digest.update(checkpoint.adapter.digest().encode())
+    return digest.hexdigest()[:32]
+
+
+def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, StoredTensor]]:
+    """A tied matrix may be stored under either name or both. If the two differ, both are used."""
+    family = family_of(checkpoint.config)
+    refuse_as_model(checkpoint)
+    drafting = family.mtp.prefixes(checkpoint.config) if family.mtp else ()
+    own = {
+        name: tensor
+        for name, tensor in checkpoint.tensors.items()
+        if not name.endswith("rotary_emb.inv_freq") and not name.startswith(drafting)
+    }
+    config, tensors = family.regroup(checkpoint.config, own)
+    if HEAD not in tensors or HEAD in outline_model(config)[1].shapes:
+        return config, tensors
+    head = tensors[HEAD]
+    embedding = tensors.setdefault(EMBEDDING, head)
+    if embedding is not head and not embedding.same_values(head):
+        return config.with_values(tie_word_embeddings=False), tensors
+    del tensors[HEAD]
+    return config, tensors
+
+
+def refuse_as_model(checkpoint: Checkpoint) -> None:
+    """Their configs pass for those of shallow models."""
+    if fuses(checkpoint):
+        raise drafter_as_model(checkpoint)
+
+
+def drafter_as_model(checkpoint: Checkpoint) -> CheckpointError:
+    return CheckpointError(
+        f"{show(checkpoint.name)} is a drafter. Give its target as the model, and this as the "
+        "drafter."
+    )

@@ -1,0 +1,69 @@
+"""Takes weights from their files to the devices, one matrix at a time, each device its shard."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from specjax.checkpoints.tensors import StoredTensor
+from specjax.core.parallel.tensor_parallel import Axis
+from specjax.core.weights import STREAMS, Axes, Matrix
+from specjax.ops.api import Platform
+from specjax.ops.reference.dense import int8_scales
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    tensors: Mapping[str, StoredTensor]
+    platform: Platform
+    dtype: np.dtype
+    quantize: bool
+
+    def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        whole, split, devices = (
+            self._joined(parts, self.dtype),
+            self.platform.split,
+            self.platform.devices,
+        )
+
+        def pack(values: np.ndarray, scales: np.ndarray | None = None) -> Matrix:
+            stacked = values.reshape(experts, -1, values.shape[1]) if experts else values
+            return self.platform.kernels.pack(
+                stacked, self.quantize and STREAMS not in axes, scales
+            )
+
+        if split.cuts(axes[0]):
+            rows = self._rows(parts, axes[0])
+            return devices.place(lambda shard: pack(whole[rows[shard]]), split.degree)
+        if not split.cuts(axes[1]):
+            return devices.place(lambda _: pack(whole), 1)
+        cut, scales = split.cut(inputs, axes[1]), int8_scales(whole) if self.quantize else None
+
+        def pack_columns(shard: int) -> Matrix:
+            columns = whole.take(cut.places[shard], axis=1)
+            columns[:, ~cut.owned[shard]] = 0
+            return pack(columns, scales)
+
+        return devices.place(pack_columns, split.degree)
+
+    def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
+        whole = self._joined(parts, np.dtype(np.float32))
+        shards = whole[self._rows(parts, axis)] if self.platform.split.cuts(axis) else [whole]
+        return self.platform.devices.place(lambda shard: jax.device_put(shards[shard]), len(shards))
+
+    def array(self, name: str, shape: tuple[int, ...]) -> jax.Array:
+        whole = self._joined({name: shape[0]}, self.dtype)
+        return self.platform.devices.place(lambda _: jax.device_put(whole), 1)
+
+    def _joined(self, parts: Mapping[str, int], dtype: np.dtype) -> np.ndarray:
+        with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
+            arrays = [self.tensors[name].read().astype(dtype, copy=False) for name in parts]
+        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    def _rows(self, parts: Mapping[str, int], axis: Axis) -> np.ndarray:
+        """For each shard, its share of each part."""
+        starts = itertools.accumulate(parts.values(), initial=0)
+        places = (self.platform.split.cut(size, axis).places for size in parts.values())
+        return np.hstack([start + each for start, each in zip(starts, places, strict=False)])

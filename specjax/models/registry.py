@@ -1,0 +1,81 @@
+"""The supported architectures. A new family is one file and one line here."""
+
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.regrouping import single_experts
+from specjax.checkpoints.tensors import Tensors
+from specjax.models import mtp_layouts
+from specjax.models.families import gemma4, glm4_moe, llama, minicpm, mistral, qwen2, qwen3, qwen3_5
+from specjax.models.families.nemotron_parse import model as nemotron_parse
+from specjax.models.layers.linear import Parts
+from specjax.models.target import Target
+from specjax.utils.errors import CheckpointError, show
+
+
+def _as_stored(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+    return settings, single_experts(stored)
+
+
+class Family(NamedTuple):
+    stem: str  # of its architectures' names
+    model_type: str
+    build: Callable[[Settings, Parts], Target]
+    mtp: mtp_layouts.Layout | None = None  # of the modules that its checkpoints may hold
+    # The tensors as `build` asks for them, and the settings with whatever only they tell.
+    regroup: Callable[[Settings, Tensors], tuple[Settings, Tensors]] = _as_stored
+    multimodal: bool = False  # whether it is also the text model of a larger architecture
+
+    @property
+    def architectures(self) -> list[str]:
+        tasks = ("CausalLM", "ConditionalGeneration")[: 1 + self.multimodal]
+        return [f"{self.stem}For{task}" for task in tasks]
+
+
+_DRAFTERS = re.compile(r"(DraftModel|SparkModel|Eagle\d)$|^Eagle.*ForCausalLM$")
+_QWEN3_5 = qwen3_5.Qwen35, mtp_layouts.QWEN, qwen3_5.regroup, True
+_GEMMA4 = gemma4.Gemma4, None, gemma4.regroup, True
+FAMILIES = (
+    Family("Gemma4", "gemma4", *_GEMMA4),
+    Family("Gemma4Unified", "gemma4_unified", *_GEMMA4),
+    Family("Glm4Moe", "glm4_moe", glm4_moe.build, mtp_layouts.DEEPSEEK),
+    Family("Llama", "llama", llama.build),
+    Family("MiMo", "mimo", qwen2.build, mtp_layouts.MIMO),
+    Family("MiniCPM", "minicpm", minicpm.build),
+    Family("Mistral", "mistral", mistral.build),
+    Family("Qwen2", "qwen2", qwen2.build),
+    Family("Qwen3", "qwen3", qwen3.build),
+    Family("Qwen3_5", "qwen3_5", *_QWEN3_5),
+    Family("Qwen3_5Moe", "qwen3_5_moe", *_QWEN3_5),
+    Family(
+        "RadioMBartPrefix", "nemotron_parse", nemotron_parse.Parse, regroup=nemotron_parse.regroup
+    ),
+)
+
+
+def find_family(config: Settings) -> Family | None:
+    named, model_type = config.architecture, config.get("model_type")
+    for family in FAMILIES:
+        # Early conversions spell it LLaMAForCausalLM.
+        if str(named).lower() in map(str.lower, family.architectures):
+            return family
+        if not named and model_type in (family.model_type, f"{family.model_type}_text"):
+            return family
+    return None
+
+
+def family_of(config: Settings) -> Family:
+    if family := find_family(config):
+        return family
+    named, model_type = config.architecture, config.get("model_type")
+    if str(model_type).endswith("_assistant") or _DRAFTERS.search(str(named)):
+        raise CheckpointError(
+            f"{config.origin} is that of an assistant or drafter, which drafts for another model. "
+            "Give that as the model, and this as the drafter."
+        )
+    raise CheckpointError(
+        f"The architecture {show(named or model_type)} of {config.origin} is not supported. "
+        f"The supported ones are {', '.join(family.architectures[0] for family in FAMILIES)}."
+    )

@@ -1,0 +1,1 @@
+"""The platforms, and the choice of one."""

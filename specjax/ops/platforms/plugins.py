@@ -1,0 +1,62 @@
+"""Platforms that other packages bring, through the entry points `specjax.platforms`."""
+
+import functools
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Protocol
+
+import jax
+
+from specjax.ops.api import Platform
+from specjax.utils.errors import OptionError, show
+
+
+class Plugin(Protocol):
+    def translate(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """An engine's options, with those that its `platform_options` imply. Twice is as once."""
+
+    def device(self, options: Mapping[str, Any]) -> Any:
+        """The first on this host."""
+
+    def platform(self, device: Any, options: Mapping[str, Any]) -> Platform:
+        """On one device, which may be a stand-in."""
+
+    def compile_offline(self, lowered: jax.stages.Lowered, chip: str, stem: Path | None) -> bool:
+        """False if the compiler is not installed. Its files are `stem` with suffixes added."""
+
+
+@functools.cache
+def _entry_points() -> metadata.EntryPoints:
+    return metadata.entry_points(group="specjax.platforms")
+
+
+def plugin_names() -> tuple[str, ...]:
+    return tuple(sorted(_entry_points().names))
+
+
+def find_plugin(platform: Any) -> Plugin | None:
+    """With "auto", that of JAX's default back end."""
+    if not isinstance(platform, str):
+        return None
+    if platform == "auto":
+        try:
+            platform = jax.default_backend()
+        except (RuntimeError, AssertionError):  # which the search for a device will explain
+            return None
+    return _entry_points()[platform].load() if platform in plugin_names() else None
+
+
+def settle_platform_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of an engine, with those that its platform's own imply."""
+    platform, own = options.get("platform", "auto"), options.get("platform_options")
+    if own is not None and not isinstance(own, Mapping):
+        raise OptionError(f"platform_options must be a dictionary, but got {show(own)}.")
+    if plugin := find_plugin(platform):
+        return plugin.translate(options)
+    if own:
+        raise OptionError(
+            f"platform_options is set, but the platform {show(platform)} has no options of its "
+            f"own here. Leave it out, or choose one of {', '.join(map(repr, plugin_names()))}."
+        )
+    return dict(options)

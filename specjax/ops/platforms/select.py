@@ -1,0 +1,129 @@
+"""The platforms, and the choice of one."""
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from specjax.core.parallel.devices import OneDevice
+from specjax.core.parallel.tensor_parallel import Split
+from specjax.ops import reference
+from specjax.ops.api import Platform
+from specjax.ops.cpu import kernels as cpu_kernels
+from specjax.ops.cpu import sampler as cpu_sampler
+from specjax.ops.cpu.library import KernelsUnavailableError, library
+from specjax.ops.cpu.panels import PANEL
+from specjax.ops.pallas import kernels as pallas
+from specjax.ops.platforms.meshes import arrange
+from specjax.ops.platforms.plugins import find_plugin, plugin_names
+from specjax.ops.reference.sampling import XlaSampler
+from specjax.utils.errors import OptionError, check_choice, summary
+from specjax.utils.forks import refuse_forked_child
+
+_BUILT_IN = ("auto", "cpu", "gpu", "tpu", "reference")
+# This pass counts a donated cache twice, and then repeats whole products to save memory.
+_GPU_OPTIONS = (("xla_disable_hlo_passes", "rematerialization"),)
+
+
+def platform_names() -> tuple[str, ...]:
+    return (*_BUILT_IN, *plugin_names())
+
+
+def xla_platform(device: Any, branches: bool = True) -> Platform:
+    on_cpu = device.platform == "cpu"
+    return Platform(
+        description=f"XLA on {device.device_kind}",
+        devices=OneDevice(device),
+        kernels=reference,
+        sampler=XlaSampler(branches),
+        page_size=16,
+        batch_buckets=tuple(2**power for power in range(11)),
+        chunk_buckets=(32, 128) if on_cpu else (128, 512),
+        context_buckets=tuple(512 * 4**power for power in range(6)),
+        default_max_num_seqs=4 if on_cpu else 32,
+        skips_padding=False,
+        overlaps=not on_cpu,
+        compiler_options=_GPU_OPTIONS if device.platform == "gpu" else (),
+    )
+
+
+def cpu_platform(device: Any) -> Platform:
+    native = library()
+    threads = f"{native.threads} thread{'s' * (native.threads > 1)}"
+    # These kernels skip padding and follow the live length, so a few wide buckets do.
+    return dataclasses.replace(
+        xla_platform(device),
+        description=f"{native.instruction_set} CPU kernels on {threads}",
+        kernels=cpu_kernels,
+        sampler=cpu_sampler,
+        page_size=PANEL,
+        batch_buckets=(1, 4, 16, 64, 256),
+        chunk_buckets=(128,),
+        context_buckets=(16384, 131072),
+        default_max_num_seqs=16,
+        skips_padding=True,
+        exact=True,
+        # Between kernels XLA has only small steps, and its threads would compete with theirs.
+        compiler_options=(("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),),
+    )
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"specjax's CPU kernels are unavailable ({reason}), so XLA is used, which is slower. "
+        "To get them, install a C++17 compiler and reinstall specjax.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+
+
+def platform_for(options: Mapping[str, Any]) -> Platform:
+    """On the devices that an engine's options ask for. Otherwise a `Platform` keeps its own."""
+    named = options.get("platform", "auto")
+    platform = choose_platform(named, options)
+    asked = options.get("tensor_parallel"), options.get("data_parallel")
+    if platform is named and asked == (None, None):
+        return platform
+    devices = arrange(platform.device.platform, *asked)
+    if devices == platform.devices:
+        return platform
+    layout = f"tensor_parallel={devices.width}, data_parallel={devices.replicas}"
+    return dataclasses.replace(
+        platform,
+        description=f"{platform.description} ({layout})",
+        devices=devices,
+        split=Split(devices.width, devices.width),
+        exact=platform.exact and devices.width == 1,
+    )
+
+
+def choose_platform(name: str | Platform, options: Mapping[str, Any] | None = None) -> Platform:
+    """On one device. The `options` are an engine's."""
+    refuse_forked_child()
+    if isinstance(name, Platform):
+        return name
+    check_choice("platform", name, platform_names())
+    options = options or {}
+    if plugin := find_plugin(name):
+        return plugin.platform(plugin.device(options), options)
+    attention = options.get("attention", "auto")
+    try:
+        device = jax.local_devices(backend=None if name in ("auto", "reference") else name)[0]
+    except (RuntimeError, AssertionError) as error:  # the latter for JAX_PLATFORMS without a plugin
+        raise OptionError(
+            f"platform={name!r} found no device ({summary(error)}). Check JAX_PLATFORMS, and "
+            "install specjax[cuda] for NVIDIA GPUs or specjax[tpu] for TPUs."
+        ) from error
+    if name == "reference":
+        plain = "xla" if attention == "auto" else attention
+        return pallas.with_attention(xla_platform(device, branches=False), plain)
+    if device.platform == "cpu" and attention == "auto":
+        try:
+            return cpu_platform(device)
+        except KernelsUnavailableError as error:
+            _warn_once(str(error))
+    return pallas.with_attention(xla_platform(device), attention)

@@ -1,0 +1,1 @@
+"""Differentiable kernels, with which drafters are trained."""
