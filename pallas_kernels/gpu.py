@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.problem import MASKED, Span, fold, most_nodes, sight, unfold
+from pallas_kernels.problem import MASKED, AttentionMetadata, fold, mask_info, most_nodes, unfold
 
 PAGE_SIZE = 64
 _TILE, _STAGES = 64, 2  # a tile is as tall as a `wgmma`
@@ -38,27 +38,27 @@ def interpreter(**options: Any) -> Any:
 
 def attend(
     queries: Float[Array, "batch rows heads dim"],
-    pool: Float[Array, "pages slots keys_then_values"],
-    span: Span,
+    kv_cache: Float[Array, "pages slots keys_then_values"],
+    metadata: AttentionMetadata,
     scale: float,
     window: int | None = None,
     sinks: Float[Array, "heads"] | None = None,
     interpret: Any = None,
 ) -> Float[Array, "batch rows heads dim"]:
     """Multiplies in the pool's type; the softmax and the result are float32."""
-    (batch, rows, heads, dim), page_size = queries.shape, pool.shape[1]
-    kv_heads = pool.shape[2] // (2 * dim)
-    group, folded = heads // kv_heads, fold(queries.astype(pool.dtype), kv_heads, _TILE)
-    seen, tiles = sight(span, window, group, _TILE, page_size), folded.shape[2] // _TILE
+    (batch, rows, heads, dim), page_size = queries.shape, kv_cache.shape[1]
+    kv_heads = kv_cache.shape[2] // (2 * dim)
+    group, folded = heads // kv_heads, fold(queries.astype(kv_cache.dtype), kv_heads, _TILE)
+    seen, tiles = mask_info(metadata, window, group, _TILE, page_size), folded.shape[2] // _TILE
     # A wide head's sums would not fit the registers, so its values are shared out too.
     width = math.gcd(dim, 128)
     grid = {"sequence": batch, "head": kv_heads, "tile": tiles, "part": dim // width}
-    most = min(span.page_table.shape[1] // _LEAST_PAGES, _MOST_SPLITS)
+    most = min(metadata.page_table.shape[1] // _LEAST_PAGES, _MOST_SPLITS)
     grid["split"] = splits = max(min(_BLOCKS_WANTED // math.prod(grid.values()), most), 1)
 
     def buffer(*shape: int) -> Any:
         transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
-        return plgpu.SMEM(shape, pool.dtype, transforms=transforms)
+        return plgpu.SMEM(shape, kv_cache.dtype, transforms=transforms)
 
     mixed, masses = plgpu.kernel(
         partial(_kernel, scale, window is not None),
@@ -77,7 +77,7 @@ def attend(
         grid_names=tuple(grid),
         compiler_params=plgpu.CompilerParams(),
         interpret=interpret,
-    )(folded, pool, span.page_table, *seen)
+    )(folded, kv_cache, metadata.page_table, *seen)
 
     each = jax.vmap(unfold, (0, None))
     masses = each(masses[:, 0, ..., None], (batch, rows, heads, 1))
@@ -98,7 +98,7 @@ def _kernel(
     scale: float,
     windowed: bool,
     all_queries: Any,
-    pool: Any,
+    kv_cache: Any,
     page_table: Any,
     first_blocks: Any,
     tail_blocks: Any,
@@ -128,11 +128,11 @@ def _kernel(
         @pl.when(step < count)
         def _() -> None:
             page, arrived = page_table[sequence, first + step], page_arrived.at[stage]
-            own_values = pl.ds(pool.shape[2] // 2 + head * dim + part * width, width)
+            own_values = pl.ds(kv_cache.shape[2] // 2 + head * dim + part * width, width)
             plgpu.copy_gmem_to_smem(
-                pool.at[page, :, pl.ds(head * dim, dim)], keys.at[stage], arrived
+                kv_cache.at[page, :, pl.ds(head * dim, dim)], keys.at[stage], arrived
             )
-            plgpu.copy_gmem_to_smem(pool.at[page, :, own_values], values.at[stage], arrived)
+            plgpu.copy_gmem_to_smem(kv_cache.at[page, :, own_values], values.at[stage], arrived)
 
     def in_window(start: Any) -> Any:
         limits = plgpu.load(lowest.at[sequence, rows], layout=_by_row(), optimized=False)

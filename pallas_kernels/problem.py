@@ -9,7 +9,7 @@ MASKED = -1e30
 _BITS = 32
 
 
-class Span(NamedTuple):
+class AttentionMetadata(NamedTuple):
     """Nodes in the slots after each sequence's prefix, of which the last `rows` ask.
 
     A row sees the prefix and the nodes that `mask` allows. Slots after the last that a live row
@@ -23,7 +23,7 @@ class Span(NamedTuple):
     live: Bool[Array, "batch rows"]
 
 
-class Sight(NamedTuple):
+class MaskInfo(NamedTuple):
     """What each folded row sees. The tail is the blocks from the one where the prefix ends.
 
     Bit t of `tail_bits[row, j]` stands for slot j of the tail's block t, so a kernel gets a block's
@@ -69,13 +69,15 @@ def fold_sinks(
     return fold(by_row, kv_heads, tile)[0]
 
 
-def sight(span: Span, window: int | None, group: int, tile: int, block: int) -> Sight:
+def mask_info(
+    metadata: AttentionMetadata, window: int | None, group: int, tile: int, block: int
+) -> MaskInfo:
     """The same for all layers with one window, so XLA computes it once."""
-    (batch, rows, nodes), prefix = span.mask.shape, span.prefix_lengths
-    mask, lowest = span.mask & span.live[..., None], jnp.zeros((batch, rows), jnp.int32)
+    (batch, rows, nodes), prefix = metadata.mask.shape, metadata.prefix_lengths
+    mask, lowest = metadata.mask & metadata.live[..., None], jnp.zeros((batch, rows), jnp.int32)
     if window is not None:
-        lowest = jnp.maximum(span.positions[:, nodes - rows :] - window + 1, 0)
-        mask &= span.positions[:, None] >= lowest[..., None]
+        lowest = jnp.maximum(metadata.positions[:, nodes - rows :] - window + 1, 0)
+        mask &= metadata.positions[:, None] >= lowest[..., None]
     ends = jnp.max(jnp.where(mask, prefix[:, None, None] + jnp.arange(1, nodes + 1), 0), axis=-1)
 
     tail_blocks, depth = prefix // block, -(-(nodes + block - 1) // block)
@@ -94,9 +96,9 @@ def sight(span: Span, window: int | None, group: int, tile: int, block: int) -> 
         return folded(by_row).reshape(batch, -1, tile).max(axis=-1)
 
     # How far before the end of the prefix the rows of a tile look.
-    reach = by_tile(jnp.where(span.live, jnp.maximum(prefix[:, None] - lowest, 0), 0))
+    reach = by_tile(jnp.where(metadata.live, jnp.maximum(prefix[:, None] - lowest, 0), 0))
     first_blocks = (prefix[:, None] - reach) // block
-    return Sight(first_blocks, tail_blocks, by_tile(ends), folded(tail_bits), folded(lowest))
+    return MaskInfo(first_blocks, tail_blocks, by_tile(ends), folded(tail_bits), folded(lowest))
 
 
 def _pad(values: Array, axis: int, unit: int) -> Array:

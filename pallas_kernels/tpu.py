@@ -15,12 +15,12 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.problem import (
     MASKED,
-    Span,
+    AttentionMetadata,
     fold,
     fold_sinks,
+    mask_info,
     most_nodes,
     round_up,
-    sight,
     unfold,
 )
 
@@ -48,8 +48,8 @@ def interpreter(**options: Any) -> Any:
 
 def attend(
     queries: Float[Array, "batch rows heads dim"],
-    pool: Float[Array, "pages slots keys_then_values"],
-    span: Span,
+    kv_cache: Float[Array, "pages slots keys_then_values"],
+    metadata: AttentionMetadata,
     scale: float,
     window: int | None = None,
     sinks: Float[Array, "heads"] | None = None,
@@ -57,19 +57,22 @@ def attend(
 ) -> Float[Array, "batch rows heads dim"]:
     """Multiplies in the pool's type; the softmax and the result are float32."""
     batch, rows, heads, dim = queries.shape
-    if batch > 1 and span.page_table.size > _TABLE_ENTRIES:
+    if batch > 1 and metadata.page_table.size > _TABLE_ENTRIES:
         halves = (slice(batch // 2), slice(batch // 2, None))
-        parts = ((queries[half], pool, Span(*(x[half] for x in span))) for half in halves)
+        parts = (
+            (queries[half], kv_cache, AttentionMetadata(*(x[half] for x in metadata)))
+            for half in halves
+        )
         return jnp.concatenate([attend(*p, scale, window, sinks, interpret) for p in parts])
 
-    (_, page_size, width), kv_heads = pool.shape, pool.shape[2] // (2 * dim)
-    group, slot_bytes = heads // kv_heads, width * pool.dtype.itemsize
+    (_, page_size, width), kv_heads = kv_cache.shape, kv_cache.shape[2] // (2 * dim)
+    group, slot_bytes = heads // kv_heads, width * kv_cache.dtype.itemsize
     block = round_up(_fitting(_BLOCK_BYTES // slot_bytes, _LANES, 512), page_size)
     tile = _fitting(_TILE_BYTES // (4 * kv_heads * max(dim, _LANES)), _PACKED_ROWS, 256)
     tile = min(tile, round_up(rows * group, _PACKED_ROWS))
     folded, seen = (
-        fold(queries.astype(pool.dtype), kv_heads, tile),
-        sight(span, window, group, tile, block),
+        fold(queries.astype(kv_cache.dtype), kv_heads, tile),
+        mask_info(metadata, window, group, tile, block),
     )
 
     by_head = pl.BlockSpec((None, kv_heads, tile, dim), lambda b, t, *_: (b, 0, t, 0))
@@ -82,7 +85,7 @@ def attend(
     if sinks is not None:
         sinks = fold_sinks(sinks, rows, kv_heads, tile)
         sinks_spec = pl.BlockSpec((kv_heads, tile, 1), lambda b, t, *_: (0, t, 0))
-    scalars = span.page_table, seen.first_blocks, seen.tail_blocks, seen.ends
+    scalars = metadata.page_table, seen.first_blocks, seen.tail_blocks, seen.ends
     mixed = pl.pallas_call(
         partial(_kernel, scale),
         out_shape=jax.ShapeDtypeStruct(folded.shape, jnp.float32),
@@ -98,7 +101,7 @@ def attend(
             ],
             out_specs=by_head,
             scratch_shapes=[
-                pltpu.VMEM((2, block, width), pool.dtype),
+                pltpu.VMEM((2, block, width), kv_cache.dtype),
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((1,), jnp.int32),
                 *[pltpu.VMEM((kv_heads, tile, 1), jnp.float32)] * 2,
@@ -107,7 +110,7 @@ def attend(
         compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary", "arbitrary")),
         interpret=interpret or False,
         name="tree_attention",
-    )(*(x.ravel() for x in scalars), folded, seen.tail_bits, lowest, sinks, pool)
+    )(*(x.ravel() for x in scalars), folded, seen.tail_bits, lowest, sinks, kv_cache)
     return unfold(mixed, queries.shape)
 
 
@@ -126,7 +129,7 @@ def _kernel(
     tail_bits: Any,
     lowest: Any,
     sinks: Any,
-    pool: Any,
+    kv_cache: Any,
     mixed: Any,
     buffers: Any,
     arrivals: Any,
@@ -137,7 +140,7 @@ def _kernel(
     (kv_heads, tile, dim), (_, block, width), page_size = (
         queries.shape,
         buffers.shape,
-        pool.shape[1],
+        kv_cache.shape[1],
     )
     sequences, steps = tail_blocks.shape[0], ends.shape[0]
     tiles, table_width = steps // sequences, page_table.shape[0] // sequences
@@ -154,7 +157,7 @@ def _kernel(
         def copy_page(page: Any) -> None:
             place = buffers.at[side, pl.ds(pl.multiple_of(page * page_size, page_size), page_size)]
             copy = pltpu.make_async_copy(
-                pool.at[page_table[entry + page]], place, arrivals.at[side]
+                kv_cache.at[page_table[entry + page]], place, arrivals.at[side]
             )
             copy.wait() if wait else copy.start()
 
@@ -182,7 +185,9 @@ def _kernel(
         @pl.when(~goes_on)
         def clear_unused() -> None:  # a weight of zero does not hide a NaN
             used = _iota((block, width), 0) < end - number * block
-            buffers[side] = jnp.where(used, buffers[side].astype(jnp.float32), 0).astype(pool.dtype)
+            buffers[side] = jnp.where(used, buffers[side].astype(jnp.float32), 0).astype(
+                kv_cache.dtype
+            )
 
         in_tail = (tail_bits[...] >> jnp.maximum(number - tail, 0)) & 1
         in_window = 1 if lowest is None else number * block + _iota((tile, block), 1) >= lowest[...]

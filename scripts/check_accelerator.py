@@ -27,14 +27,14 @@ from measure_worst_cases import WrongDrafter
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.jobs.compile.chips import CHIPS
-from specjax.models.loading.load import imagine_weights
+from specjax.models.loading.load import with_dummy_weights
 from specjax.ops import reference
 from specjax.ops.api import Platform
 from specjax.ops.pallas.trial import TOLERANCE, binary_tree, largest_error
 from specjax.ops.platforms.select import platform_for
-from specjax.ops.reference.attention import Pool
+from specjax.ops.reference.attention import KVCache
 from specjax.utils.errors import summary
 
 KERNELS_DEADLINE = time.monotonic() + 180  # leaves the model five minutes
@@ -118,31 +118,31 @@ def attention_runs(platform: Platform, size: Size, batch: int, context: int, nod
     (mask, depths), prefix = binary_tree(nodes), np.full(batch, context - nodes, np.int32)
     table = np.random.default_rng(0).permutation(batch * pages).reshape(batch, pages)
     parts = table, prefix, prefix[:, None] + depths, np.tile(mask, (batch, 1, 1))
-    span = Span(*map(jnp.asarray, parts), jnp.ones((batch, nodes), bool))
+    metadata = AttentionMetadata(*map(jnp.asarray, parts), jnp.ones((batch, nodes), bool))
     pools = [normal(batch * pages, platform.page_size, 2 * kv_heads * dim) for _ in range(layers)]
     pairs = [[normal(batch, context, kv_heads, dim) for _ in "kv"] for _ in range(layers)]
 
-    def paged(attend: Callable, queries: Any, pool: Any, span: Span) -> Any:
-        return attend(queries, Pool(pool, None), span, dim**-0.5, None)
+    def paged(attend: Callable, queries: Any, pool: Any, metadata: AttentionMetadata) -> Any:
+        return attend(queries, KVCache(pool, None), metadata, dim**-0.5, None)
 
-    def dense(attend: Callable, queries: Any, pair: Any, span: Span) -> Any:
-        whole = jnp.pad(span.mask, ((0, 0), (0, 0), (context - nodes, 0)), constant_values=True)
+    def dense(attend: Callable, queries: Any, pair: Any, metadata: AttentionMetadata) -> Any:
+        whole = jnp.pad(metadata.mask, ((0, 0), (0, 0), (context - nodes, 0)), constant_values=True)
         return attend(queries, *pair, mask=whole[:, None] if nodes > 1 else None)
 
     def run_of(layer: Callable, caches: list) -> Callable[[], float]:
         layer = jax.jit(layer)  # so that it is traced once
 
         @jax.jit
-        def through(queries: Any, caches: list, span: Span) -> Any:
+        def through(queries: Any, caches: list, metadata: AttentionMetadata) -> Any:
             for cache in caches:
-                queries = layer(queries, cache, span).astype(queries.dtype)
+                queries = layer(queries, cache, metadata).astype(queries.dtype)
             return queries
 
-        start = through(normal(batch, nodes, heads, dim), caches, span).block_until_ready()
+        start = through(normal(batch, nodes, heads, dim), caches, metadata).block_until_ready()
 
         def run() -> float:
             began = time.perf_counter()
-            jax.block_until_ready([through(start, caches, span) for _ in range(size.rounds)])
+            jax.block_until_ready([through(start, caches, metadata) for _ in range(size.rounds)])
             return (time.perf_counter() - began) / size.rounds / layers
 
         return run
@@ -180,7 +180,7 @@ def time_rounds(platform: Platform, size: Size, peak: float, folder: Path) -> No
     """Through `Engine.stream`, so that sampling and the host's work count."""
     config = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 4096}
     (folder / "config.json").write_text(json.dumps(config | size.config))
-    model, prompt = imagine_weights(Checkpoint(folder)), [n % 256 for n in range(size.context)]
+    model, prompt = with_dummy_weights(Checkpoint(folder)), [n % 256 for n in range(size.context)]
 
     platform = dataclasses.replace(platform, chunk_buckets=platform.chunk_buckets[-1:])
 
@@ -204,7 +204,7 @@ def time_rounds(platform: Platform, size: Size, peak: float, folder: Path) -> No
         list(compilers.map(lambda each: each.compile_all(), programs[:2]))
         list(compilers.map(lambda each: each.compile_all(), programs[2:]))
     times = interleave({n: partial(round_seconds, e) for n, e in engines.items()}, size.repeats)
-    read = programs[0].models.target.bytes_per_pass / platform.devices.width
+    read = programs[0].models.target.bytes_per_pass / platform.devices.tp_size
     print("\n| nodes | round, ms | against plain | weights, of peak |\n|---|---|---|---|")
     for nodes, seconds in times.items():
         shares = f"{seconds / times[1]:.2f} | {read / seconds / peak:.0%}"

@@ -19,7 +19,7 @@ import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import encode_workload, read_workload, spread
 from specjax.jobs.batch.pipeline import Pipeline
-from specjax.jobs.batch.requests import Order
+from specjax.jobs.batch.requests import BatchRequest
 from specjax.ops.cpu.library import library
 
 Steps = Iterator[tuple[int, float]]  # the tokens generated in each, and its seconds
@@ -29,7 +29,7 @@ TURN_SECONDS = 2.0
 
 def with_specjax(engine: specjax.Engine, prompts: Prompts, limit: int) -> Steps:
     """The loop of `specjax batch`."""
-    orders = (Order(index, "", turns=[prompt]) for index, prompt in enumerate(prompts))
+    orders = (BatchRequest(index, "", turns=[prompt]) for index, prompt in enumerate(prompts))
     pipeline = Pipeline(engine, orders, {"seed": 0, "max_new_tokens": limit, "temperature": 0}, {})
     while not pipeline.over:
         began, before = time.perf_counter(), pipeline.tokens

@@ -12,7 +12,7 @@ import numpy as np
 from sample_text import sample_tokens
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity, Target
@@ -33,9 +33,9 @@ def surprise(model: Target, window: jax.Array, page_size: int) -> jax.Array:
     """The mean negative log-probability of each token but the first."""
     pages = -(-WINDOW // page_size)
     table = jnp.arange(1, pages + 1)[None]
-    span = Span.causal(table, jnp.zeros(1, jnp.int32), jnp.full(1, WINDOW), WINDOW)
+    metadata = AttentionMetadata.causal(table, jnp.zeros(1, jnp.int32), jnp.full(1, WINDOW), WINDOW)
     cache = model.empty_cache(Capacity(pages + 1, page_size, seats=2))
-    logits = model.logits(model(window[None], span, cache).final, span.live)[0]
+    logits = model.logits(model(window[None], metadata, cache).final, metadata.live)[0]
     return -jax.nn.log_softmax(logits)[jnp.arange(WINDOW - 1), window[1:]].mean()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from specjax.core.arrays import NO_TOKEN
 from specjax.engine.engine import Engine
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Result
 from specjax.utils.errors import OptionError, check_integer
 
@@ -17,7 +17,7 @@ class Batch:
     def __init__(self, engine: Engine) -> None:
         scheduler, self._engine = engine._scheduler, engine
         self._steps = 1 + max(shape.depth for shape in scheduler.runner.menu.shapes)
-        self._rows: list[Generation | None] = [None] * scheduler.seats
+        self._rows: list[RequestState | None] = [None] * scheduler.seats
         self._given = [0] * scheduler.seats
         self._running: set[int] = set()
 
@@ -72,7 +72,7 @@ class Batch:
         self._engine._cancel([self._generation(row)])
         self._running.discard(row)
 
-    def _generation(self, row: int) -> Generation:
+    def _generation(self, row: int) -> RequestState:
         generation = self._rows[check_integer("row", row, 0, len(self._rows) - 1)]
         if generation is None:
             raise OptionError(f"Row {row} has had no prompt. Give a row that `add` returned.")

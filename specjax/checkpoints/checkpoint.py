@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checkpoints import hub
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.lora import Adapter
 from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.source import Source
@@ -53,7 +53,7 @@ class Checkpoint:
         self._formats = _FORMATS[config_name]
         self._weight_map: dict[str, str] = {}  # the index, once the tensors have been listed
         self._config_path = self.folder / config_name
-        self.config = Settings.read(self._config_path).with_defaults_from("text_config")
+        self.config = HFConfig.read(self._config_path).with_defaults_from("text_config")
 
     @classmethod
     def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
@@ -124,10 +124,10 @@ class Checkpoint:
         )
 
     @functools.cached_property
-    def generation_config(self) -> Settings:
+    def generation_config(self) -> HFConfig:
         """As in transformers, the config stands in if there is no generation_config.json."""
         path = self.folder / "generation_config.json"
-        return Settings.read(path if path.exists() else self._config_path)
+        return HFConfig.read(path if path.exists() else self._config_path)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:

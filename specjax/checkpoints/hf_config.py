@@ -10,14 +10,14 @@ from specjax.utils.errors import CheckpointError, is_integer, is_number, show, s
 MAX_JSON_BYTES = 64 << 20
 
 
-class Settings:
+class HFConfig:
     """A JSON object. A key that is absent or null takes the default, or is an error without one."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.values, self.origin = values, origin
 
     @classmethod
-    def read(cls, path: Path, limit: int | None = MAX_JSON_BYTES) -> "Settings":
+    def read(cls, path: Path, limit: int | None = MAX_JSON_BYTES) -> "HFConfig":
         try:
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing. Copy or download the checkpoint again.")
@@ -41,12 +41,12 @@ class Settings:
         named = self.get("architectures")
         return str(named[0] if isinstance(named, list) else named) if named else None
 
-    def with_values(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values}, self.origin)
+    def with_values(self, **values: Any) -> "HFConfig":
+        return HFConfig({**self.values, **values}, self.origin)
 
-    def with_defaults_from(self, section: str) -> "Settings":
+    def with_defaults_from(self, section: str) -> "HFConfig":
         own = {key: value for key, value in self.values.items() if value is not None}
-        return Settings({**self.values, **self.section(section).values, **own}, self.origin)
+        return HFConfig({**self.values, **self.section(section).values, **own}, self.origin)
 
     def refuse(self, key: str, expected: str) -> NoReturn:
         found = "it is missing" if self.get(key) is None else f"it is {show(self.get(key))}"
@@ -78,11 +78,11 @@ class Settings:
             self.refuse(key, f"one of {', '.join(map(repr, choices))}")
         return value
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "HFConfig":
         value = self.get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "a JSON object")
-        return Settings(value, f"{key} of {self.origin}")
+        return HFConfig(value, f"{key} of {self.origin}")
 
     def listed(self, key: str, expected: str, fits: Callable[[Any], bool]) -> list[Any]:
         value = self.get(key, [])

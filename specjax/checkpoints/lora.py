@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import EMBEDDING, FLOAT_TYPES, HEAD, StoredTensor
@@ -46,7 +46,7 @@ class Adapter:
         self.name, self.folder = self._source.name, self._source.folder
         if not (self.folder / _CONFIG).exists():
             raise CheckpointError(f"{show(self.name)} has no {_CONFIG}. Give a PEFT adapter.")
-        self._config = Settings.read(self.folder / _CONFIG)
+        self._config = HFConfig.read(self.folder / _CONFIG)
         self._check_variant()
         self._file = self._find_weights()
         self._changes: dict[str, Change] = defaultdict(dict)

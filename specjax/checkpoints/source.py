@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.checkpoints import hub
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import StoredTensor, list_safetensors
 from specjax.checkpoints.torch_files import list_torch_tensors
 from specjax.utils.errors import CheckpointError, OptionError, show, summary
@@ -53,7 +53,7 @@ class Source:
         patterns = *hub.DESCRIPTIVE_FILES, "*.safetensors", "*.bin"
         paths = {path for pattern in patterns for path in self.folder.glob(pattern)}
         for index in self.folder.glob("*.index.json"):  # its shards may be in a subfolder
-            shards = Settings.read(index).section("weight_map").values.values()
+            shards = HFConfig.read(index).section("weight_map").values.values()
             paths |= {self.folder / shard for shard in set(map(str, shards))}
         stats = {path: path.stat() for path in sorted(paths) if os.path.exists(path)}
         # The time of the last change of status shows a copy that kept the old time of writing.

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import Tensors
 from specjax.utils.errors import CheckpointError, show
@@ -89,7 +89,7 @@ def _candidates(source: Source, formats: tuple[str, ...]) -> list[WeightFiles]:
 
 
 def _read_index(source: Source, name: str) -> WeightFiles:
-    index = Settings.read(source.folder / name)
+    index = HFConfig.read(source.folder / name)
     weight_map = dict(index.section("weight_map").values)
     if not weight_map or not all(map(_is_inside_folder, weight_map.values())):
         index.refuse("weight_map", "a map from tensors to files in the same folder")

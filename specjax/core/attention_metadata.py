@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Int
 SPARE_PAGE = 0
 
 
-class Span(struct.PyTreeNode):
+class AttentionMetadata(struct.PyTreeNode):
     """Nodes that follow each sequence's cached prefix, in the slots after it.
 
     The pass computes the last `rows` of the nodes; earlier passes have written the others. A row
@@ -31,7 +31,7 @@ class Span(struct.PyTreeNode):
         start: Int[Array, "batch"],
         count: Int[Array, "batch"],
         rows: int,
-    ) -> "Span":
+    ) -> "AttentionMetadata":
         """`count` consecutive tokens from position `start`, padded to `rows`."""
         offsets = jnp.arange(rows, dtype=jnp.int32)
         mask = jnp.broadcast_to(offsets[:, None] >= offsets, (len(start), rows, rows))

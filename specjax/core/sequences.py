@@ -5,7 +5,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from specjax.core.arrays import take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 
 MAX_STOP_IDS = 256
 MAX_BIASED_TOKENS = 1024
@@ -58,10 +58,12 @@ class Sequences(struct.PyTreeNode):
         """`size` tokens from position `start`; those past a sequence's length are filler."""
         return take(self.tokens, start[:, None] + jnp.arange(size))
 
-    def span(self, start: Int[Array, "batch"], count: Int[Array, "batch"], rows: int) -> Span:
+    def attention_metadata(
+        self, start: Int[Array, "batch"], count: Int[Array, "batch"], rows: int
+    ) -> AttentionMetadata:
         """The pass over `count` consecutive tokens from position `start`, padded to `rows`."""
-        span = Span.causal(self.page_table, start, count, rows)
-        return span.replace(seats=self.seats, lengths=self.lengths)
+        metadata = AttentionMetadata.causal(self.page_table, start, count, rows)
+        return metadata.replace(seats=self.seats, lengths=self.lengths)
 
     def extend(self, tokens: Int[Array, "batch size"], count: Int[Array, "batch"]) -> "Sequences":
         """Appends the first `count` of `tokens`."""

@@ -5,7 +5,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import NO_TOKEN, first_true, take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.sequences import Sequences
 
 
@@ -70,13 +70,13 @@ class Tree(struct.PyTreeNode):
         drafted = jnp.arange(self.size) > 0
         return self.replace(count=jnp.minimum(self.count, first_true(unwanted & drafted)))
 
-    def span(
+    def attention_metadata(
         self, sequences: Sequences, first: int = 0, behind: Int[Array, "batch"] | int = 0
-    ) -> Span:
+    ) -> AttentionMetadata:
         """The pass over the nodes from `first` on, in a cache that is some tokens `behind`."""
         start = jnp.maximum(sequences.lengths - 1 - behind, 0)
         positions = start[:, None] + self.depths
         mask, live = self.ancestors[:, first:], self.live[:, first:]
-        return Span(
+        return AttentionMetadata(
             sequences.page_table, start, positions, mask, live, sequences.seats, sequences.lengths
         )

@@ -18,10 +18,10 @@ from specjax.core.attention_metadata import SPARE_PAGE
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Result, succeeded
-from specjax.engine.scheduling.kv_cache_manager import Lease
-from specjax.models.loading.load import outline_model
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
+from specjax.models.loading.load import abstract_model
 from specjax.models.target import Capacity
 from specjax.utils.errors import OptionError
 
@@ -66,7 +66,7 @@ class _Recorder(Drafter):
 
 class Recording:
     def __init__(self, target: Checkpoint, taps: tuple[int, ...], **options: Any) -> None:
-        recorder = _Recorder(taps, outline_model(target.config)[0].hidden_size)
+        recorder = _Recorder(taps, abstract_model(target.config)[0].hidden_size)
         self._engine = Engine(target, drafter=recorder, num_speculative_tokens=1, **options)
         self._scheduler = self._engine._scheduler
         if self._scheduler.runner.hosts.several:
@@ -74,10 +74,10 @@ class Recording:
                 "Hidden states are recorded on one host. Set data_parallel so that its own devices "
                 "suffice."
             )
-        self._labels: dict[Generation, Any] = {}
+        self._labels: dict[RequestState, Any] = {}
 
     @property
-    def unfinished(self) -> list[tuple[Any, Generation]]:
+    def unfinished(self) -> list[tuple[Any, RequestState]]:
         return [(label, generation) for generation, label in self._labels.items()]
 
     def wind_up(self) -> None:
@@ -112,7 +112,7 @@ class Recording:
     def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
         return itertools.chain.from_iterable(self.steps(requests))
 
-    def _collect(self, lease: Lease) -> Recorded:
+    def _collect(self, lease: RunningRequest) -> Recorded:
         generation, pages, runner = lease.generation, lease.pages, self._scheduler.runner
         result = succeeded(generation.result)
         # Reading them compiles, so their number is rounded up to a power of two.

@@ -14,7 +14,7 @@ from specjax.data.files import format_of, open_prompts, read_rows
 from specjax.engine.inputs.chat.messages import is_finished
 from specjax.engine.inputs.options import OPTION_NAMES, PROMPT_OPTIONS, Options
 from specjax.engine.inputs.prompts import PromptEncoder, Request, closed
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.load import abstract_model
 from specjax.utils.errors import OptionError, PromptError, SpecjaxError, check_integer, show
 from specjax.utils.text import MAX_INPUT_BYTES
 
@@ -128,7 +128,7 @@ def encode_requests(
     tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
 ) -> tuple[list[Request], int]:
     """Each prompt's tokens with any image, and the longest sequence that they can lead to."""
-    outline, _ = outline_model(target.config)
+    outline, _ = abstract_model(target.config)
     if outline.vision and any(task.origin.endswith(str(BUILT_IN)) for task in tasks):
         raise PromptError(
             f"{show(target.name)} reads pages, but the built-in prompts are text. Give prompts "
@@ -159,7 +159,7 @@ def encode_workload(
 
 
 def refuse_pages(tasks: list[Task], target: Checkpoint) -> None:
-    if outline_model(target.config)[0].vision:
+    if abstract_model(target.config)[0].vision:
         raise PromptError(f"This command takes text alone, but {show(target.name)} reads pages.")
     if task := next((task for task in tasks if task.images), None):
         raise PromptError(f"In {task.origin}: this command takes text alone. Leave out the images.")

@@ -25,15 +25,17 @@ from specjax.ops.api import Logits, Sampler
 Distribution = Float[Array, "batch vocab"]
 
 
-class Verdict(NamedTuple):
+class AcceptResult(NamedTuple):
     node: Int[Array, "batch"]  # the last accepted node; 0 if no draft was accepted
     token: Int[Array, "batch"]  # the target's token after it; NO_TOKEN if its logits are not finite
 
 
-Rule = Callable[[Logits, Proposal, Sequences, Sampler], Verdict]
+Rule = Callable[[Logits, Proposal, Sequences, Sampler], AcceptResult]
 
 
-def match(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler) -> Verdict:
+def match(
+    logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler
+) -> AcceptResult:
     """Samples the target at each node, and descends while the sample is a child.
 
     The noise depends on the position alone, so the tokens are those of plain decoding.
@@ -48,12 +50,12 @@ def match(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sam
     first_hit = hit & ~any_true(elder_sibling & hit[:, None])
     reached = ~any_true(tree.ancestors & (~first_hit & (nodes > 0))[:, None])
     node = jnp.max(jnp.where(reached, nodes, 0), axis=-1)
-    return Verdict(node, take(samples, node))
+    return AcceptResult(node, take(samples, node))
 
 
 def rejection(
     logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler
-) -> Verdict:
+) -> AcceptResult:
     """Rejection sampling (Leviathan et al. 2023), applied to a node's children in turn."""
     tree, drafts = proposal.tree, proposal.probabilities
     if drafts is None:  # for fixed choices, the two rules are the same
@@ -83,12 +85,14 @@ def rejection(
 
     start = jnp.zeros_like(tree.count), targets[:, 0], drafts[:, 0]
     node, residual, _ = jax.lax.fori_loop(1, tree.size, test_child, start)
-    return Verdict(
+    return AcceptResult(
         node, jnp.where(take(finite, node), _draw(residual, sequences, sampler), NO_TOKEN)
     )
 
 
-def block(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler) -> Verdict:
+def block(
+    logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler
+) -> AcceptResult:
     """Block verification of a chain (Sun et al. 2024, arXiv 2403.10444)."""
     tree, drafts = proposal.tree, proposal.probabilities
     if drafts is None:  # fixed choices gain nothing from it
@@ -111,7 +115,7 @@ def block(logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sam
     passed = _uniforms(sequences, tree.size) * (spare + (1 - weights)) <= spare
     node = jnp.max(jnp.where(passed & (nodes <= last[:, None]), nodes, 0), axis=-1)
     token = _draw(_normalise(take(residuals, node), take(targets, node)), sequences, sampler)
-    return Verdict(node, jnp.where(take(finite, node), token, NO_TOKEN))
+    return AcceptResult(node, jnp.where(take(finite, node), token, NO_TOKEN))
 
 
 RULES: dict[str, Rule] = {"match": match, "rejection": rejection, "block": block}

@@ -14,7 +14,7 @@ CATCH_UP_TOKENS = 32
 Backlog = Float[Array, "seats latest kinds embed"] | None
 
 
-class StandIn(NoDrafter):
+class HiddenStateBuffer(NoDrafter):
     def __init__(self, drafter: Drafter, target: Target) -> None:
         self.wanted, self.width = tuple(drafter.taps()), target.hidden_size
         self.reads_states = drafter.reads_states

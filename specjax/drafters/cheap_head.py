@@ -11,9 +11,9 @@ from specjax.core.tree_shape import DynamicTree, Shape
 from specjax.drafters import guard
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.loading.build import build_from_tensors
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity, States, Target
 from specjax.ops.api import Live, Logits, Platform
@@ -102,10 +102,10 @@ def attach(
         check_choice("head_quantize", head_quantize, ("int8",))
         precision = dataclasses.replace(precision, quantize=True)
     head = stored_tables(target)[1]
-    (size, width), cap = head.shape, outline_model(target.config)[0].logit_cap
+    (size, width), cap = head.shape, abstract_model(target.config)[0].logit_cap
     tokens = None if head_tokens is None else _read_tokens(head_tokens, target, size)
 
-    def build(parts: Parts) -> Vocabulary:
+    def build(parts: BuildContext) -> Vocabulary:
         return Vocabulary(parts, size, width, (False, True), tokens, cap=cap)
 
     tensors = {HEAD: head if tokens is None else head.rows(tokens)}

@@ -18,7 +18,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models.loading.build import check_shapes
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, show, summary
@@ -65,7 +65,7 @@ def _is_drafter_class(value: object) -> bool:
 
 def build(drafter_class: Any, target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
     try:
-        return drafter_class.for_target(outline_model(target.config)[0], **options)
+        return drafter_class.for_target(abstract_model(target.config)[0], **options)
     except TypeError as error:
         raise OptionError(
             f"{drafter_class.__name__}.for_target(target, **{show(dict(options))}) failed "

@@ -13,8 +13,8 @@ from specjax.core.tree import Tree
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.loading.dummy import imagine_tensors
-from specjax.models.loading.load import load_model, outline_model
+from specjax.models.loading.dummy import dummy_tensors
+from specjax.models.loading.load import abstract_model, load_model
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import find_family
 from specjax.models.target import Capacity, Target
@@ -47,8 +47,8 @@ class DraftModel(Drafter):
         sequences, rows = context.sequences, seen.tokens.shape[1] + 1
         seats, count = sequences.seats, (seen.count + 1) * sequences.active
         skipped = seen.all_skipped(state.skipped[seats])
-        span = sequences.span(seen.start - skipped, count, rows)
-        output = self.model(sequences.read(seen.start, rows), span, state.cache)
+        metadata = sequences.attention_metadata(seen.start - skipped, count, rows)
+        output = self.model(sequences.read(seen.start, rows), metadata, state.cache)
         roots = state.roots.at[seats].set(take(output.final, count - 1))
         return State(output.cache, roots, state.skipped.at[seats].set(skipped))
 
@@ -57,12 +57,14 @@ class DraftModel(Drafter):
         skipped = state.skipped[sequences.seats]
 
         def next_logits(cache: Any, tree: Tree, level: range) -> tuple[Any, Logits]:
-            span = tree.span(sequences, level.start, behind=skipped)
+            metadata = tree.attention_metadata(sequences, level.start, behind=skipped)
             if level.start == 0:
                 final = state.roots[sequences.seats][:, None]
             else:
-                final, _, cache = model(tree.tokens[:, level.start :], span, cache)
-            return cache, _fit_vocabulary(model.logits(final, span.live), context.target.vocab_size)
+                final, _, cache = model(tree.tokens[:, level.start :], metadata, cache)
+            return cache, _fit_vocabulary(
+                model.logits(final, metadata.live), context.target.vocab_size
+            )
 
         cache, proposal = grow(context, next_logits, state.cache)
         return proposal, state._replace(cache=cache)
@@ -78,16 +80,16 @@ def is_model(draft: Checkpoint) -> bool:
     return find_family(draft.config) is not None
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
     if not is_model(draft):
         return None
-    return imagine_tensors(outline_model(draft.config)[1].shapes, draft.config)
+    return dummy_tensors(abstract_model(draft.config)[1].shapes, draft.config)
 
 
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
-    models = [outline_model(checkpoint.config)[0] for checkpoint in (draft, target)]
+    models = [abstract_model(checkpoint.config)[0] for checkpoint in (draft, target)]
     if models[0].recurrent:
         raise CheckpointError(
             f"{show(draft.name)} has recurrent layers, so it cannot be a draft model. Use "

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import Tensors
-from specjax.core.parallel.tensor_parallel import Split
+from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.drafters import custom, draft_model
 from specjax.drafters.block import loading as block
 from specjax.drafters.block.dflash import Head
@@ -43,7 +43,7 @@ class Kind(NamedTuple):
     load: Callable[..., Drafter]
     student: Callable[..., Student] | None = None  # an untrained one
     # The tensors that a drafter's config implies beside its target, if it looks like this kind's.
-    imagine: Callable[[Checkpoint, Checkpoint], Tensors | None] | None = None
+    dummy_weights: Callable[[Checkpoint, Checkpoint], Tensors | None] | None = None
     # The one that a target ships with. The flag is whether its weights can be looked at.
     find: Callable[[Checkpoint, bool], Checkpoint | None] | None = None
     # The options of `load` that the config leaves open. It takes the user's options last.
@@ -51,7 +51,7 @@ class Kind(NamedTuple):
 
 
 def _block(head: type[Head]) -> Kind:
-    functions: Any = block.holds, block.load, block_student, block.imagine
+    functions: Any = block.holds, block.load, block_student, block.dummy_weights
     bound = (partial(function, head) for function in functions)
     return Kind(head.name, *bound)._replace(ambiguities=partial(block.ambiguities, head))
 
@@ -60,15 +60,29 @@ def _block(head: type[Head]) -> Kind:
 KINDS = (
     Kind("custom", custom.is_saved, custom.load),
     Kind(
-        "mtp", mtp.is_saved, mtp.load, mtp_student, mtp.imagine_saved, ambiguities=mtp.ambiguities
+        "mtp",
+        mtp.is_saved,
+        mtp.load,
+        mtp_student,
+        mtp.dummy_saved_weights,
+        ambiguities=mtp.ambiguities,
     ),
-    Kind("mtp", None, mtp.load, imagine=mtp.imagine, find=mtp.find, ambiguities=mtp.ambiguities),
-    Kind("mtp", None, parse_head.load, imagine=parse_head.imagine, find=parse_head.find),
+    Kind(
+        "mtp",
+        None,
+        mtp.load,
+        dummy_weights=mtp.dummy_weights,
+        find=mtp.find,
+        ambiguities=mtp.ambiguities,
+    ),
+    Kind(
+        "mtp", None, parse_head.load, dummy_weights=parse_head.dummy_weights, find=parse_head.find
+    ),
     Kind(
         "assistant",
         gemma4.is_assistant,
         gemma4.load,
-        imagine=gemma4.imagine,
+        dummy_weights=gemma4.dummy_weights,
         find=gemma4.find,
         ambiguities=gemma4.ambiguities,
     ),
@@ -78,7 +92,7 @@ KINDS = (
         eagle_dialects.is_eagle3,
         eagle3.load,
         eagle3.student,
-        eagle3.imagine,
+        eagle3.dummy_weights,
         ambiguities=eagle3.ambiguities,
     ),
     Kind(
@@ -86,10 +100,15 @@ KINDS = (
         eagle_dialects.is_eagle,
         eagle.load,
         eagle.student,
-        eagle.imagine,
+        eagle.dummy_weights,
         ambiguities=eagle.ambiguities,
     ),
-    Kind("draft model", draft_model.is_model, draft_model.load, imagine=draft_model.imagine),
+    Kind(
+        "draft model",
+        draft_model.is_model,
+        draft_model.load,
+        dummy_weights=draft_model.dummy_weights,
+    ),
 )
 METHODS = {kind.name: kind.student for kind in KINDS if kind.student}
 LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
@@ -138,7 +157,7 @@ def load_checkpoint(
     possible = [kind] if kind else _possible_kinds(draft)
     # Without weights, or with quantised ones that are not worth a download, the config tells.
     if (draft.is_quantised or not platform.devices.present) and not custom.is_saved(draft):
-        imagined = (each.imagine(draft, target) for each in possible if each.imagine)
+        imagined = (each.dummy_weights(draft, target) for each in possible if each.dummy_weights)
         draft = copy.copy(draft)  # it may be the target's own
         draft.tensors = next(filter(None, imagined), {})
     kind = kind or _recognise(draft, possible)
@@ -172,10 +191,10 @@ def own_precision(precision: Precision, options: dict[str, Any], platform: Platf
 def _with_degree(platform: Platform, degree: Any) -> Platform:
     if degree is None:
         return platform
-    width = platform.devices.width
+    width = platform.devices.tp_size
     if width % check_integer("A drafter's tensor_parallel", degree, 1):
         raise OptionError(
             f"A drafter's tensor_parallel must divide the engine's, which is {width}, but got "
             f"{degree}."
         )
-    return dataclasses.replace(platform, split=Split(int(degree), width))
+    return dataclasses.replace(platform, split=TensorParallel(int(degree), width))

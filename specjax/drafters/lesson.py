@@ -10,7 +10,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.layers.linear import capped
 from specjax.models.target import States
 from specjax.ops.api import Live, Logits
@@ -44,11 +44,13 @@ class Lesson(struct.PyTreeNode):
         """Over the scored rows."""
         return jnp.where(self.scored, values, 0).sum() / jnp.maximum(self.scored.sum(), 1)
 
-    def span(self, step: int) -> Span:
+    def attention_metadata(self, step: int) -> AttentionMetadata:
         """For the pass that drafts `step` tokens beyond each row (see ops/reference/unrolled)."""
         rows, unpaged = jnp.arange(self.texts.shape[1]), jnp.zeros(len(self.texts), jnp.int32)
         mask = (self.texts[:, :, None] == self.texts[:, None]) & (rows[:, None] >= rows)
-        return Span(unpaged[:, None], unpaged, self.positions + step, mask, self.texts != NO_TEXT)
+        return AttentionMetadata(
+            unpaged[:, None], unpaged, self.positions + step, mask, self.texts != NO_TEXT
+        )
 
 
 class Teacher(struct.PyTreeNode):

@@ -13,9 +13,9 @@ from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models import trainable
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.layers.rope import borrowed_rope
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.training import unrolled
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number, show
 
@@ -36,7 +36,7 @@ def _checked_changes(layer: Any) -> dict[str, Any]:
 
 def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
     """The config of one Llama layer in the target's image, but for the user's `layer`."""
-    config, (outline, _) = target.config, outline_model(target.config)
+    config, (outline, _) = target.config, abstract_model(target.config)
     hidden_size = outline.hidden_size
     heads = config.integer("num_attention_heads", max(hidden_size // 64, 1))
     settings = {
@@ -111,7 +111,7 @@ def start_as_copier(
 
 def new_student(
     config: dict[str, Any],
-    build: Callable[[Parts], Drafter],
+    build: Callable[[BuildContext], Drafter],
     target: Checkpoint,
     seed: int,
     constants: dict[str, np.ndarray],

@@ -14,22 +14,22 @@ from specjax.decode.round import Models
 from specjax.drafters.guard import lookahead_of
 from specjax.drafters.registry import DrafterChoice, make_drafter
 from specjax.engine.inputs.options import OPTION_NAMES, check_options
-from specjax.engine.inputs.processor import Intake
+from specjax.engine.inputs.processor import InputProcessor
 from specjax.engine.inputs.prompts import as_requests, deal_images
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Piece
-from specjax.engine.policy.draft_shapes import settle_drafting
+from specjax.engine.policy.draft_shapes import resolve_drafting
 from specjax.engine.policy.tree_notation import check_rule_fits, read_shape
 from specjax.engine.runner.compile_cache import enable_compile_cache
-from specjax.engine.runner.model_runner import Runner
+from specjax.engine.runner.model_runner import ModelRunner
 from specjax.engine.runner.programs import Programs
 from specjax.engine.scheduling.cache_sizing import Limits, plan_cache
 from specjax.engine.scheduling.scheduler import Scheduler
-from specjax.models.loading.load import load_model, outline_model
+from specjax.models.loading.load import abstract_model, load_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.ops.pallas import kernels as pallas
-from specjax.ops.platforms.plugins import settle_platform_options
+from specjax.ops.platforms.plugins import resolve_platform_options
 from specjax.ops.platforms.select import platform_for
 from specjax.utils.errors import (
     OptionError,
@@ -52,7 +52,7 @@ def take_engine_options(
     options: dict[str, Any], allowed: Collection[str] = ENGINE_OPTIONS
 ) -> dict[str, Any]:
     """Removes them from `options`, which keeps those of requests."""
-    taken = settle_platform_options({n: options.pop(n) for n in ENGINE_OPTIONS if n in options})
+    taken = resolve_platform_options({n: options.pop(n) for n in ENGINE_OPTIONS if n in options})
     for name in taken.keys() - set(allowed):
         if taken.pop(name) is not None:
             raise OptionError(
@@ -113,7 +113,7 @@ class Engine:
         given |= {"tensor_parallel": tensor_parallel, "data_parallel": data_parallel}
         given |= {"attention": attention, "platform_options": platform_options, "tree": tree}
         given |= {"num_speculative_tokens": num_speculative_tokens, "max_num_seqs": max_num_seqs}
-        given = settle_platform_options(given)
+        given = resolve_platform_options(given)
         rule = RULES[check_choice("acceptance", acceptance, RULES)]
         shape = read_shape(given["num_speculative_tokens"], given["tree"])
         check_rule_fits(acceptance, shape)
@@ -122,9 +122,9 @@ class Engine:
         chosen = platform_for(given)
 
         checkpoint = Checkpoint.of_target(model, given)
-        outline, _ = outline_model(checkpoint.config)
+        outline, _ = abstract_model(checkpoint.config)
         made = make_drafter(drafter, checkpoint, chosen, precision)
-        made, menu = settle_drafting(made, shape, rule, chosen, outline.depth)
+        made, menu = resolve_drafting(made, shape, rule, chosen, outline.depth)
         models = Models(load_model(checkpoint, chosen, precision), made)
         if made is not drafter:
             logger.info("Using the drafter %r", made.name)
@@ -132,12 +132,12 @@ class Engine:
         capacity, self.max_model_len = plan_cache(models, chosen, limits, menu.slots)
         chosen = pallas.settled(chosen)
         self.kernels, self.drafter = chosen.description, made.name
-        self._intake = Intake(checkpoint, outline, self.max_model_len, chosen)
+        self._intake = InputProcessor(checkpoint, outline, self.max_model_len, chosen)
         if chosen.devices.present:
             enable_compile_cache()
         programs = Programs(models, menu, rule, chosen, capacity, self.max_model_len)
         self._hosts, self._thread = chosen.devices.hosts, threading.get_ident()
-        runner, lookahead = Runner(programs, menu, chosen), lookahead_of(made)
+        runner, lookahead = ModelRunner(programs, menu, chosen), lookahead_of(made)
         self._open_scheduler: Scheduler | None = Scheduler(
             runner, capacity, None if outline.recurrent else lookahead, outline.rope_switches
         )
@@ -193,7 +193,7 @@ class Engine:
 
     def _prepare(
         self, prompts: Any, options: dict[str, Any], owner: str
-    ) -> tuple[list[Generation], bool]:
+    ) -> tuple[list[RequestState], bool]:
         for name in options.keys() & set(ENGINE_OPTIONS):
             raise OptionError(
                 f"{name!r} is an option of Engine(...), not of {owner}. Give it there."
@@ -216,11 +216,11 @@ class Engine:
             self._hosts.check_same(_digest(calls), "prompts or options")
         return generations, several
 
-    def _cancel(self, generations: list[Generation]) -> None:
+    def _cancel(self, generations: list[RequestState]) -> None:
         if scheduler := self._open_scheduler:
             scheduler.cancel(generations)
 
-    def _pieces(self, generation: Generation) -> Generator[Piece, None, None]:
+    def _pieces(self, generation: RequestState) -> Generator[Piece, None, None]:
         characters = tokens = 0
         try:
             self._scheduler.submit([generation])

@@ -25,7 +25,7 @@ from specjax.engine.inputs.chat import dates
 from specjax.engine.inputs.chat.messages import is_finished
 from specjax.engine.inputs.options import OPTION_NAMES, check_options
 from specjax.engine.inputs.prompts import Request, derive_seed
-from specjax.models.loading.load import fingerprint, outline_model, stored_tables
+from specjax.models.loading.load import abstract_model, fingerprint, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.utils.errors import OptionError, check_flag, check_layers, check_names
 from specjax.utils.files import local_folder, make_folder
@@ -61,7 +61,7 @@ def extract(
         raise OptionError("extract needs prompts: a file or a list.")
 
     target = Checkpoint.of_target(model, engine_options)
-    depth = outline_model(target.config)[0].depth
+    depth = abstract_model(target.config)[0].depth
     taps = (
         (*default_taps(depth), depth) if layers is None else check_layers("layers", layers, depth)
     )

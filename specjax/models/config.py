@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import MAX_EXPERTS as MAX_EXPERTS
 from specjax.models.layers.rope import Rope, read_rope
 
@@ -63,7 +63,7 @@ class DecoderConfig:
 
 
 def read_decoder_config(
-    config: Settings,
+    config: HFConfig,
     default_context: int,
     default_head_dim: int | None = None,
     activations: tuple[str, ...] = ("silu", "swish"),
@@ -92,7 +92,7 @@ def read_decoder_config(
     )
 
 
-def read_window(config: Settings) -> int | None:
+def read_window(config: HFConfig) -> int | None:
     """An absent `sliding_window` is transformers' default; a null one is no window."""
     if config.values.get("sliding_window", 4096) is None:
         return None
@@ -100,14 +100,14 @@ def read_window(config: Settings) -> int | None:
 
 
 def read_layer_windows(
-    config: Settings, window: int | None, first_sliding: int
+    config: HFConfig, window: int | None, first_sliding: int
 ) -> tuple[int | None, ...]:
     """Follows `layer_types`; without it, the layers from `first_sliding` on have the window."""
     sliding = find_layers(config, "sliding_attention", lambda layer: layer >= first_sliding)
     return tuple(window if slides else None for slides in sliding)
 
 
-def find_layers(config: Settings, kind: str, usually: Callable[[int], bool]) -> tuple[bool, ...]:
+def find_layers(config: HFConfig, kind: str, usually: Callable[[int], bool]) -> tuple[bool, ...]:
     """Whether each layer is of that kind, and not of full attention."""
     layers, kinds = config.integer("num_hidden_layers", high=MAX_LAYERS), config.get("layer_types")
     if kinds is None:
@@ -118,6 +118,6 @@ def find_layers(config: Settings, kind: str, usually: Callable[[int], bool]) -> 
     return tuple(each == kind for each in kinds)
 
 
-def read_qwen_windows(config: Settings) -> tuple[int | None, ...]:
+def read_qwen_windows(config: HFConfig) -> tuple[int | None, ...]:
     window = read_window(config) if config.flag("use_sliding_window") else None
     return read_layer_windows(config, window, config.integer("max_window_layers", 28, low=0))

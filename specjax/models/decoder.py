@@ -9,22 +9,22 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import size_in_bytes
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.experts import Experts, ExpertStack
-from specjax.models.layers.linear import GatedMLP, Parts, RMSNorm, Table, capped, scaled
+from specjax.models.layers.linear import BuildContext, Embedding, GatedMLP, RMSNorm, capped, scaled
 from specjax.models.layers.rope import Angles
-from specjax.models.target import Capacity, Output, Path, Pictured, States
-from specjax.ops.api import Live, Logits, Pool
+from specjax.models.target import Capacity, ImageEmbeddings, Output, Path, States
+from specjax.ops.api import KVCache, Live, Logits
 
-Pools = tuple[Pool, ...]
+KVCaches = tuple[KVCache, ...]
 
 
 class DecoderLayer(nnx.Module):
     def __init__(
         self,
-        parts: Parts,
+        parts: BuildContext,
         name: str,
         config: DecoderConfig,
         window: int | None,
@@ -38,10 +38,12 @@ class DecoderLayer(nnx.Module):
         self.mlp_layernorm: Any = RMSNorm.of(parts, f"{name}.post_attention_layernorm", config)
         self.mlp: Any = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
 
-    def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
-        normed = self.input_layernorm(x, span.live) if self.input_layernorm else x
-        x, pool = self.self_attn(normed, span, angles, pool, residual=x)
-        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
+    def __call__(
+        self, x: States, metadata: AttentionMetadata, angles: Angles, pool: KVCache
+    ) -> tuple[States, KVCache]:
+        normed = self.input_layernorm(x, metadata.live) if self.input_layernorm else x
+        x, pool = self.self_attn(normed, metadata, angles, pool, residual=x)
+        return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), pool
 
 
 @jax.jit
@@ -56,13 +58,13 @@ class Decoder(nnx.Module):
     recurrent = False
     vision: Any = None
 
-    def __init__(self, parts: Parts, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, config: DecoderConfig) -> None:
         self.config, self.logit_cap = config, config.logit_cap
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.depth, self.context_length = len(config.windows), config.rope.context_length
 
-        def table(name: str) -> Table:
-            return Table(parts, name, config.vocab_size, config.hidden_size)
+        def table(name: str) -> Embedding:
+            return Embedding(parts, name, config.vocab_size, config.hidden_size)
 
         # The largest tensors are read first, while most memory is still free.
         self.embed_tokens = table("model.embed_tokens")
@@ -70,12 +72,12 @@ class Decoder(nnx.Module):
         self.layers = nnx.List(self.make_layer(parts, index) for index in range(self.depth))
         self.norm = self.make_norm(parts)
 
-    def make_layer(self, parts: Parts, index: int) -> Any:
+    def make_layer(self, parts: BuildContext, index: int) -> Any:
         config = self.config
         own = replace(config, experts=0) if index < config.dense_layers else config
         return DecoderLayer(parts, f"model.layers.{index}", own, config.windows[index])
 
-    def make_norm(self, parts: Parts) -> Any:
+    def make_norm(self, parts: BuildContext) -> Any:
         return RMSNorm.of(parts, "model.norm", self.config)
 
     @property
@@ -89,11 +91,11 @@ class Decoder(nnx.Module):
         return (self.config.rope.long.after,) if self.config.rope.long else ()
 
     @property
-    def head(self) -> Table:
+    def head(self) -> Embedding:
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
-    def empty_cache(self, capacity: Capacity) -> Pools:
-        return tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
+    def empty_cache(self, capacity: Capacity) -> KVCaches:
+        return tuple(layer.self_attn.init_kv_cache(capacity) for layer in self.layers)
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         return self.embed_tokens.embed(tokens)
@@ -101,31 +103,31 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         tokens: Int[Array, "batch rows"],
-        span: Span,
-        cache: Pools,
+        metadata: AttentionMetadata,
+        cache: KVCaches,
         taps: tuple[int, ...] = (),
-        pictured: Pictured | None = None,
+        pictured: ImageEmbeddings | None = None,
     ) -> Output:
         x = scaled(self.embed(tokens), self.config.embed_scale)
         if pictured is not None:
             x = jnp.where(pictured.where[..., None], pictured.states, x)
-        stream, pools = self.run_layers(tokens, x, span, cache)
-        final = scaled(self.norm(stream[-1], span.live), self.config.final_scale)
+        stream, pools = self.run_layers(tokens, x, metadata, cache)
+        final = scaled(self.norm(stream[-1], metadata.live), self.config.final_scale)
         return Output(final, tuple(stream[tap] for tap in taps), tuple(pools))
 
     def run_layers(
-        self, tokens: Array, x: States, span: Span, cache: Pools
-    ) -> tuple[list[States], list[Pool]]:
+        self, tokens: Array, x: States, metadata: AttentionMetadata, cache: KVCaches
+    ) -> tuple[list[States], list[KVCache]]:
         """The stream before the first layer and after each, and the pools."""
-        stream, pools, angles = [x], list(cache), self.config.rope.angles(span)
+        stream, pools, angles = [x], list(cache), self.config.rope.angles(metadata)
         for index, layer in enumerate(self.layers):
-            x, pools[index] = run_layer(layer, x, span, angles, pools[index])
+            x, pools[index] = run_layer(layer, x, metadata, angles, pools[index])
             stream.append(x)
         return stream, pools
 
     def logits(self, final: States, live: Live) -> Logits:
         return capped(self.head(final, live), self.logit_cap)
 
-    def commit(self, cache: Pools, span: Span, path: Path | None) -> Pools:
+    def commit(self, cache: KVCaches, metadata: AttentionMetadata, path: Path | None) -> KVCaches:
         pairs = zip(self.layers, cache, strict=True)
-        return tuple(layer.self_attn.commit(pool, span, path) for layer, pool in pairs)
+        return tuple(layer.self_attn.commit(pool, metadata, path) for layer, pool in pairs)

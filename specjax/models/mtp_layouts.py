@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 
 MAX_MODULES = 16
 _COUNT_KEYS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers"
@@ -41,11 +41,11 @@ class Layout:
     state_first: bool = False  # in the projection's input; the names do not tell
     disputed: tuple[str, ...] = ()  # the flags of `wiring` that nothing published settles
 
-    def modules(self, config: Settings, count: int) -> list[Names]:
+    def modules(self, config: HFConfig, count: int) -> list[Names]:
         first = config.integer("num_hidden_layers") if self.follows_layers else 0
         return [Names(*(n.format(first + m) for n in self.names)) for m in range(count)]
 
-    def prefixes(self, config: Settings) -> tuple[str, ...]:
+    def prefixes(self, config: HFConfig) -> tuple[str, ...]:
         """Of the tensors of all modules. One may be there though the config counts none."""
         return prefixes_of(self.modules(config, max(count_modules(config), 1)))
 
@@ -54,7 +54,7 @@ def prefixes_of(modules: Iterable[Names]) -> tuple[str, ...]:
     return tuple(f"{name}." for names in modules for name in names)
 
 
-def count_modules(config: Settings) -> int:
+def count_modules(config: HFConfig) -> int:
     key = next((key for key in _COUNT_KEYS if config.get(key) is not None), _COUNT_KEYS[0])
     return config.integer(key, 0, 0, MAX_MODULES)
 

@@ -4,28 +4,28 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.tensors import Tensors
 from specjax.models import mtp_layouts
 from specjax.models.families import gemma4, glm4_moe, llama, minicpm, mistral, qwen2, qwen3, qwen3_5
 from specjax.models.families.nemotron_parse import model as nemotron_parse
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.target import Target
 from specjax.utils.errors import CheckpointError, show
 
 
-def _as_stored(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+def _as_stored(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     return settings, single_experts(stored)
 
 
 class Family(NamedTuple):
     stem: str  # of its architectures' names
     model_type: str
-    build: Callable[[Settings, Parts], Target]
+    build: Callable[[HFConfig, BuildContext], Target]
     mtp: mtp_layouts.Layout | None = None  # of the modules that its checkpoints may hold
     # The tensors as `build` asks for them, and the settings with whatever only they tell.
-    regroup: Callable[[Settings, Tensors], tuple[Settings, Tensors]] = _as_stored
+    regroup: Callable[[HFConfig, Tensors], tuple[HFConfig, Tensors]] = _as_stored
     multimodal: bool = False  # whether it is also the text model of a larger architecture
 
     @property
@@ -55,7 +55,7 @@ FAMILIES = (
 )
 
 
-def find_family(config: Settings) -> Family | None:
+def find_family(config: HFConfig) -> Family | None:
     named, model_type = config.architecture, config.get("model_type")
     for family in FAMILIES:
         # Early conversions spell it LLaMAForCausalLM.
@@ -66,7 +66,7 @@ def find_family(config: Settings) -> Family | None:
     return None
 
 
-def family_of(config: Settings) -> Family:
+def family_of(config: HFConfig) -> Family:
     if family := find_family(config):
         return family
     named, model_type = config.architecture, config.get("model_type")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Live, Logits
 
 States = Float[Array, "batch rows embed"]
@@ -29,7 +29,7 @@ class Output(NamedTuple):
     cache: Any
 
 
-class Pictured(NamedTuple):
+class ImageEmbeddings(NamedTuple):
     """The rows of a prompt that an image fills."""
 
     states: States
@@ -96,10 +96,10 @@ class Target(Protocol):
     def __call__(
         self,
         tokens: Int[Array, "batch rows"],
-        span: Span,
+        metadata: AttentionMetadata,
         cache: Any,
         taps: tuple[int, ...] = (),
-        pictured: Pictured | None = None,
+        pictured: ImageEmbeddings | None = None,
     ) -> Output:
         """Tap k is the residual stream entering layer k; tap `depth` is that leaving the last."""
 
@@ -109,5 +109,5 @@ class Target(Protocol):
 
     def logits(self, final: States, live: Live) -> Logits: ...
 
-    def commit(self, cache: Any, span: Span, path: Path | None) -> Any:
+    def commit(self, cache: Any, metadata: AttentionMetadata, path: Path | None) -> Any:
         """Follows each pass. Of its nodes, it keeps those of `path`; with None, all."""

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import Axes, Matrix
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.loading.build import Module, outline
 from specjax.ops.api import Kernels
 from specjax.ops.reference.dense import DenseMatrix
@@ -37,16 +37,16 @@ class _Arrays:
 
 
 def assemble(
-    build: Callable[[Parts], Module],
+    build: Callable[[BuildContext], Module],
     weights: Mapping[str, Array],
     dtype: Any,
     kernels: ModuleType = unrolled,
 ) -> Module:
     """Products are in `dtype`."""
-    return build(Parts(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
+    return build(BuildContext(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
 
 
-def initial_weights(build: Callable[[Parts], Any], seed: int) -> dict[str, np.ndarray]:
+def initial_weights(build: Callable[[BuildContext], Any], seed: int) -> dict[str, np.ndarray]:
     """Norms are ones, and each branch's last product is small, so that a layer starts as a skip."""
     random = np.random.default_rng(seed)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.devices import Devices
-from specjax.core.parallel.tensor_parallel import Split
+from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.core.weights import Matrix
@@ -21,7 +21,7 @@ Logits = Float[Array, "batch rows vocab"]
 Keys = UInt32[Array, "batch rows 2"]
 Memories = Float[Array, "seats heads key value"]
 Sinks = Float[Array, "heads"] | None
-Pool = Any  # a pytree
+KVCache = Any  # a pytree
 
 
 class Picks(NamedTuple):
@@ -80,17 +80,21 @@ class Kernels(Protocol):
     def rotate(self, x: Heads, cos: Rows, sin: Rows, live: Live, heads: range, /) -> Heads:
         """Takes some heads of `x`, and turns as many pairs of each as there are angles."""
 
-    def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any, /) -> Pool:
+    def init_kv_cache(
+        self, pages: int, page_size: int, heads: int, dim: int, dtype: Any, /
+    ) -> KVCache:
         """One layer's keys and values. In int8, each head of each slot has its own scales."""
 
-    def write(self, pool: Pool, keys: Heads, values: Heads, span: Span, /) -> Pool:
+    def write(
+        self, kv_cache: KVCache, keys: Heads, values: Heads, metadata: AttentionMetadata, /
+    ) -> KVCache:
         """Caches the span's live rows. What lay in later slots is lost."""
 
     def attend(
         self,
         queries: Heads,
-        pool: Pool,
-        span: Span,
+        kv_cache: KVCache,
+        metadata: AttentionMetadata,
         /,
         scale: float,
         window: int | None,
@@ -98,13 +102,19 @@ class Kernels(Protocol):
     ) -> Heads:
         """A head's sink is a score that takes its share of the softmax, and has no value."""
 
-    def keep(self, pool: Pool, span: Span, path: Int[Array, "batch path"], /) -> Pool:
+    def keep(
+        self, kv_cache: KVCache, metadata: AttentionMetadata, path: Int[Array, "batch path"], /
+    ) -> KVCache:
         """Moves the nodes of `path` to the slots that follow the prefix."""
 
-    def recur(self, memories: Memories, deltas: Deltas, span: Span, /) -> tuple[Heads, Any]:
+    def recur(
+        self, memories: Memories, deltas: Deltas, metadata: AttentionMetadata, /
+    ) -> tuple[Heads, Any]:
         """The gated delta rule along each row's ancestors, and its trace. Nothing is changed."""
 
-    def remember(self, memories: Memories, trace: Any, span: Span, kept: Live, /) -> Memories:
+    def remember(
+        self, memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live, /
+    ) -> Memories:
         """Applies the rows of one path for good."""
 
 
@@ -164,7 +174,9 @@ class Platform:
     exact: bool = False  # whether a row's result is bitwise independent of the other rows
     overlaps: bool = False  # whether a round is sent before the host has read the last
     compiler_options: tuple[tuple[str, Any], ...] = ()
-    split: Split = field(default_factory=Split)  # of the model that is loaded next
+    split: TensorParallel = field(
+        default_factory=TensorParallel
+    )  # of the model that is loaded next
     ahead: AheadOfTime | None = None
     sampling_host: "Platform | None" = None  # if the target's tokens are drawn there instead
     request_defaults: tuple[tuple[str, Any], ...] = ()  # they win over the checkpoint's

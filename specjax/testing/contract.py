@@ -13,10 +13,10 @@ from specjax.drafters import guard
 from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
-from specjax.testing.spy import Sighting, WatchedEngine
+from specjax.testing.spy import RecordedProposal, WatchedEngine
 from specjax.utils.errors import check_names
 
 _TREE = TreeShape.from_paths([(0,), (1,), (0, 0), (1, 0)])
@@ -45,7 +45,7 @@ def check_drafter(
     platform = dataclasses.replace(platform, batch_buckets=(), chunk_buckets=(_CHUNK,))
     precision = Precision.from_options(options)
     made = make_drafter(drafter, target, platform, precision)
-    vocab_size = outline_model(target.config)[0].vocab_size
+    vocab_size = abstract_model(target.config)[0].vocab_size
 
     options |= {"platform": platform, "max_num_seqs": _BATCH}
     options |= {"max_model_len": max(_PROMPT_LENGTHS) + _NEW_TOKENS + 1}
@@ -89,7 +89,7 @@ def _requests(vocab_size: int) -> list[Request]:
     ]
 
 
-def _check_form(seen: Sighting, shape: Shape, vocab_size: int) -> None:
+def _check_form(seen: RecordedProposal, shape: Shape, vocab_size: int) -> None:
     nodes, parents = np.arange(1, len(seen.tokens)), seen.parents[1:]
     _require(seen.tokens[0] == seen.text[-1], "Node 0 must be the sequence's last token.")
     _require(((parents >= 0) & (parents < nodes)).all(), "A parent must precede its children.")
@@ -107,7 +107,7 @@ def _check_form(seen: Sighting, shape: Shape, vocab_size: int) -> None:
         _require(whole, "The probabilities at a node with children must add up to 1.")
 
 
-def _paths(seen: Sighting) -> dict[tuple[int, ...], float]:
+def _paths(seen: RecordedProposal) -> dict[tuple[int, ...], float]:
     paths: list[tuple[int, ...]] = [()]
     for token, parent in zip(seen.tokens[1:].tolist(), seen.parents[1:], strict=True):
         paths.append((*paths[parent], token))
@@ -115,7 +115,7 @@ def _paths(seen: Sighting) -> dict[tuple[int, ...], float]:
     return dict(zip(paths, [1, *chances[1:]], strict=True))
 
 
-def _agree(first: Sighting, second: Sighting) -> bool:
+def _agree(first: RecordedProposal, second: RecordedProposal) -> bool:
     ours, theirs = _paths(first), _paths(second)
     return ours.keys() == theirs.keys() and np.allclose(
         list(ours.values()), [theirs[path] for path in ours], rtol=_TOLERANCE, atol=1e-6
@@ -123,7 +123,7 @@ def _agree(first: Sighting, second: Sighting) -> bool:
 
 
 def _check_repeatable(
-    engine: WatchedEngine, sightings: list[Sighting], requests: list[Request], when: str
+    engine: WatchedEngine, sightings: list[RecordedProposal], requests: list[Request], when: str
 ) -> None:
     """A state that rounds have built, rejections and all, must draft as a fresh prefill does."""
     agreed = []

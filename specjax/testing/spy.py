@@ -21,7 +21,7 @@ from specjax.models.target import Capacity
 from specjax.ops.api import Platform
 
 
-class Sighting(NamedTuple):
+class RecordedProposal(NamedTuple):
     """A sequence's live nodes as the drafter gave them, before any repair."""
 
     text: tuple[int, ...]
@@ -34,7 +34,7 @@ class Sighting(NamedTuple):
 
 class _Log:
     def __init__(self) -> None:
-        self.sightings: list[Sighting] = []
+        self.sightings: list[RecordedProposal] = []
 
     def note(self, sequences: Any, proposal: Proposal) -> None:
         sequences, (tree, *optional) = jax.device_get((sequences, proposal))
@@ -42,7 +42,9 @@ class _Log:
             text = tuple(sequences.tokens[row, : sequences.lengths[row]].tolist())
             arrays = tree.tokens, tree.parents, *optional[::-1]
             live: Any = [None if a is None else a[row, : max(tree.count[row], 1)] for a in arrays]
-            self.sightings.append(Sighting(text, int(sequences.sampling.seed[row, 0]), *live))
+            self.sightings.append(
+                RecordedProposal(text, int(sequences.sampling.seed[row, 0]), *live)
+            )
 
 
 class _Spy(Drafter):
@@ -93,7 +95,7 @@ class WatchedEngine:
 
     def run(
         self, requests: Sequence[Request], drafting: Sequence[bool] = (True,)
-    ) -> tuple[list[Result], list[Sighting]]:
+    ) -> tuple[list[Result], list[RecordedProposal]]:
         """`drafting` says, round by round and over again, whether the drafter is awake."""
         runner: Any = self._engine._scheduler.runner
         shapes = (runner.menu.shapes[awake] for awake in itertools.cycle(drafting))

@@ -15,7 +15,7 @@ from specjax.engine.inputs.chat.messages import is_assistant, is_finished
 from specjax.engine.inputs.options import Options
 from specjax.engine.inputs.prompts import PromptEncoder, closed
 from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.load import abstract_model
 from specjax.utils.errors import PromptError
 
 _BLANK = "\N{OBJECT REPLACEMENT CHARACTER}"
@@ -42,7 +42,7 @@ class Assigner:
             target.tokenizer and target.tokenizer.has_chat_template
         )
         self._options = replace(options, chat=options.chat and bool(templated))
-        self._vocab_size = outline_model(target.config)[0].vocab_size
+        self._vocab_size = abstract_model(target.config)[0].vocab_size
         self._encoder = PromptEncoder(target.tokenizer, self._vocab_size, MAX_CONTEXT)
 
     def from_tasks(self, tasks: Sequence[Task], seed: int) -> list[Assignment]:

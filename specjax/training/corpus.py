@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import open_safetensors, write_safetensors
 from specjax.engine.inputs.chat import dates
 from specjax.models.loading.load import fingerprint
@@ -43,7 +43,7 @@ def corpus_date(folder: Path) -> str:
     manifest = folder / _MANIFEST
     if not manifest.exists():
         return dates.now()
-    return Settings.read(manifest).get("date", dates.written_at(manifest))
+    return HFConfig.read(manifest).get("date", dates.written_at(manifest))
 
 
 class Corpus:
@@ -53,7 +53,7 @@ class Corpus:
         if not manifest.exists():
             values = {"format_version": FORMAT_VERSION, "model": target.name, "fingerprint": model}
             write_json(manifest, values | {"date": date or dates.now()})
-        stated = Settings.read(manifest)
+        stated = HFConfig.read(manifest)
         stated.check_version(FORMAT_VERSION)
         if stated.get("fingerprint") != model:
             raise OptionError(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.utils.errors import OptionError, show
 from specjax.utils.files import lock, write_json
 
@@ -37,7 +37,7 @@ class Record:
         if not self._path.exists():
             values = {"format_version": FORMAT_VERSION, "settings": fixed}
             write_json(self._path, values | {"earlier_seconds": earlier_seconds})
-        self._stated = Settings.read(self._path)
+        self._stated = HFConfig.read(self._path)
         self._stated.check_version(FORMAT_VERSION)
         stated = self._stated.section("settings")
         if not any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*")):

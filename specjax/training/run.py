@@ -24,7 +24,7 @@ from specjax.drafters.lesson import Teacher
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.options import PROMPT_OPTIONS, Options, check_options
 from specjax.engine.runner.compile_cache import enable_compile_cache
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.platforms.select import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix
 from specjax.training.batches import Batches
@@ -91,7 +91,7 @@ def train(
     seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
 
     target = Checkpoint.of_target(model, engine_options)
-    outline, _ = outline_model(target.config)
+    outline, _ = abstract_model(target.config)
     tasks = [] if prompts is None else read_workload(prompts, **file_options, own_sampling=True)
     refuse_pages(tasks, target)
     platform = choose_platform(engine_options.get("platform", "auto"))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from specjax import Engine
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.inputs.options import Options
-from specjax.engine.outputs.detokenizer import Detokenizer
+from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from tests.support.checkpoints import RECITED, write_reciter
 from tests.support.tokenizers import KINDS, both_tokenizers, write_sentencepiece
 
@@ -26,7 +26,7 @@ def pair(request, tmp_path_factory):
 
 def build(tokenizer, prompt, tokens, starts_text=False, **options):
     """The text and how many tokens it took. Nothing that was shown on the way is taken back."""
-    builder, shown = Detokenizer(tokenizer, prompt, Options(**options), starts_text), []
+    builder, shown = IncrementalDetokenizer(tokenizer, prompt, Options(**options), starts_text), []
     for token in tokens:
         if builder.add(token, may_stop=True):
             break

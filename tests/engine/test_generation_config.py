@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from specjax import Engine, SpecjaxError
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.engine.inputs.generation_config import GenerationConfig, known_settings
 from tests.support.checkpoints import EOS, VOCAB, edit_json
 from tests.support.passes import PLATFORMS, one_bucket, random_text
@@ -90,7 +90,7 @@ def test_without_the_file_the_config_stands_in(tiny, plain, usual, tmp_path):
 
 def test_a_setting_that_transformers_knows_is_refused_unless_it_is_listed(monkeypatch):
     def unsupported(**values):
-        return set(GenerationConfig.read(Settings(values, "a test")).unsupported)
+        return set(GenerationConfig.read(HFConfig(values, "a test")).unsupported)
 
     harmful = {"no_repeat_ngram_size": 3, "bad_words_ids": [[1]], "forced_bos_token_id": 0}
     harmful |= {"guidance_scale": 0, "exponential_decay_length_penalty": [1, 2], "max_time": 9}

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from specjax import SpecjaxError
-from specjax.engine.inputs.images import read_picture
+from specjax.engine.inputs.images import read_image
 
 GREYS = np.array([[0, 51, 102], [153, 204, 255]], np.uint8)
 
@@ -22,7 +22,7 @@ class Unchanged:
 
 
 def seen(source):
-    return read_picture(source, Unchanged()).pixels()
+    return read_image(source, Unchanged()).pixels()
 
 
 def with_alpha(mode):

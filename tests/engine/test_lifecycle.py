@@ -15,8 +15,8 @@ import pytest
 import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.engine import convenience
-from specjax.engine.outputs.request_state import Generation
-from specjax.engine.runner.model_runner import Runner
+from specjax.engine.outputs.request_state import RequestState
+from specjax.engine.runner.model_runner import ModelRunner
 from tests.support.checkpoints import RECITAL, edit_tensors, write_reciter
 from tests.support.passes import PLATFORMS, one_bucket, random_text
 
@@ -51,7 +51,8 @@ def test_abandoned_streams_leak_nothing(engine, answers):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method"), [(Runner, "prefill_chunk"), (Runner, "run_round"), (Generation, "_append")]
+    ("owner", "method"),
+    [(ModelRunner, "prefill_chunk"), (ModelRunner, "run_round"), (RequestState, "_append")],
 )
 def test_an_interruption_loses_only_its_own_call(engine, answers, monkeypatch, owner, method):
     bystander = engine.stream(PROMPTS[1], **OPTIONS)
@@ -59,7 +60,7 @@ def test_an_interruption_loses_only_its_own_call(engine, answers, monkeypatch, o
 
     def interrupted(self, *arguments, **options):
         result = real(self, *arguments, **options)
-        if owner is Runner or self.prompt == PROMPTS[0]:
+        if owner is ModelRunner or self.prompt == PROMPTS[0]:
             raise KeyboardInterrupt
         return result
 
@@ -86,13 +87,17 @@ def test_threads_share_an_engine(engine, answers):
 
 
 def test_prompts_wait_for_pages_and_join_a_running_batch(tiny, answers, monkeypatch):
-    engine, batches, real = Engine(tiny, drafter=None, cache_bytes=270_000), [], Runner.run_round
+    engine, batches, real = (
+        Engine(tiny, drafter=None, cache_bytes=270_000),
+        [],
+        ModelRunner.run_round,
+    )
 
     def run_round(self, leases, queued):
         batches.append({PROMPTS.index(lease.generation.prompt) for lease in leases})
         return real(self, leases, queued)
 
-    monkeypatch.setattr(Runner, "run_round", run_round)
+    monkeypatch.setattr(ModelRunner, "run_round", run_round)
     requests = [Request(PROMPTS[0], max_new_tokens=5), *PROMPTS[1:]]
     assert [r.token_ids for r in engine.generate(requests, **OPTIONS)][1:] == answers[1:]
     assert (batches[0], batches[5]) == ({0, 1}, {1, 2, 3})

@@ -7,7 +7,7 @@ import pytest
 
 from specjax import Engine
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.load import abstract_model
 from tests.support.checkpoints import LONGROPE, write_checkpoint
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text
@@ -76,6 +76,6 @@ def test_no_round_crosses_the_original_length(folder, answers, overlaps):
 def test_equal_factors_need_no_switch(folder, tmp_path):
     write_checkpoint(tmp_path, rope_scaling=LONGROPE | {"long_factor": LONGROPE["short_factor"]})
     switches = [
-        outline_model(Checkpoint(each).config)[0].rope_switches for each in (folder, tmp_path)
+        abstract_model(Checkpoint(each).config)[0].rope_switches for each in (folder, tmp_path)
     ]
     assert switches == [(ORIGINAL,), ()]

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from specjax import Engine, Request
-from specjax.engine.runner.model_runner import Runner
+from specjax.engine.runner.model_runner import ModelRunner
 from tests.support.drafters import switch_at_random
 from tests.support.passes import one_bucket, random_text
 
@@ -19,13 +19,13 @@ def overlapping(model, **options):
 
 
 def test_the_devices_have_work_whenever_the_host_reads(tiny, monkeypatch):
-    engine, sent_ahead, real = overlapping(tiny, drafter=None), [], Runner._read
+    engine, sent_ahead, real = overlapping(tiny, drafter=None), [], ModelRunner._read
 
     def read(self, *arguments):
         sent_ahead.append(self._flight is not None)
         return real(self, *arguments)
 
-    monkeypatch.setattr(Runner, "_read", read)
+    monkeypatch.setattr(ModelRunner, "_read", read)
     engine.generate(PROMPTS[1], max_new_tokens=50, ignore_eos=True)
     assert sent_ahead == [True] * 49 + [False]
 

@@ -5,9 +5,9 @@ import pytest
 
 from specjax import Engine
 from specjax.core.tree_shape import TreeShape
-from specjax.engine.outputs.request_state import Advance
+from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.policy.cost_model import RoundCosts
-from specjax.engine.policy.draft_shapes import Menu
+from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.policy.policy import Policy
 from tests.support.drafters import switch_at_random
 
@@ -19,7 +19,7 @@ class Machine:
 
     def __init__(self, step, free_rows):
         self.step, self.free_rows = step, free_rows
-        self.policy = Policy(Menu(tuple(map(TreeShape.chain, SIZES))))
+        self.policy = Policy(DraftShapes(tuple(map(TreeShape.chain, SIZES))))
         self.random, self.pace, self.suspended = np.random.default_rng(0), 0.0, False
 
     def cost(self, size, batch):
@@ -38,7 +38,7 @@ class Machine:
             waking, self.suspended = 3 * self.step * (self.suspended and size > 0), size == 0
             self.pace = 0.98 * self.pace + self.random.normal(0, 0.03)
             noise = np.exp(self.pace + self.random.normal(0, 0.05) + (self.random.random() < 0.02))
-            advances = [Advance([], size, list(range(1, run + 1)), None, 0) for run in runs]
+            advances = [SequenceOutput([], size, list(range(1, run + 1)), None, 0) for run in runs]
             self.policy.record(advances, noise * self.cost(size, batch), noise * waking, queued)
             tokens, spent = tokens + 1 + runs.mean(), spent + self.cost(size, batch) + waking
         return tokens * self.cost(0, batch) / spent

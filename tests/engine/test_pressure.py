@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from specjax import Engine, Request
-from specjax.engine.runner.model_runner import Runner
-from specjax.engine.scheduling.kv_cache_manager import Allocator, page_keys
+from specjax.engine.runner.model_runner import ModelRunner
+from specjax.engine.scheduling.kv_cache_manager import KVCacheManager, page_keys
 from specjax.models.target import Capacity
 from tests.support.drafters import Oracle
 from tests.support.eagles import RandomEagle
@@ -24,7 +24,7 @@ def ids(results):
 @pytest.fixture
 def prefilled(monkeypatch):
     """The prompt and the count of tokens, for each chunk that is read."""
-    chunks, real = [], Runner.prefill_chunk
+    chunks, real = [], ModelRunner.prefill_chunk
 
     def prefill_chunk(self, leases):
         (lease,), before = leases, leases[0].cached
@@ -32,7 +32,7 @@ def prefilled(monkeypatch):
         chunks.append((lease.generation.prompt, lease.cached - before))
         return seconds
 
-    monkeypatch.setattr(Runner, "prefill_chunk", prefill_chunk)
+    monkeypatch.setattr(ModelRunner, "prefill_chunk", prefill_chunk)
     return chunks
 
 
@@ -100,7 +100,7 @@ def test_when_pages_run_out_the_newest_waits_and_none_starves(
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.lists(st.integers(0, 1), min_size=1, max_size=12))))
 def test_no_page_is_lost_or_holds_two_texts(steps):
-    allocator, leases, held = Allocator(Capacity(12, 2, 5), 0, most_idle=3), [], {}
+    allocator, leases, held = KVCacheManager(Capacity(12, 2, 5), 0, most_idle=3), [], {}
     for action, text in steps:
         if action == 0 and leases:
             allocator.release(leases.pop(len(text) % len(leases)))

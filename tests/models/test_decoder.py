@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.attention_metadata import Span
-from specjax.models.loading.load import outline_model
+from specjax.core.attention_metadata import AttentionMetadata
+from specjax.models.loading.load import abstract_model
 from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import PLATFORMS, Model, lineage, make_tree, random_text, run_pass
 
@@ -26,10 +26,10 @@ def logits_in_tree(model, prefix, parents):
     tokens = np.array(random_text(len(parents), seed=1))
     tokens[path] = TEXT[prefix : prefix + len(path)]
     (cache, table), tree = model.empty(1, 128), make_tree(tokens, parents)
-    span = Span.causal(table, 0 * start, start, len(TEXT))
-    cache = run_pass(model.target, jnp.array([TEXT]), span, cache)[1].cache
-    span = Span(table, start, prefix + tree.depths, tree.ancestors, tree.live)
-    return np.asarray(run_pass(model.target, tree.tokens, span, cache)[0])[0, path]
+    metadata = AttentionMetadata.causal(table, 0 * start, start, len(TEXT))
+    cache = run_pass(model.target, jnp.array([TEXT]), metadata, cache)[1].cache
+    metadata = AttentionMetadata(table, start, prefix + tree.depths, tree.ancestors, tree.live)
+    return np.asarray(run_pass(model.target, tree.tokens, metadata, cache)[0])[0, path]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -60,6 +60,6 @@ def test_fewer_bits_stay_near_float32(folder, platform):
 
 def test_a_model_can_be_outlined_without_weights(folder):
     checkpoint = Checkpoint(folder)
-    _, blueprint = outline_model(checkpoint.config)
+    _, blueprint = abstract_model(checkpoint.config)
     assert blueprint.shapes == {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     assert blueprint.axes["model.layers.0.mlp.down_proj.weight"] == ("embed", "mlp")

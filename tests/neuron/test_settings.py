@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 import specjax
 from specjax import Engine, SpecjaxError
 from specjax.engine.runner.programs import Programs
-from specjax.ops.platforms.plugins import settle_platform_options
+from specjax.ops.platforms.plugins import resolve_platform_options
 from specjax_neuron import cores
 from tests.support.checkpoints import edit_tensors, prefixed
 from tests.support.neuron import ON_HOST, TREE
@@ -70,9 +70,11 @@ def test_sampling_moves_to_the_host(start, monkeypatch):
 def test_settling_twice_is_as_once():
     override = {"quant": {"quant_dtype": "s8"}, "on_device_generation": {"max_length": 50}}
     own = {"override_neuron_config": override, "speculative_token_tree": TREE}
-    once = settle_platform_options({"platform": "neuron", "platform_options": own, "dtype": "auto"})
+    once = resolve_platform_options(
+        {"platform": "neuron", "platform_options": own, "dtype": "auto"}
+    )
     assert (once["dtype"], once["max_model_len"], once["tree"]) == ("float32", 50, TREE)
-    assert settle_platform_options(once) == once
+    assert resolve_platform_options(once) == once
     assert override["on_device_generation"] == {"max_length": 50}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.platforms.select import choose_platform
 from tests.support.passes import lineage, make_tree
 
@@ -45,22 +45,30 @@ class Scene:
         )
         prefixes, tree = jnp.asarray(PREFIXES), make_tree(0, PARENTS, BATCH)
 
-        def step(pool, span, rows):
+        def step(kv_cache, metadata, rows):
             q, k, v = (jnp.asarray(x[:, rows]) for x in (self.queries, self.keys, self.values))
-            pool = kernels.write(pool, k, v, span)
-            return pool, kernels.attend(q, pool, span, self.dim**-0.5, self.window, self.sinks)
+            kv_cache = kernels.write(kv_cache, k, v, metadata)
+            return kv_cache, kernels.attend(
+                q, kv_cache, metadata, self.dim**-0.5, self.window, self.sinks
+            )
 
         @jax.jit
         def passes():
-            pool = kernels.empty_pool(BATCH * each + 1, platform.page_size, 2, self.dim, self.dtype)
-            pool, _ = step(
-                pool, Span.causal(table, 0 * prefixes, prefixes, LONGEST), slice(LONGEST)
+            kv_cache = kernels.init_kv_cache(
+                BATCH * each + 1, platform.page_size, 2, self.dim, self.dtype
             )
-            span = Span(table, prefixes, prefixes[:, None] + tree.depths, tree.ancestors, tree.live)
-            pool, of_tree = step(pool, span, slice(LONGEST, -1))
-            pool = kernels.keep(pool, span, jnp.array([PATH] * BATCH))
-            last = Span.causal(table, prefixes + len(PATH), jnp.ones(BATCH, int), 1)
-            return jnp.concatenate([of_tree, step(pool, last, slice(-1, None))[1]], axis=1)
+            kv_cache, _ = step(
+                kv_cache,
+                AttentionMetadata.causal(table, 0 * prefixes, prefixes, LONGEST),
+                slice(LONGEST),
+            )
+            metadata = AttentionMetadata(
+                table, prefixes, prefixes[:, None] + tree.depths, tree.ancestors, tree.live
+            )
+            kv_cache, of_tree = step(kv_cache, metadata, slice(LONGEST, -1))
+            kv_cache = kernels.keep(kv_cache, metadata, jnp.array([PATH] * BATCH))
+            last = AttentionMetadata.causal(table, prefixes + len(PATH), jnp.ones(BATCH, int), 1)
+            return jnp.concatenate([of_tree, step(kv_cache, last, slice(-1, None))[1]], axis=1)
 
         return np.asarray(passes())
 

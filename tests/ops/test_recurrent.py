@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops import reference
 from specjax.ops.api import Deltas
 from specjax.ops.cpu import kernels as cpu
@@ -26,9 +26,9 @@ def by_definition(memory, deltas, sequence, rows):
 
 
 @partial(jax.jit, static_argnums=0)
-def run(kernels, memories, deltas, span, kept):
-    outputs, trace = kernels.recur(memories, deltas, span)
-    return outputs, kernels.remember(memories, trace, span, kept)
+def run(kernels, memories, deltas, metadata, kept):
+    outputs, trace = kernels.recur(memories, deltas, metadata)
+    return outputs, kernels.remember(memories, trace, metadata, kept)
 
 
 def check(kernels, seed):
@@ -42,9 +42,11 @@ def check(kernels, seed):
     memories = random.normal(size=(4, 4, 10, 43))
     memories[1] = np.nan
     mask = np.array([[np.isin(range(7), lineage(PARENTS, node)) for node in range(7)]] * 3)
-    span = Span(SEATS[:, None], np.array([9, 0, 0]), mask.sum(-1), mask, live, SEATS)
+    metadata = AttentionMetadata(
+        SEATS[:, None], np.array([9, 0, 0]), mask.sum(-1), mask, live, SEATS
+    )
 
-    outputs, after = run(kernels, memories, deltas, span, np.isin(range(7), KEPT) & live)
+    outputs, after = run(kernels, memories, deltas, metadata, np.isin(range(7), KEPT) & live)
     for sequence, before in enumerate([memories[3], np.zeros((4, 10, 43))]):
         for node in range(COUNTS[sequence]):
             _, expected = by_definition(before, deltas, sequence, lineage(PARENTS, node))

@@ -71,9 +71,9 @@ def test_otherwise_xla_takes_over_and_says_so_once(tiny, plain, caplog):
 @pytest.mark.long
 @pytest.mark.parametrize("fault", [None, "erred by", "failed a trial"])
 def test_a_kernel_is_tried_on_its_device_before_it_is_trusted(tmp_path, monkeypatch, caplog, fault):
-    def faulty(queries, pool, span, *options):
+    def faulty(queries, pool, metadata, *options):
         assert fault == "erred by", "No such instruction"
-        return real(queries, pool, span._replace(mask=span.mask | True), *options)
+        return real(queries, pool, metadata._replace(mask=metadata.mask | True), *options)
 
     platform, real = choose_platform("cpu", {"attention": "interpret-tpu"}), tpu.attend
     if fault:

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from scipy import special
 
 from pallas_kernels import tpu
-from pallas_kernels.problem import Span
+from pallas_kernels.problem import AttentionMetadata
 from specjax.core import attention_metadata as engine
 from specjax.ops import reference
-from specjax.ops.reference.attention import Pool
+from specjax.ops.reference.attention import KVCache
 from tests.support.passes import lineage
 
 pytestmark = pytest.mark.long
@@ -59,26 +59,26 @@ class Scene:
         self.cache = normal(BATCH, pages * PAGE, 2, kv_heads, dim)
         table = random.permutation(BATCH * pages).reshape(BATCH, pages)
         mask, positions = np.zeros((BATCH, nodes, nodes), bool), np.zeros((BATCH, nodes), int)
-        pool = np.full((BATCH * pages, PAGE, 2 * kv_heads * dim), np.nan, layout.dtype)
+        kv_cache = np.full((BATCH * pages, PAGE, 2 * kv_heads * dim), np.nan, layout.dtype)
         for row, (prefix, count) in enumerate(zip(prefixes, counts, strict=True)):
             parents = [max(n - int(random.geometric(0.5)), 0) for n in range(nodes)]
             for node in range(nodes):
                 mask[row, node, lineage(parents, node)] = True
             positions[row] = prefix + mask[row].sum(axis=1) - 1
             used = np.arange(prefix + nodes - rows + count if count else 0)
-            pool[table[row, used // PAGE], used % PAGE] = self.cache[row, used].reshape(
-                -1, pool.shape[2]
+            kv_cache[table[row, used // PAGE], used % PAGE] = self.cache[row, used].reshape(
+                -1, kv_cache.shape[2]
             )
             table[row, -(-len(used) // PAGE) :] = 10**6
         live = np.arange(rows) < np.array(counts)[:, None]
-        self.pool, self.span = (
-            pool,
-            Span(table, np.array(prefixes), positions, mask[:, -rows:], live),
+        self.kv_cache, self.metadata = (
+            kv_cache,
+            AttentionMetadata(table, np.array(prefixes), positions, mask[:, -rows:], live),
         )
 
     def expected(self, row, node):
-        layout, span, prefix = self.layout, self.span, self.span.prefix_lengths[row]
-        seen = [*range(prefix), *prefix + np.flatnonzero(span.mask[row, node])]
+        layout, metadata, prefix = self.layout, self.metadata, self.metadata.prefix_lengths[row]
+        seen = [*range(prefix), *prefix + np.flatnonzero(metadata.mask[row, node])]
         keys, values = self.cache[row, seen[-(layout.window or 9999) :]].swapaxes(0, 1)
         queries = self.queries[row, node].reshape(layout.kv_heads, -1, layout.dim).astype(float)
         scores = np.einsum("kgd,skd->kgs", queries, keys) * layout.dim**-0.5
@@ -88,9 +88,9 @@ class Scene:
         return np.einsum("kgs,skd->kgd", weights, values).reshape(-1, layout.dim)
 
     def check(self, attend):
-        found = np.asarray(attend(self.queries, self.pool, self.span, sinks=self.sinks))
+        found = np.asarray(attend(self.queries, self.kv_cache, self.metadata, sinks=self.sinks))
         tolerance = {"bfloat16": 1e-2, "float16": 2e-3, "float32": 1e-5}[self.layout.dtype]
-        for row, node in np.argwhere(self.span.live):
+        for row, node in np.argwhere(self.metadata.live):
             np.testing.assert_allclose(found[row, node], self.expected(row, node), atol=tolerance)
 
 
@@ -136,17 +136,22 @@ def test_rows_attend_to_prefix_and_ancestors(kernel, name):
 def test_a_key_that_is_not_finite_spoils_only_those_who_see_it(kernel):
     layout = LAYOUTS["a tree, with sinks"]
     scene = Scene(layout, [60, 3, 0], [20, 20, 20], 0)
-    scene.pool[scene.span.page_table[0, 1], 2, 0] = np.nan  # node 6
-    found = runnable(kernel, layout)(scene.queries, scene.pool, scene.span, sinks=scene.sinks)
+    scene.kv_cache[scene.metadata.page_table[0, 1], 2, 0] = np.nan  # node 6
+    found = runnable(kernel, layout)(
+        scene.queries, scene.kv_cache, scene.metadata, sinks=scene.sinks
+    )
     spoilt = ~np.isfinite(found).all(axis=(2, 3))
-    assert spoilt.tolist() == [scene.span.mask[0, :, 6].tolist(), [False] * 20, [False] * 20]
+    assert spoilt.tolist() == [scene.metadata.mask[0, :, 6].tolist(), [False] * 20, [False] * 20]
 
 
 def test_rows_that_see_only_the_first_node(kernel):
     """As those of Gemma 4's assistant do, from that node's position."""
     layout = LAYOUTS["a drafter's last level, in a window"]
     scene = Scene(layout, [200, 0, 63], [4, 1, 3], 0)
-    scene.span.mask[..., 1:], scene.span.positions[:] = False, scene.span.prefix_lengths[:, None]
+    scene.metadata.mask[..., 1:], scene.metadata.positions[:] = (
+        False,
+        scene.metadata.prefix_lengths[:, None],
+    )
     scene.check(runnable(kernel, layout))
 
 
@@ -164,13 +169,15 @@ def test_the_reference_agrees(name):
     """It reads whole tables, so it needs them in range and finite."""
     layout = LAYOUTS[name]
 
-    def attend(queries, pool, span, sinks):
-        span = engine.Span(*map(jnp.asarray, (span.page_table % len(pool), *span[1:])))
-        pool = Pool(jnp.nan_to_num(pool), None)
+    def attend(queries, kv_cache, metadata, sinks):
+        metadata = engine.AttentionMetadata(
+            *map(jnp.asarray, (metadata.page_table % len(kv_cache), *metadata[1:]))
+        )
+        kv_cache = KVCache(jnp.nan_to_num(kv_cache), None)
         return reference.attend(
             jnp.asarray(queries),
-            pool,
-            span,
+            kv_cache,
+            metadata,
             layout.dim**-0.5,
             layout.window,
             sinks if sinks is None else jnp.asarray(sinks),

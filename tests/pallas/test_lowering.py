@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from pallas_kernels.problem import Span
+from pallas_kernels.problem import AttentionMetadata
 from specjax.jobs.compile.chips import CHIPS
 
 TARGETS = {"tpu": ("tpu-v5e", "tpu", "tpu_custom_call"), "gpu": ("cuda", "cuda", "mosaic_gpu")}
@@ -21,8 +21,8 @@ TARGETS = {"tpu": ("tpu-v5e", "tpu", "tpu_custom_call"), "gpu": ("cuda", "cuda",
 def test_it_lowers(family, kernel, dim, rows, window):
     (name, platform, call), shape = TARGETS[family], jax.ShapeDtypeStruct
     integers = (shape(sizes, np.int32) for sizes in ((2, 64), (2,), (2, rows)))
-    span = Span(*integers, shape((2, rows, rows), bool), shape((2, rows), bool))
-    arrays = shape((2, rows, 8, dim), np.float32), shape((99, 64, 4 * dim), "bfloat16"), span
+    metadata = AttentionMetadata(*integers, shape((2, rows, rows), bool), shape((2, rows), bool))
+    arrays = shape((2, rows, 8, dim), np.float32), shape((99, 64, 4 * dim), "bfloat16"), metadata
     attend = jax.jit(functools.partial(kernel.attend, scale=0.1, window=window))
     device = AbstractDevice(CHIPS[name].device_kind, 1, CHIPS[name].platform)
     with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):

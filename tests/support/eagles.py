@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters import DraftContext, Observation, TreeShape
 from specjax.drafters.registry import make_drafter
 from specjax.models.loading.precision import Precision
@@ -108,8 +108,10 @@ class RandomEagle:
 def _propose(platform, shape, target, drafter, sequences, cache):
     rows, pages = sequences.tokens.shape[1], sequences.page_table.shape[1] + 1
     start, count = jnp.zeros(1, jnp.int32), sequences.lengths - 1
-    span = Span.causal(sequences.page_table, start, count, rows).replace(seats=sequences.seats)
-    final, taps, cache = target(sequences.tokens, span, cache, drafter.taps())
+    metadata = AttentionMetadata.causal(sequences.page_table, start, count, rows).replace(
+        seats=sequences.seats
+    )
+    final, taps, cache = target(sequences.tokens, metadata, cache, drafter.taps())
     context = DraftContext(sequences, shape, target, cache, platform.sampler, shares_noise=False)
     state = drafter.init_state(Capacity(pages, platform.page_size, 2))
     seen = Observation(sequences.tokens, start, count, final, taps, None)

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.tree import Tree
 from specjax.engine.inputs.options import Options, check_options
 from specjax.engine.inputs.sampling_params import SamplingParams
-from specjax.engine.outputs.detokenizer import Detokenizer
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.runner.input_batch import build_batch
-from specjax.engine.scheduling.kv_cache_manager import Lease
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
@@ -30,11 +30,11 @@ def one_bucket(platform):
 
 
 @partial(jax.jit, static_argnames="taps")
-def run_pass(model, tokens, span, cache, taps=()):
-    span = span.replace(seats=1 + jnp.arange(len(tokens)))
-    output = model(tokens, span, cache, taps)
-    output = output._replace(cache=model.commit(output.cache, span, None))
-    return model.logits(output.final, span.live), output
+def run_pass(model, tokens, metadata, cache, taps=()):
+    metadata = metadata.replace(seats=1 + jnp.arange(len(tokens)))
+    output = model(tokens, metadata, cache, taps)
+    output = output._replace(cache=model.commit(output.cache, metadata, None))
+    return model.logits(output.final, metadata.live), output
 
 
 class Model:
@@ -59,10 +59,10 @@ class Model:
         tokens = np.pad(tokens, ((0, 0), (0, chunk)))
         for start in range(0, length, chunk):
             count = jnp.full(batch, min(chunk, length - start))
-            span = Span.causal(table, jnp.full(batch, start), count, chunk)
-            span = span.replace(lengths=jnp.full(batch, length))
+            metadata = AttentionMetadata.causal(table, jnp.full(batch, start), count, chunk)
+            metadata = metadata.replace(lengths=jnp.full(batch, length))
             rows = tokens[:, start : start + chunk]
-            logits, (_, tapped, cache) = run_pass(self.target, rows, span, cache, taps)
+            logits, (_, tapped, cache) = run_pass(self.target, rows, metadata, cache, taps)
             found.append((logits, *tapped))
         return [np.concatenate(parts, axis=1)[:, :length] for parts in zip(*found, strict=True)]
 
@@ -74,10 +74,10 @@ def make_sequences(prompts, answers=None, context=64, seeds=None, **options):
     settled, leases = Options(**check_options(options, "a test")), []
     for row, prompt in enumerate(prompts):
         params = SamplingParams(**vars(settled), min_length=len(prompt) + settled.min_new_tokens)
-        text = Detokenizer(None, prompt, params)
-        generation = Generation(prompt, params, seeds[row] if seeds else row, context, text)
+        text = IncrementalDetokenizer(None, prompt, params)
+        generation = RequestState(prompt, params, seeds[row] if seeds else row, context, text)
         generation.tokens = list(answers[row]) if answers else []
-        leases.append(Lease(generation, row + 1, []))
+        leases.append(RunningRequest(generation, row + 1, []))
     return jax.device_put(build_batch(leases, len(leases), context, 32))
 
 

@@ -5,7 +5,7 @@ import sys
 import time
 
 from specjax.__main__ import program
-from specjax.engine.runner.model_runner import Runner
+from specjax.engine.runner.model_runner import ModelRunner
 
 
 def stalling(execute, chance):
@@ -16,5 +16,5 @@ def stalling(execute, chance):
     return stall
 
 
-Runner._execute = stalling(Runner._execute, random.Random(0))
+ModelRunner._execute = stalling(ModelRunner._execute, random.Random(0))
 sys.exit(program())

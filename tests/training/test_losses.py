@@ -37,12 +37,14 @@ def test_training_samples_the_head_and_held_out_text_gets_all_of_it():
 
 @pytest.mark.parametrize("window", [None, 7])
 def test_attention_in_blocks_is_attention_in_one(window, monkeypatch):
-    random, span = np.random.default_rng(0), lesson_of(9, 21).span(1)
+    random, metadata = np.random.default_rng(0), lesson_of(9, 21).attention_metadata(1)
     queries = random.normal(size=(1, 30, 4, 8))
-    pool = tuple(map(tuple, random.normal(size=(2, 2, 1, 30, 2, 8))))
+    kv_cache = tuple(map(tuple, random.normal(size=(2, 2, 1, 30, 2, 8))))
 
     def attend():
-        return jax.jit(lambda *given: unrolled.attend(*given, 0.3, window))(queries, pool, span)
+        return jax.jit(lambda *given: unrolled.attend(*given, 0.3, window))(
+            queries, kv_cache, metadata
+        )
 
     whole = attend()
     monkeypatch.setattr(unrolled, "_LEAST_BLOCK", 1)

@@ -24,7 +24,7 @@ _EACH = PartitionSpec((DATA, MODEL))
 @dataclass(frozen=True)
 class OneDevice:
     device: Any
-    replicas, width, hosts, present = 1, 1, Hosts(), True
+    replicas, tp_size, hosts, present = 1, 1, Hosts(), True
 
     @property
     def local(self) -> list[Any]:
@@ -35,7 +35,7 @@ class OneDevice:
         with jax.default_device(self.device):
             return make_shard(0)
 
-    def adopt(self, weights: list[Any]) -> list[Any]:
+    def replicate(self, weights: list[Any]) -> list[Any]:
         """Brings over those that were not made by `place`."""
         return jax.device_put(weights, self.device)
 
@@ -47,7 +47,7 @@ class OneDevice:
         jitted = jax.jit(program, donate_argnums=donated, out_shardings=here)
         return jitted.lower(weights, *arguments)
 
-    def spread(self, by_replica: Sequence[Any]) -> Any:
+    def shard_inputs(self, by_replica: Sequence[Any]) -> Any:
         """An argument for a program."""
         return by_replica[0]
 
@@ -75,7 +75,7 @@ class DeviceMesh:
         return self.mesh.shape[DATA]
 
     @property
-    def width(self) -> int:
+    def tp_size(self) -> int:
         return self.mesh.shape[MODEL]
 
     @property
@@ -110,9 +110,9 @@ class DeviceMesh:
                     shards[number % degree] = make_shard(number % degree)
         by_device = [shards[number % degree] for number in self._numbers.values()]
         spec = PartitionSpec(MODEL) if degree > 1 else PartitionSpec()
-        return self._assemble(by_device, self.width, spec)
+        return self._assemble(by_device, self.tp_size, spec)
 
-    def adopt(self, weights: list[Any]) -> list[Any]:
+    def replicate(self, weights: list[Any]) -> list[Any]:
         def adopted(weight: Any) -> Any:
             if getattr(getattr(weight, "sharding", None), "mesh", None) == self.mesh:
                 return weight
@@ -142,8 +142,8 @@ class DeviceMesh:
     def _lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
         return jitted.lower(*arguments)
 
-    def spread(self, by_replica: Sequence[Any]) -> Any:
-        by_device = [by_replica[number // self.width] for number in self._numbers.values()]
+    def shard_inputs(self, by_replica: Sequence[Any]) -> Any:
+        by_device = [by_replica[number // self.tp_size] for number in self._numbers.values()]
         return self._assemble(jax.tree.map(np.atleast_1d, by_device), self.mesh.size, _EACH)
 
     def fetch(self, arrays: Sequence[jax.Array]) -> Fetched:
@@ -156,7 +156,7 @@ class DeviceMesh:
     @cached_property
     def _gather_firsts(self) -> Program:
         def firsts(arrays: list[jax.Array]) -> Fetched:
-            arrays = [x.reshape(self.replicas, self.width, -1, *x.shape[1:]) for x in arrays]
+            arrays = [x.reshape(self.replicas, self.tp_size, -1, *x.shape[1:]) for x in arrays]
             return [[x[replica, 0] for x in arrays] for replica in range(self.replicas)]
 
         return jax.jit(firsts, out_shardings=NamedSharding(self.mesh, PartitionSpec()))

@@ -1,6 +1,6 @@
 """Tensor parallelism: which axes are cut among a replica's devices, and how shards combine.
 
-The whole round runs under `shard_map`, so a module holds one shard and calls `Split` to combine.
+The whole round runs under `shard_map`, so a module holds one shard and combines them itself.
 """
 
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class HeadAxis(NamedTuple):
 Axis = str | HeadAxis
 
 
-class Cut(NamedTuple):
+class ShardIndex(NamedTuple):
     """Shards are of one size, so some repeat a neighbour's entries. A sum takes only the `owned`.
 
     That is also how a key head comes to serve several devices.
@@ -41,16 +41,16 @@ def _deal(count: int, hands: int, hand: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 @dataclass(frozen=True)
-class Split:
-    """A model in `degree` shards, which repeat along a replica of `width` devices."""
+class TensorParallel:
+    """A model in `degree` shards, which repeat along a replica of `tp_size` devices."""
 
     degree: int = 1
-    width: int = 1
+    tp_size: int = 1
 
     def cuts(self, axis: Axis) -> bool:
         return self.degree > 1 and (isinstance(axis, HeadAxis) or axis in _CUT_AXES)
 
-    def cut(self, size: int, axis: Axis) -> Cut:
+    def cut(self, size: int, axis: Axis) -> ShardIndex:
         groups, unit = axis if isinstance(axis, HeadAxis) else (1, 1)
         members, sharers = size // (groups * unit), max(self.degree // groups, 1)
         shards = np.arange(self.degree)
@@ -59,7 +59,7 @@ class Split:
         units = (group[:, :, None] * members + member[:, None]).reshape(self.degree, -1)
         owned = (own_group[:, :, None] & own_member[:, None]).reshape(self.degree, -1)
         places = (units[..., None] * unit + np.arange(unit)).reshape(self.degree, -1)
-        return Cut(places, owned.repeat(unit, axis=1))
+        return ShardIndex(places, owned.repeat(unit, axis=1))
 
     def share(self, size: int, axis: Axis) -> int:
         """The size of the axis on one device."""
@@ -75,6 +75,6 @@ class Split:
 
     @property
     def _groups(self) -> list[list[int]] | None:
-        if self.degree == self.width:
+        if self.degree == self.tp_size:
             return None
-        return np.arange(self.width).reshape(-1, self.degree).tolist()
+        return np.arange(self.tp_size).reshape(-1, self.degree).tolist()

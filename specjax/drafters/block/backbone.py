@@ -12,16 +12,16 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.core.weights import STREAMS
 from specjax.drafters.block.layout import Layout
 from specjax.models.config import DecoderConfig
-from specjax.models.decoder import Pools
-from specjax.models.layers.linear import GatedMLP, Linear, Parts, RMSNorm, scaled
+from specjax.models.decoder import KVCaches
+from specjax.models.layers.linear import BuildContext, GatedMLP, Linear, RMSNorm, scaled
 from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, States
-from specjax.ops.api import Heads, Live, Pool
+from specjax.ops.api import Heads, KVCache, Live
 
 Finish = Callable[[States], States]
 
@@ -29,7 +29,7 @@ Finish = Callable[[States], States]
 class Convolution(nnx.Module):
     """Mixes each row with those before it, around a sublayer, by weights that the row chooses."""
 
-    def __init__(self, parts: Parts, name: str, width: int, length: int, group: int) -> None:
+    def __init__(self, parts: BuildContext, name: str, width: int, length: int, group: int) -> None:
         self.length, self.group = length, group
         self.base_kernel = nnx.data(parts.weights.array(f"{name}.base_kernel", (2, length, width)))
         outputs = {f"{name}.kernel_projection": 2 * length * width // group}
@@ -57,7 +57,9 @@ def _unconvolved(x: States, live: Live) -> tuple[States, Finish]:
 class BlockAttention(nnx.Module):
     """Rows of the context have no queries, so those are a product of their own."""
 
-    def __init__(self, parts: Parts, index: int, config: DecoderConfig, layout: Layout) -> None:
+    def __init__(
+        self, parts: BuildContext, index: int, config: DecoderConfig, layout: Layout
+    ) -> None:
         name, width, dim = f"layers.{index}.self_attn", config.hidden_size, config.head_dim
         wide, narrow = config.heads * dim, config.kv_heads * dim
         axis, bias = HeadAxis(config.kv_heads, dim), config.qkv_bias
@@ -75,30 +77,38 @@ class BlockAttention(nnx.Module):
         sinks, by_head = {f"{name}.attention_sink_bias": config.heads}, HeadAxis(config.kv_heads, 1)
         self.sinks = nnx.data(parts.weights.vector(sinks, by_head) if layout.sinks[index] else None)
 
-    def empty_pool(self, capacity: Capacity) -> Pool:
+    def init_kv_cache(self, capacity: Capacity) -> KVCache:
         geometry = capacity.pages, capacity.page_size, self.kv_heads, self.dim
-        return self.kernels.empty_pool(*geometry, self.cache_dtype)
+        return self.kernels.init_kv_cache(*geometry, self.cache_dtype)
 
     def _turn(self, heads: Heads, angles: Angles, live: Live) -> Heads:
         every = range(heads.shape[2])
         return self.kernels.rotate(heads, *angles, live, every) if self.turned else heads
 
-    def write(self, x: States, span: Span, angles: Angles, pool: Pool) -> Pool:
-        both = self.kv_proj(x, span.live).reshape(*span.live.shape, -1, self.dim)
+    def write(
+        self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
+    ) -> KVCache:
+        both = self.kv_proj(x, metadata.live).reshape(*metadata.live.shape, -1, self.dim)
         keys, values = jnp.split(both, 2, axis=2)
-        keys = self._turn(self.k_norm(keys, span.live), angles, span.live)
-        return self.kernels.write(pool, keys, values, span)
+        keys = self._turn(self.k_norm(keys, metadata.live), angles, metadata.live)
+        return self.kernels.write(kv_cache, keys, values, metadata)
 
-    def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
-        live, pool = span.live, self.write(x, span, angles, pool)
+    def __call__(
+        self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
+    ) -> tuple[States, KVCache]:
+        live, kv_cache = metadata.live, self.write(x, metadata, angles, kv_cache)
         queries = self.q_proj(x, live).reshape(*live.shape, -1, self.dim)
         queries = self._turn(self.q_norm(queries, live), angles, live)
-        mixed = self.kernels.attend(queries, pool, span, self.dim**-0.5, self.window, self.sinks)
-        return self.o_proj(scaled(mixed.reshape(*live.shape, -1), self.value_scale), live), pool
+        mixed = self.kernels.attend(
+            queries, kv_cache, metadata, self.dim**-0.5, self.window, self.sinks
+        )
+        return self.o_proj(scaled(mixed.reshape(*live.shape, -1), self.value_scale), live), kv_cache
 
 
 class BlockLayer(nnx.Module):
-    def __init__(self, parts: Parts, index: int, config: DecoderConfig, layout: Layout) -> None:
+    def __init__(
+        self, parts: BuildContext, index: int, config: DecoderConfig, layout: Layout
+    ) -> None:
         name = f"layers.{index}"
 
         def convolution(of: str) -> Any:
@@ -119,17 +129,21 @@ class BlockLayer(nnx.Module):
         ahead = np.arange(rows) - np.arange(rows)[:, None]
         return jnp.broadcast_to(ahead < reach, (batch, rows, rows))
 
-    def __call__(self, x: States, span: Span, angles: Angles, pool: Pool) -> tuple[States, Pool]:
-        live, span = span.live, span.replace(mask=self._mask(*span.live.shape))
+    def __call__(
+        self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
+    ) -> tuple[States, KVCache]:
+        live, metadata = metadata.live, metadata.replace(mask=self._mask(*metadata.live.shape))
         normed, finish = self.attention_conv(self.input_layernorm(x, live), live)
-        attended, pool = self.self_attn(normed, span, angles, pool)
+        attended, kv_cache = self.self_attn(normed, metadata, angles, kv_cache)
         x += finish(attended)
         normed, finish = self.mlp_conv(self.mlp_layernorm(x, live), live)
-        return x + finish(self.mlp(normed, live)), pool
+        return x + finish(self.mlp(normed, live)), kv_cache
 
 
 class Backbone(nnx.Module):
-    def __init__(self, parts: Parts, config: DecoderConfig, layout: Layout, tap_width: int) -> None:
+    def __init__(
+        self, parts: BuildContext, config: DecoderConfig, layout: Layout, tap_width: int
+    ) -> None:
         joined, self.rope = len(layout.taps) * tap_width, config.rope
         self.fc = Linear(parts, {"fc": config.hidden_size}, joined, ("embed", STREAMS))
         self.hidden_norm = RMSNorm.of(parts, "hidden_norm", config)
@@ -138,19 +152,25 @@ class Backbone(nnx.Module):
         )
         self.norm = RMSNorm.of(parts, "norm", config)
 
-    def empty_cache(self, capacity: Capacity) -> Pools:
-        return tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
+    def empty_cache(self, capacity: Capacity) -> KVCaches:
+        return tuple(layer.self_attn.init_kv_cache(capacity) for layer in self.layers)
 
-    def remember(self, taps: tuple[States, ...], span: Span, cache: Pools) -> tuple[States, Pools]:
+    def remember(
+        self, taps: tuple[States, ...], metadata: AttentionMetadata, cache: KVCaches
+    ) -> tuple[States, KVCaches]:
         """Every layer reads the same fusion of the taps, which is returned too."""
-        fused = self.hidden_norm(self.fc(jnp.concatenate(taps, axis=-1), span.live), span.live)
-        angles, pairs = self.rope.angles(span), zip(self.layers, cache, strict=True)
+        fused = self.hidden_norm(
+            self.fc(jnp.concatenate(taps, axis=-1), metadata.live), metadata.live
+        )
+        angles, pairs = self.rope.angles(metadata), zip(self.layers, cache, strict=True)
         return fused, tuple(
-            layer.self_attn.write(fused, span, angles, pool) for layer, pool in pairs
+            layer.self_attn.write(fused, metadata, angles, kv_cache) for layer, kv_cache in pairs
         )
 
-    def __call__(self, x: States, span: Span, cache: Pools) -> tuple[States, Pools]:
-        angles, pools = self.rope.angles(span), list(cache)
+    def __call__(
+        self, x: States, metadata: AttentionMetadata, cache: KVCaches
+    ) -> tuple[States, KVCaches]:
+        angles, kv_caches = self.rope.angles(metadata), list(cache)
         for index, layer in enumerate(self.layers):
-            x, pools[index] = layer(x, span, angles, pools[index])
-        return self.norm(x, span.live), tuple(pools)
+            x, kv_caches[index] = layer(x, metadata, angles, kv_caches[index])
+        return self.norm(x, metadata.live), tuple(kv_caches)

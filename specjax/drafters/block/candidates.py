@@ -10,7 +10,7 @@ from specjax.core.arrays import MASKED, first_true, log_sum_exp, softmax, take
 from specjax.core.noise import gumbel_at
 from specjax.core.tree import Tree
 from specjax.drafters.block.dflash import Block, Head, needs_probabilities
-from specjax.drafters.block.loss import Drill
+from specjax.drafters.block.loss import AnchorBatch
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.growth.lattice import grow_through
 from specjax.drafters.protocol import DraftContext, Proposal
@@ -79,7 +79,7 @@ class CandidateHead(Head):
         return jax.lax.top_k(jax.lax.stop_gradient(block.logits), self.count)[1]
 
     @staticmethod
-    def candidates_at(columns: Array, block: Block, drill: Drill) -> Candidates:
+    def candidates_at(columns: Array, block: Block, drill: AnchorBatch) -> Candidates:
         totals = log_sum_exp(block.logits)
         return Candidates(
             drill.tokens[columns], jnp.take_along_axis(block.logits, columns, -1) - totals

@@ -12,14 +12,14 @@ from specjax.core.noise import Stream, make_keys
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import TreeShape
 from specjax.drafters.block.layout import Layout
-from specjax.drafters.block.loss import Drill
-from specjax.drafters.common.loader import Pairing
+from specjax.drafters.block.loss import AnchorBatch
+from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.growth.lattice import grow_through
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.protocol import DraftContext, Proposal
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.target import States, Target
 from specjax.ops.api import Keys, Live, Logits
 
@@ -66,11 +66,11 @@ class Head(nnx.Module):
     reads_whole_block = False
     fill_in_only = False
 
-    def __init__(self, parts: Parts, pairing: Pairing, layout: Layout) -> None:
+    def __init__(self, parts: BuildContext, pairing: DraftLoader, layout: Layout) -> None:
         pass
 
     @classmethod
-    def adjust(cls, layout: Layout, pairing: Pairing) -> Layout:
+    def adjust(cls, layout: Layout, pairing: DraftLoader) -> Layout:
         """The layout that it needs of the backbone."""
         return layout
 
@@ -94,5 +94,5 @@ class Head(nnx.Module):
         tokens, chances = sampler.pick(scores, block.live, temperature, keys, shape.width)
         return grow_through(context, tokens, chances[:, :, None])
 
-    def loss(self, block: Block, drill: Drill) -> Fit:
+    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
         return drill.fit(block.logits)[0], drill.tokens[block.logits.argmax(axis=-1)]

@@ -17,9 +17,9 @@ from specjax.drafters.block.candidates import (
 )
 from specjax.drafters.block.dflash import Block, Fit
 from specjax.drafters.block.layout import Layout
-from specjax.drafters.block.loss import Drill, mean
-from specjax.drafters.common.loader import Pairing
-from specjax.models.layers.linear import Linear, Parts, Table
+from specjax.drafters.block.loss import AnchorBatch, mean
+from specjax.drafters.common.loader import DraftLoader
+from specjax.models.layers.linear import BuildContext, Embedding, Linear
 
 _NAME = "candidate_selector"
 _CODEBOOKS = f"{_NAME}.predecessor_codebook", f"{_NAME}.successor_codebook"
@@ -35,12 +35,12 @@ class Selector(CandidateHead):
     }
     defaults: ClassVar[Mapping[str, Any]] = {**usual, "sliding_window_non_causal": True}
 
-    def __init__(self, parts: Parts, pairing: Pairing, layout: Layout) -> None:
+    def __init__(self, parts: BuildContext, pairing: DraftLoader, layout: Layout) -> None:
         settings, config = pairing.settings, pairing.config
         self.rank = settings.integer("selector_rank")
         self.count = settings.integer("selector_top_k", high=min(MAX_CANDIDATES, pairing.head_size))
         self.predecessors, self.successors = (
-            Table(parts, name, config.vocab_size, self.rank) for name in _CODEBOOKS
+            Embedding(parts, name, config.vocab_size, self.rank) for name in _CODEBOOKS
         )
         outputs = {f"{_NAME}.hidden_projection": self.rank}
         self.hidden_projection = Linear(parts, outputs, config.hidden_size, ("rank", "embed"))
@@ -56,7 +56,7 @@ class Selector(CandidateHead):
     def _scores(
         self, block: Block, candidates: Candidates, previous: Int[Array, "batch drafts some"]
     ) -> Float[Array, "batch drafts some count"]:
-        def codes(table: Table, tokens: Array) -> Array:
+        def codes(table: Embedding, tokens: Array) -> Array:
             return table.embed(tokens.reshape(len(tokens), -1)).reshape(*tokens.shape, -1)
 
         asked = (
@@ -70,7 +70,7 @@ class Selector(CandidateHead):
         previous = jnp.roll(candidates.tokens, 1, axis=1).at[:, 0].set(block.anchors[:, None])
         return self._scores(block, candidates, previous)
 
-    def loss(self, block: Block, drill: Drill) -> Fit:
+    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
         """It learns the target's best token, which takes the last candidate's place if need be."""
         loss, weights = drill.fit(block.logits)
         columns, label = self.columns(block), drill.target_logits.argmax(axis=-1, keepdims=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from specjax.checkpoints.torch_files import read_torch_file
 from specjax.drafters.common.draft_files import DraftFiles, read_vocabulary, unweave, used_tensors
@@ -54,7 +54,7 @@ _TURNED = re.compile(r"self_attn\.[qk]_(proj|norm)\.")
 _OF_THE_TARGET = "final_logit_softcapping", "logit_scale", "output_multiplier", "is_causal"
 
 
-def stated_kind(config: Settings) -> str | None:
+def stated_kind(config: HFConfig) -> str | None:
     """The algorithm that a config of speculators, or of any block drafter, names."""
     if (kind := config.get("speculators_model_type")) is not None:
         return str(kind)
@@ -71,18 +71,18 @@ def stated_kind(config: Settings) -> str | None:
     return f"{named} with a dflash_config" if config.get("dflash_config") else None
 
 
-def _stated(settings: Settings) -> dict[str, Any]:
+def _stated(settings: HFConfig) -> dict[str, Any]:
     return {key: value for key, value in settings.values.items() if value is not None}
 
 
-def _flatten(config: Settings) -> Settings:
+def _flatten(config: HFConfig) -> HFConfig:
     layer = _stated(config.section("transformer_layer_config"))
     layer = {key: value for key, value in layer.items() if key not in _OF_THE_TARGET}
     own = _stated(config.section("dflash_config"))
-    return Settings(layer | _stated(config) | own, config.origin)
+    return HFConfig(layer | _stated(config) | own, config.origin)
 
 
-def _dialect(config: Settings) -> str:
+def _dialect(config: HFConfig) -> str:
     own = config.section("dflash_config")
     if config.get("speculators_model_type"):
         return "speculators"
@@ -97,7 +97,7 @@ def _dialect(config: Settings) -> str:
     return "SpecForge" if stated_kind(config) == "dspark" else "z-lab"
 
 
-def _anchor_first(config: Settings, dialect: str) -> bool:
+def _anchor_first(config: HFConfig, dialect: str) -> bool:
     places, keys = (config, config.section("dflash_config")), ("sample_from_anchor", "shift_label")
     stated = {each.flag(key) for each in places for key in keys if each.get(key) is not None}
     if len(stated) > 1:
@@ -108,14 +108,14 @@ def _anchor_first(config: Settings, dialect: str) -> bool:
     return stated.pop() if stated else stated_kind(config) == "dspark" and dialect != "speculators"
 
 
-def describe_block(config: Settings, defaults: Mapping[str, Any]) -> DraftFiles:
+def describe_block(config: HFConfig, defaults: Mapping[str, Any]) -> DraftFiles:
     """Without tensors. `defaults` are the algorithm's."""
     dialect = _dialect(config)
     values = {**defaults, **_flatten(config).values}
     if isinstance(kind := values.get("markov_head_type"), str):
         values["markov_head_type"] = kind.lower()
     values["sample_from_anchor"] = _anchor_first(config, dialect)
-    return DraftFiles(dialect, Settings(values, config.origin), {}, _SPELLINGS)
+    return DraftFiles(dialect, HFConfig(values, config.origin), {}, _SPELLINGS)
 
 
 def read_block(checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> DraftFiles:
@@ -138,7 +138,7 @@ def for_half_split_rope(files: DraftFiles, head_dim: int, rotary_dim: int) -> Dr
     return replace(files, tensors=tensors)
 
 
-def read_head_dim(config: Settings) -> int:
+def read_head_dim(config: HFConfig) -> int:
     derived = config.integer("hidden_size") // config.integer("num_attention_heads")
     return config.integer("head_dim", 128 if config.get("model_type") == "qwen3" else derived)
 

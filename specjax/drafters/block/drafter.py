@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.block.backbone import Backbone
 from specjax.drafters.block.dflash import Block, Head
@@ -16,16 +16,16 @@ from specjax.drafters.block.dialects import MASK_EMBEDDING
 from specjax.drafters.block.layout import Layout
 from specjax.drafters.block.loss import Recipe, draw_drill
 from specjax.drafters.common.features import keep_latest
-from specjax.drafters.common.loader import Explained, Pairing
+from specjax.drafters.common.loader import DraftLoader, Explained
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import DraftContext, Observation, Proposal
-from specjax.models.decoder import Pools
-from specjax.models.layers.linear import Parts, capped, scaled
+from specjax.models.decoder import KVCaches
+from specjax.models.layers.linear import BuildContext, capped, scaled
 from specjax.models.target import Capacity, States, Target
 
 
 class State(NamedTuple):
-    cache: Pools
+    cache: KVCaches
     before: Float[Array, "seats embed"]  # the fused taps at the position before each anchor
     skipped: Int[Array, "seats"]
 
@@ -35,8 +35,8 @@ class BlockDrafter(Explained):
 
     def __init__(
         self,
-        pairing: Pairing,
-        parts: Parts,
+        pairing: DraftLoader,
+        parts: BuildContext,
         layout: Layout,
         head: Head,
         greedy: bool = False,
@@ -84,14 +84,18 @@ class BlockDrafter(Explained):
     def observe(self, state: State, seen: Observation, context: DraftContext) -> State:
         sequences, rows = context.sequences, seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[sequences.seats])
-        span = sequences.span(seen.start - skipped, seen.count, rows)
-        fused, cache = self.backbone.remember(self._tapped(seen), span, state.cache)
+        metadata = sequences.attention_metadata(seen.start - skipped, seen.count, rows)
+        fused, cache = self.backbone.remember(self._tapped(seen), metadata, state.cache)
         before = keep_latest(state.before, fused, seen, context)
         return State(cache, before, state.skipped.at[sequences.seats].set(skipped))
 
     def _run(
-        self, anchors: Int[Array, "batch"], span: Span, cache: Pools, target: Target | Teacher
-    ) -> tuple[States, Pools]:
+        self,
+        anchors: Int[Array, "batch"],
+        metadata: AttentionMetadata,
+        cache: KVCaches,
+        target: Target | Teacher,
+    ) -> tuple[States, KVCaches]:
         """The state from which each draft is read."""
         layout, is_anchor = self.layout, jnp.arange(self.layout.block_size) == 0
         x = self.vocabulary.embed(
@@ -99,18 +103,18 @@ class BlockDrafter(Explained):
         )
         if self.mask is not None:
             x = jnp.where(is_anchor[:, None], x, self.mask)
-        states, cache = self.backbone(scaled(x, layout.embed_scale), span, cache)
+        states, cache = self.backbone(scaled(x, layout.embed_scale), metadata, cache)
         return states[:, -layout.drafts :], cache
 
     def propose(self, state: State, context: DraftContext) -> tuple[Proposal, State]:
         sequences, target, layout = context.sequences, context.target, self.layout
         start, rows = sequences.root_positions - state.skipped[sequences.seats], layout.block_size
         # The whole block runs as in training, since its first rows may read its last.
-        span = sequences.span(start, rows * sequences.active, rows)
-        states, cache = self._run(sequences.roots, span, state.cache, target)
+        metadata = sequences.attention_metadata(start, rows * sequences.active, rows)
+        states, cache = self._run(sequences.roots, metadata, state.cache, target)
 
         drafts = layout.drafts if self.head.reads_whole_block else context.shape.depth
-        states, live = states[:, :drafts], span.live[:, : min(drafts, layout.drafts)]
+        states, live = states[:, :drafts], metadata.live[:, : min(drafts, layout.drafts)]
         logits = (self.vocabulary.head or target.head)(states, live)
         logits = self.vocabulary.spread(
             capped(scaled(logits, layout.logit_scale), layout.logit_cap)
@@ -130,9 +134,11 @@ class BlockDrafter(Explained):
         teacher, tokens = teacher.narrowed(lesson, self.vocabulary.tokens)
         drill = draw_drill(lesson, teacher, tokens, self.layout, self.recipe)
         empty = ((),) * len(self.backbone.layers)
-        fused, cache = self.backbone.remember(self._tapped(lesson), lesson.span(0), empty)
+        fused, cache = self.backbone.remember(
+            self._tapped(lesson), lesson.attention_metadata(0), empty
+        )
         anchors, live = drill.previous[:, 0], jnp.ones(drill.labels.shape, bool)
-        states, _ = self._run(anchors, drill.span, cache, teacher)
+        states, _ = self._run(anchors, drill.metadata, cache, teacher)
 
         logits = teacher.replace(logit_cap=None).logits(states)
         before = take(fused, drill.rows).reshape(len(anchors), -1)

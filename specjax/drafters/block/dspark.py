@@ -14,11 +14,11 @@ from specjax.core.tree import Tree
 from specjax.core.tree_shape import TreeShape
 from specjax.drafters.block.dflash import Block, Fit, Head
 from specjax.drafters.block.layout import Layout
-from specjax.drafters.block.loss import Drill, mean
-from specjax.drafters.common.loader import Pairing
+from specjax.drafters.block.loss import AnchorBatch, mean
+from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Proposal
-from specjax.models.layers.linear import Linear, Parts, Table
+from specjax.models.layers.linear import BuildContext, Embedding, Linear
 from specjax.ops.api import Live, Logits, Picks, Rows
 from specjax.utils.errors import OptionError, check_number
 
@@ -26,11 +26,11 @@ _CONFIDENCE = "confidence_head.proj"
 
 
 class Markov(nnx.Module):
-    def __init__(self, parts: Parts, pairing: Pairing, rank: int) -> None:
+    def __init__(self, parts: BuildContext, pairing: DraftLoader, rank: int) -> None:
         config, kinds = pairing.config, ("vanilla", "gated", "rnn")
         self.kind = pairing.settings.choice("markov_head_type", kinds, "vanilla")
-        self.w1 = Table(parts, "markov_head.markov_w1", config.vocab_size, rank)
-        self.w2 = Table(parts, "markov_head.markov_w2", pairing.head_size, rank)
+        self.w1 = Embedding(parts, "markov_head.markov_w1", config.vocab_size, rank)
+        self.w2 = Embedding(parts, "markov_head.markov_w2", pairing.head_size, rank)
         self.mix: Any = nnx.data(None)
         if self.kind != "vanilla":
             name, outputs, own = ("gate", 1, 1) if self.kind == "gated" else ("joint", 3, 2)
@@ -68,7 +68,12 @@ class Spark(Head):
     }
 
     def __init__(
-        self, parts: Parts, pairing: Pairing, layout: Layout, *, confidence_threshold: float = 0
+        self,
+        parts: BuildContext,
+        pairing: DraftLoader,
+        layout: Layout,
+        *,
+        confidence_threshold: float = 0,
     ) -> None:
         """Dialects differ in their keys and their defaults, so any tensors decide."""
         settings, width = pairing.settings, pairing.config.hidden_size
@@ -153,7 +158,7 @@ class Spark(Head):
             proposal = proposal._replace(tree=proposal.tree.cut_at(doubted))
         return proposal
 
-    def loss(self, block: Block, drill: Drill) -> Fit:
+    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
         codes, logits, live = self._codes(drill.previous), block.logits, block.live
         if self.markov:
             memory, biases = jnp.zeros_like(codes[:, :1]), []

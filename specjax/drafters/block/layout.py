@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.block.dialects import MASK_EMBEDDING
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.eagle.layout import shifted_taps
@@ -180,7 +180,7 @@ def _is_causal(files: DraftFiles, slides: bool) -> bool:
     return config.flag("is_causal", config.flag("causal", usually))
 
 
-def _read_convolution(config: Settings) -> tuple[int, int] | None:
+def _read_convolution(config: HFConfig) -> tuple[int, int] | None:
     length = config.integer("conv_kernel_size", 0, 0, MAX_BLOCK_SIZE)
     group, width = config.integer("conv_group_size", 0, 0), config.integer("hidden_size")
     if not (length and group):

@@ -20,10 +20,10 @@ from specjax.drafters.block.candidates import (
 )
 from specjax.drafters.block.dflash import Block, Fit
 from specjax.drafters.block.layout import Layout
-from specjax.drafters.block.loss import Drill, mean
-from specjax.drafters.common.loader import Pairing
+from specjax.drafters.block.loss import AnchorBatch, mean
+from specjax.drafters.common.loader import DraftLoader
 from specjax.models.config import MAX_LAYERS
-from specjax.models.layers.linear import LayerNorm, Linear, Parts, RMSNorm
+from specjax.models.layers.linear import BuildContext, LayerNorm, Linear, RMSNorm
 from specjax.ops.api import Live, Rows
 from specjax.utils.errors import OptionError
 
@@ -31,12 +31,12 @@ _FEATURES, _HEAD_WEIGHT = 5, 0.25
 _FACTOR_HEADS = "out_head", "in_head", "anchor_out_head"
 
 
-def _linear(parts: Parts, name: str, inputs: int, outputs: int) -> Linear:
+def _linear(parts: BuildContext, name: str, inputs: int, outputs: int) -> Linear:
     return Linear(parts, {f"lilicorr.{name}": outputs}, inputs, ("lattice", "lattice"), bias=True)
 
 
 class _MLP(nnx.Module):
-    def __init__(self, parts: Parts, name: str, inputs: int, inner: int, width: int) -> None:
+    def __init__(self, parts: BuildContext, name: str, inputs: int, inner: int, width: int) -> None:
         self.up_proj = _linear(parts, f"{name}.up_proj", inputs, inner)
         self.down_proj = _linear(parts, f"{name}.down_proj", inner, width)
 
@@ -45,7 +45,9 @@ class _MLP(nnx.Module):
 
 
 class _Layer(nnx.Module):
-    def __init__(self, parts: Parts, name: str, width: int, inner: int, epsilon: float) -> None:
+    def __init__(
+        self, parts: BuildContext, name: str, width: int, inner: int, epsilon: float
+    ) -> None:
         self.attn_norm = RMSNorm(parts, f"lilicorr.{name}.attn_norm", width, epsilon)
         self.in_proj = _linear(parts, f"{name}.attn.in_proj", width, 3 * width)
         self.out_proj = _linear(parts, f"{name}.attn.out_proj", width, width)
@@ -76,7 +78,7 @@ class Lattice(CandidateHead):
         "lilicorr_vector_eps": 1e-4,
     }
 
-    def __init__(self, parts: Parts, pairing: Pairing, layout: Layout) -> None:
+    def __init__(self, parts: BuildContext, pairing: DraftLoader, layout: Layout) -> None:
         settings, config = pairing.settings, pairing.config
         outer, epsilon = config.hidden_size, config.norm_epsilon
         width = settings.integer("lilicorr_hidden_size", 0, 0) or outer
@@ -118,7 +120,7 @@ class Lattice(CandidateHead):
         )
 
     @classmethod
-    def adjust(cls, layout: Layout, pairing: Pairing) -> Layout:
+    def adjust(cls, layout: Layout, pairing: DraftLoader) -> Layout:
         size = pairing.settings.integer("block_size")
         if layout.anchor_first or layout.block_size > size:
             raise OptionError(
@@ -190,7 +192,7 @@ class Lattice(CandidateHead):
         )
         return self.scale * jnp.einsum("bkif,bkjf->bkij", leaving, entering)
 
-    def loss(self, block: Block, drill: Drill) -> Fit:
+    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
         """The head learns along the text, for as long as that stays among the candidates."""
         columns = self.columns(block)
         candidates = self.candidates_at(columns, block, drill)

@@ -19,20 +19,20 @@ from specjax.drafters.block.dialects import (
 from specjax.drafters.block.drafter import BlockDrafter
 from specjax.drafters.block.layout import find_ambiguities, read_layout, stated_target_depth
 from specjax.drafters.common.draft_files import Ambiguities
-from specjax.drafters.common.loader import Pairing
+from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, find_layers
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.loading.build import outline
-from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.utils.errors import OptionError, check_flag
 
-Build = Callable[[Pairing, Parts], Drafter]
+Build = Callable[[DraftLoader, BuildContext], Drafter]
 
 
-class BlockPairing(Pairing):
+class BlockPairing(DraftLoader):
     def layer_config(self) -> DecoderConfig:
         """Qwen3's layer, whatever family the config names."""
         settings = self.settings
@@ -113,7 +113,7 @@ def ambiguities(
     return pairing.ambiguities() | found
 
 
-def imagine(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+def dummy_weights(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Tensors | None:
     if not holds(head, draft):
         return None
     files = describe_block(draft.config, head.defaults)
@@ -124,9 +124,9 @@ def imagine(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Tensors 
         "lm_head.weight": narrower or len(tokens) < whole or config.flag("has_own_lm_head"),
         "embed_tokens.weight": narrower,
     }
-    tables = imagine_tensors({name: (0,) for name, has in own.items() if has}, config)
+    tables = dummy_tensors({name: (0,) for name, has in own.items() if has}, config)
     pairing = BlockPairing(replace(files, tensors=tables, vocabulary=tokens), target)
     shapes = outline(pairing.as_spelled(pairing.builder(head, {}, {})))[1].shapes
-    return imagine_tensors(shapes, config) | {
+    return dummy_tensors(shapes, config) | {
         "d2t": StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
     }

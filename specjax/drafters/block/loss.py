@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import NO_TOKEN, take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.block.layout import Layout
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 
@@ -29,12 +29,12 @@ def mean(values: ByDraft, weights: Array) -> Float[Array, ""]:
 
 
 @dataclass(frozen=True)
-class Drill:
+class AnchorBatch:
     """Each block counts as a sequence of its own. Scores cover only `tokens`."""
 
     recipe: Recipe
     rows: Int[Array, "batch anchors"]  # of the lesson: the last of each block's context
-    span: Span  # see ops/reference/anchored
+    metadata: AttentionMetadata  # see ops/reference/anchored
     previous: Int[Array, "blocks drafts"]  # the true token before each draft, from the anchor on
     labels: Int[Array, "blocks drafts"]
     scored: Bool[Array, "blocks drafts"]
@@ -71,7 +71,7 @@ class Drill:
 
 def draw_drill(
     lesson: Lesson, teacher: Teacher, tokens: Int[Array, "tokens"], layout: Layout, recipe: Recipe
-) -> Drill:
+) -> AnchorBatch:
     """Anchors are drawn evenly, without replacement, where the model wrote the next token."""
     length, size = lesson.tokens.shape[1], layout.block_size
     count = min(recipe.anchors or min(max(length // size, 1), MOST_ANCHORS), length)
@@ -88,8 +88,10 @@ def draw_drill(
     in_text = positions == positions[:, :1] + jnp.arange(layout.drafts + 1)
     scored = (along(lesson.scored) & in_text)[:, 1:] & along(eligible)[:, :1]
     first_rows, anchored_at = rows.reshape(-1, 1) - positions[:, :1], positions[:, 0] + 1
-    span = Span.causal(first_rows, anchored_at, jnp.full_like(anchored_at, size), size)
+    metadata = AttentionMetadata.causal(
+        first_rows, anchored_at, jnp.full_like(anchored_at, size), size
+    )
     target_logits = teacher.logits(along(lesson.final)[:, 1:])
-    return Drill(
-        recipe, rows, span, following[:, :-1], following[:, 1:], scored, tokens, target_logits
+    return AnchorBatch(
+        recipe, rows, metadata, following[:, :-1], following[:, 1:], scored, tokens, target_logits
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.block.dflash import Head
 from specjax.drafters.block.dialects import ARCHITECTURES, describe_block
 from specjax.drafters.block.layout import MAX_BLOCK_SIZE
@@ -20,7 +20,7 @@ from specjax.drafters.eagle.layout import default_taps
 from specjax.drafters.lesson import Lesson, Student
 from specjax.drafters.untrained import commonest_tokens, layer_settings, new_student, reduced_head
 from specjax.models.config import DecoderConfig
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.training import anchored
 from specjax.utils.errors import (
     OptionError,
@@ -55,7 +55,7 @@ def student(
     l1_weight: float = 0,
     position_weights: str = "fixed",
 ) -> Student:
-    outline, whole = outline_model(target.config)[0], len(token_counts)
+    outline, whole = abstract_model(target.config)[0], len(token_counts)
     # Other programs read the heads that choose among candidates only with the whole vocabulary.
     usual_size = whole if head.name in ("dflash2", "lilicorr") else None
     tokens = commonest_tokens(
@@ -82,7 +82,7 @@ def student(
     )
     saved = _config(head, _decoder(target, layer, layers, sliding_window), own, taps, target)
 
-    files = describe_block(Settings(saved, "the new drafter"), head.defaults)
+    files = describe_block(HFConfig(saved, "the new drafter"), head.defaults)
     pairing = BlockPairing(
         replace(files, vocabulary=tokens if len(tokens) < whole else None), target
     )
@@ -142,7 +142,7 @@ def _config(
     return decoder | {
         "architectures": [architecture],
         "block_size": own["block_size"],
-        "num_target_layers": outline_model(target.config)[0].depth,
+        "num_target_layers": abstract_model(target.config)[0].depth,
         "eagle_aux_hidden_state_layer_ids": list(taps),
         "dflash_config": section | {"target_layer_ids": [tap - 1 for tap in taps]},
     }

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import INTEGER_TYPES, StoredTensor, Tensors
 from specjax.checkpoints.torch_files import read_torch_file
 from specjax.utils.errors import CheckpointError, is_integer, show
@@ -23,7 +23,7 @@ Ambiguities = dict[str, tuple[Any, ...]]
 @dataclass(frozen=True)
 class DraftFiles:
     dialect: str
-    config: Settings
+    config: HFConfig
     tensors: Mapping[str, StoredTensor]  # the weights, by their stored names
     spellings: Mapping[str, str] = field(default_factory=dict)  # replacements, in order
     vocabulary: np.ndarray | None = None  # the target's id for each row of a reduced head
@@ -41,9 +41,9 @@ def used_tensors(checkpoint: Checkpoint) -> Tensors:
     return {name: tensor for name, tensor in checkpoint.tensors.items() if not _UNUSED.search(name)}
 
 
-def flatten_config(config: Settings) -> Settings:
+def flatten_config(config: HFConfig) -> HFConfig:
     """speculators keeps the layer's settings in a section."""
-    return Settings(
+    return HFConfig(
         {**config.section("transformer_layer_config").values, **config.values}, config.origin
     )
 
@@ -60,7 +60,7 @@ def unweave(tensor: StoredTensor, head_dim: int, rotary_dim: int) -> StoredTenso
 
 
 def read_vocabulary(
-    checkpoint: Checkpoint, config: Settings, offsets: StoredTensor | None
+    checkpoint: Checkpoint, config: HFConfig, offsets: StoredTensor | None
 ) -> np.ndarray | None:
     name, whole = show(checkpoint.name), config.integer("vocab_size")
     size = config.integer("draft_vocab_size", whole, high=whole)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.common.vocabulary import Vocabulary
@@ -78,21 +78,23 @@ class FeatureDrafter(GrowingDrafter):
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
         raise NotImplementedError
 
-    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
+    def step(
+        self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
+    ) -> Step:
         raise NotImplementedError
 
     def init_state(self, capacity: Capacity) -> State:
-        cache = tuple(layer.self_attn.empty_pool(capacity) for layer in self.layers)
+        cache = tuple(layer.self_attn.init_kv_cache(capacity) for layer in self.layers)
         roots = jnp.zeros((capacity.seats, 2, self.width))
         return State(cache, roots, jnp.zeros(capacity.seats, jnp.int32))
 
     def observe(self, state: State, seen: Observation, context: DraftContext) -> State:
         sequences, seats, rows = context.sequences, context.sequences.seats, seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[seats])
-        span = sequences.span(seen.start - skipped, seen.count, rows)
+        metadata = sequences.attention_metadata(seen.start - skipped, seen.count, rows)
         embedded = self.vocabulary.embed(sequences.read(seen.start + 1, rows), context.target)
-        feature = self.feature(seen.final, seen.taps, span.live)
-        final, feedback, cache = self.step(embedded, feature, span, state.cache)
+        feature = self.feature(seen.final, seen.taps, metadata.live)
+        final, feedback, cache = self.step(embedded, feature, metadata, state.cache)
 
         roots = keep_latest(state.roots, jnp.stack([final, feedback], axis=2), seen, context)
         return State(cache, roots, state.skipped.at[seats].set(skipped))
@@ -102,13 +104,13 @@ class FeatureDrafter(GrowingDrafter):
         behind = 1 + state.skipped[sequences.seats]
 
         def next_logits(grown: Step, tree: Tree, level: range) -> tuple[Step, Logits]:
-            span = tree.span(sequences, level.start, behind)
+            metadata = tree.attention_metadata(sequences, level.start, behind)
             if level.start > 0:
                 embedded = self.vocabulary.embed(tree.tokens[:, level.start :], target)
                 feature = take(grown.feedback, tree.parents[:, level.start :])
-                new = self.step(embedded, feature, span, grown.cache)
+                new = self.step(embedded, feature, metadata, grown.cache)
                 grown = new._replace(feedback=jnp.hstack([grown.feedback, new.feedback]))
-            return grown, self.vocabulary.logits(grown.final, span.live, target)
+            return grown, self.vocabulary.logits(grown.final, metadata.live, target)
 
         roots = state.roots[sequences.seats]
         grown, proposal = grow(context, next_logits, Step(roots[:, :1], roots[:, 1:], state.cache))
@@ -116,11 +118,13 @@ class FeatureDrafter(GrowingDrafter):
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
         """Drafts from every row at once, on its own feedback and the text's tokens."""
-        feature = self.feature(lesson.final, lesson.taps, lesson.span(0).live)
+        feature = self.feature(lesson.final, lesson.taps, lesson.attention_metadata(0).live)
         cache, finals = ((),) * len(self.layers), []
         for step in range(self.steps):
             embedded = teacher.embed(lesson.ahead(step).following)
-            final, feature, cache = self.step(embedded, feature, lesson.span(step), cache)
+            final, feature, cache = self.step(
+                embedded, feature, lesson.attention_metadata(step), cache
+            )
             finals.append(final)
         return chain_loss(finals, lesson, teacher, self.vocabulary)
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any, Self
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, read_decoder_config
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.layers.rope import (
     borrowed_rope,
     one_rope,
@@ -21,7 +21,7 @@ from specjax.models.layers.rope import (
     with_rotary_share,
 )
 from specjax.models.loading.build import Renamed, build_from_tensors
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import find_family
 from specjax.models.target import Target
@@ -32,7 +32,7 @@ _EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
 _GELU = "gelu_pytorch_tanh"  # which the drafters of Gemma take from their target
 
 
-def misfit(drafter: Settings, target: Checkpoint, reason: str) -> CheckpointError:
+def misfit(drafter: HFConfig, target: Checkpoint, reason: str) -> CheckpointError:
     return CheckpointError(
         f"The drafter that {drafter.origin} describes is not for {show(target.name)}: {reason}. "
         "Choose the drafter that was trained for this model, or train one with `specjax train`."
@@ -40,7 +40,7 @@ def misfit(drafter: Settings, target: Checkpoint, reason: str) -> CheckpointErro
 
 
 def check_sizes(
-    drafter: Settings, target: Checkpoint, outline: Target, width: int, tokens: int
+    drafter: HFConfig, target: Checkpoint, outline: Target, width: int, tokens: int
 ) -> None:
     if width != outline.hidden_size:
         raise misfit(
@@ -52,7 +52,7 @@ def check_sizes(
         )
 
 
-class Pairing:
+class DraftLoader:
     """`rope` replaces the drafter's own: "target", or a base without scaling. `rotary_share`
     replaces its `partial_rotary_factor`.
     """
@@ -61,7 +61,7 @@ class Pairing:
         self, files: DraftFiles, target: Checkpoint, rope: Any = None, rotary_share: Any = None
     ) -> None:
         self.files, self.target = files, target
-        self.outline, _ = outline_model(target.config)
+        self.outline, _ = abstract_model(target.config)
         if rotary_share is not None:
             self.rotary_share = check_number("partial_rotary_factor", rotary_share, 0.01, 1)
         else:
@@ -84,7 +84,7 @@ class Pairing:
         )
         return replace(config, gelu=self.settings.get("hidden_act") == _GELU)
 
-    def _with_rope(self, rope: Any) -> Settings:
+    def _with_rope(self, rope: Any) -> HFConfig:
         chosen = one_rope(self.files.config).with_values(**_rope_settings(rope, self.target.config))
         return with_rotary_share(chosen, self.rotary_share)
 
@@ -134,7 +134,7 @@ class Pairing:
         if taps and max(taps) > self.outline.depth:
             raise self.misfit(f"it reads layer {max(taps)} of {self.outline.depth}")
 
-    def vocabulary(self, parts: Parts) -> Vocabulary:
+    def vocabulary(self, parts: BuildContext) -> Vocabulary:
         files, config = self.files, self.config
         own = files.has(_EMBEDDING), files.has(_HEAD)
         scale = self.settings.number("logit_scale", 1)
@@ -144,7 +144,7 @@ class Pairing:
 
     def load(
         self,
-        build: Callable[[Self, Parts], Drafter],
+        build: Callable[[Self, BuildContext], Drafter],
         draft: Checkpoint,
         platform: Platform,
         precision: Precision,
@@ -163,7 +163,9 @@ class Pairing:
         self.files = replace(files, tensors=tensors)
         return build_from_tensors(self.as_spelled(build), draft, tensors, platform, precision)
 
-    def as_spelled(self, build: Callable[[Self, Parts], Drafter]) -> Callable[[Parts], Drafter]:
+    def as_spelled(
+        self, build: Callable[[Self, BuildContext], Drafter]
+    ) -> Callable[[BuildContext], Drafter]:
         return lambda parts: build(
             self, replace(parts, weights=Renamed(parts.weights, self.files.spell))
         )
@@ -202,7 +204,9 @@ class Pairing:
 class Explained(Drafter):
     """Remembers how its checkpoint was read."""
 
-    def explain(self, pairing: Pairing, facts: dict[str, str], suspects: dict[str, Any]) -> None:
+    def explain(
+        self, pairing: DraftLoader, facts: dict[str, str], suspects: dict[str, Any]
+    ) -> None:
         # As text, because a module's static attributes must be hashable.
         self.notes = json.dumps([facts | pairing.facts(), suspects | pairing.other_rope()])
 
@@ -213,7 +217,7 @@ class Explained(Drafter):
         return json.loads(self.notes)[1]
 
 
-def _rope_settings(rope: Any, target: Settings) -> dict[str, Any]:
+def _rope_settings(rope: Any, target: HFConfig) -> dict[str, Any]:
     if rope is None:
         return {}
     if isinstance(rope, str) and rope == "target":

@@ -3,7 +3,7 @@
 from typing import NoReturn
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensor_names import has_part
 from specjax.drafters.common.draft_files import flatten_config
 from specjax.utils.errors import CheckpointError, show
@@ -48,7 +48,7 @@ def refuse_by_config(checkpoint: Checkpoint) -> None:
         _refuse(checkpoint, what)
 
 
-def _named_by(config: Settings) -> str | None:
+def _named_by(config: HFConfig) -> str | None:
     kind = str(config.get("speculators_model_type", ""))
     if kind == "eagle":
         return _LEGACY

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensor_names import fuses, has_part
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.drafters.common.draft_files import (
@@ -47,7 +47,7 @@ def is_eagle(checkpoint: Checkpoint) -> bool:
     return stated or fuses(checkpoint) or "layers.0.mlp.up_proj.weight" in checkpoint.tensors
 
 
-def may_be_eagle(config: Settings) -> bool:
+def may_be_eagle(config: HFConfig) -> bool:
     """Whether its architecture is EAGLE's or, as in the original files, a language model's."""
     named = config.architecture
     return named is None or "eagle" in named.lower() or named.endswith("ForCausalLM")
@@ -89,7 +89,7 @@ def _dialect(checkpoint: Checkpoint) -> str:
     return "AngelSlim" if config.architecture == "Eagle3LlamaForCausalLM" else "original"
 
 
-def _mistral(params: Settings, tensors: dict[str, StoredTensor]) -> DraftFiles:
+def _mistral(params: HFConfig, tensors: dict[str, StoredTensor]) -> DraftFiles:
     values: dict[str, Any] = {ours: params.get(theirs) for ours, theirs in _MISTRAL_KEYS.items()}
     if yarn := params.section("yarn").values:
         scaling = {

@@ -14,21 +14,21 @@ from flax import nnx
 from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import StoredTensor
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.common.features import FeatureDrafter, Step
-from specjax.drafters.common.loader import Explained, Pairing
+from specjax.drafters.common.loader import DraftLoader, Explained
 from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
 from specjax.drafters.eagle.loading import EaglePairing
 from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.untrained import layer_settings, new_student
 from specjax.models.decoder import DecoderLayer
-from specjax.models.layers.linear import Linear, Parts, RMSNorm, scaled
+from specjax.models.layers.linear import BuildContext, Linear, RMSNorm, scaled
 from specjax.models.loading.build import outline
-from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.models.target import States
 from specjax.ops.api import Live, Platform
@@ -39,7 +39,7 @@ NOISE, TOKEN_WEIGHT = 0.1, 0.1
 class Eagle(Explained, FeatureDrafter):
     name = "eagle"
 
-    def __init__(self, pairing: Pairing, parts: Parts) -> None:
+    def __init__(self, pairing: DraftLoader, parts: BuildContext) -> None:
         config, files = pairing.config, pairing.files
         mistral, minicpm = files.dialect == "Mistral", files.has("input_norm1.weight")
         self.width, self.embed_scale = config.hidden_size, config.embed_scale
@@ -66,16 +66,18 @@ class Eagle(Explained, FeatureDrafter):
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
         return final
 
-    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
-        live, angles = span.live, self.rope.angles(span)
+    def step(
+        self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
+    ) -> Step:
+        live, angles = metadata.live, self.rope.angles(metadata)
         if self.token_norm:
             embedded = self.token_norm(scaled(embedded, self.embed_scale), live)
             feature = self.feature_norm(feature, live)
-        x, pools = self.fc(jnp.concatenate([embedded, feature], axis=-1), live), list(cache)
+        x, kv_caches = self.fc(jnp.concatenate([embedded, feature], axis=-1), live), list(cache)
         for index, layer in enumerate(self.layers):
-            x, pools[index] = layer(x, span, angles, pools[index])
+            x, kv_caches[index] = layer(x, metadata, angles, kv_caches[index])
         x = self.norm(x, live) if self.norm else scaled(x, self.final_scale)
-        return Step(x, x, tuple(pools))
+        return Step(x, x, tuple(kv_caches))
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
         """Regression on the next state. The noise prepares it for its own, inexact feedback."""
@@ -83,7 +85,9 @@ class Eagle(Explained, FeatureDrafter):
         if lesson.key is not None:
             feature += jax.random.uniform(lesson.key, feature.shape, minval=-NOISE, maxval=NOISE)
         (teacher, tokens), empty = teacher.narrowed(lesson), ((),) * len(self.layers)
-        state = self.step(teacher.embed(lesson.following), feature, lesson.span(0), empty).final
+        state = self.step(
+            teacher.embed(lesson.following), feature, lesson.attention_metadata(0), empty
+        ).final
         error, logits = jnp.abs(state - later.final), teacher.logits(state)
         regression = later.mean(jnp.where(error < 1, error**2 / 2, error - 0.5).mean(axis=-1))
         loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, lesson, 1)
@@ -111,7 +115,7 @@ def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any])
     return pairing.ambiguities()
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
     """Its config passes for that of a model of one layer, as wide as the target."""
     layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
     stated = draft.config.get("is_eagle") is True
@@ -119,7 +123,7 @@ def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | 
     if not stated and not fits:
         return None
     pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
-    return imagine_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
+    return dummy_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
 
 
 def student(
@@ -133,6 +137,6 @@ def student(
     """In the original layout, without the bias that vLLM would drop."""
     config = layer_settings(target, layer)
     config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
-    files = DraftFiles("original", Settings(config, "the new drafter"), {})
+    files = DraftFiles("original", HFConfig(config, "the new drafter"), {})
     build = partial(Eagle, EaglePairing(files, target))
     return new_student(config, build, target, seed, {})

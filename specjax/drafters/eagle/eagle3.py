@@ -9,12 +9,12 @@ import numpy as np
 from flax import nnx
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import StoredTensor
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles, flatten_config
 from specjax.drafters.common.features import FeatureDrafter, Step
-from specjax.drafters.common.loader import Explained, Pairing
+from specjax.drafters.common.loader import DraftLoader, Explained
 from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
 from specjax.drafters.eagle.layout import (
     Wiring,
@@ -35,10 +35,10 @@ from specjax.drafters.untrained import (
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.attention import Attention
-from specjax.models.layers.linear import GatedMLP, Linear, Parts, RMSNorm
+from specjax.models.layers.linear import BuildContext, GatedMLP, Linear, RMSNorm
 from specjax.models.loading import build as sources
-from specjax.models.loading.dummy import imagine_tensors
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.dummy import dummy_tensors
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.models.target import States
 from specjax.ops.api import Live, Platform
@@ -52,7 +52,9 @@ _MAY_IGNORE_ROPE_THETA = "AngelSlim", "SpecForge", "original"
 class FirstLayer(nnx.Module):
     """Its attention reads the token and the feature side by side."""
 
-    def __init__(self, parts: Parts, config: DecoderConfig, norm_before_residual: bool) -> None:
+    def __init__(
+        self, parts: BuildContext, config: DecoderConfig, norm_before_residual: bool
+    ) -> None:
         def norm(name: str) -> RMSNorm:
             return RMSNorm(parts, f"layers.0.{name}", config.hidden_size, config.norm_epsilon)
 
@@ -64,19 +66,26 @@ class FirstLayer(nnx.Module):
         self.norm_before_residual = norm_before_residual
 
     def __call__(
-        self, embedded: States, feature: States, span: Span, angles: Any, pool: Any
+        self,
+        embedded: States,
+        feature: States,
+        metadata: AttentionMetadata,
+        angles: Any,
+        kv_cache: Any,
     ) -> tuple[States, Any]:
-        normed = self.feature_norm(feature, span.live)
-        both = jnp.concatenate([self.token_norm(embedded, span.live), normed], axis=-1)
+        normed = self.feature_norm(feature, metadata.live)
+        both = jnp.concatenate([self.token_norm(embedded, metadata.live), normed], axis=-1)
         residual = normed if self.norm_before_residual else feature
-        x, pool = self.self_attn(both, span, angles, pool, residual)
-        return self.mlp(self.mlp_layernorm(x, span.live), span.live, residual=x), pool
+        x, kv_cache = self.self_attn(both, metadata, angles, kv_cache, residual)
+        return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), kv_cache
 
 
 class Eagle3(Explained, FeatureDrafter):
     name = "eagle3"
 
-    def __init__(self, wiring: Wiring, pairing: Pairing, parts: Parts, steps: int = 1) -> None:
+    def __init__(
+        self, wiring: Wiring, pairing: DraftLoader, parts: BuildContext, steps: int = 1
+    ) -> None:
         config, tap_width = pairing.config, pairing.outline.hidden_size
         self.wiring, self.steps = wiring, steps
         self.width, self.rope = config.hidden_size, config.rope
@@ -111,14 +120,16 @@ class Eagle3(Explained, FeatureDrafter):
         joined = jnp.concatenate(taps, axis=-1)
         return self.fc(self.input_norm(joined, live) if self.input_norm else joined, live)
 
-    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
-        angles, pools = self.rope.angles(span), list(cache)
-        x, pools[0] = self.layers[0](embedded, feature, span, angles, pools[0])
-        for index in range(1, len(pools)):
-            x, pools[index] = self.layers[index](x, span, angles, pools[index])
-        normed, wiring = self.norm(x, span.live), self.wiring
+    def step(
+        self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
+    ) -> Step:
+        angles, kv_caches = self.rope.angles(metadata), list(cache)
+        x, kv_caches[0] = self.layers[0](embedded, feature, metadata, angles, kv_caches[0])
+        for index in range(1, len(kv_caches)):
+            x, kv_caches[index] = self.layers[index](x, metadata, angles, kv_caches[index])
+        normed, wiring = self.norm(x, metadata.live), self.wiring
         final = normed if wiring.norm_before_head else x
-        return Step(final, normed if wiring.norm_output else x, tuple(pools))
+        return Step(final, normed if wiring.norm_output else x, tuple(kv_caches))
 
 
 def load(
@@ -155,7 +166,7 @@ def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any])
     return found | find_ambiguities(pairing.files, pairing.outline.depth)
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
     config = flatten_config(draft.config)
     names = f"{config.get('architectures')} {config.get('speculators_model_type')}".lower()
     if "eagle3" not in names and not (config.get("draft_vocab_size") and may_be_eagle(config)):
@@ -164,11 +175,11 @@ def imagine(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | 
     tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))
     narrower = config.get("hidden_size") != target.config.get("hidden_size")
     tables = dict.fromkeys(["lm_head.weight", *["embed_tokens.weight"] * narrower], (0,))
-    files = DraftFiles("", config, imagine_tensors(tables, config), vocabulary=tokens)
+    files = DraftFiles("", config, dummy_tensors(tables, config), vocabulary=tokens)
     pairing = EaglePairing(files, target)
     build = partial(Eagle3, read_wiring(files, pairing.outline.depth, None, {}), pairing)
     offsets = StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
-    return imagine_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
+    return dummy_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
 
 
 def student(
@@ -184,13 +195,13 @@ def student(
     store_head: bool = True,
 ) -> Student:
     """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
-    outline, _ = outline_model(target.config)
+    outline, _ = abstract_model(target.config)
     whole, steps = outline.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
     size = len(tokens := commonest_tokens(token_counts, draft_vocab_size))
 
     layer = layer_settings(target, layer)
     config = speculators_config(layer, target, size, steps)
-    settings = flatten_config(Settings(config, "the new drafter"))
+    settings = flatten_config(HFConfig(config, "the new drafter"))
     files = DraftFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
     wiring = read_wiring(files, outline.depth, taps, {})
     config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from specjax.drafters.common.loader import Pairing
+from specjax.drafters.common.loader import DraftLoader
 from specjax.models.config import DecoderConfig, read_layer_windows
 from specjax.models.families import minicpm
 
 
-class EaglePairing(Pairing):
+class EaglePairing(DraftLoader):
     def layer_config(self) -> DecoderConfig:
         """Configs disagree about what their flags for biases mean, so the tensors decide."""
         settings, has = self.settings, self.files.has

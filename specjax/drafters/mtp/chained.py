@@ -45,22 +45,26 @@ class ChainedMtp(Mtp):
         embedded = self.vocabulary.embed(sequences.read(seen.start + 1, rows), context.target)
         feature = self.feature(seen.final, seen.taps, jnp.arange(rows) < seen.count[:, None])
 
-        pools: list[Any] = []
+        kv_caches: list[Any] = []
         outputs: list[States] = []
-        for behind, (module, pool) in enumerate(zip(self.layers, state.cache, strict=True)):
+        for behind, (module, kv_cache) in enumerate(zip(self.layers, state.cache, strict=True)):
             # Rows before the first slot lie before the text, or in a prefix that is shared.
             start = seen.start - skipped - behind
             early = jnp.clip(first - start, 0, seen.count)
-            span = sequences.span(jnp.maximum(start, first), seen.count - early, rows)
-            new = module.step(_shifted(embedded, early), _shifted(feature, early), span, pool)
+            metadata = sequences.attention_metadata(
+                jnp.maximum(start, first), seen.count - early, rows
+            )
+            new = module.step(
+                _shifted(embedded, early), _shifted(feature, early), metadata, kv_cache
+            )
             feedback = _shifted(new.feedback, -early)
-            pools.append(new.cache)
+            kv_caches.append(new.cache)
             outputs += [feedback] if behind else [new.final, feedback]
             feature = jnp.hstack([state.roots[seats, 1 + behind, None], feedback[:, :-1]])
 
         roots = keep_latest(state.roots, jnp.stack(outputs, axis=2), seen, context)
         return State(
-            tuple(pools),
+            tuple(kv_caches),
             roots,
             state.skipped.at[seats].set(skipped),
             state.first.at[seats].set(first),
@@ -68,7 +72,7 @@ class ChainedMtp(Mtp):
 
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
         sequences, target = context.sequences, context.target
-        roots, pools = state.roots[sequences.seats], list(state.cache)
+        roots, kv_caches = state.roots[sequences.seats], list(state.cache)
         skipped = state.skipped[sequences.seats]
         lengths = sequences.lengths - skipped
 
@@ -77,11 +81,11 @@ class ChainedMtp(Mtp):
             behind, feedback = carry
             final = roots[:, :1]
             if behind:
-                span = tree.span(sequences, first=1, behind=skipped + 1 + behind)
+                metadata = tree.attention_metadata(sequences, first=1, behind=skipped + 1 + behind)
                 embedded = self.vocabulary.embed(tree.tokens[:, 1:], target)
                 feature = take(feedback, tree.parents[:, 1:])
-                final, new, pools[behind] = self.layers[behind].step(
-                    embedded, feature, span, pools[behind]
+                final, new, kv_caches[behind] = self.layers[behind].step(
+                    embedded, feature, metadata, kv_caches[behind]
                 )
                 final = final[:, level.start - 1 :]
                 feedback = jnp.hstack([roots[:, 1 + behind, None], new])
@@ -91,14 +95,14 @@ class ChainedMtp(Mtp):
         _, proposal = grow(context, next_logits, (0, roots[:, 1:2]))
         # In a text of m tokens, module m has no slot for the root.
         tree = proposal.tree.cut_at(proposal.tree.depths >= lengths[:, None])
-        return proposal._replace(tree=tree), state._replace(cache=tuple(pools))
+        return proposal._replace(tree=tree), state._replace(cache=tuple(kv_caches))
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
-        span, finals = lesson.span(0), []
-        feature = self.feature(lesson.final, lesson.taps, span.live)
+        metadata, finals = lesson.attention_metadata(0), []
+        feature = self.feature(lesson.final, lesson.taps, metadata.live)
         for ahead, module in enumerate(self.layers):
             embedded = teacher.embed(lesson.ahead(ahead).following)
-            final, feature, _ = module.step(embedded, feature, span, ())
+            final, feature, _ = module.step(embedded, feature, metadata, ())
             finals.append(final)
         return chain_loss(finals, lesson, teacher, self.vocabulary)
 

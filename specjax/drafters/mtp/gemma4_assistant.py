@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, INTEGER_TYPES, StoredTensor, Tensors
 from specjax.core.arrays import MASKED, take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.tree import Tree
 from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.common.features import GrowingDrafter, keep_latest, unless_first
@@ -23,10 +23,10 @@ from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.families.gemma4 import Gemma4, GemmaLayer
 from specjax.models.families.gemma4_config import read_layers
-from specjax.models.layers.linear import Linear, Parts, RMSNorm, Table
+from specjax.models.layers.linear import BuildContext, Embedding, Linear, RMSNorm
 from specjax.models.loading.build import build_from_tensors, outline
-from specjax.models.loading.dummy import imagine_tensors
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.dummy import dummy_tensors
+from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import family_of
 from specjax.models.target import Capacity, States
@@ -43,7 +43,7 @@ class CentroidHead(nnx.Module):
     """Scores only the tokens of the likeliest clusters."""
 
     def __init__(
-        self, parts: Parts, name: str, clusters: np.ndarray, kept: int, width: int
+        self, parts: BuildContext, name: str, clusters: np.ndarray, kept: int, width: int
     ) -> None:
         self.clusters, self.kept = nnx.data(clusters), kept
         outputs = {"masked_embedding.centroids": len(clusters)}
@@ -62,7 +62,9 @@ class CentroidHead(nnx.Module):
 class Assistant(GrowingDrafter):
     name, lookahead, borrows_head = "assistant", 0, False
 
-    def __init__(self, draft: Checkpoint, target: Checkpoint, offset: int, parts: Parts) -> None:
+    def __init__(
+        self, draft: Checkpoint, target: Checkpoint, offset: int, parts: BuildContext
+    ) -> None:
         settings, model = draft.config, _fitting_target(draft, target)
         configs, self.offset = _layer_configs(draft, target, model), offset
         config, axes = configs[-1], ("embed", "embed")
@@ -82,7 +84,7 @@ class Assistant(GrowingDrafter):
             kept = settings.integer("centroid_intermediate_top_k", 32, high=min(len(clusters), 128))
             self.head = CentroidHead(parts, name, clusters, kept, config.hidden_size)
         else:
-            self.head = Table(parts, name, config.vocab_size, config.hidden_size)
+            self.head = Embedding(parts, name, config.vocab_size, config.hidden_size)
         banned = draft.generation_config.token_ids("suppress_tokens")
         self.banned = tuple(token for token in banned if 0 <= token < config.vocab_size)
 
@@ -110,11 +112,13 @@ class Assistant(GrowingDrafter):
         positions = jnp.broadcast_to(last[:, None], (batch, 1 + rows))
         mask = jnp.broadcast_to(jnp.arange(1 + rows) == 0, (batch, rows, 1 + rows))
         sequences = context.sequences
-        span = Span(sequences.page_table, last, positions, mask, live, lengths=sequences.lengths)
+        metadata = AttentionMetadata(
+            sequences.page_table, last, positions, mask, live, lengths=sequences.lengths
+        )
         x = self.before(joined, live)
         for layer, lender in zip(self.layers, self.lenders, strict=True):
-            angles = layer.rope.angles(span, self.offset)
-            x, _ = layer(x, span, angles, context.target_cache[lender])
+            angles = layer.rope.angles(metadata, self.offset)
+            x, _ = layer(x, metadata, angles, context.target_cache[lender])
         return self.norm(x, live)
 
     def _logits(self, final: States, live: Live, context: DraftContext) -> Logits:
@@ -133,7 +137,7 @@ class Assistant(GrowingDrafter):
 
 
 def _fitting_target(draft: Checkpoint, target: Checkpoint) -> Gemma4:
-    settings, (model, _) = draft.config, outline_model(target.config)
+    settings, (model, _) = draft.config, abstract_model(target.config)
     if not isinstance(model, Gemma4):
         raise misfit(settings, target, "it is an assistant of Gemma 4")
     width, tokens = settings.integer("backbone_hidden_size"), settings.integer("vocab_size")
@@ -185,13 +189,13 @@ def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any])
     return {"position_offset": (0, 1)}
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
     if not is_assistant(draft):
         return None
     order = np.arange(draft.config.integer("vocab_size", high=2**24))
     draft.tensors = {_ORDERING: StoredTensor(order.shape, "I64", lambda: order)}
     shapes = outline(partial(Assistant, draft, target, 0))[1].shapes
-    return imagine_tensors(shapes, draft.config) | draft.tensors
+    return dummy_tensors(shapes, draft.config) | draft.tensors
 
 
 def load(
@@ -203,7 +207,7 @@ def load(
     *,
     position_offset: int = 0,
 ) -> Drafter:
-    if platform.split.degree != platform.split.width:
+    if platform.split.degree != platform.split.tp_size:
         raise OptionError(
             "An assistant reads the target's cache, so it is cut as the target is. "
             "Leave out its own tensor_parallel."

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.tensors import HEAD, INTEGER_TYPES, Tensors
 from specjax.drafters.common.draft_files import Ambiguities
@@ -18,10 +18,10 @@ from specjax.drafters.mtp.chained import ChainedMtp
 from specjax.drafters.mtp.single import Mtp, MtpModule
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 from specjax.models.loading.build import build_from_tensors, outline
-from specjax.models.loading.dummy import imagine_tensors
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.models.loading.dummy import dummy_tensors
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.models.mtp_layouts import (
     SPECULATORS,
@@ -51,7 +51,7 @@ class Heads:
     target_depth: int
     tokens: np.ndarray | None = None  # of a pruned head
 
-    def build(self, parts: Parts, own_head: bool = False, steps: int = 1) -> Mtp:
+    def build(self, parts: BuildContext, own_head: bool = False, steps: int = 1) -> Mtp:
         config, wired = self.config, (self.wiring, self.state_first)
         modules = [MtpModule(parts, names, config, *wired) for names in self.names]
         sizes = config.vocab_size, config.hidden_size
@@ -80,12 +80,12 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     return target if any(name.startswith(prefixes) for name in target.tensors) else None
 
 
-def layer_settings_of(draft: Checkpoint) -> Settings:
+def layer_settings_of(draft: Checkpoint) -> HFConfig:
     return draft.config.section("transformer_layer_config") if is_saved(draft) else draft.config
 
 
-def describe_heads(layer: Settings, layout: Layout, count: int, target: Checkpoint) -> Heads:
-    model, like = (outline_model(config)[0] for config in (target.config, layer))
+def describe_heads(layer: HFConfig, layout: Layout, count: int, target: Checkpoint) -> Heads:
+    model, like = (abstract_model(config)[0] for config in (target.config, layer))
     check_sizes(layer, target, model, like.hidden_size, like.vocab_size)
     config = like.config  # type: ignore[attr-defined]
     return Heads(
@@ -145,12 +145,12 @@ def _head_tokens(draft: Checkpoint, vocab_size: int) -> np.ndarray | None:
     return tokens.astype(np.int32)
 
 
-def imagine_saved(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
-    return imagine(draft, target) if is_saved(draft) else None
+def dummy_saved_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+    return dummy_weights(draft, target) if is_saved(draft) else None
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    return imagine_tensors(outline(_stated_heads(draft, target).build)[1].shapes, target.config)
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
+    return dummy_tensors(outline(_stated_heads(draft, target).build)[1].shapes, target.config)
 
 
 def load(

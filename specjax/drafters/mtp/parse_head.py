@@ -14,10 +14,10 @@ from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.config import DecoderConfig
 from specjax.models.families.nemotron_parse.model import HEAD_PREFIXES, Parse
-from specjax.models.layers.linear import Linear, Parts
+from specjax.models.layers.linear import BuildContext, Linear
 from specjax.models.loading.build import build_from_tensors, outline
-from specjax.models.loading.dummy import imagine_tensors
-from specjax.models.loading.load import outline_model
+from specjax.models.loading.dummy import dummy_tensors
+from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import family_of
 from specjax.models.target import Capacity
@@ -29,7 +29,7 @@ Latest = Float[Array, "seats embed"]
 class ParseHead(GrowingDrafter):
     name, lookahead, max_depth = "mtp", 0, 1
 
-    def __init__(self, config: DecoderConfig, parts: Parts) -> None:
+    def __init__(self, config: DecoderConfig, parts: BuildContext) -> None:
         self.width, self.embed_scale = config.hidden_size, config.embed_scale
         self.projection, self.head = (
             Linear(parts, {f"{prefix}0": self.width}, self.width, ("embed", "embed"), bias=True)
@@ -67,11 +67,11 @@ def _own(checkpoint: Checkpoint) -> Tensors:
 
 
 def _builder(target: Checkpoint) -> "partial[ParseHead]":
-    return partial(ParseHead, outline_model(target.config)[0].config)  # type: ignore[attr-defined]
+    return partial(ParseHead, abstract_model(target.config)[0].config)  # type: ignore[attr-defined]
 
 
-def imagine(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    return imagine_tensors(outline(_builder(target))[1].shapes, target.config)
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
+    return dummy_tensors(outline(_builder(target))[1].shapes, target.config)
 
 
 def load(

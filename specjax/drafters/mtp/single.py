@@ -7,20 +7,25 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.features import FeatureDrafter, Step
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
-from specjax.models.layers.linear import Linear, Parts, RMSNorm
+from specjax.models.layers.linear import BuildContext, Linear, RMSNorm
 from specjax.models.mtp_layouts import Names, Wiring
 from specjax.models.target import States
-from specjax.ops.api import Live, Pool
+from specjax.ops.api import KVCache, Live
 
 
 class MtpModule(DecoderLayer):
     def __init__(
-        self, parts: Parts, names: Names, config: DecoderConfig, wiring: Wiring, state_first: bool
+        self,
+        parts: BuildContext,
+        names: Names,
+        config: DecoderConfig,
+        wiring: Wiring,
+        state_first: bool,
     ) -> None:
         self.wiring, self.state_first, self.rope = wiring, state_first, config.rope
         outputs, inputs = {names.projection: config.hidden_size}, 2 * config.hidden_size
@@ -31,15 +36,17 @@ class MtpModule(DecoderLayer):
         )
         super().__init__(parts, names.block, config, window=None)
 
-    def step(self, embedded: States, feature: States, span: Span, pool: Pool) -> Step:
-        live, positions = span.live, span.row_positions
+    def step(
+        self, embedded: States, feature: States, metadata: AttentionMetadata, kv_cache: KVCache
+    ) -> Step:
+        live, positions = metadata.live, metadata.row_positions
         if self.wiring.blank_first_token:
             embedded = jnp.where(positions[..., None] == 0, 0, embedded)
         halves = self.token_norm(embedded, live), self.state_norm(feature, live)
         x = self.projection(jnp.concatenate(halves[:: -1 if self.state_first else 1], -1), live)
-        x, pool = self(x, span, self.rope.angles(span), pool)
+        x, kv_cache = self(x, metadata, self.rope.angles(metadata), kv_cache)
         final = self.final_norm(x, live)
-        return Step(final, final if self.wiring.norm_output else x, pool)
+        return Step(final, final if self.wiring.norm_output else x, kv_cache)
 
 
 class Mtp(FeatureDrafter):
@@ -63,8 +70,10 @@ class Mtp(FeatureDrafter):
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
         return taps[0] if taps else final
 
-    def step(self, embedded: States, feature: States, span: Span, cache: Any) -> Step:
-        new = self.layers[0].step(embedded, feature, span, cache[0])
+    def step(
+        self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
+    ) -> Step:
+        new = self.layers[0].step(embedded, feature, metadata, cache[0])
         return new._replace(cache=(new.cache,))
 
     def describe(self) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import Tensors
 from specjax.drafters.common.speculators import new_config
 from specjax.drafters.draft_model import is_model
@@ -59,7 +59,7 @@ def student(
         draft_vocab_size = len(token_counts if old.tokens is None else old.tokens)
     tokens = commonest_tokens(token_counts, draft_vocab_size)
 
-    heads = loading.describe_heads(Settings(layer, "the new drafter"), SPECULATORS, count, target)
+    heads = loading.describe_heads(HFConfig(layer, "the new drafter"), SPECULATORS, count, target)
     pruned = {HEAD_TOKENS: tokens} if len(tokens) < len(token_counts) else {}
     heads = replace(heads, wiring=(old or heads).wiring, tokens=pruned.get(HEAD_TOKENS))
     config = new_config("mtp", "MTPDraftModel", layer, target, count if count > 1 else steps)

@@ -13,7 +13,7 @@ from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.protocol import Drafter, Measurement
 from specjax.drafters.readings import remembered
 from specjax.drafters.readings.scoring import Answers, Score, encode_questions
-from specjax.models.loading.load import load_model, outline_model
+from specjax.models.loading.load import abstract_model, load_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.utils.errors import is_integer, is_number
@@ -54,7 +54,7 @@ def load_best_reading(
     `fixed` stands for the drafter's other settings; a measurement holds only for the same.
     """
     # Without weights there is nothing to measure, and a page reader is no judge of plain text.
-    if not pair.platform.devices.present or outline_model(pair.target.config)[0].vision:
+    if not pair.platform.devices.present or abstract_model(pair.target.config)[0].vision:
         return load()
     hosts = pair.platform.devices.hosts
     # Process 0 alone reads and writes the disk, so that all measure together or none does.

@@ -182,9 +182,9 @@ class Answers:
     def _read(self, target: Target, cache: Any, inputs: Any, _: None) -> tuple[Any, list[Array]]:
         """One pass of the target. It gives its states, and its picks after the first row."""
         sequences, start, count = inputs
-        span = sequences.span(start, count, _CHUNK)
-        final, taps, cache = target(sequences.read(start, _CHUNK), span, cache, self._taps)
-        live = span.live[:, :1]
+        metadata = sequences.attention_metadata(start, count, _CHUNK)
+        final, taps, cache = target(sequences.read(start, _CHUNK), metadata, cache, self._taps)
+        live = metadata.live[:, :1]
         tokens, chances = self._platform.sampler.pick(
             target.logits(final[:, :1], live),
             live,
@@ -193,7 +193,7 @@ class Answers:
             min(_TOP, target.vocab_size),
         )
         states = jnp.stack([final, *taps], axis=2)
-        return target.commit(cache, span, None), [states, tokens[:, 0], chances[:, 0]]
+        return target.commit(cache, metadata, None), [states, tokens[:, 0], chances[:, 0]]
 
     def _draft(
         self, modules: tuple[Target, Drafter], state: Any, inputs: Any, target_cache: Any

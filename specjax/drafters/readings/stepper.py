@@ -40,7 +40,7 @@ class Stepper:
         devices = self._platform.devices
         held = self._reads and self._reads.state
         with devices.hosts.connected():
-            spread = devices.spread([inputs] * devices.replicas)
+            spread = devices.shard_inputs([inputs] * devices.replicas)
             self.state, results = self._step(self.state, spread, held)
             return [np.asarray(array) for array in devices.fetch(results)[0]]
 
@@ -54,7 +54,7 @@ class Stepper:
     ) -> Callable[..., Any]:
         platform = self._platform
         weights, structure = jax.tree.flatten(modules)
-        weights = platform.devices.adopt(weights)
+        weights = platform.devices.replicate(weights)
 
         def program(leaves: list[Any], *rest: Any) -> Any:
             return function(jax.tree.unflatten(structure, leaves), *rest)

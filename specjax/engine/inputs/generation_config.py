@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.engine.inputs.options import check_options
 from specjax.utils.errors import CheckpointError, OptionError, show
 
@@ -57,7 +57,7 @@ class GenerationConfig:
     unsupported: dict[str, Any]
 
     @classmethod
-    def read(cls, stated: Settings) -> "GenerationConfig":
+    def read(cls, stated: HFConfig) -> "GenerationConfig":
         defaults = {option: stated.get(key) for key, option in OPTION_SETTINGS.items()}
         if stated.flag("do_sample"):  # as in transformers, only this turns sampling on
             defaults["temperature"] = stated.get("temperature", 1.0)
@@ -104,7 +104,7 @@ def _is_off(name: str, value: Any) -> bool:
     return value == 1 if name in _OFF_AT_ONE else not value
 
 
-def _unsupported(stated: Settings) -> dict[str, Any]:
+def _unsupported(stated: HFConfig) -> dict[str, Any]:
     others = {
         name: value
         for name, value in stated.values.items()

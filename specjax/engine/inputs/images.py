@@ -23,7 +23,7 @@ _FORMATS = "PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF
 
 
 @dataclass(frozen=True)
-class Picture:
+class ImageInput:
     """Resized, and compressed, since a call may have thousands waiting."""
 
     digest: bytes
@@ -44,7 +44,7 @@ def check_images(name: str, value: Any) -> tuple[Any, ...]:
     return images
 
 
-def read_picture(source: Any, vision: Vision) -> Picture:
+def read_image(source: Any, vision: Vision) -> ImageInput:
     given = isinstance(source, Image.Image)
     title = "The image" if given else f"The image {show(os.fspath(source))}"
     try:
@@ -69,7 +69,7 @@ def read_picture(source: Any, vision: Vision) -> Picture:
     image = image.resize(vision.fit(*image.size), Image.Resampling.BILINEAR)
     data, shape = image.tobytes(), (image.height, image.width, 3)
     digest = hashlib.sha256(repr(shape).encode() + data).digest()
-    return Picture(digest, *vision.measure(*image.size), shape, zlib.compress(data, 1))
+    return ImageInput(digest, *vision.measure(*image.size), shape, zlib.compress(data, 1))
 
 
 def _known_formats() -> list[str]:

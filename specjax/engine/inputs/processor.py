@@ -5,18 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.engine.inputs.generation_config import GenerationConfig, known_settings
 from specjax.engine.inputs.prompts import PromptEncoder, Request, derive_seed, is_chat
 from specjax.engine.inputs.sampling_params import merge_options, settle
-from specjax.engine.outputs.detokenizer import Detokenizer
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
+from specjax.engine.outputs.request_state import RequestState
 from specjax.models.target import Target
 from specjax.ops.api import Platform
 from specjax.utils.errors import SpecjaxError, check_integer, check_names
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self, checkpoint: Checkpoint, outline: Target, max_model_len: int, platform: Platform
     ) -> None:
@@ -37,9 +37,9 @@ class Intake:
         if outline.vision:  # they carry a page's boxes and classes
             self._own_defaults["skip_special_tokens"] = False
 
-    def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[Generation]:
+    def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[RequestState]:
         """All are checked before any runs. `shared` has the call's options, its seed included."""
-        generations: list[Generation] = []
+        generations: list[RequestState] = []
         for index, request in enumerate(requests):
             # Samples are numbered through the whole call, unless the request has its own seed.
             first_sample = 0 if "seed" in request.options else len(generations)
@@ -53,7 +53,7 @@ class Intake:
                 raise type(error)(f"In prompts[{index}]: {error}") from error
         return generations
 
-    def _samples(self, prompt: Any, given: dict[str, Any], first_sample: int) -> list[Generation]:
+    def _samples(self, prompt: Any, given: dict[str, Any], first_sample: int) -> list[RequestState]:
         config = self._generation_config(given.get("generation_config"))
         if "min_new_tokens" in given or "min_new_tokens" in config.defaults:
             config = replace(config, min_length=0)  # as in transformers, min_new_tokens wins
@@ -65,12 +65,12 @@ class Intake:
         starts_text = is_chat(prompt, options) and not continues
         params = settle(options, config, self._eos_ids(config), len(tokens), self._vocab_size)
         return [
-            Generation(
+            RequestState(
                 tokens,
                 params,
                 derive_seed(given["seed"], sample),
                 self._max_model_len,
-                Detokenizer(self._tokenizer, tokens, params, starts_text),
+                IncrementalDetokenizer(self._tokenizer, tokens, params, starts_text),
                 picture,
             )
             for sample in range(first_sample, first_sample + params.n)
@@ -83,7 +83,7 @@ class Intake:
         if new := [name for name in changes if name not in stated.values]:
             check_names(new, sorted(known_settings()), "generation_config")
         origin = f"{stated.origin} with generation_config"
-        return GenerationConfig.read(Settings({**stated.values, **changes}, origin))
+        return GenerationConfig.read(HFConfig({**stated.values, **changes}, origin))
 
     def _eos_ids(self, config: GenerationConfig) -> list[int]:
         listed = config.eos_token_ids or self._model_eos_ids

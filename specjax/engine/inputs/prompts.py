@@ -12,7 +12,7 @@ import numpy as np
 from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.engine.inputs.chat.control_tokens import without_marks
 from specjax.engine.inputs.chat.template import ChatEncoder
-from specjax.engine.inputs.images import Picture, read_picture
+from specjax.engine.inputs.images import ImageInput, read_image
 from specjax.engine.inputs.options import Options, check_options
 from specjax.models.target import Vision
 from specjax.ops.api import AheadOfTime
@@ -97,7 +97,7 @@ class PromptEncoder:
         self._tokenizer, self._vision = tokenizer, vision
         self._vocab_size, self._max_model_len = vocab_size, max_model_len
 
-    def read(self, prompt: Any, options: Options) -> tuple[list[int], Picture | None]:
+    def read(self, prompt: Any, options: Options) -> tuple[list[int], ImageInput | None]:
         """Its tokens, after those that stand for any image."""
         vision, images, prompt = self._vision, options.images, _plain(prompt)
         if options.tools and isinstance(prompt, str) and not is_chat(prompt, options):
@@ -118,7 +118,7 @@ class PromptEncoder:
             raise PromptError(
                 f"An image's prompt is a string or token ids, but got {show(prompt)}."
             )
-        picture = read_picture(images[0], vision)
+        picture = read_image(images[0], vision)
         if picture.rows + len(prompt) >= self._max_model_len:
             raise self._too_long(f"{len(prompt)} tokens after the {picture.rows} of its image")
         self._check_bucket(picture.rows + len(prompt))

@@ -9,7 +9,7 @@ from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.engine.inputs.options import Options
 
 
-class Detokenizer:
+class IncrementalDetokenizer:
     """Works on bytes, since a token may hold a part of a character.
 
     As in transformers, stop strings are sought in the bytes of all tokens, special ones included,

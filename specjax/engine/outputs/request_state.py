@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from specjax.core.arrays import NO_TOKEN
-from specjax.engine.inputs.images import Picture
+from specjax.engine.inputs.images import ImageInput
 from specjax.engine.inputs.sampling_params import SamplingParams
-from specjax.engine.outputs.detokenizer import Detokenizer
+from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from specjax.engine.outputs.results import FinishReason, Result, Stats, TokenLogprob
 
 _NOT_FINITE = (
@@ -19,7 +19,7 @@ _NOT_FINITE = (
 )
 
 
-class Advance(NamedTuple):
+class SequenceOutput(NamedTuple):
     """What a round gave one sequence."""
 
     tokens: list[int]  # the accepted drafts, then the target's own token
@@ -37,15 +37,15 @@ def _logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
     return TokenLogprob(float(logprobs[token]), {other: float(logprobs[other]) for other in ranked})
 
 
-class Generation:
+class RequestState:
     def __init__(
         self,
         prompt: list[int],
         options: SamplingParams,
         seed: int,
         max_model_len: int,
-        text: Detokenizer,
-        picture: Picture | None = None,
+        text: IncrementalDetokenizer,
+        picture: ImageInput | None = None,
     ) -> None:
         self.prompt, self.options, self.seed, self.picture = prompt, options, seed, picture
         self.max_length = min(
@@ -67,7 +67,7 @@ class Generation:
     def over(self) -> bool:
         return self.cancelled or self.result is not None
 
-    def advance(self, step: Advance) -> None:
+    def advance(self, step: SequenceOutput) -> None:
         """Takes the tokens one by one, so that it ends where plain decoding would."""
         self.stats.rounds += 1
         self.stats.drafted += step.drafted

@@ -16,7 +16,7 @@ _FREE_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Menu:
+class DraftShapes:
     shapes: tuple[Shape, ...]  # smallest first; a single one leaves nothing to choose
     trims: bool = False  # whether the round can cut a draft down, and save by it
     one_serves_all: bool = False  # whether trimming a large draft is as good as a small one
@@ -33,22 +33,22 @@ class Menu:
         return PLAIN, [self.shapes[1], *fitting][-1]
 
 
-def settle_drafting(
+def resolve_drafting(
     drafter: Drafter,
     asked: TreeShape | DynamicTree | None,
     rule: Rule,
     platform: Platform,
     depth: int,
-) -> tuple[Drafter, Menu]:
+) -> tuple[Drafter, DraftShapes]:
     """The user's shape stands. Only `match` gives the same tokens whatever shapes are chosen."""
     if asked == PLAIN or (asked is None and isinstance(drafter, NoDrafter)):
-        return NoDrafter(), Menu((PLAIN,))
+        return NoDrafter(), DraftShapes((PLAIN,))
     if isinstance(drafter, NoDrafter):
         raise OptionError(
             "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
         )
     guard.taps_of(drafter, depth)
-    menu = partial(Menu, scratch_slots=guard.scratch_slots_of(drafter))
+    menu = partial(DraftShapes, scratch_slots=guard.scratch_slots_of(drafter))
 
     if asked and asked.depth and asked.depth > (most := drafter.max_depth or asked.depth):
         raise OptionError(

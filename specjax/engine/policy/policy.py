@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from specjax.core.tree_shape import Shape
-from specjax.engine.outputs.request_state import Advance
+from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.policy.cost_model import RoundCosts
-from specjax.engine.policy.draft_shapes import Menu
+from specjax.engine.policy.draft_shapes import DraftShapes
 
 # Python is slow after a pass has emptied the caches, so decisions wait for this many rounds.
 _REVIEW_ROUNDS, _SHORT_TRIAL, _LONGEST_TRIAL = 6, 2, 24
@@ -35,7 +35,7 @@ class Plan(NamedTuple):
 class Policy:
     """Costs depend on the batch and the context, so each class of them is learned apart."""
 
-    def __init__(self, menu: Menu) -> None:
+    def __init__(self, menu: DraftShapes) -> None:
         self._menu, self._acceptance = menu, _Acceptance(max(s.size for s in menu.shapes))
         self._choosers: dict[tuple[int, ...], _Chooser] = {}
 
@@ -51,7 +51,7 @@ class Policy:
 
     def record(
         self,
-        advances: Sequence[Advance],
+        advances: Sequence[SequenceOutput],
         seconds: float,
         resuming: float,
         queued: bool = False,
@@ -73,7 +73,7 @@ class _Acceptance:
         self.checked, self.accepted, self._weights = np.zeros((3, nodes))
         self.drafting_rounds = 1
 
-    def count(self, advances: Sequence[Advance], rounds: int, size: int) -> None:
+    def count(self, advances: Sequence[SequenceOutput], rounds: int, size: int) -> None:
         checked = (np.arange(size)[:, None] <= [each.drafted for each in advances]).sum(axis=1)
         accepted = np.bincount([n for each in advances for n in (0, *each.nodes)], minlength=size)
         self.drafting_rounds += rounds * (size > 1)
@@ -94,7 +94,9 @@ class _Evenness:
     def __init__(self) -> None:
         self.share, self._gains = 1.0, np.zeros(0)
 
-    def count(self, advances: Sequence[Advance], rounds: int, batch: int, queued: bool) -> None:
+    def count(
+        self, advances: Sequence[SequenceOutput], rounds: int, batch: int, queued: bool
+    ) -> None:
         if queued or batch < 3:
             self.share = 1.0
         elif len(advances) == rounds * batch:
@@ -104,7 +106,7 @@ class _Evenness:
 
 
 class _Chooser:
-    def __init__(self, menu: Menu, bucket: int, acceptance: _Acceptance) -> None:
+    def __init__(self, menu: DraftShapes, bucket: int, acceptance: _Acceptance) -> None:
         self._shapes, self._trims, self._bucket = menu.for_batch(bucket), menu.trims, bucket
         self._acceptance, self._costs = acceptance, RoundCosts(len(self._shapes))
         self._hope, self._evenness = _HOPE * menu.one_serves_all, _Evenness()
@@ -116,7 +118,7 @@ class _Chooser:
 
     def _begin(self, length: int) -> None:
         self._length, self._left = length, length
-        self._advances: list[Advance] = []
+        self._advances: list[SequenceOutput] = []
         self._plans: dict[int, Plan] = {}
 
     @property
@@ -136,7 +138,7 @@ class _Chooser:
         return self._plans[batch]
 
     def record(
-        self, advances: Sequence[Advance], seconds: float, resuming: float, queued: bool
+        self, advances: Sequence[SequenceOutput], seconds: float, resuming: float, queued: bool
     ) -> None:
         batch, size = len(advances), self.shape.size
         rows = batch + sum(each.drafted for each in advances) if self._trims else batch * size

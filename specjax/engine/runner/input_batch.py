@@ -9,10 +9,12 @@ import numpy as np
 from specjax.core.arrays import MASKED, NO_TOKEN
 from specjax.core.attention_metadata import SPARE_PAGE
 from specjax.core.sequences import MAX_BIASED_TOKENS, MAX_STOP_IDS, Sampling, Sequences
-from specjax.engine.scheduling.kv_cache_manager import SPARE_SEAT, Lease
+from specjax.engine.scheduling.kv_cache_manager import SPARE_SEAT, RunningRequest
 
 
-def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int) -> Sequences:
+def build_batch(
+    leases: Sequence[RunningRequest], size: int, context: int, page_size: int
+) -> Sequences:
     """Padded to `size` sequences of `context` tokens. The padding asks for no sampling work."""
 
     def column(values: Iterable[Any], filler: float, dtype: Any = np.int32) -> Any:
@@ -53,7 +55,9 @@ def build_batch(leases: Sequence[Lease], size: int, context: int, page_size: int
     )
 
 
-def build_page_table(leases: Sequence[Lease], size: int, context: int, page_size: int) -> Any:
+def build_page_table(
+    leases: Sequence[RunningRequest], size: int, context: int, page_size: int
+) -> Any:
     return _table(size, (lease.pages for lease in leases), -(-context // page_size), SPARE_PAGE)
 
 

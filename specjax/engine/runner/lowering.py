@@ -11,14 +11,22 @@ import numpy as np
 
 from specjax.core.parallel.devices import Program
 from specjax.core.tree_shape import Shape
-from specjax.decode.acceptance import Rule, Verdict
-from specjax.decode.round import Method, Models, State, decode_round, initial_state, prefill, resume
-from specjax.decode.suspension import StandIn
-from specjax.engine.policy.draft_shapes import Menu
-from specjax.engine.runner import stages as host_sampling
+from specjax.decode.acceptance import AcceptResult, Rule
+from specjax.decode.round import (
+    Models,
+    RoundConfig,
+    State,
+    decode_round,
+    initial_state,
+    prefill,
+    resume,
+)
+from specjax.decode.suspension import HiddenStateBuffer
+from specjax.engine.policy.draft_shapes import DraftShapes
+from specjax.engine.runner import stages
 from specjax.engine.runner.buckets import Sizes
 from specjax.engine.runner.input_batch import build_batch
-from specjax.models.target import Capacity, Pictured
+from specjax.models.target import Capacity, ImageEmbeddings
 from specjax.ops.api import Platform
 from specjax.utils.errors import OptionError, summary
 
@@ -34,7 +42,7 @@ class _Flat(NamedTuple):
     @classmethod
     def of(cls, models: Models, platform: Platform) -> "_Flat":
         weights, structure = jax.tree.flatten(models)
-        return cls(platform.devices.adopt(weights), structure)
+        return cls(platform.devices.replicate(weights), structure)
 
 
 class Lowered(NamedTuple):
@@ -67,17 +75,17 @@ class Lowering:
     def __init__(
         self,
         models: Models,
-        menu: Menu,
+        menu: DraftShapes,
         rule: Rule,
         platform: Platform,
         capacity: Capacity,
         max_length: int,
     ) -> None:
         self._both = _Flat.of(models, platform)
-        stand_in = StandIn(models.drafter, models.target)
+        stand_in = HiddenStateBuffer(models.drafter, models.target)
         self._suspended = _Flat.of(self.models._replace(drafter=stand_in), platform)
         self._menu, self._capacity = menu, capacity
-        self.method = partial(Method, rule=rule, sampler=platform.sampler, trims=menu.trims)
+        self.method = partial(RoundConfig, rule=rule, sampler=platform.sampler, trims=menu.trims)
         self._platform, self._devices, self._rule = platform, platform.devices, rule
         self._first_halves: dict[tuple[Shape, int, int], Lowered] = {}
         self.sizes = Sizes(platform, capacity.seats - 1, max_length, menu.slots)
@@ -151,15 +159,15 @@ class Lowering:
     def _first_half(self, shape: Shape, batch: int, context: int) -> Lowered:
         if (key := (shape, batch, context)) not in self._first_halves:
             flat, *blanks = self._round_blanks(*key)
-            step = partial(host_sampling.first_half, self.method(shape))
+            step = partial(stages.first_half, self.method(shape))
             self._first_halves[key] = self.lower(step, tuple(blanks), (1,), flat)
         return self._first_halves[key]
 
     def _second_half(self, shape: Shape, batch: int, context: int) -> Lowered:
         flat, _, sequences = self._round_blanks(shape, batch, context)
         state, scored, _ = self._first_half(shape, batch, context).results
-        arguments = state, sequences, scored, Verdict(sequences.lengths, sequences.lengths)
-        step = partial(host_sampling.second_half, self.method(shape))
+        arguments = state, sequences, scored, AcceptResult(sequences.lengths, sequences.lengths)
+        step = partial(stages.second_half, self.method(shape))
         return self.lower(step, arguments, (1, 2), flat)
 
     def _round_blanks(self, shape: Shape, batch: int, context: int) -> tuple[_Flat, State, Any]:
@@ -178,7 +186,7 @@ class Lowering:
 
     def blank_pictured(self, rows: int) -> Any:
         arrays: Any = np.zeros((1, rows, self._width), np.float32), np.zeros((1, rows), bool)
-        return self.vision and Pictured(*arrays)
+        return self.vision and ImageEmbeddings(*arrays)
 
     def blank_costs(self, shape: Shape, batch: int) -> np.ndarray | None:
         trims = self._menu.trims and shape.size > 1

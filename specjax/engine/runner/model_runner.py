@@ -13,14 +13,14 @@ import numpy as np
 from specjax.core.parallel.devices import Fetched
 from specjax.core.sequences import Sequences
 from specjax.core.tree_shape import Shape
-from specjax.decode.round import Outcome, State
-from specjax.engine.outputs.request_state import Advance
-from specjax.engine.policy.draft_shapes import Menu
+from specjax.decode.round import RoundOutput, State
+from specjax.engine.outputs.request_state import SequenceOutput
+from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.policy.policy import Plan, Policy
 from specjax.engine.runner.input_batch import build_batch, build_page_table
 from specjax.engine.runner.multimodal import pictured
 from specjax.engine.runner.programs import Programs, Rounds
-from specjax.engine.scheduling.kv_cache_manager import Lease
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.ops.api import Platform
 
 # An exchange between hosts waits for the round that is under way, so they are rare.
@@ -28,21 +28,21 @@ _ROUNDS_PER_AGREEMENT = 8
 
 
 class Batch(NamedTuple):
-    by_replica: list[list[Lease]]
+    by_replica: list[list[RunningRequest]]
     size: int
     context: int
 
     @property
-    def leases(self) -> list[Lease]:
+    def leases(self) -> list[RunningRequest]:
         return [lease for leases in self.by_replica for lease in leases]
 
     @property
-    def fullest(self) -> list[Lease]:
+    def fullest(self) -> list[RunningRequest]:
         """The replica's that sets the pace."""
         return max(self.by_replica, key=len)
 
 
-class Flight(NamedTuple):
+class PendingStep(NamedTuple):
     """A round that has been sent to the devices."""
 
     batch: Batch
@@ -52,12 +52,12 @@ class Flight(NamedTuple):
     timed: bool = True  # whether the wait for it tells its cost
 
 
-def _wants_logits(lease: Lease) -> bool:
+def _wants_logits(lease: RunningRequest) -> bool:
     return lease.generation.options.logprobs is not None
 
 
-class Runner:
-    def __init__(self, programs: Programs, menu: Menu, platform: Platform) -> None:
+class ModelRunner:
+    def __init__(self, programs: Programs, menu: DraftShapes, platform: Platform) -> None:
         self.programs, self.menu, self.platform, self.slots = programs, menu, platform, menu.slots
         self.devices, self.hosts = platform.devices, platform.devices.hosts
         self._rehearsed: set[tuple[int, int]] = set()
@@ -68,7 +68,7 @@ class Runner:
         self.policy = Policy(self.menu)
         self._state: State | None = None
         self._resident: tuple[Batch, int, Sequences] | None = None
-        self._flight: Flight | None = None
+        self._flight: PendingStep | None = None
         self._agreed: list[
             tuple[int, Plan]
         ] = []  # for the next rounds, if the batch keeps its size
@@ -77,7 +77,7 @@ class Runner:
     def drafter_state(self) -> Any:
         return self._current_state().drafter
 
-    def prefill_chunk(self, leases: Sequence[Lease]) -> float:
+    def prefill_chunk(self, leases: Sequence[RunningRequest]) -> float:
         """Takes at most one lease for each replica, and returns the seconds it took."""
         left = [lease.generation.length - 1 - lease.cached for lease in leases]
         rows, context = self.programs.sizes.prefill(max(left), self._most_slots(leases))
@@ -96,7 +96,9 @@ class Runner:
             lease.cached, lease.prefilled = lease.cached + min(rows, count), count <= rows
         return time.perf_counter() - began
 
-    def run_round(self, leases: Sequence[Lease], queued: bool) -> dict[Lease, Advance]:
+    def run_round(
+        self, leases: Sequence[RunningRequest], queued: bool
+    ) -> dict[RunningRequest, SequenceOutput]:
         """The results of the next round. If that was sent early, it may lack the newest leases.
 
         Where the platform overlaps, the round after it is sent first, for as long as the batch
@@ -121,14 +123,14 @@ class Runner:
         room = self.slots * (1 + self.platform.overlaps)
         return min(length + room, self.programs.sizes.contexts.sizes[-1])
 
-    def _most_slots(self, leases: Sequence[Lease]) -> int:
+    def _most_slots(self, leases: Sequence[RunningRequest]) -> int:
         return self.slots_needed(max(lease.generation.length for lease in leases))
 
-    def _can_run_ahead(self, lease: Lease, batch: Batch) -> bool:
+    def _can_run_ahead(self, lease: RunningRequest, batch: Batch) -> bool:
         length = lease.generation.length
         return length + 1 < lease.generation.max_length and length + 2 * self.slots <= batch.context
 
-    def _send(self, batch: Batch, rounds: Rounds) -> Flight:
+    def _send(self, batch: Batch, rounds: Rounds) -> PendingStep:
         state, leases = self._current_state(), batch.leases
         began, pages = time.perf_counter(), sum(len(lease.pages) for lease in leases)
         sequences, plan = self._sequences(batch, pages), self._plan(batch.fullest, batch.size)
@@ -142,9 +144,9 @@ class Runner:
         for lease in leases:
             lease.unobserved = lease.unobserved + 1 if suspended else 0
         scored = any(map(_wants_logits, leases))
-        return Flight(batch, plan.shape, self.devices.fetch(outcome[: 4 + scored]), resuming)
+        return PendingStep(batch, plan.shape, self.devices.fetch(outcome[: 4 + scored]), resuming)
 
-    def _plan(self, leases: Sequence[Lease], size: int) -> Plan:
+    def _plan(self, leases: Sequence[RunningRequest], size: int) -> Plan:
         """The policy goes by the clock, so on several hosts only the first may ask it."""
         lengths, shapes = [lease.generation.length for lease in leases], self.menu.for_batch(size)
         if not self.hosts.several or len(shapes) == 1:
@@ -165,7 +167,7 @@ class Runner:
         blank = self.programs.blank_costs(shapes[choice], size)
         return Plan(shapes[choice], None if blank is None else costs[: len(blank)])
 
-    def _read(self, flight: Flight, began: float) -> dict[Lease, Advance]:
+    def _read(self, flight: PendingStep, began: float) -> dict[RunningRequest, SequenceOutput]:
         fetched = [list(map(np.asarray, arrays)) for arrays in flight.results]
         seconds, advances = time.perf_counter() - began, {}
         for leases, arrays in zip(flight.batch.by_replica, fetched, strict=True):
@@ -173,7 +175,7 @@ class Runner:
             for row, lease in enumerate(leases):
                 path = paths[row][: accepted[row] + 1]
                 logits = arrays[4][row, path] if _wants_logits(lease) else None
-                advances[lease] = Advance(
+                advances[lease] = SequenceOutput(
                     tokens[row][: len(path)], drafted[row], path[1:], logits, seconds
                 )
         return advances
@@ -202,14 +204,14 @@ class Runner:
 
     def _execute(
         self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences
-    ) -> tuple[State, Sequences, Outcome]:
+    ) -> tuple[State, Sequences, RoundOutput]:
         return rounds.by_shape[plan.shape](state, sequences, self._to_all(plan.costs))
 
     def _current_state(self) -> State:
         return self.programs.initial_state()() if self._state is None else self._state
 
-    def _arrange(self, leases: Sequence[Lease]) -> Batch:
-        by_replica: list[list[Lease]] = [[] for _ in range(self.devices.replicas)]
+    def _arrange(self, leases: Sequence[RunningRequest]) -> Batch:
+        by_replica: list[list[RunningRequest]] = [[] for _ in range(self.devices.replicas)]
         for lease in leases:
             by_replica[lease.replica].append(lease)
         sizes = self.programs.sizes
@@ -227,13 +229,13 @@ class Runner:
 
     def _build(self, build: Callable[..., Any], batch: Batch) -> Any:
         sizes = batch.size, batch.context, self.platform.page_size
-        return self.devices.spread([build(leases, *sizes) for leases in batch.by_replica])
+        return self.devices.shard_inputs([build(leases, *sizes) for leases in batch.by_replica])
 
-    def _column(self, batch: Batch, value: Callable[[Lease], Any], dtype: Any) -> Any:
+    def _column(self, batch: Batch, value: Callable[[RunningRequest], Any], dtype: Any) -> Any:
         columns = np.zeros((len(batch.by_replica), batch.size), dtype)
         for column, leases in zip(columns, batch.by_replica, strict=True):
             column[: len(leases)] = list(map(value, leases))
-        return self.devices.spread(list(columns))
+        return self.devices.shard_inputs(list(columns))
 
     def _to_all(self, argument: Any) -> Any:
-        return self.devices.spread([argument] * self.devices.replicas)
+        return self.devices.shard_inputs([argument] * self.devices.replicas)

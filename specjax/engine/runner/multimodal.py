@@ -6,13 +6,13 @@ import numpy as np
 
 from specjax.core.parallel.devices import Devices
 from specjax.engine.runner.programs import Programs
-from specjax.engine.scheduling.kv_cache_manager import Lease
-from specjax.models.target import Pictured
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
+from specjax.models.target import ImageEmbeddings
 
 
 def pictured(
-    programs: Programs, devices: Devices, leases: Sequence[Lease], rows: int
-) -> Pictured | None:
+    programs: Programs, devices: Devices, leases: Sequence[RunningRequest], rows: int
+) -> ImageEmbeddings | None:
     """Takes at most one lease for each replica."""
     if programs.vision is None:
         return None
@@ -24,10 +24,10 @@ def pictured(
             chunk.states[0, : len(own)], chunk.where[0, : len(own)] = own, True
             if lease.cached + rows >= len(lease.image_rows):
                 lease.image_rows = None
-    return devices.spread(chunks)
+    return devices.shard_inputs(chunks)
 
 
-def _encode(programs: Programs, devices: Devices, leases: Sequence[Lease]) -> None:
+def _encode(programs: Programs, devices: Devices, leases: Sequence[RunningRequest]) -> None:
     """An image whose pages are all shared with an earlier prompt is never encoded."""
     due = {
         lease: picture
@@ -42,6 +42,6 @@ def _encode(programs: Programs, devices: Devices, leases: Sequence[Lease]) -> No
         pages = [programs.blank_image(bucket)] * devices.replicas
         for lease, picture in alike.items():
             pages[lease.replica] = programs.vision.arrange(picture.pixels(), bucket)
-        found = devices.fetch([programs.encoder(bucket)(devices.spread(pages))])
+        found = devices.fetch([programs.encoder(bucket)(devices.shard_inputs(pages))])
         for lease, picture in alike.items():
             lease.image_rows = np.asarray(found[lease.replica][0])[: picture.rows]

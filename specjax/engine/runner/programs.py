@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from specjax.core.parallel.devices import Program
 from specjax.core.tree_shape import Shape
 from specjax.decode.round import State
-from specjax.engine.runner import stages as host_sampling
+from specjax.engine.runner import stages
 from specjax.engine.runner.lowering import Lowered, Lowering, Step, suspended
 from specjax.utils.progress import progress_bar
 from specjax.utils.system import usable_cores
@@ -69,8 +69,8 @@ class Programs(Lowering):
         if host := self._platform.sampling_host:
             question = self._first_half(shape, batch, context).results[2]
             with self.preparing():
-                rule = host_sampling.compile_rule(self._rule, host, question)
-            program = host_sampling.joined(program, rule, second[0], self._devices)
+                rule = stages.compile_rule(self._rule, host, question)
+            program = stages.joined(program, rule, second[0], self._devices)
         return program if shape.size > 1 else partial(_with_drafter_aside, program)
 
     def compile_all(self) -> None:

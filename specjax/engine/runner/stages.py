@@ -8,11 +8,11 @@ import numpy as np
 
 from specjax.core.parallel.devices import Devices, Program
 from specjax.core.sequences import Sequences
-from specjax.decode.acceptance import Rule, Verdict
+from specjax.decode.acceptance import AcceptResult, Rule
 from specjax.decode.round import (
-    Method,
     Models,
-    Outcome,
+    RoundConfig,
+    RoundOutput,
     Scored,
     State,
     commit,
@@ -33,7 +33,7 @@ class Question(NamedTuple):
 
 
 def first_half(
-    method: Method, models: Models, state: State, sequences: Sequences
+    method: RoundConfig, models: Models, state: State, sequences: Sequences
 ) -> tuple[State, Scored, Question]:
     state, proposal = propose(method, models, state, sequences)
     state, scored = score(models, state, sequences, proposal.tree)
@@ -41,20 +41,20 @@ def first_half(
 
 
 def second_half(
-    method: Method,
+    method: RoundConfig,
     models: Models,
     state: State,
     sequences: Sequences,
     scored: Scored,
-    verdict: Verdict,
-) -> tuple[State, Sequences, Outcome]:
+    verdict: AcceptResult,
+) -> tuple[State, Sequences, RoundOutput]:
     state, sequences, outcome, seen = commit(method, models, state, sequences, scored, verdict)
     return observe(method, models, state, sequences, seen), sequences, outcome
 
 
 @jax.enable_x64(False)
 def compile_rule(rule: Rule, host: Platform, question: Question) -> Program:
-    def answer(no_weights: list[Any], asked: Question) -> Verdict:
+    def answer(no_weights: list[Any], asked: Question) -> AcceptResult:
         return rule(*asked, host.sampler)
 
     lowered = host.devices.lower(answer, [], (question,), ())
@@ -70,6 +70,6 @@ def joined(first: Program, rule: Program, second: Program, devices: Devices) -> 
         fetched = devices.fetch(leaves)
         asked = (jax.tree.unflatten(structure, map(np.asarray, each)) for each in fetched)
         verdicts = [jax.device_get(rule(each)) for each in asked]
-        return second(state, sequences, scored, devices.spread(verdicts))
+        return second(state, sequences, scored, devices.shard_inputs(verdicts))
 
     return run

@@ -9,17 +9,17 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specjax.core.attention_metadata import SPARE_PAGE
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.models.target import Capacity
 
 SPARE_SEAT = 0
 
 
 @dataclass(eq=False)
-class Lease:
+class RunningRequest:
     """A running generation's share of a replica."""
 
-    generation: Generation
+    generation: RequestState
     seat: int
     pages: list[int]
     replica: int = 0
@@ -45,7 +45,7 @@ def page_keys(tokens: list[int], page_size: int, lookahead: int, salt: bytes = b
     return keys
 
 
-class Allocator:
+class KVCacheManager:
     """A page is free, in use, or idle: kept for its prefix until the room is needed.
 
     Freed pages are reused first, so the memory that is ever touched stays small.
@@ -65,8 +65,8 @@ class Allocator:
         return len(self.free_pages) + len(self.idle_pages)
 
     def lease(
-        self, generation: Generation, slots: int, keys: Sequence[bytes], reserve: int
-    ) -> Lease | None:
+        self, generation: RequestState, slots: int, keys: Sequence[bytes], reserve: int
+    ) -> RunningRequest | None:
         """None unless there is a seat, and `reserve` pages would be left."""
         found = [
             self._page_of[key] for key in itertools.takewhile(self._page_of.__contains__, keys)
@@ -78,11 +78,13 @@ class Allocator:
             self.idle_pages.pop(page, None)
         self._users.update(found)
         shared = len(found) * self._page_size
-        lease = Lease(generation, self.free_seats.pop(), found, self._replica, keys, shared, shared)
+        lease = RunningRequest(
+            generation, self.free_seats.pop(), found, self._replica, keys, shared, shared
+        )
         self.grow(lease, slots)
         return lease
 
-    def grow(self, lease: Lease, slots: int) -> bool:
+    def grow(self, lease: RunningRequest, slots: int) -> bool:
         """False if the pages have run out."""
         while len(lease.pages) * self._page_size < slots:
             if not self._available:
@@ -93,13 +95,13 @@ class Allocator:
             self._users[lease.pages[-1]] = 1
         return True
 
-    def publish(self, lease: Lease) -> None:
+    def publish(self, lease: RunningRequest) -> None:
         """Offers the pages of a finished prefill to later prompts."""
         for key, page in zip(lease.keys, lease.pages, strict=False):
             if key not in self._page_of:
                 self._page_of[key], self._key_of[page] = page, key
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: RunningRequest) -> None:
         for page in reversed(lease.pages):  # so that a prefix outlasts what follows it
             self._users[page] -= 1
             if self._users[page]:

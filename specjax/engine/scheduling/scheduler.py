@@ -9,9 +9,9 @@ import threading
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from specjax.engine.outputs.request_state import Advance, Generation
-from specjax.engine.runner.model_runner import Runner
-from specjax.engine.scheduling.kv_cache_manager import Allocator, Lease, page_keys
+from specjax.engine.outputs.request_state import RequestState, SequenceOutput
+from specjax.engine.runner.model_runner import ModelRunner
+from specjax.engine.scheduling.kv_cache_manager import KVCacheManager, RunningRequest, page_keys
 from specjax.models.target import Capacity
 from specjax.utils.forks import refuse_forked_child
 
@@ -28,15 +28,15 @@ class Scheduler:
 
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         capacity: Capacity,
         lookahead: int | None,
         rope_switches: Sequence[int] = (),
     ) -> None:
         self.runner, self.capacity, self._lookahead = runner, capacity, lookahead
         self._rope_switches = sorted(rope_switches)
-        self.waiting: deque[Generation] = deque()
-        self.running: list[Lease] = []
+        self.waiting: deque[RequestState] = deque()
+        self.running: list[RunningRequest] = []
         self._lock, self._door = threading.Lock(), threading.Lock()
         self.start_over()
 
@@ -54,11 +54,11 @@ class Scheduler:
                 stack.enter_context(self._lock)
             yield
 
-    def submit(self, generations: Iterable[Generation]) -> None:
+    def submit(self, generations: Iterable[RequestState]) -> None:
         with self.turn():
             self.waiting.extend(generations)
 
-    def cancel(self, generations: Iterable[Generation]) -> None:
+    def cancel(self, generations: Iterable[RequestState]) -> None:
         for generation in generations:
             generation.cancelled = True
         # The garbage collector may close a stream in the middle of a step, which then tidies up.
@@ -90,9 +90,11 @@ class Scheduler:
         platform, capacity = self.runner.platform, self.capacity
         on_host = platform.device.platform == "cpu"
         idle = _IDLE_TOKENS_ON_HOST // capacity.page_size if on_host else capacity.pages
-        self.allocators = [Allocator(capacity, n, idle) for n in range(platform.devices.replicas)]
+        self.allocators = [
+            KVCacheManager(capacity, n, idle) for n in range(platform.devices.replicas)
+        ]
         self._postponed = 0
-        self._next_keys: tuple[Generation | None, list[bytes]] = None, []
+        self._next_keys: tuple[RequestState | None, list[bytes]] = None, []
         self.runner.reset()
 
     def _admit(self) -> None:
@@ -104,7 +106,7 @@ class Scheduler:
                 self._next_keys = None, []
             self.waiting.popleft()
 
-    def _find_room(self, generation: Generation) -> Lease | None:
+    def _find_room(self, generation: RequestState) -> RunningRequest | None:
         """A replica reads one prompt at a time, so that the next can share its pages."""
         loads = Counter(lease.replica for lease in self.running)
         busy = {lease.replica for lease in self.running if not lease.prefilled}
@@ -115,10 +117,10 @@ class Scheduler:
                 return lease
         return None
 
-    def _slots(self, generation: Generation) -> int:
+    def _slots(self, generation: RequestState) -> int:
         return self.runner.slots_needed(generation.length)
 
-    def _keys(self, generation: Generation) -> list[bytes]:
+    def _keys(self, generation: RequestState) -> list[bytes]:
         """They are kept while it waits at the head of the queue."""
         if self._lookahead is not None and self._next_keys[0] is not generation:
             tokens, picture = generation.prompt + generation.tokens, generation.picture
@@ -128,10 +130,10 @@ class Scheduler:
             self._next_keys = generation, keys
         return self._next_keys[1]
 
-    def _next_switch(self, generation: Generation) -> int | None:
+    def _next_switch(self, generation: RequestState) -> int | None:
         return next((each for each in self._rope_switches if generation.length <= each), None)
 
-    def _due_for_prefill(self) -> list[Lease]:
+    def _due_for_prefill(self) -> list[RunningRequest]:
         """Replicas step together, so a few prompts wait some rounds for others to join them."""
         reading = [lease for lease in self.running if not lease.prefilled]
         few = len(reading) + self._postponed < len(self.allocators)
@@ -139,7 +141,7 @@ class Scheduler:
         self._postponed = self._postponed + 1 if postponing else 0
         return [] if postponing else reading
 
-    def _prefill(self, leases: Sequence[Lease]) -> None:
+    def _prefill(self, leases: Sequence[RunningRequest]) -> None:
         seconds = self.runner.prefill_chunk(leases)
         for lease in leases:
             stats = lease.generation.stats
@@ -164,7 +166,7 @@ class Scheduler:
         for lease, advance in self.runner.run_round(leases, queued=bool(self.waiting)).items():
             self._advance(lease, advance)
 
-    def _advance(self, lease: Lease, advance: Advance) -> None:
+    def _advance(self, lease: RunningRequest, advance: SequenceOutput) -> None:
         """A round ends at a RoPE switch, and the sequence's cache is then recomputed."""
         generation = lease.generation
         switch = self._next_switch(generation)
@@ -178,7 +180,7 @@ class Scheduler:
         if switch is not None and generation.length > switch and not generation.over:
             self._preempt(lease)
 
-    def _preempt(self, lease: Lease) -> None:
+    def _preempt(self, lease: RunningRequest) -> None:
         self.waiting.appendleft(lease.generation)
         self._release(lease)
 
@@ -186,6 +188,6 @@ class Scheduler:
         for lease in [lease for lease in self.running if lease.generation.over]:
             self._release(lease)
 
-    def _release(self, lease: Lease) -> None:
+    def _release(self, lease: RunningRequest) -> None:
         self.running.remove(lease)
         self.allocators[lease.replica].release(lease)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.jobs.batch.lines import count_rows
 from specjax.jobs.batch.manifest import Manifest
 from specjax.utils.errors import OptionError, SpecjaxError
@@ -61,7 +61,7 @@ class DiskOutput:
                 )
             self._is_unused = self._is_new
             return None
-        manifest = Manifest.read(Settings.read(self._manifest_path, limit=None))
+        manifest = Manifest.read(HFConfig.read(self._manifest_path, limit=None))
         with self._reading() as file:
             tally = count_rows(file, manifest.identity["shard"], str(self._path))
         manifest.rows, manifest.failed, self._size = tally

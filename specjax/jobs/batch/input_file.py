@@ -13,7 +13,7 @@ from specjax.data.fields import FieldRules, refuse_doubtful
 from specjax.data.files import open_prompts, read_rows
 from specjax.data.rows import Row
 from specjax.jobs.batch import openai_requests
-from specjax.jobs.batch.requests import Order, read_order
+from specjax.jobs.batch.requests import BatchRequest, read_order
 from specjax.utils.errors import OptionError, PromptError, is_integer, show
 
 
@@ -84,7 +84,7 @@ class Source:
             raise PromptError(f"There are no prompts in {show(self._file.name)}.")
         refuse_doubtful(list(doubtful), self._file.name)
 
-    def orders(self, done: int, openai_temperature: float) -> Iterator[Order]:
+    def orders(self, done: int, openai_temperature: float) -> Iterator[BatchRequest]:
         """The shard's rows after the first `done`."""
         first, step = self._shard
         rows = itertools.islice(enumerate(self._file.rows()), first + done * step, None, step)

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Result, succeeded
 from specjax.jobs.batch import openai_requests, openai_responses
-from specjax.jobs.batch.requests import Order
+from specjax.jobs.batch.requests import BatchRequest
 from specjax.utils.errors import OptionError
 
 _OURS = {"index", "error", "text", "token_ids", "finish_reason", "seed", "logprobs", "answers"}
@@ -23,11 +23,11 @@ class LineWriter:
     model: str
     for_openai: bool  # the format of rows that could not be read
 
-    def line(self, order: Order, answers: Sequence[Generation]) -> bytes:
+    def line(self, order: BatchRequest, answers: Sequence[RequestState]) -> bytes:
         text = json.dumps(self._row(order, answers), ensure_ascii=False)
         return (_TROUBLESOME.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
 
-    def _row(self, order: Order, answers: Sequence[Generation]) -> dict[str, Any]:
+    def _row(self, order: BatchRequest, answers: Sequence[RequestState]) -> dict[str, Any]:
         index, fields = order.index, _finite(order.fields)
         if openai_requests.is_request(fields) or (self.for_openai and order.error):
             if order.error:

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.engine.inputs.chat import dates
 from specjax.utils.errors import OptionError, show
 
@@ -32,7 +32,7 @@ class Manifest:
         return json.dumps(vars(self), separators=(",", ":")).encode()
 
     @classmethod
-    def read(cls, stated: Settings) -> "Manifest":
+    def read(cls, stated: HFConfig) -> "Manifest":
         stated.check_version(FORMAT_VERSION)
         return cls(
             identity=dict(stated.section("identity").values),

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.data.fields import FieldRules
 from specjax.data.rows import PROMPT_KEYS
 from specjax.engine.inputs.generation_config import OPTION_SETTINGS
@@ -108,7 +108,7 @@ def with_later_options(manifest: Manifest, identity: Mapping[str, Any]) -> Manif
     return replace(manifest, identity=later | manifest.identity)
 
 
-def version_1_changes(generation_config: Settings) -> dict[str, Any]:
+def version_1_changes(generation_config: HFConfig) -> dict[str, Any]:
     """The changes under which a generation config gives the defaults of version 1."""
     is_own_file = generation_config.origin.endswith("generation_config.json")
     kept = generation_config.values.keys() & (_APPLIED_SETTINGS if is_own_file else set())

@@ -18,7 +18,7 @@ from pathlib import PurePosixPath
 
 from fsspec import AbstractFileSystem
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.jobs.batch.lines import count_rows
 from specjax.jobs.batch.manifest import Manifest
 from specjax.utils.errors import OptionError, SpecjaxError
@@ -146,7 +146,7 @@ class BucketOutput:
                 values = json.loads(self._read(name))
             except ValueError:  # torn, in a store whose writes are not atomic
                 continue
-            return Manifest.read(Settings(values, f"{self._url}.parts/{name}"))
+            return Manifest.read(HFConfig(values, f"{self._url}.parts/{name}"))
         return None
 
     def begin(self, manifest: Manifest) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.data.fields import (
     NEUTRAL_VALUES,
     OPTION_ALIASES,
@@ -46,7 +46,7 @@ def is_chat(request: Mapping[str, Any]) -> bool:
     return check_choice("url", f"/v1{url}".replace("/v1/v1", "/v1"), (_CHAT, _TEXT)) == _CHAT
 
 
-def default_temperature(generation_config: Settings) -> float:
+def default_temperature(generation_config: HFConfig) -> float:
     """For a job that has none: the checkpoint's, or else OpenAI's default, which is 1."""
     if not generation_config.flag("do_sample", True):
         return 0.0

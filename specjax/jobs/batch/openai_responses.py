@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import succeeded
 from specjax.jobs.batch.openai_requests import is_chat
 
@@ -22,7 +22,7 @@ def failure(index: int, request: Mapping[str, Any], message: str) -> dict[str, A
 
 
 def success(
-    index: int, request: Mapping[str, Any], answers: Sequence[Generation], model: str
+    index: int, request: Mapping[str, Any], answers: Sequence[RequestState], model: str
 ) -> dict[str, Any]:
     chat = is_chat(request)
     read = len(answers[0].prompt)
@@ -48,7 +48,7 @@ def _envelope(index: int, request: Mapping[str, Any], error: Any, response: Any)
     return {"index": index, "error": error, **names, "response": response}
 
 
-def _choice(number: int, answer: Generation, chat: bool) -> dict[str, Any]:
+def _choice(number: int, answer: RequestState, chat: bool) -> dict[str, Any]:
     result = succeeded(answer.result)
     message = {"role": "assistant", "content": result.text}
     logprobs = None
@@ -64,7 +64,7 @@ def _choice(number: int, answer: Generation, chat: bool) -> dict[str, Any]:
     }
 
 
-def _chat_logprobs(answer: Generation) -> dict[str, Any]:
+def _chat_logprobs(answer: RequestState) -> dict[str, Any]:
     content = [
         chosen._asdict() | {"top_logprobs": [each._asdict() for each in top]}
         for chosen, top in _scored(answer)
@@ -72,7 +72,7 @@ def _chat_logprobs(answer: Generation) -> dict[str, Any]:
     return {"content": content}
 
 
-def _text_logprobs(answer: Generation) -> dict[str, Any]:
+def _text_logprobs(answer: RequestState) -> dict[str, Any]:
     steps = list(_scored(answer))
     tokens = [chosen.token for chosen, _ in steps]
     return {
@@ -83,7 +83,7 @@ def _text_logprobs(answer: Generation) -> dict[str, Any]:
     }
 
 
-def _scored(answer: Generation) -> Iterator[tuple[_Scored, list[_Scored]]]:
+def _scored(answer: RequestState) -> Iterator[tuple[_Scored, list[_Scored]]]:
     """Each token with its alternatives, which all have different names.
 
     A chosen token is named by what it adds to the text, so that the names join into the text. A

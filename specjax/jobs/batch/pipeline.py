@@ -7,9 +7,9 @@ from typing import Any
 
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request, derive_seed
-from specjax.engine.outputs.request_state import Generation
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import succeeded
-from specjax.jobs.batch.requests import Order
+from specjax.jobs.batch.requests import BatchRequest
 from specjax.utils.errors import SpecjaxError
 
 # How far the engine may run ahead of a slow row, in rows for each seat.
@@ -20,9 +20,9 @@ _WINDOW = 256
 class _Work:
     """A row's answers are numbered sample by sample, and turn by turn within each."""
 
-    order: Order
+    order: BatchRequest
     options: dict[str, Any]
-    answers: dict[int, Generation] = field(default_factory=dict)
+    answers: dict[int, RequestState] = field(default_factory=dict)
     samples_begun: int = 0
     running: int = 0
 
@@ -51,14 +51,14 @@ class Pipeline:
     def __init__(
         self,
         engine: Engine,
-        orders: Iterator[Order],
+        orders: Iterator[BatchRequest],
         options: Mapping[str, Any],
         begun: Mapping[str, Any],
     ) -> None:
         self._intake, self._scheduler = engine._intake, engine._scheduler
         self._orders, self._options, self._recalled = orders, options, dict(begun)
         self._window: deque[_Work] = deque()
-        self._running: dict[Generation, tuple[_Work, int]] = {}
+        self._running: dict[RequestState, tuple[_Work, int]] = {}
         self._last_handed_back = -1
         self.over = False
         self.tokens = self.rounds = 0  # of this process
@@ -78,7 +78,7 @@ class Pipeline:
             if generation.tokens
         }
 
-    def step(self) -> Iterator[tuple[Order, list[Generation]]]:
+    def step(self) -> Iterator[tuple[BatchRequest, list[RequestState]]]:
         self._fill()
         before = [(each, len(each.tokens)) for each in self._running]
         self._scheduler.step()

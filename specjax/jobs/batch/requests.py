@@ -11,7 +11,7 @@ from specjax.utils.errors import SpecjaxError
 
 
 @dataclass
-class Order:
+class BatchRequest:
     index: int
     place: str
     fields: Mapping[str, Any] = field(default_factory=dict)  # the input's own
@@ -23,9 +23,9 @@ class Order:
         self.error = self.error or f"In {self.place}: {reason}"
 
 
-def read_order(index: int, row: Row, rules: FieldRules, openai_temperature: float) -> Order:
+def read_order(index: int, row: Row, rules: FieldRules, openai_temperature: float) -> BatchRequest:
     """`openai_temperature` is that of an OpenAI request which has none."""
-    order = Order(index, row.place)
+    order = BatchRequest(index, row.place)
     if row.problem:
         order.fail(row.problem)
         return order

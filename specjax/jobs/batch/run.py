@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.parallel.hosts import Hosts
 from specjax.data.fields import FieldRules
@@ -32,8 +32,8 @@ from specjax.jobs.batch.migration import (
 )
 from specjax.jobs.batch.openai_requests import default_temperature
 from specjax.jobs.batch.pipeline import Pipeline
-from specjax.jobs.batch.writer import Ledger
-from specjax.models.loading.load import outline_model, stored_tables
+from specjax.jobs.batch.writer import OutputWriter
+from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.ops.platforms.select import platform_for
@@ -78,7 +78,7 @@ def batch(
     hosts = platform.devices.hosts
     options = dict(platform.request_defaults) | options
 
-    with contextlib.closing(Ledger(output, hosts)) as ledger:
+    with contextlib.closing(OutputWriter(output, hosts)) as ledger:
         found = ledger.claim()
         with hosts.all_or_none():
             found = migrate(found, input, format)
@@ -130,7 +130,7 @@ def _field_identity(rules: FieldRules) -> dict[str, list[str]]:
 
 
 def _job_defaults(
-    manifest: Manifest, options: dict[str, Any], config: Settings
+    manifest: Manifest, options: dict[str, Any], config: HFConfig
 ) -> tuple[dict[str, Any], float]:
     """The options of every row, and the temperature of an OpenAI request that has none."""
     options = {"template_date": manifest.date} | options
@@ -164,7 +164,7 @@ def _name(option: str, path: Any) -> str:
 
 def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
     precision, rule = Precision.from_options(options), options.get("acceptance", "match")
-    outline, _ = outline_model(target.config)  # refuses a bad config before the download
+    outline, _ = abstract_model(target.config)  # refuses a bad config before the download
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
     settled = Precision(dtype, precision.quantize, precision.kv_dtype or dtype).as_options()
     # Under the other rules, a sample depends on what was drafted.
@@ -189,7 +189,7 @@ def _bucket_identity(platform: Platform) -> dict[str, int]:
 
 
 def _run(
-    pipeline: Pipeline, writer: LineWriter, ledger: Ledger, total: int, hosts: Hosts
+    pipeline: Pipeline, writer: LineWriter, ledger: OutputWriter, total: int, hosts: Hosts
 ) -> Summary:
     manifest, began = ledger.manifest, time.perf_counter()
 

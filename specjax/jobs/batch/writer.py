@@ -20,7 +20,7 @@ _COMMIT_SHARE = 0.05  # of the time, at most
 _MOST_HELD_ROWS = 20_000
 
 
-class Ledger:
+class OutputWriter:
     """Every host keeps one, and calls it alike. Only the first writes."""
 
     def __init__(self, name: str, hosts: Hosts) -> None:

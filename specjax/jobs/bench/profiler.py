@@ -11,15 +11,15 @@ import jax
 from specjax.core.parallel.devices import Program
 from specjax.core.sequences import Sequences
 from specjax.core.tree_shape import Shape
-from specjax.decode.round import Outcome, State, observe, propose, verify
+from specjax.decode.round import RoundOutput, State, observe, propose, verify
 from specjax.engine.engine import Engine
-from specjax.engine.outputs.request_state import Advance, Generation
+from specjax.engine.outputs.request_state import RequestState, SequenceOutput
 from specjax.engine.policy.policy import Plan
 from specjax.engine.runner.lowering import Lowered, Step
-from specjax.engine.runner.model_runner import Runner
+from specjax.engine.runner.model_runner import ModelRunner
 from specjax.engine.runner.programs import Rounds
 from specjax.engine.scheduling.cache_sizing import bytes_per_page
-from specjax.engine.scheduling.kv_cache_manager import Lease
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 
 # One round in this many runs as three programs, to time its stages. More would slow the whole.
 STAGED_EVERY = 23
@@ -35,12 +35,14 @@ class Tally:
     draft_seconds: float = 0.0  # of `staged_seconds`
 
 
-class _StagingRunner(Runner):
+class _StagingRunner(ModelRunner):
     rounds_run = 0
-    last: list[Lease]
+    last: list[RunningRequest]
     last_stages: tuple[float, float]  # seconds in the drafter, and in all
 
-    def run_round(self, leases: Sequence[Lease], queued: bool) -> dict[Lease, Advance]:
+    def run_round(
+        self, leases: Sequence[RunningRequest], queued: bool
+    ) -> dict[RunningRequest, SequenceOutput]:
         self.last, self.last_stages = list(leases), (0.0, 0.0)
         return super().run_round(leases, queued)
 
@@ -76,7 +78,7 @@ class _StagingRunner(Runner):
 
     def _execute(
         self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences
-    ) -> tuple[State, Sequences, Outcome]:
+    ) -> tuple[State, Sequences, RoundOutput]:
         self.rounds_run += 1
         if self.rounds_run % STAGED_EVERY != 2:
             return super()._execute(rounds, plan, state, sequences)
@@ -90,9 +92,9 @@ class _StagingRunner(Runner):
 
     def _in_stages(
         self, plan: Plan, state: State, sequences: Sequences
-    ) -> tuple[State, Sequences, Outcome]:
+    ) -> tuple[State, Sequences, RoundOutput]:
         rows, context = sequences.tokens.shape
-        size = rows // (self.devices.replicas * self.devices.width)
+        size = rows // (self.devices.replicas * self.devices.tp_size)
         draft, check, learn = self._compile_stages(plan.shape, size, context)
         costs, times = self._to_all(plan.costs), [time.perf_counter()]
 
@@ -119,7 +121,7 @@ class Meter:
         models, page_size = usual.programs.models, usual.platform.page_size
         self._weight_bytes = models.target.bytes_per_pass
         self._token_bytes = bytes_per_page(models, page_size) / page_size
-        self._tallies: dict[Generation, Tally] = {}
+        self._tallies: dict[RequestState, Tally] = {}
 
     @property
     def compile_seconds(self) -> float:
@@ -138,7 +140,7 @@ class Meter:
         """Drops cached prefixes, and what the drafter and the policy have learned."""
         self._scheduler.start_over()
 
-    def submit(self, prompts: list[Any], **options: Any) -> dict[Generation, Tally]:
+    def submit(self, prompts: list[Any], **options: Any) -> dict[RequestState, Tally]:
         generations, _ = self.engine._prepare(prompts, options, "bench")
         self._tallies = {generation: Tally() for generation in generations}
         self._scheduler.submit(generations)

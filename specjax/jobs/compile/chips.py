@@ -83,7 +83,7 @@ class AbsentDevices(DeviceMesh):
 
     def place(self, make_shard: Callable[[int], Any], degree: int) -> Any:
         def for_all(one: Any) -> jax.ShapeDtypeStruct:
-            shape = (self.width * one.shape[0], *one.shape[1:]) if degree > 1 else one.shape
+            shape = (self.tp_size * one.shape[0], *one.shape[1:]) if degree > 1 else one.shape
             spec = PartitionSpec(MODEL) if degree > 1 else PartitionSpec()
             return jax.ShapeDtypeStruct(shape, one.dtype, sharding=NamedSharding(self.mesh, spec))
 

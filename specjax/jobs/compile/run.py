@@ -13,7 +13,7 @@ import jax
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import size_in_bytes
-from specjax.core.parallel.tensor_parallel import Split
+from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.core.tree_shape import Shape
 from specjax.engine.engine import ENGINE_OPTIONS, Engine
 from specjax.engine.runner.lowering import Lowered, Step
@@ -22,10 +22,10 @@ from specjax.engine.scheduling.cache_sizing import bytes_per_page, state_bytes
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
 from specjax.jobs.compile.report import Program, Report
-from specjax.models.loading.load import imagine_weights
+from specjax.models.loading.load import with_dummy_weights
 from specjax.ops.api import Platform
 from specjax.ops.pallas.kernels import with_attention
-from specjax.ops.platforms.plugins import find_plugin, settle_platform_options
+from specjax.ops.platforms.plugins import find_plugin, resolve_platform_options
 from specjax.ops.platforms.select import xla_platform
 from specjax.utils.errors import NoRoomError, check_choice, check_integer, check_names, summary
 from specjax.utils.files import make_folder, replacing
@@ -62,7 +62,7 @@ def absent_platform(chip: Chip, count: Any, options: dict[str, Any]) -> Platform
     devices = AbsentDevices.of(chip, count)
     plugin, device = find_plugin(chip.platform), devices.stand_in
     platform = plugin.platform(device, options) if plugin else xla_platform(device)
-    platform = dataclasses.replace(platform, devices=devices, split=Split(count, count))
+    platform = dataclasses.replace(platform, devices=devices, split=TensorParallel(count, count))
     return with_attention(platform, attention)
 
 
@@ -70,11 +70,11 @@ class Plan:
     """An engine without weights."""
 
     def __init__(self, model: Any, chip: Chip, options: dict[str, Any]) -> None:
-        options = settle_platform_options(options | {"platform": chip.platform})
+        options = resolve_platform_options(options | {"platform": chip.platform})
         self._chip, self._plugin = chip, find_plugin(chip.platform)
         self._platform: Any = absent_platform(chip, options.get("tensor_parallel"), options)
         options = {name: value for name, value in options.items() if name not in _OF_THE_PLATFORM}
-        self._target = imagine_weights(Checkpoint.of_target(model, options))
+        self._target = with_dummy_weights(Checkpoint.of_target(model, options))
         self._engine = Engine(self._target, platform=self._platform, **options)
         runner, self._capacity = self._engine._scheduler.runner, self._engine._scheduler.capacity
         self.programs, self.menu = runner.programs, runner.menu
@@ -100,7 +100,7 @@ class Plan:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             problem = f"The compiler says: {summary(error)}"
-        chips = f"{devices.width} chip{'s' * (devices.width > 1)}"
+        chips = f"{devices.tp_size} chip{'s' * (devices.tp_size > 1)}"
         engine, name = self._engine, self._target.name
         return Report(
             title=f"{name}, drafter {engine.drafter!r}; {engine.kernels}; {chips}",

@@ -9,26 +9,26 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.tensors import Tensors
 from specjax.core.arrays import rounded
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.config import DecoderConfig
-from specjax.models.decoder import Decoder, Pools, run_layer
+from specjax.models.decoder import Decoder, KVCaches, run_layer
 from specjax.models.families.gemma4_config import read_layers
 from specjax.models.layers.attention import Attention, Projections
 from specjax.models.layers.experts import ExpertStack, route
-from specjax.models.layers.linear import GatedMLP, Linear, Parts, RMSNorm, Table
+from specjax.models.layers.linear import BuildContext, Embedding, GatedMLP, Linear, RMSNorm
 from specjax.models.layers.rope import Angles
 from specjax.models.target import States
-from specjax.ops.api import Live, Picks, Pool
+from specjax.ops.api import KVCache, Live, Picks
 
 
 class ExpertBranch(nnx.Module):
     """It runs beside the dense MLP, and the two are normed before they are added."""
 
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
         self.kernels, self.config, vector = parts.kernels, config, parts.weights.vector
         outputs = {f"{name}.router.proj": config.experts}
         self.router = Linear(parts, outputs, config.hidden_size, ("experts", "embed"))
@@ -50,7 +50,7 @@ class ExpertBranch(nnx.Module):
 
 
 class InputBranch(nnx.Module):
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig, width: int) -> None:
+    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig, width: int) -> None:
         embed, axes = config.hidden_size, ("embed", "embed")
         self.gate = Linear(parts, {f"{name}.per_layer_input_gate": width}, embed, axes)
         self.projection = Linear(parts, {f"{name}.per_layer_projection": embed}, width, axes)
@@ -63,7 +63,7 @@ class InputBranch(nnx.Module):
 class GemmaLayer(nnx.Module):
     def __init__(
         self,
-        parts: Parts,
+        parts: BuildContext,
         name: str,
         config: DecoderConfig,
         projections: Projections,
@@ -80,25 +80,30 @@ class GemmaLayer(nnx.Module):
         self.scalar = nnx.data(parts.weights.vector({f"{name}.layer_scalar": 1}))
 
     def __call__(
-        self, x: States, span: Span, angles: Angles, pool: Pool, own_input: Array | None = None
-    ) -> tuple[States, Pool]:
-        live, (before_attention, after_attention, before_mlp, after_mlp) = span.live, self.norms
-        mixed, pool = self.self_attn(before_attention(x, live), span, angles, pool)
+        self,
+        x: States,
+        metadata: AttentionMetadata,
+        angles: Angles,
+        kv_cache: KVCache,
+        own_input: Array | None = None,
+    ) -> tuple[States, KVCache]:
+        live, (before_attention, after_attention, before_mlp, after_mlp) = metadata.live, self.norms
+        mixed, kv_cache = self.self_attn(before_attention(x, live), metadata, angles, kv_cache)
         x += after_attention(mixed, live)
         fed = self.mlp(before_mlp(x, live), live)
         x += after_mlp(self.experts(x, fed, live) if self.experts else fed, live)
         if self.inputs and own_input is not None:
             x += self.inputs(x, own_input, live)
-        return rounded(x * self.scalar), pool
+        return rounded(x * self.scalar), kv_cache
 
 
 class LayerInputs(nnx.Module):
     """Each layer's own input: an embedding of the token, and a projection of the usual one."""
 
-    def __init__(self, parts: Parts, config: DecoderConfig, tokens: int, width: int) -> None:
+    def __init__(self, parts: BuildContext, config: DecoderConfig, tokens: int, width: int) -> None:
         self.width, self.embed = width, config.hidden_size
         self.scale, all_widths = _root(width, parts), width * len(config.windows)
-        self.table = Table(parts, "model.embed_tokens_per_layer", tokens, all_widths)
+        self.table = Embedding(parts, "model.embed_tokens_per_layer", tokens, all_widths)
         outputs = {"model.per_layer_model_projection": all_widths}
         self.projection = Linear(parts, outputs, self.embed, ("embed", "embed"))
         self.norm = RMSNorm.of(parts, "model.per_layer_projection_norm", config, width)
@@ -110,18 +115,18 @@ class LayerInputs(nnx.Module):
         return jnp.unstack(rounded((projected + embedded) * 0.5**0.5), axis=2)
 
 
-def _root(size: int, parts: Parts) -> float:
+def _root(size: int, parts: BuildContext) -> float:
     """Rounded to the weights' type, as it was in training."""
     return float(np.array(size**0.5).astype(parts.weights.dtype))
 
 
-def _count_own_pools(settings: Settings) -> int:
+def _count_own_pools(settings: HFConfig) -> int:
     layers = settings.integer("num_hidden_layers")
     return layers - settings.integer("num_kv_shared_layers", 0, 0, layers - 1)
 
 
 class Gemma4(Decoder):
-    def __init__(self, settings: Settings, parts: Parts) -> None:
+    def __init__(self, settings: HFConfig, parts: BuildContext) -> None:
         self.configs, self.own_pools = read_layers(settings), _count_own_pools(settings)
         usual = 0 if "unified" in str(settings.get("model_type")) else 256
         self.input_width = settings.integer("hidden_size_per_layer_input", usual, low=0)
@@ -138,7 +143,7 @@ class Gemma4(Decoder):
         inputs = self.input_width and LayerInputs(parts, self.config, tokens, self.input_width)
         self.inputs = nnx.data(inputs or None)
 
-    def make_layer(self, parts: Parts, index: int) -> GemmaLayer:
+    def make_layer(self, parts: BuildContext, index: int) -> GemmaLayer:
         config = self.configs[index]
         projections: Projections = "qk" if self.keys_are_values and not config.windows[0] else "qkv"
         if index >= self.own_pools:
@@ -156,21 +161,21 @@ class Gemma4(Decoder):
         return max((index for index, each in own if bool(each) == bool(window)), default=None)
 
     def run_layers(
-        self, tokens: Array, x: States, span: Span, cache: Pools
-    ) -> tuple[list[States], list[Pool]]:
-        inputs = self.inputs(tokens, x, span.live) if self.inputs else (None,) * self.depth
-        angles = {c.rope: c.rope.angles(span) for c in dict.fromkeys(self.configs)}
-        stream, pools = [x], list(cache)
+        self, tokens: Array, x: States, metadata: AttentionMetadata, cache: KVCaches
+    ) -> tuple[list[States], list[KVCache]]:
+        inputs = self.inputs(tokens, x, metadata.live) if self.inputs else (None,) * self.depth
+        angles = {c.rope: c.rope.angles(metadata) for c in dict.fromkeys(self.configs)}
+        stream, kv_caches = [x], list(cache)
         for index, layer in enumerate(self.layers):
             home = min(index, self.lender(layer.window) or 0)
-            x, pools[home] = run_layer(
-                layer, x, span, angles[layer.rope], pools[home], inputs[index]
+            x, kv_caches[home] = run_layer(
+                layer, x, metadata, angles[layer.rope], kv_caches[home], inputs[index]
             )
             stream.append(x)
-        return stream, pools
+        return stream, kv_caches
 
 
-def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     """Layers that borrow a pool may still store the weights that would fill one."""
 
     def is_idle(name: str) -> bool:

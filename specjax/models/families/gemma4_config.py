@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.models.config import (
     MAX_EXPERTS,
     DecoderConfig,
@@ -21,7 +21,7 @@ _USUAL_ROPE = {
 }
 
 
-def read_layers(settings: Settings) -> tuple[DecoderConfig, ...]:
+def read_layers(settings: HFConfig) -> tuple[DecoderConfig, ...]:
     """A config for each layer. Its `windows` has the layer's own alone."""
     settings.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
     if settings.get("use_bidirectional_attention") == "all":
@@ -31,7 +31,7 @@ def read_layers(settings: Settings) -> tuple[DecoderConfig, ...]:
     return tuple(_read_layer(settings, index, slides) for index, slides in enumerate(sliding))
 
 
-def _own_settings(settings: Settings, index: int, slides: bool) -> Settings:
+def _own_settings(settings: HFConfig, index: int, slides: bool) -> HFConfig:
     """Newer configs list what differs by layer. Older ones have keys for the full layers."""
     kind = "sliding_attention" if slides else "full_attention"
     own = {"rope_parameters": settings.section("rope_parameters").get(kind, _USUAL_ROPE[kind])}
@@ -48,7 +48,7 @@ def _own_settings(settings: Settings, index: int, slides: bool) -> Settings:
     return settings.with_values(**own)
 
 
-def _read_layer(settings: Settings, index: int, slides: bool) -> DecoderConfig:
+def _read_layer(settings: HFConfig, index: int, slides: bool) -> DecoderConfig:
     own = _own_settings(settings, index, slides).with_values(hidden_act=None)
     experts = own.integer("num_experts", high=MAX_EXPERTS) if own.flag("enable_moe_block") else 0
     cap = "final_logit_softcapping"

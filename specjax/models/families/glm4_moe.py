@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.models.config import MAX_EXPERTS, Groups, Routing, read_decoder_config
 from specjax.models.decoder import Decoder
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 
 
-def build(settings: Settings, parts: Parts) -> Decoder:
+def build(settings: HFConfig, parts: BuildContext) -> Decoder:
     experts = settings.integer("n_routed_experts", high=MAX_EXPERTS)
     groups, size = settings.integer("n_group", 1), settings.integer("moe_intermediate_size")
     if experts % groups or experts < 2 * groups:

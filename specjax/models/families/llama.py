@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.models.config import read_decoder_config
 from specjax.models.decoder import Decoder
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 
 
-def build(settings: Settings, parts: Parts) -> Decoder:
+def build(settings: HFConfig, parts: BuildContext) -> Decoder:
     config = read_decoder_config(settings, default_context=2048)
     attention_bias, mlp_bias = settings.flag("attention_bias"), settings.flag("mlp_bias")
     return Decoder(

@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.models.config import MAX_EXPERTS, DecoderConfig, read_decoder_config
 from specjax.models.decoder import Decoder
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 
 
-def read_config(settings: Settings, depth: float) -> DecoderConfig:
+def read_config(settings: HFConfig, depth: float) -> DecoderConfig:
     """Each branch is scaled down by the square root of `depth`."""
     config = read_decoder_config(settings, default_context=4096, activations=("silu", "fatrelu"))
     threshold = None
@@ -28,5 +28,5 @@ def read_config(settings: Settings, depth: float) -> DecoderConfig:
     )
 
 
-def build(settings: Settings, parts: Parts) -> Decoder:
+def build(settings: HFConfig, parts: BuildContext) -> Decoder:
     return Decoder(parts, read_config(settings, settings.integer("num_hidden_layers")))

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.models.config import read_decoder_config, read_qwen_windows
 from specjax.models.decoder import Decoder
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 
 
-def build(settings: Settings, parts: Parts) -> Decoder:
+def build(settings: HFConfig, parts: BuildContext) -> Decoder:
     config = read_decoder_config(settings, default_context=32768)
     return Decoder(parts, replace(config, qkv_bias=True, windows=read_qwen_windows(settings)))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import cut_rows, single_experts
 from specjax.checkpoints.tensors import Tensors
 from specjax.models.config import (
@@ -14,24 +14,24 @@ from specjax.models.config import (
 )
 from specjax.models.decoder import Decoder, DecoderLayer
 from specjax.models.layers.delta_net import DeltaConfig, DeltaNet
-from specjax.models.layers.linear import Parts
+from specjax.models.layers.linear import BuildContext
 
 
 class Qwen35(Decoder):
-    def __init__(self, settings: Settings, parts: Parts) -> None:
+    def __init__(self, settings: HFConfig, parts: BuildContext) -> None:
         period = settings.integer("full_attention_interval", 4)
         self.is_linear = find_layers(settings, "linear_attention", lambda i: (i + 1) % period > 0)
         self.recurrent, self.delta = any(self.is_linear), _read_delta_config(settings)
         super().__init__(parts, _read_config(settings))
 
-    def make_layer(self, parts: Parts, index: int) -> DecoderLayer:
+    def make_layer(self, parts: BuildContext, index: int) -> DecoderLayer:
         name, mixer = f"model.layers.{index}", None
         if self.is_linear[index]:
             mixer = DeltaNet(parts, f"{name}.linear_attn", self.config, self.delta)
         return DecoderLayer(parts, name, self.config, window=None, mixer=mixer)
 
 
-def _read_config(settings: Settings) -> DecoderConfig:
+def _read_config(settings: HFConfig) -> DecoderConfig:
     experts, routing = settings.integer("num_experts", 0, 0, MAX_EXPERTS), None
     if experts:
         sizes = "moe_intermediate_size", "shared_expert_intermediate_size"
@@ -50,7 +50,7 @@ def _read_config(settings: Settings) -> DecoderConfig:
     )
 
 
-def _read_delta_config(settings: Settings) -> DeltaConfig:
+def _read_delta_config(settings: HFConfig) -> DeltaConfig:
     config = DeltaConfig(
         key_heads=settings.integer("linear_num_key_heads", 16),
         heads=settings.integer("linear_num_value_heads", 32),
@@ -63,7 +63,7 @@ def _read_delta_config(settings: Settings) -> DeltaConfig:
     return config
 
 
-def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     """Queries, keys and values come apart, so that each can be cut among devices by its heads."""
     config, tensors = _read_delta_config(settings), single_experts(stored)
     for name, tensor in list(tensors.items()):

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.linear import Linear, Parts, RMSNorm, scaled
+from specjax.models.layers.linear import BuildContext, Linear, RMSNorm, scaled
 from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, Path, States
-from specjax.ops.api import Pool
+from specjax.ops.api import KVCache
 
 # Without "v", values start from the keys' projection. Without "k", it reads another layer's pool.
 Projections = Literal["qkv", "qk", "q"]
@@ -23,7 +23,7 @@ Projections = Literal["qkv", "qk", "q"]
 class Attention(nnx.Module):
     def __init__(
         self,
-        parts: Parts,
+        parts: BuildContext,
         name: str,
         config: DecoderConfig,
         window: int | None,
@@ -60,14 +60,19 @@ class Attention(nnx.Module):
             for n in "qk"
         )
 
-    def empty_pool(self, capacity: Capacity) -> Pool:
+    def init_kv_cache(self, capacity: Capacity) -> KVCache:
         geometry = capacity.pages, capacity.page_size, self.kv_heads, self.config.head_dim
-        return self.kernels.empty_pool(*geometry, self.cache_dtype) if self.writes else None
+        return self.kernels.init_kv_cache(*geometry, self.cache_dtype) if self.writes else None
 
     def __call__(
-        self, x: States, span: Span, angles: Angles, pool: Pool, residual: States | None = None
-    ) -> tuple[States, Pool]:
-        kernels, config, live, dim = self.kernels, self.config, span.live, self.config.head_dim
+        self,
+        x: States,
+        metadata: AttentionMetadata,
+        angles: Angles,
+        kv_cache: KVCache,
+        residual: States | None = None,
+    ) -> tuple[States, KVCache]:
+        kernels, config, live, dim = self.kernels, self.config, metadata.live, self.config.head_dim
         heads, gates = self.qkv_proj(x, live).reshape(*live.shape, -1, dim), None
         if self.gated_q_proj:
             paired = self.gated_q_proj(x, live).reshape(*live.shape, -1, 2, dim)
@@ -87,20 +92,20 @@ class Attention(nnx.Module):
         q = turned(q_heads, self.q_norm)
         if config.query_growth:
             beta, period = config.query_growth
-            periods = jax.lax.div(span.row_positions, jnp.int32(period))
+            periods = jax.lax.div(metadata.row_positions, jnp.int32(period))
             q *= 1 + beta * jnp.log(1.0 + periods)[..., None, None]
         if self.writes:
             v = kernels.rotate(heads, *unturned, live, v_heads)
             if config.value_norm:
                 v = kernels.rms_norm(v, jnp.ones(dim), config.norm_epsilon, live)
-            pool = kernels.write(pool, turned(k_heads, self.k_norm), v, span)
-        mixed = kernels.attend(q, pool, span, config.score_scale or dim**-0.5, self.window)
+            kv_cache = kernels.write(kv_cache, turned(k_heads, self.k_norm), v, metadata)
+        mixed = kernels.attend(q, kv_cache, metadata, config.score_scale or dim**-0.5, self.window)
         if gates is not None:
             mixed *= jax.nn.sigmoid(gates)
         mixed = scaled(mixed.reshape(*live.shape, -1), config.residual_scale)
-        return self.o_proj(mixed, live, residual), pool
+        return self.o_proj(mixed, live, residual), kv_cache
 
-    def commit(self, pool: Pool, span: Span, path: Path | None) -> Pool:
-        if path is None or span.positions.shape[1] == 1 or not self.writes:
-            return pool
-        return jax.jit(self.kernels.keep)(pool, span, path)
+    def commit(self, kv_cache: KVCache, metadata: AttentionMetadata, path: Path | None) -> KVCache:
+        if path is None or metadata.positions.shape[1] == 1 or not self.writes:
+            return kv_cache
+        return jax.jit(self.kernels.keep)(kv_cache, metadata, path)

@@ -12,10 +12,10 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import put, rounded, sum_in_order, take
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.linear import Linear, Parts, RMSNorm
+from specjax.models.layers.linear import BuildContext, Linear, RMSNorm
 from specjax.models.target import Capacity, Path, States
 from specjax.ops.api import Deltas, Memories
 
@@ -44,19 +44,21 @@ class Recurrence(NamedTuple):
 
 def _along_paths(
     line: Array,
-    span: Span,
+    metadata: AttentionMetadata,
     paths: Bool[Array, "batch ends nodes"],
     depths: Int[Array, "batch ends count"],
 ) -> Float[Array, "batch ends count channels"]:
     """The inputs at these depths of each path. `line` has the prefix's latest, then the nodes'."""
-    own = span.positions - span.prefix_lengths[:, None]
+    own = metadata.positions - metadata.prefix_lengths[:, None]
     found = paths[:, :, None] & (own[:, None, None] == depths[..., None])
     nodes = jnp.where(found, jnp.arange(own.shape[1]), 0).max(axis=-1)
     return take(line, line.shape[1] - own.shape[1] + jnp.where(depths < 0, depths, nodes))
 
 
 class DeltaNet(nnx.Module):
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig, own: DeltaConfig) -> None:
+    def __init__(
+        self, parts: BuildContext, name: str, config: DecoderConfig, own: DeltaConfig
+    ) -> None:
         self.kernels, self.own, embed, widths = parts.kernels, own, config.hidden_size, own.widths
         by_key, by_value, by_head = (
             HeadAxis(own.key_heads, n) for n in (own.key_dim, own.value_dim, 1)
@@ -85,7 +87,7 @@ class DeltaNet(nnx.Module):
         self.norm = RMSNorm(parts, f"{name}.norm", own.value_dim, config.norm_epsilon)
         self.out_proj = Linear(parts, {f"{name}.out_proj": embed}, widths["v"], ("embed", by_value))
 
-    def empty_pool(self, capacity: Capacity) -> Recurrence:
+    def init_kv_cache(self, capacity: Capacity) -> Recurrence:
         own = self.own
         channels = 2 * self.key_heads * own.key_dim + self.heads * own.value_dim
         return Recurrence(
@@ -94,15 +96,22 @@ class DeltaNet(nnx.Module):
         )
 
     def __call__(
-        self, x: States, span: Span, angles: Any, state: Recurrence, residual: States
+        self,
+        x: States,
+        metadata: AttentionMetadata,
+        angles: Any,
+        state: Recurrence,
+        residual: States,
     ) -> tuple[States, Recurrence]:
-        kernels, live, own = self.kernels, span.live, self.own
+        kernels, live, own = self.kernels, metadata.live, self.own
         values, gates = jnp.split(self.vz_proj(x, live), 2, axis=-1)
-        latest = jnp.where(span.prefix_lengths[:, None, None] > 0, state.latest[span.seats], 0)
+        latest = jnp.where(
+            metadata.prefix_lengths[:, None, None] > 0, state.latest[metadata.seats], 0
+        )
         line = jnp.hstack([latest, jnp.concatenate([self.qk_proj(x, live), values], axis=-1)])
-        deltas = self._deltas(self._convolve(line, span), self.ab_proj(x, live), live)
+        deltas = self._deltas(self._convolve(line, metadata), self.ab_proj(x, live), live)
 
-        mixed, trace = kernels.recur(state.memories, deltas, span)
+        mixed, trace = kernels.recur(state.memories, deltas, metadata)
         # A failed sequence's inputs do not matter. This orders their write after the read, or XLA
         # would copy those of every seat.
         line = jnp.where(jnp.isnan(mixed[:, :1, 0, :1]), 0, line)
@@ -110,11 +119,11 @@ class DeltaNet(nnx.Module):
         gated = kernels.swiglu(jnp.concatenate([gates, mixed], axis=-1), live)
         return self.out_proj(gated, live, residual), state._replace(pending=(line, trace))
 
-    def _convolve(self, line: Array, span: Span) -> Array:
+    def _convolve(self, line: Array, metadata: AttentionMetadata) -> Array:
         filters = jnp.concatenate([self.qk_filters, self.v_filters]).reshape(-1, self.own.taps).T
-        depths = span.positions - span.prefix_lengths[:, None]
+        depths = metadata.positions - metadata.prefix_lengths[:, None]
         windows = _along_paths(
-            line, span, span.mask, depths[..., None] + jnp.arange(1 - self.own.taps, 1)
+            line, metadata, metadata.mask, depths[..., None] + jnp.arange(1 - self.own.taps, 1)
         )
         return jax.nn.silu(sum_in_order(rounded(windows * filters), axis=2))
 
@@ -136,11 +145,13 @@ class DeltaNet(nnx.Module):
         )
 
     @jax.jit
-    def commit(self, state: Recurrence, span: Span, path: Path | None) -> Recurrence:
-        (line, trace), kept = state.pending, span.live
+    def commit(
+        self, state: Recurrence, metadata: AttentionMetadata, path: Path | None
+    ) -> Recurrence:
+        (line, trace), kept = state.pending, metadata.live
         if path is not None:
             kept &= (path[..., None] == jnp.arange(kept.shape[1])).any(axis=1)
         depths = kept.sum(axis=1)[:, None, None] + jnp.arange(1 - self.own.taps, 0)
-        latest = _along_paths(line, span, kept[:, None], depths)[:, 0]
-        memories = self.kernels.remember(state.memories, trace, span, kept)
-        return Recurrence(memories, put(state.latest, span.seats, latest))
+        latest = _along_paths(line, metadata, kept[:, None], depths)[:, 0]
+        memories = self.kernels.remember(state.memories, trace, metadata, kept)
+        return Recurrence(memories, put(state.latest, metadata.seats, latest))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from specjax.core.arrays import MASKED, first_max, rounded, size_in_bytes, sum_in_order
 from specjax.core.ranking import ranks
 from specjax.models.config import DecoderConfig, Groups
-from specjax.models.layers.linear import Gate, GatedMLP, Linear, Parts, scaled
+from specjax.models.layers.linear import BuildContext, Gate, GatedMLP, Linear, scaled
 from specjax.models.target import States
 from specjax.ops.api import Live, Picks
 
@@ -53,7 +53,7 @@ def route_in_groups(
 class ExpertStack(nnx.Module):
     """Each token runs through its own few experts only."""
 
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, experts, routing = config.hidden_size, config.experts, config.routing
         self.kernels, self.split, self.gate = parts.kernels, parts.split, Gate(parts, config)
         self.experts, self.per_token = experts, config.experts_per_token
@@ -85,7 +85,7 @@ class ExpertStack(nnx.Module):
 class Experts(nnx.Module):
     """With their router, and any shared expert."""
 
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, experts, routing = config.hidden_size, config.experts, config.routing
         self.scale, self.groups = config.residual_scale, routing.groups if routing else None
         self.router = Linear(parts, {f"{name}.gate": experts}, embed, ("experts", "embed"))

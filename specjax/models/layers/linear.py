@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import rounded
-from specjax.core.parallel.tensor_parallel import Split
+from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.core.weights import Axes, Weights
 from specjax.models.config import DecoderConfig
 from specjax.models.target import States
@@ -18,13 +18,13 @@ from specjax.ops.api import Kernels, Live, Logits, Rows
 
 
 @dataclass(frozen=True)
-class Parts:
+class BuildContext:
     """What layers are built from: weights, the kernels that run them, and the cache's type."""
 
     weights: Weights
     kernels: Kernels
     cache_dtype: Any
-    split: Split = field(default_factory=Split)
+    split: TensorParallel = field(default_factory=TensorParallel)
     shard: Any = None  # each device's number in the split, as data: not every platform can ask
 
 
@@ -46,7 +46,12 @@ class Linear(nnx.Module):
     """
 
     def __init__(
-        self, parts: Parts, outputs: Mapping[str, int], inputs: int, axes: Axes, bias: bool = False
+        self,
+        parts: BuildContext,
+        outputs: Mapping[str, int],
+        inputs: int,
+        axes: Axes,
+        bias: bool = False,
     ) -> None:
         def named(suffix: str) -> dict[str, int]:
             return {f"{name}.{suffix}": size for name, size in outputs.items()}
@@ -64,13 +69,13 @@ class Linear(nnx.Module):
 
 class RMSNorm(nnx.Module):
     def __init__(
-        self, parts: Parts, name: str, size: int, epsilon: float, offset: float = 0
+        self, parts: BuildContext, name: str, size: int, epsilon: float, offset: float = 0
     ) -> None:
         self.kernels, self.epsilon, self.offset = parts.kernels, epsilon, offset
         self.weight = nnx.data(parts.weights.vector({f"{name}.weight": size}))
 
     @classmethod
-    def of(cls, parts: Parts, name: str, config: DecoderConfig, size: int = 0) -> "RMSNorm":
+    def of(cls, parts: BuildContext, name: str, config: DecoderConfig, size: int = 0) -> "RMSNorm":
         """As wide as the model, unless a `size` is given."""
         return cls(parts, name, size or config.hidden_size, config.norm_epsilon, config.norm_offset)
 
@@ -80,7 +85,7 @@ class RMSNorm(nnx.Module):
 
 
 class LayerNorm(nnx.Module):
-    def __init__(self, parts: Parts, name: str, size: int, epsilon: float) -> None:
+    def __init__(self, parts: BuildContext, name: str, size: int, epsilon: float) -> None:
         self.kernels, self.epsilon = parts.kernels, epsilon
         self.weight = nnx.data(parts.weights.vector({f"{name}.weight": size}))
         self.bias = nnx.data(parts.weights.vector({f"{name}.bias": size}))
@@ -89,10 +94,10 @@ class LayerNorm(nnx.Module):
         return self.kernels.layer_norm(x, self.weight, self.bias, self.epsilon, live)
 
 
-class Table(nnx.Module):
+class Embedding(nnx.Module):
     """A row for each token: an embedding, a head, or both."""
 
-    def __init__(self, parts: Parts, name: str, tokens: int, width: int) -> None:
+    def __init__(self, parts: BuildContext, name: str, tokens: int, width: int) -> None:
         self.kernels, self.split = parts.kernels, parts.split
         self.tokens, self.held = tokens, parts.split.share(tokens, "vocab")
         rows = {f"{name}.weight": tokens}
@@ -114,7 +119,7 @@ class Table(nnx.Module):
 class Gate(nnx.Module):
     """The activation of a row's first half, times its second."""
 
-    def __init__(self, parts: Parts, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, config: DecoderConfig) -> None:
         self.kernels, self.threshold, self.gelu = parts.kernels, config.gate_threshold, config.gelu
 
     def __call__(self, both: Rows, live: Live) -> Rows:
@@ -127,7 +132,7 @@ class Gate(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
         self.gate, self.scale = Gate(parts, config), config.residual_scale
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
@@ -142,7 +147,7 @@ class GatedMLP(nnx.Module):
 class PlainMLP(nnx.Module):
     """Two biased products around an exact GELU."""
 
-    def __init__(self, parts: Parts, name: str, width: int, inner: int) -> None:
+    def __init__(self, parts: BuildContext, name: str, width: int, inner: int) -> None:
         self.fc1 = Linear(parts, {f"{name}.fc1": inner}, width, ("mlp", "embed"), bias=True)
         self.fc2 = Linear(parts, {f"{name}.fc2": width}, inner, ("embed", "mlp"), bias=True)
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from specjax.checkpoints.hf_config import Settings
-from specjax.core.attention_metadata import Span
+from specjax.checkpoints.hf_config import HFConfig
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.utils.errors import is_number
 
 _KEYS = (
@@ -42,15 +42,15 @@ class Rope:
     scaling: str
     long: LongFactors | None = None
 
-    def angles(self, span: Span, offset: int = 0) -> Angles:
+    def angles(self, metadata: AttentionMetadata, offset: int = 0) -> Angles:
         """The cosines and sines for the span's rows, with `offset` added to their positions."""
-        positions = span.row_positions + offset
+        positions = metadata.row_positions + offset
         frequencies: Any = np.array(self.frequencies, np.float32)
         gain: Any = self.gain
         if self.long:
-            lengths = span.lengths
+            lengths = metadata.lengths
             if lengths is None:  # as in training, where a pass holds whole texts
-                lengths = jnp.where(span.live, positions + 1, 0).max(axis=1)
+                lengths = jnp.where(metadata.live, positions + 1, 0).max(axis=1)
             is_long = (lengths > self.long.after)[:, None, None]
             slowed = np.array(self.long.frequencies, np.float32)
             frequencies = jnp.where(is_long, slowed, frequencies)
@@ -59,14 +59,14 @@ class Rope:
         return jnp.cos(turns) * gain, jnp.sin(turns) * gain
 
 
-def one_rope(config: Settings) -> Settings:
+def one_rope(config: HFConfig) -> HFConfig:
     """Of one for each type of layer, a drafter takes the sliding layers', as speculators does."""
     by_type = config.section("rope_parameters")
     chosen = by_type.get("sliding_attention", by_type.get("full_attention"))
     return config if chosen is None else config.with_values(rope_parameters=chosen)
 
 
-def borrowed_rope(target: Settings) -> dict[str, Any]:
+def borrowed_rope(target: HFConfig) -> dict[str, Any]:
     """Its settings for a drafter's layer, which turns the whole of each head."""
     target = one_rope(target)
     rope = {key: target.get(key) for key in _KEYS}
@@ -76,30 +76,30 @@ def borrowed_rope(target: Settings) -> dict[str, Any]:
     return rope
 
 
-def _scaling_of(config: Settings) -> tuple[Settings, str]:
+def _scaling_of(config: HFConfig) -> tuple[HFConfig, str]:
     """The section that describes the scaling, and its key for the kind."""
     rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     return rope, "rope_type" if rope.get("rope_type") else "type"
 
 
-def _is_proportional(config: Settings) -> bool:
+def _is_proportional(config: HFConfig) -> bool:
     rope, key = _scaling_of(config)
     return rope.get(key) == "proportional"
 
 
-def _place_of_share(config: Settings) -> Settings:
+def _place_of_share(config: HFConfig) -> HFConfig:
     places = config.section("rope_parameters"), _scaling_of(config)[0]
     return next((each for each in places if each.get(_SHARE) is not None), config)
 
 
-def stated_rotary_share(config: Settings) -> float:
+def stated_rotary_share(config: HFConfig) -> float:
     """The share of each head that RoPE turns. A proportional RoPE pairs up the whole head."""
     if _is_proportional(config):
         return 1.0
     return _place_of_share(config).number(_SHARE, 1)
 
 
-def with_rotary_share(config: Settings, share: float) -> Settings:
+def with_rotary_share(config: HFConfig, share: float) -> HFConfig:
     """Replaces the share wherever the config states one."""
     if _is_proportional(config):
         return config
@@ -112,7 +112,7 @@ def with_rotary_share(config: Settings, share: float) -> Settings:
 
 
 def read_rope(
-    config: Settings, head_dim: int, context_length: int, usual_share: float | None = None
+    config: HFConfig, head_dim: int, context_length: int, usual_share: float | None = None
 ) -> Rope:
     """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
 
@@ -164,7 +164,7 @@ def read_rope(
     return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind, long)
 
 
-def _turned_size(stated: Settings, head_dim: int, usual_share: float | None) -> int:
+def _turned_size(stated: HFConfig, head_dim: int, usual_share: float | None) -> int:
     share = stated.number(_SHARE, usual_share or 1)
     if usual_share is None and share != 1:
         stated.refuse(_SHARE, "1 for this architecture")
@@ -173,7 +173,7 @@ def _turned_size(stated: Settings, head_dim: int, usual_share: float | None) -> 
     return size
 
 
-def _factors(rope: Settings, key: str, count: int) -> np.ndarray:
+def _factors(rope: HFConfig, key: str, count: int) -> np.ndarray:
     expected = f"{count} positive numbers"
     factors = rope.listed(key, expected, lambda factor: is_number(factor) and 0 < factor < 1e30)
     if len(factors) != count:
@@ -186,14 +186,14 @@ def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.
     return frequencies * (1 - share + share / factor)
 
 
-def _llama3(rope: Settings, frequencies: np.ndarray, original: int) -> np.ndarray:
+def _llama3(rope: HFConfig, frequencies: np.ndarray, original: int) -> np.ndarray:
     """Pairs that turn few times over the original context are slowed most."""
     low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
     turns = frequencies * original / (2 * math.pi)
     return (high - turns) / max(high - low, 1e-9)
 
 
-def _yarn(rope: Settings, base: float, head_dim: int, original: int) -> np.ndarray:
+def _yarn(rope: HFConfig, base: float, head_dim: int, original: int) -> np.ndarray:
     """Peng et al. 2023, arXiv 2309.00071; the ramp is over the pair's index, as in their code."""
 
     def pair_with(turns: float) -> float:
@@ -206,7 +206,7 @@ def _yarn(rope: Settings, base: float, head_dim: int, original: int) -> np.ndarr
     return (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
 
 
-def _yarn_gain(rope: Settings, factor: float) -> float:
+def _yarn_gain(rope: HFConfig, factor: float) -> float:
     def gain(weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(factor, 1))
 

@@ -14,7 +14,7 @@ from specjax.ops.reference.dense import DenseMatrix
 
 
 @dataclass(frozen=True)
-class PlannedWeights:
+class AbstractWeights:
     platform: Platform
     dtype: np.dtype
     quantize: bool

@@ -14,8 +14,8 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import Axes, Matrix, Weights
-from specjax.models.layers.linear import Parts
-from specjax.models.loading.abstract_weights import PlannedWeights
+from specjax.models.layers.linear import BuildContext
+from specjax.models.loading.abstract_weights import AbstractWeights
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
 from specjax.ops import reference
@@ -29,7 +29,7 @@ logger = logging.getLogger("specjax")
 Module = TypeVar("Module")
 
 
-class Blueprint:
+class WeightSpecs:
     """`Weights` without values. It records the shape and axes of each tensor it is asked for."""
 
     def __init__(self, dtype: Any) -> None:
@@ -78,14 +78,16 @@ class Renamed:
         return {self.spell(name): size for name, size in parts.items()}
 
 
-def outline(build: Callable[[Parts], Module], dtype: Any = jnp.float32) -> tuple[Module, Blueprint]:
+def outline(
+    build: Callable[[BuildContext], Module], dtype: Any = jnp.float32
+) -> tuple[Module, WeightSpecs]:
     """A module of shapes alone, which can be traced and compiled but not run."""
-    blueprint = Blueprint(dtype)
-    return build(Parts(blueprint, reference, blueprint.dtype)), blueprint
+    blueprint = WeightSpecs(dtype)
+    return build(BuildContext(blueprint, reference, blueprint.dtype)), blueprint
 
 
 def build_from_tensors(
-    build: Callable[[Parts], Module],
+    build: Callable[[BuildContext], Module],
     checkpoint: Checkpoint,
     tensors: Mapping[str, StoredTensor],
     platform: Platform,
@@ -105,7 +107,7 @@ def build_from_tensors(
             f"but only {free / 1e9:.1f} GB is free. Use quantize='int8', a larger tensor_parallel "
             "or a smaller model."
         )
-    weights: Weights = PlannedWeights(platform, dtype, precision.quantize)
+    weights: Weights = AbstractWeights(platform, dtype, precision.quantize)
     if platform.devices.present:
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
         logger.info("Loading %s (%s)", title, "int8" if precision.quantize else dtype.name)
@@ -113,11 +115,11 @@ def build_from_tensors(
     cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.split, None
     if split.degree > 1:
         shard = platform.devices.place(lambda number: np.array([number], np.int32), split.degree)
-    return build(Parts(weights, platform.kernels, cache_dtype, split, shard))
+    return build(BuildContext(weights, platform.kernels, cache_dtype, split, shard))
 
 
 def check_tensors(
-    checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], blueprint: Blueprint
+    checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], blueprint: WeightSpecs
 ) -> None:
     for key, tensor in tensors.items():
         if tensor.dtype == "F64":

@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 
 _PERIOD = 1_000_003  # a prime, so that no two rows repeat each other
@@ -18,8 +18,8 @@ class _Imagined(StoredTensor):
         return self is other
 
 
-def imagine_tensors(
-    shapes: Mapping[str, tuple[int, ...]], config: Settings
+def dummy_tensors(
+    shapes: Mapping[str, tuple[int, ...]], config: HFConfig
 ) -> dict[str, StoredTensor]:
     """In the config's type, or else bfloat16. Values are made only if they are read."""
     stated = config.get("dtype") or config.get("torch_dtype")

@@ -5,11 +5,11 @@ import re
 from functools import partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensor_names import fuses
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
-from specjax.models.loading.build import Blueprint, build_from_tensors, check_tensors, outline
-from specjax.models.loading.dummy import imagine_tensors
+from specjax.models.loading.build import WeightSpecs, build_from_tensors, check_tensors, outline
+from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import family_of
 from specjax.models.target import Target
@@ -17,17 +17,17 @@ from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, show
 
 
-def outline_model(config: Settings) -> tuple[Target, Blueprint]:
+def abstract_model(config: HFConfig) -> tuple[Target, WeightSpecs]:
     return outline(partial(family_of(config).build, config))
 
 
-def imagine_weights(checkpoint: Checkpoint) -> Checkpoint:
+def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Gives it random ones, in place of any that it has."""
-    shapes = outline_model(checkpoint.config)[1].shapes
+    shapes = abstract_model(checkpoint.config)[1].shapes
     checkpoint.refuse_if_quantised()
     if checkpoint.config.get("draft_vocab_size"):
         raise drafter_as_model(checkpoint)
-    checkpoint.tensors = imagine_tensors(shapes, checkpoint.config)
+    checkpoint.tensors = dummy_tensors(shapes, checkpoint.config)
     return checkpoint
 
 
@@ -35,7 +35,7 @@ def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision)
     """Those who share a `Checkpoint` share its weights."""
     key = platform.description, platform.split, precision
     if key not in checkpoint.models:
-        outline_model(checkpoint.config)  # refuses a bad config before the download
+        abstract_model(checkpoint.config)  # refuses a bad config before the download
         config, tensors = _settle_tied_head(checkpoint)
         build = partial(family_of(config).build, config)
         checkpoint.models[key] = build_from_tensors(build, checkpoint, tensors, platform, precision)
@@ -45,13 +45,13 @@ def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision)
 def stored_tables(checkpoint: Checkpoint) -> tuple[StoredTensor, StoredTensor]:
     """The embedding and the head, which may be one tensor."""
     config, tensors = _settle_tied_head(checkpoint)
-    check_tensors(checkpoint, tensors, outline_model(config)[1])
+    check_tensors(checkpoint, tensors, abstract_model(config)[1])
     return tensors[EMBEDDING], tensors.get(HEAD, tensors[EMBEDDING])
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Tells models apart, fine-tunes too, from their shapes and their last layer's tensors."""
-    model, blueprint = outline_model(checkpoint.config)
+    model, blueprint = abstract_model(checkpoint.config)
     digest = hashlib.sha256(repr(sorted(blueprint.shapes.items())).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
         if re.search(rf"\.{model.depth - 1}\.(self|linear)_attn\.", name):
@@ -61,7 +61,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()[:32]
 
 
-def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, StoredTensor]]:
+def _settle_tied_head(checkpoint: Checkpoint) -> tuple[HFConfig, dict[str, StoredTensor]]:
     """A tied matrix may be stored under either name or both. If the two differ, both are used."""
     family = family_of(checkpoint.config)
     refuse_as_model(checkpoint)
@@ -72,7 +72,7 @@ def _settle_tied_head(checkpoint: Checkpoint) -> tuple[Settings, dict[str, Store
         if not name.endswith("rotary_emb.inv_freq") and not name.startswith(drafting)
     }
     config, tensors = family.regroup(checkpoint.config, own)
-    if HEAD not in tensors or HEAD in outline_model(config)[1].shapes:
+    if HEAD not in tensors or HEAD in abstract_model(config)[1].shapes:
         return config, tensors
     head = tensors[HEAD]
     embedding = tensors.setdefault(EMBEDDING, head)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Deltas, Heads, Live, Memories, Rows, Sinks
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
@@ -90,7 +90,7 @@ def rotate(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
     )
 
 
-def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:
+def init_kv_cache(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:
     if page_size != PANEL:
         raise ValueError(f"The CPU kernels need pages of {PANEL} slots, but got {page_size}.")
     scale_bytes = 4 * (jnp.dtype(dtype) == jnp.int8)
@@ -99,39 +99,46 @@ def empty_pool(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> 
     )()
 
 
-def write(pool: Array, keys: Heads, values: Heads, span: Span) -> Array:
-    return kernel("write", pool.shape, pool.dtype, in_place=True)(
-        *(pool, *_ints(span.page_table, span.prefix_lengths), span.live),
+def write(kv_cache: Array, keys: Heads, values: Heads, metadata: AttentionMetadata) -> Array:
+    return kernel("write", kv_cache.shape, kv_cache.dtype, in_place=True)(
+        *(kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths), metadata.live),
         *(_floats(keys), _floats(values)),
-        nodes=np.int64(span.positions.shape[1]),
+        nodes=np.int64(metadata.positions.shape[1]),
     )
 
 
-def keep(pool: Array, span: Span, path: Int[Array, "batch path"]) -> Array:
-    return kernel("keep", pool.shape, pool.dtype, in_place=True)(
-        pool, *_ints(span.page_table, span.prefix_lengths, path)
+def keep(kv_cache: Array, metadata: AttentionMetadata, path: Int[Array, "batch path"]) -> Array:
+    return kernel("keep", kv_cache.shape, kv_cache.dtype, in_place=True)(
+        kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths, path)
     )
 
 
 def attend(
-    queries: Heads, pool: Array, span: Span, scale: float, window: int | None, sinks: Sinks = None
+    queries: Heads,
+    kv_cache: Array,
+    metadata: AttentionMetadata,
+    scale: float,
+    window: int | None,
+    sinks: Sinks = None,
 ) -> Heads:
     return kernel("attend", queries.shape)(
-        *(pool, *_ints(span.page_table, span.prefix_lengths), span.live),
-        *(_floats(queries), *_ints(span.positions), span.mask, _optional(sinks)),
-        nodes=np.int64(span.positions.shape[1]),
+        *(kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths), metadata.live),
+        *(_floats(queries), *_ints(metadata.positions), metadata.mask, _optional(sinks)),
+        nodes=np.int64(metadata.positions.shape[1]),
         window=np.int64(window or 0),
         scale=np.float32(scale),
     )
 
 
-def recur(memories: Memories, deltas: Deltas, span: Span) -> tuple[Heads, Any]:
-    assert span.seats is not None
-    operands = *_ints(span.seats, span.prefix_lengths), *map(_floats, deltas)
-    outputs = kernel("recur", deltas.values.shape)(memories, *operands, span.live, span.mask)
+def recur(memories: Memories, deltas: Deltas, metadata: AttentionMetadata) -> tuple[Heads, Any]:
+    assert metadata.seats is not None
+    operands = *_ints(metadata.seats, metadata.prefix_lengths), *map(_floats, deltas)
+    outputs = kernel("recur", deltas.values.shape)(
+        memories, *operands, metadata.live, metadata.mask
+    )
     return outputs, (operands, outputs)
 
 
-def remember(memories: Memories, trace: Any, span: Span, kept: Live) -> Memories:
+def remember(memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live) -> Memories:
     operands, outputs = trace  # the latter only orders it after the read, which spares a copy
     return kernel("remember", memories.shape, in_place=True)(memories, *operands, kept, outputs)

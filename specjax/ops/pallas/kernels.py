@@ -12,12 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.problem import Span as KernelSpan
-from specjax.core.attention_metadata import Span
+from pallas_kernels.problem import AttentionMetadata as KernelSpan
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops import reference
 from specjax.ops.api import Heads, Platform, Sinks
 from specjax.ops.pallas.trial import TOLERANCE, largest_error
-from specjax.ops.reference.attention import Pool
+from specjax.ops.reference.attention import KVCache
 from specjax.utils.errors import OptionError, check_choice, summary
 
 logger = logging.getLogger("specjax")
@@ -51,37 +51,39 @@ class PallasKernels:
             self.objections.add(reason)
         return not reason
 
-    def empty_pool(self, pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Pool:
-        pool = reference.empty_pool(pages, page_size, heads, dim, dtype)
+    def init_kv_cache(
+        self, pages: int, page_size: int, heads: int, dim: int, dtype: Any
+    ) -> KVCache:
+        pool = reference.init_kv_cache(pages, page_size, heads, dim, dtype)
         if not self._serves(heads, dim, jnp.dtype(dtype)):
             return pool
-        return Pool(jnp.zeros(pool.entries.shape, dtype), None)
+        return KVCache(jnp.zeros(pool.entries.shape, dtype), None)
 
     def attend(
         self,
         queries: Heads,
-        pool: Pool,
-        span: Span,
+        pool: KVCache,
+        metadata: AttentionMetadata,
         scale: float,
         window: int | None,
         sinks: Sinks = None,
     ) -> Heads:
-        entries, dim, nodes = pool.entries, queries.shape[-1], span.positions.shape[1]
+        entries, dim, nodes = pool.entries, queries.shape[-1], metadata.positions.shape[1]
         declined = jnp.issubdtype(entries.dtype, jnp.integer)
         if declined or not self._serves(entries.shape[2] // (2 * dim), dim, entries.dtype, nodes):
-            return reference.attend(queries, pool, span, scale, window, sinks)
-        return self.run_kernel(queries, pool, span, scale, window, sinks)
+            return reference.attend(queries, pool, metadata, scale, window, sinks)
+        return self.run_kernel(queries, pool, metadata, scale, window, sinks)
 
     def run_kernel(
         self,
         queries: Heads,
-        pool: Pool,
-        span: Span,
+        pool: KVCache,
+        metadata: AttentionMetadata,
         scale: float,
         window: int | None,
         sinks: Sinks = None,
     ) -> Heads:
-        own = KernelSpan(*(getattr(span, name) for name in KernelSpan._fields))
+        own = KernelSpan(*(getattr(metadata, name) for name in KernelSpan._fields))
         return self.kernel.attend(queries, pool.entries, own, scale, window, sinks, self.interpret)
 
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops import reference
 from specjax.ops.api import Heads
-from specjax.ops.reference.attention import Pool
+from specjax.ops.reference.attention import KVCache
 
-Attend = Callable[[Heads, Pool, Span, float, int | None], Heads]
+Attend = Callable[[Heads, KVCache, AttentionMetadata, float, int | None], Heads]
 # The two round their attention weights differently. A wrong mask or page errs by about 1.
 TOLERANCE = 0.05
 _PREFIXES, _NODES, _GROUP = (3, 60, 570), 7, 2
@@ -30,9 +30,11 @@ def largest_error(
     table = random.permutation(batch * each).reshape(batch, each).astype(np.int32)
     mask, depths = binary_tree(_NODES)
     masks, live = np.tile(mask, (batch, 1, 1)), np.ones((batch, _NODES), bool)
-    span = Span(*map(jnp.asarray, (table, prefixes, prefixes[:, None] + depths, masks, live)))
+    metadata = AttentionMetadata(
+        *map(jnp.asarray, (table, prefixes, prefixes[:, None] + depths, masks, live))
+    )
 
-    inputs = jnp.asarray(queries), Pool(jnp.asarray(entries, dtype), None), span
+    inputs = jnp.asarray(queries), KVCache(jnp.asarray(entries, dtype), None), metadata
     found, expected = (
         np.asarray(jax.jit(way, static_argnums=(3, 4))(*inputs, dim**-0.5, window))
         for way in (attend, reference.attend)

@@ -15,12 +15,12 @@ from specjax.utils.errors import OptionError, check_integer
 def arrange(backend: str, tensor_parallel: Any, data_parallel: Any) -> Devices:
     """By default, as many replicas as all hosts' devices allow. Fewer may fit on this host."""
     everyones, own = jax.devices(backend), jax.local_devices(backend=backend)
-    width = 1 if tensor_parallel is None else check_integer("tensor_parallel", tensor_parallel, 1)
-    replicas = max(len(everyones) // width, 1)
+    tp_size = 1 if tensor_parallel is None else check_integer("tensor_parallel", tensor_parallel, 1)
+    replicas = max(len(everyones) // tp_size, 1)
     if data_parallel is not None:
         replicas = check_integer("data_parallel", data_parallel, 1)
-    count = width * replicas
-    asked = f"tensor_parallel={width} with data_parallel={replicas} needs {count} devices"
+    count = tp_size * replicas
+    asked = f"tensor_parallel={tp_size} with data_parallel={replicas} needs {count} devices"
     if count > len(everyones):
         raise OptionError(
             f"{asked}, but JAX has {len(everyones)} of the kind {backend!r}. Lower them, or join "
@@ -35,8 +35,8 @@ def arrange(backend: str, tensor_parallel: Any, data_parallel: Any) -> Devices:
         )
     if count == len(everyones):  # in the order that suits their links
         grid = mesh_utils.create_device_mesh(
-            (replicas, width), everyones, allow_split_physical_axes=True
+            (replicas, tp_size), everyones, allow_split_physical_axes=True
         )
     else:
-        grid = np.array(own[:count]).reshape(replicas, width)
+        grid = np.array(own[:count]).reshape(replicas, tp_size)
     return DeviceMesh(Mesh(grid, (DATA, MODEL)))

@@ -47,7 +47,7 @@ def find_plugin(platform: Any) -> Plugin | None:
     return _entry_points()[platform].load() if platform in plugin_names() else None
 
 
-def settle_platform_options(options: Mapping[str, Any]) -> dict[str, Any]:
+def resolve_platform_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of an engine, with those that its platform's own imply."""
     platform, own = options.get("platform", "auto"), options.get("platform_options")
     if own is not None and not isinstance(own, Mapping):

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from specjax.core.parallel.devices import OneDevice
-from specjax.core.parallel.tensor_parallel import Split
+from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.ops import reference
 from specjax.ops.api import Platform
 from specjax.ops.cpu import kernels as cpu_kernels
@@ -91,13 +91,13 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
     devices = arrange(platform.device.platform, *asked)
     if devices == platform.devices:
         return platform
-    layout = f"tensor_parallel={devices.width}, data_parallel={devices.replicas}"
+    layout = f"tensor_parallel={devices.tp_size}, data_parallel={devices.replicas}"
     return dataclasses.replace(
         platform,
         description=f"{platform.description} ({layout})",
         devices=devices,
-        split=Split(devices.width, devices.width),
-        exact=platform.exact and devices.width == 1,
+        split=TensorParallel(devices.tp_size, devices.tp_size),
+        exact=platform.exact and devices.tp_size == 1,
     )
 
 

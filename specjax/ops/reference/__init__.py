@@ -1,6 +1,6 @@
 """`Kernels` in plain `jax.numpy`. They run wherever XLA does, and define what others compute."""
 
-from specjax.ops.reference.attention import attend, empty_pool, keep, write
+from specjax.ops.reference.attention import attend, init_kv_cache, keep, write
 from specjax.ops.reference.dense import (
     embed,
     layer_norm,
@@ -16,7 +16,7 @@ from specjax.ops.reference.recurrent import recur, remember
 __all__ = [
     "attend",
     "embed",
-    "empty_pool",
+    "init_kv_cache",
     "keep",
     "layer_norm",
     "linear",

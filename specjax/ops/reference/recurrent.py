@@ -12,24 +12,24 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from specjax.core.arrays import put
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Deltas, Heads, Live, Memories
 
 _einsum = partial(jnp.einsum, precision="highest")
 
 
-def _before(memories: Memories, span: Span) -> Array:
-    return jnp.where(span.prefix_lengths[:, None, None, None] > 0, memories[span.seats], 0)
+def _before(memories: Memories, metadata: AttentionMetadata) -> Array:
+    return jnp.where(metadata.prefix_lengths[:, None, None, None] > 0, memories[metadata.seats], 0)
 
 
 def _only(rows: Live, arrays: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(rows, range(2, x.ndim)), x, 0), arrays)
 
 
-def recur(memories: Memories, deltas: Deltas, span: Span) -> tuple[Heads, Any]:
-    queries, keys, values, log_decays, rates = _only(span.live, deltas)
+def recur(memories: Memories, deltas: Deltas, metadata: AttentionMetadata) -> tuple[Heads, Any]:
+    queries, keys, values, log_decays, rates = _only(metadata.live, deltas)
     queries, keys = (x.repeat(values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
-    memory, sees = _before(memories, span), span.mask.astype(jnp.float32)
+    memory, sees = _before(memories, metadata), metadata.mask.astype(jnp.float32)
     # Each stretch is summed by itself, as a difference of running sums would lose its digits.
     between = jnp.exp(_einsum("bik,bkh,bjk->bhij", sees, log_decays, 1 - sees)) * sees[:, None]
     since_prefix = jnp.exp(_einsum("bik,bkh->bhi", sees, log_decays))[..., None]
@@ -52,10 +52,10 @@ def recur(memories: Memories, deltas: Deltas, span: Span) -> tuple[Heads, Any]:
     return outputs.swapaxes(1, 2), (keys, updates.swapaxes(1, 2), log_decays)
 
 
-def remember(memories: Memories, trace: Any, span: Span, kept: Live) -> Memories:
+def remember(memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live) -> Memories:
     keys, updates, log_decays = _only(kept, trace)
     later = jnp.triu(jnp.ones((kept.shape[1],) * 2), 1)
     left = jnp.exp(_einsum("jk,bkh->bjh", later, log_decays))
-    memory = jnp.exp(log_decays.sum(axis=1))[..., None, None] * _before(memories, span)
+    memory = jnp.exp(log_decays.sum(axis=1))[..., None, None] * _before(memories, metadata)
     memory += _einsum("bjhk,bjhv->bhkv", keys * left[..., None], updates)
-    return put(memories, span.seats, memory)
+    return put(memories, metadata.seats, memory)

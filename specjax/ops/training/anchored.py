@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from specjax.core.arrays import MASKED
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Heads
 from specjax.ops.reference.dense import embed as embed
 from specjax.ops.reference.dense import layer_norm as layer_norm
@@ -18,24 +18,32 @@ from specjax.ops.reference.dense import rotate as rotate
 from specjax.ops.reference.dense import swiglu as swiglu
 from specjax.ops.training.unrolled import linear as linear
 
-Pool = tuple[tuple[jax.Array, jax.Array], ...]
+KVCache = tuple[tuple[jax.Array, jax.Array], ...]
 
 
-def write(pool: Pool, keys: Heads, values: Heads, span: Span) -> Pool:
-    return (*pool, (keys, values))
+def write(kv_cache: KVCache, keys: Heads, values: Heads, metadata: AttentionMetadata) -> KVCache:
+    return (*kv_cache, (keys, values))
 
 
 def attend(
-    queries: Heads, pool: Pool, span: Span, scale: float, window: int | None, sinks: None = None
+    queries: Heads,
+    kv_cache: KVCache,
+    metadata: AttentionMetadata,
+    scale: float,
+    window: int | None,
+    sinks: None = None,
 ) -> Heads:
-    (keys, values), own = pool
+    (keys, values), own = kv_cache
     (batch, length, kv_heads, dim), rows = keys.shape, queries.shape[1]
-    positions, asking = (jnp.arange(length) - span.page_table)[:, None], span.positions[..., None]
-    in_prefix = (positions >= 0) & (positions < span.prefix_lengths[:, None, None])
-    in_block = span.mask
+    positions, asking = (
+        (jnp.arange(length) - metadata.page_table)[:, None],
+        metadata.positions[..., None],
+    )
+    in_prefix = (positions >= 0) & (positions < metadata.prefix_lengths[:, None, None])
+    in_block = metadata.mask
     if window is not None:
         in_prefix &= asking - positions < window
-        in_block &= asking - span.positions[:, None] < window
+        in_block &= asking - metadata.positions[:, None] < window
 
     def masked(scores: jax.Array, visible: jax.Array) -> jax.Array:
         return jnp.where(

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.core.arrays import MASKED
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Heads, Live
 from specjax.ops.reference.dense import DenseMatrix, contract
 from specjax.ops.reference.dense import linear_by_expert as linear_by_expert
@@ -57,19 +57,21 @@ def linear(
     return sum(terms, product(x, matrix.values, matrix.dtype))
 
 
-def empty_pool(*geometry: Any) -> Passes:
+def init_kv_cache(*geometry: Any) -> Passes:
     return ()
 
 
-def write(pool: Passes, keys: Heads, values: Heads, span: Span) -> Passes:
-    return (*pool, (keys, values))
+def write(kv_cache: Passes, keys: Heads, values: Heads, metadata: AttentionMetadata) -> Passes:
+    return (*kv_cache, (keys, values))
 
 
-def attend(queries: Heads, pool: Passes, span: Span, scale: float, window: int | None) -> Heads:
-    (keys, values), *drafts = pool
-    visible = span.mask
+def attend(
+    queries: Heads, kv_cache: Passes, metadata: AttentionMetadata, scale: float, window: int | None
+) -> Heads:
+    (keys, values), *drafts = kv_cache
+    visible = metadata.mask
     if window is not None:
-        distances = span.positions[:, :, None] - span.positions[:, None] + len(drafts)
+        distances = metadata.positions[:, :, None] - metadata.positions[:, None] + len(drafts)
         visible, drafts = visible & (distances < window), drafts[-window:]
 
     grouped = scale * queries.reshape(*keys.shape[:3], -1, keys.shape[3])
@@ -84,8 +86,10 @@ def attend(queries: Heads, pool: Passes, span: Span, scale: float, window: int |
     return jnp.concatenate(blocks, axis=1).reshape(queries.shape)
 
 
-def _attend_block(grouped: Array, pool: tuple[tuple[Array, Array], ...], visible: Array) -> Array:
-    (keys, values), *drafts = pool
+def _attend_block(
+    grouped: Array, kv_cache: tuple[tuple[Array, Array], ...], visible: Array
+) -> Array:
+    (keys, values), *drafts = kv_cache
     scores = jnp.einsum("brkgd,bskd->bkrgs", grouped, keys)
     scores = jnp.where(visible[:, None, :, None], scores, MASKED)
     own = [

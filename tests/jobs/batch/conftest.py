@@ -12,14 +12,14 @@ def shared_engine(engine, monkeypatch):
     """So that a job starts at once."""
 
     @contextlib.contextmanager
-    def lend(*_, **__):
+    def draft_context(*_, **__):
         scheduler = engine._scheduler
         try:
             yield engine
         finally:
             scheduler.cancel([*scheduler.waiting, *(each.generation for each in scheduler.running)])
 
-    monkeypatch.setattr(run, "Engine", lend)
+    monkeypatch.setattr(run, "Engine", draft_context)
 
 
 @pytest.fixture

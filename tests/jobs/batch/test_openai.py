@@ -6,7 +6,7 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.jobs.batch.openai_requests import default_temperature, read_request
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, write_rows
@@ -104,7 +104,7 @@ def test_without_a_temperature_a_request_gets_the_jobs_the_checkpoints_or_1(answ
         expected = plain.generate("Hi", seed=4, temperature=used, max_new_tokens=6)
         assert choices(row)[0]["token_ids"] == expected.token_ids
     stated = [{"do_sample": True, "temperature": 0.6}, {"temperature": 0.6}, {"do_sample": True}]
-    assert [default_temperature(Settings(each, "")) for each in stated] == [0.6, 0.6, 1]
+    assert [default_temperature(HFConfig(each, "")) for each in stated] == [0.6, 0.6, 1]
 
 
 @pytest.mark.parametrize("kind", ["byte-level", "sentencepiece"])

@@ -22,7 +22,7 @@ from specjax.jobs.batch import disk, run
 from specjax.jobs.batch import object_store as bucket
 from specjax.jobs.batch.input_file import Source
 from specjax.jobs.batch.pipeline import Pipeline
-from specjax.jobs.batch.writer import Ledger
+from specjax.jobs.batch.writer import OutputWriter
 from tests.support.checkpoints import edit_json
 from tests.support.jobs import (
     Bucket,
@@ -55,7 +55,7 @@ class Job:
 @pytest.fixture
 def job(tiny, shared_engine, tmp_path, monkeypatch):
     """It commits after every step."""
-    monkeypatch.setattr(Ledger, "due", True)
+    monkeypatch.setattr(OutputWriter, "due", True)
     return Job(tiny, tmp_path, 14)
 
 
@@ -135,7 +135,7 @@ def test_a_full_disk(job):
 
 
 def test_a_signal_saves_what_is_not_yet_due(job, monkeypatch):
-    monkeypatch.setattr(Ledger, "due", False)
+    monkeypatch.setattr(OutputWriter, "due", False)
     with at_step(30, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
         job.run()
     assert 0 < len(read_output(job.output)) < 14
@@ -247,7 +247,7 @@ def test_an_output_that_is_overwritten_in_place(job):
 
 @pytest.mark.parametrize("save", [Path.write_bytes, save_as_an_editor_does])
 def test_an_input_that_is_edited_and_restored(tiny, shared_engine, tmp_path, monkeypatch, save):
-    monkeypatch.setattr(Ledger, "due", True)
+    monkeypatch.setattr(OutputWriter, "due", True)
     rows = [{"prompt": f"Row {n}", "max_tokens": 2, "pad": "x" * 9000} for n in range(40)]
     source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
     before = source.read_bytes()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int, UInt8
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.utils.errors import is_integer
 
 MERGED = 4  # neighbours in a line that become one row of the prompt
@@ -29,7 +29,7 @@ class PageFormat:
     field: int
 
     @classmethod
-    def read(cls, settings: Settings, field: int) -> "PageFormat":
+    def read(cls, settings: HFConfig, field: int) -> "PageFormat":
         expected = f"a height and a width of at most {_LONGEST_SIDE}"
         size = settings.listed(
             "image_size", expected, lambda n: is_integer(n) and 0 < n <= _LONGEST_SIDE

@@ -8,15 +8,15 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import cut_rows
 from specjax.checkpoints.tensors import INTEGER_TYPES, Tensors
-from specjax.core.attention_metadata import Span
+from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.config import MAX_LAYERS, DecoderConfig
-from specjax.models.decoder import Decoder, DecoderLayer, Pools
+from specjax.models.decoder import Decoder, DecoderLayer, KVCaches
 from specjax.models.families.nemotron_parse.vision import RADIO, ParseVision, Tower
 from specjax.models.layers.attention import Attention
-from specjax.models.layers.linear import LayerNorm, Parts, PlainMLP
+from specjax.models.layers.linear import BuildContext, LayerNorm, PlainMLP
 from specjax.models.layers.rope import Rope
 from specjax.models.target import States
 from specjax.utils.errors import CheckpointError, is_integer
@@ -27,7 +27,7 @@ _SO400M = "vit_so400m_patch16_224"
 
 
 class ParseLayer(DecoderLayer):
-    def __init__(self, parts: Parts, name: str, config: DecoderConfig) -> None:
+    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
         width = config.hidden_size
         self.input_layernorm = LayerNorm(parts, f"{name}.self_attn_layer_norm", width, _EPSILON)
         self.self_attn = Attention(parts, f"{name}.self_attn", config, window=None)
@@ -36,24 +36,26 @@ class ParseLayer(DecoderLayer):
 
 
 class Parse(Decoder):
-    def __init__(self, settings: Settings, parts: Parts) -> None:
+    def __init__(self, settings: HFConfig, parts: BuildContext) -> None:
         super().__init__(parts, _read_config(settings))
         self.first_norm = LayerNorm(parts, "model.layernorm_embedding", self.hidden_size, _EPSILON)
         self.vision = nnx.data(
             ParseVision(parts, settings, _read_tower(settings), self.hidden_size)
         )
 
-    def make_layer(self, parts: Parts, index: int) -> ParseLayer:
+    def make_layer(self, parts: BuildContext, index: int) -> ParseLayer:
         return ParseLayer(parts, f"model.layers.{index}", self.config)
 
-    def make_norm(self, parts: Parts) -> LayerNorm:
+    def make_norm(self, parts: BuildContext) -> LayerNorm:
         return LayerNorm(parts, "model.layer_norm", self.hidden_size, _EPSILON)
 
-    def run_layers(self, tokens: Array, x: States, span: Span, cache: Pools) -> Any:
-        return super().run_layers(tokens, self.first_norm(x, span.live), span, cache)
+    def run_layers(
+        self, tokens: Array, x: States, metadata: AttentionMetadata, cache: KVCaches
+    ) -> Any:
+        return super().run_layers(tokens, self.first_norm(x, metadata.live), metadata, cache)
 
 
-def _read_config(settings: Settings) -> DecoderConfig:
+def _read_config(settings: HFConfig) -> DecoderConfig:
     decoder = settings.section("decoder")
     if not decoder.flag("causal_vision_prefix"):
         decoder.refuse(
@@ -82,7 +84,7 @@ def _read_config(settings: Settings) -> DecoderConfig:
     return replace(config, qkv_bias=True, output_bias=True, embed_scale=scale)
 
 
-def _read_tower(settings: Settings) -> Tower:
+def _read_tower(settings: HFConfig) -> Tower:
     """The config only names the tower. Its sizes serve until the tensors are at hand."""
     encoder = settings.section("encoder")
     encoder.section("args").choice("model", (_SO400M,), _SO400M)
@@ -110,7 +112,7 @@ def _read_tower(settings: Settings) -> Tower:
     )
 
 
-def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
+def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     tensors: Tensors = {}
     width = _read_tower(settings).width
     for name, tensor in stored.items():
@@ -126,7 +128,7 @@ def regroup(settings: Settings, stored: Tensors) -> tuple[Settings, Tensors]:
     return _complete(settings, stored), tensors
 
 
-def _complete(settings: Settings, stored: Tensors) -> Settings:
+def _complete(settings: HFConfig, stored: Tensors) -> HFConfig:
     """With the sizes that only the tensors tell."""
     found: dict[str, Any] = {}
     numbers = (re.match(rf"{RADIO}\.model\.blocks\.(\d{{1,4}})\.", name) for name in stored)

@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from specjax.checkpoints.hf_config import Settings
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.core.arrays import MASKED, softmax
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.decoder import run_layer
 from specjax.models.families.nemotron_parse.images import MERGED, Page, PageFormat
-from specjax.models.layers.linear import LayerNorm, Linear, Parts, PlainMLP
+from specjax.models.layers.linear import BuildContext, LayerNorm, Linear, PlainMLP
 from specjax.models.target import States
 from specjax.ops.api import Live
 from specjax.ops.reference.dense import contract
@@ -36,7 +36,7 @@ class Tower(NamedTuple):
 
 
 class Block(nnx.Module):
-    def __init__(self, parts: Parts, name: str, tower: Tower) -> None:
+    def __init__(self, parts: BuildContext, name: str, tower: Tower) -> None:
         width, self.dim, self.dtype = tower.width, tower.width // tower.heads, parts.weights.dtype
         axis, outputs = HeadAxis(tower.heads, self.dim), {f"{name}.attn.{n}": width for n in "qkv"}
         self.norm1, self.norm2 = (
@@ -65,7 +65,7 @@ class Block(nnx.Module):
 class ParseVision(nnx.Module):
     prompt = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 
-    def __init__(self, parts: Parts, settings: Settings, tower: Tower, embed: int) -> None:
+    def __init__(self, parts: BuildContext, settings: HFConfig, tower: Tower, embed: int) -> None:
         self.format, self.tower = PageFormat.read(settings, tower.field), nnx.static(tower)
         self.placeholder, self.buckets = (
             settings.integer("pad_token_id", 1, low=0),
