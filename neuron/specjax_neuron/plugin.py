@@ -49,7 +49,11 @@ class Neuron:
             context_buckets=tokens,
             default_max_num_seqs=USUAL_SEQUENCES,
             overlaps=False,
-            ahead=AheadOfTime(operations.check, prompts, length),
+            ahead_of_time=AheadOfTime(operations.check, prompts, length),
+            max_chunks=1,
+            mixes_prefill=False,
+            sorts=False,
+            trains=False,
             sampling_host=host,
             request_defaults=tuple(overrides.request_defaults(override).items()),
         )

@@ -11,7 +11,7 @@ from specjax.core.tree_shape import DynamicTree, Shape
 from specjax.drafters import guard
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import build_from_tensors
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision

@@ -197,4 +197,4 @@ def _with_degree(platform: Platform, degree: Any) -> Platform:
             f"A drafter's tensor_parallel must divide the engine's, which is {width}, but got "
             f"{degree}."
         )
-    return dataclasses.replace(platform, split=TensorParallel(int(degree), width))
+    return dataclasses.replace(platform, tp=TensorParallel(int(degree), width))

@@ -11,7 +11,7 @@ from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.models.layers.linear import capped
+from specjax.models.layers.embedding import capped
 from specjax.models.target import States
 from specjax.ops.api import Live, Logits
 from specjax.ops.training.unrolled import product

@@ -13,7 +13,7 @@ from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models import trainable
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.rope import borrowed_rope
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.training import unrolled

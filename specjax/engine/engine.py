@@ -143,7 +143,7 @@ class Engine:
         )
         if self._hosts.several:
             self._hosts.check_same(_digest(precision, capacity, menu, made.name), "engine options")
-        if chosen.ahead and chosen.devices.present:
+        if chosen.ahead_of_time and chosen.devices.present:
             self.warmup()
 
     def generate(self, prompts: Any, **options: Any) -> Any:

@@ -12,8 +12,12 @@ from specjax.core.arrays import size_in_bytes
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.attention import Attention
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import Embedding, capped
 from specjax.models.layers.experts import Experts, ExpertStack
-from specjax.models.layers.linear import BuildContext, Embedding, GatedMLP, RMSNorm, capped, scaled
+from specjax.models.layers.linear import scaled
+from specjax.models.layers.mlp import GatedMLP
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, ImageEmbeddings, Output, Path, States
 from specjax.ops.api import KVCache, Live, Logits

@@ -10,7 +10,7 @@ from specjax.checkpoints.tensors import Tensors
 from specjax.models import mtp_layouts
 from specjax.models.families import gemma4, glm4_moe, llama, minicpm, mistral, qwen2, qwen3, qwen3_5
 from specjax.models.families.nemotron_parse import model as nemotron_parse
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.target import Target
 from specjax.utils.errors import CheckpointError, show
 

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import Axes, Matrix
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import Module, outline
 from specjax.ops.api import Kernels
 from specjax.ops.reference.dense import DenseMatrix

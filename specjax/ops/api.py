@@ -77,7 +77,7 @@ class Kernels(Protocol):
     def swiglu(self, x: Rows, live: Live, /) -> Rows:
         """silu(first half) * second half."""
 
-    def rotate(self, x: Heads, cos: Rows, sin: Rows, live: Live, heads: range, /) -> Heads:
+    def apply_rope(self, x: Heads, cos: Rows, sin: Rows, live: Live, heads: range, /) -> Heads:
         """Takes some heads of `x`, and turns as many pairs of each as there are angles."""
 
     def init_kv_cache(
@@ -102,17 +102,17 @@ class Kernels(Protocol):
     ) -> Heads:
         """A head's sink is a score that takes its share of the softmax, and has no value."""
 
-    def keep(
+    def compact_kv(
         self, kv_cache: KVCache, metadata: AttentionMetadata, path: Int[Array, "batch path"], /
     ) -> KVCache:
         """Moves the nodes of `path` to the slots that follow the prefix."""
 
-    def recur(
+    def gated_delta_rule(
         self, memories: Memories, deltas: Deltas, metadata: AttentionMetadata, /
     ) -> tuple[Heads, Any]:
         """The gated delta rule along each row's ancestors, and its trace. Nothing is changed."""
 
-    def remember(
+    def update_state(
         self, memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live, /
     ) -> Memories:
         """Applies the rows of one path for good."""
@@ -174,10 +174,12 @@ class Platform:
     exact: bool = False  # whether a row's result is bitwise independent of the other rows
     overlaps: bool = False  # whether a round is sent before the host has read the last
     compiler_options: tuple[tuple[str, Any], ...] = ()
-    split: TensorParallel = field(
-        default_factory=TensorParallel
-    )  # of the model that is loaded next
-    ahead: AheadOfTime | None = None
+    tp: TensorParallel = field(default_factory=TensorParallel)  # of the model that is loaded next
+    ahead_of_time: AheadOfTime | None = None
+    max_chunks: int = 8  # how many prompts one pass may prefill
+    mixes_prefill: bool = True  # whether prompts are prefilled in the same pass as a round
+    sorts: bool = True  # whether its compiler has sort and top-k
+    trains: bool = True  # whether it has the operations that gradients need
     sampling_host: "Platform | None" = None  # if the target's tokens are drawn there instead
     request_defaults: tuple[tuple[str, Any], ...] = ()  # they win over the checkpoint's
 

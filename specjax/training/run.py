@@ -95,7 +95,7 @@ def train(
     tasks = [] if prompts is None else read_workload(prompts, **file_options, own_sampling=True)
     refuse_pages(tasks, target)
     platform = choose_platform(engine_options.get("platform", "auto"))
-    if platform.ahead:
+    if not platform.trains:
         raise OptionError(
             f"Training needs operations that {platform.description} lack. Use platform='cpu', "
             "or a GPU or TPU; the drafter then runs anywhere."

@@ -115,9 +115,9 @@ def test_it_is_measured_within_neurons_operations(counter, for_vllm, tmp_path, m
 
     def check(name, program):
         checked.append(name)
-        platform.ahead.check(name, program)
+        platform.ahead_of_time.check(name, program)
 
-    watched = replace(platform, ahead=replace(platform.ahead, check=check))
+    watched = replace(platform, ahead_of_time=replace(platform.ahead_of_time, check=check))
     drafter = make_drafter(Draft(for_vllm, taps=TAPS), Checkpoint(counter), watched, Precision())
     assert values_of(drafter) == {"norm_output": True}
     assert checked.count("scoring-target") == 1

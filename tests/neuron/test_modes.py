@@ -160,8 +160,8 @@ class WatchedProgram:
 def watched_answers(model, **options):
     buckets = {"token_gen_buckets": [64]}
     platform = choose_platform("neuron-sim", {"platform_options": buckets})
-    ahead = dataclasses.replace(platform.ahead, check=lambda name, program: None)
-    platform = dataclasses.replace(platform, devices=Watched(platform.device), ahead=ahead)
+    ahead = dataclasses.replace(platform.ahead_of_time, check=lambda name, program: None)
+    platform = dataclasses.replace(platform, devices=Watched(platform.device), ahead_of_time=ahead)
     engine = Engine(model, platform=platform, max_num_seqs=3, **options)
     return [result.token_ids for result in engine.generate(REQUESTS)]
 

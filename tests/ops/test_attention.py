@@ -66,7 +66,7 @@ class Scene:
                 table, prefixes, prefixes[:, None] + tree.depths, tree.ancestors, tree.live
             )
             kv_cache, of_tree = step(kv_cache, metadata, slice(LONGEST, -1))
-            kv_cache = kernels.keep(kv_cache, metadata, jnp.array([PATH] * BATCH))
+            kv_cache = kernels.compact_kv(kv_cache, metadata, jnp.array([PATH] * BATCH))
             last = AttentionMetadata.causal(table, prefixes + len(PATH), jnp.ones(BATCH, int), 1)
             return jnp.concatenate([of_tree, step(kv_cache, last, slice(-1, None))[1]], axis=1)
 

@@ -94,8 +94,8 @@ def test_rowwise_kernels_agree_with_the_reference(width):
         ("rms_norm", x, normal(width), 1e-5, live),
         ("rms_norm", heads / 1e3, normal(width), 1e-5, live),
         ("swiglu", x, live),
-        ("rotate", heads, jnp.cos(angles), jnp.sin(angles), live, range(1, 3)),
-        ("rotate", heads, angles[..., :0], angles[..., :0], live, range(3, 4)),
+        ("apply_rope", heads, jnp.cos(angles), jnp.sin(angles), live, range(1, 3)),
+        ("apply_rope", heads, angles[..., :0], angles[..., :0], live, range(3, 4)),
     ]
     for name, *arguments in calls:
         found, expected = (getattr(k, name)(*arguments) for k in (kernels, reference))

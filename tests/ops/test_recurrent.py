@@ -27,8 +27,8 @@ def by_definition(memory, deltas, sequence, rows):
 
 @partial(jax.jit, static_argnums=0)
 def run(kernels, memories, deltas, metadata, kept):
-    outputs, trace = kernels.recur(memories, deltas, metadata)
-    return outputs, kernels.remember(memories, trace, metadata, kept)
+    outputs, trace = kernels.gated_delta_rule(memories, deltas, metadata)
+    return outputs, kernels.update_state(memories, trace, metadata, kept)
 
 
 def check(kernels, seed):

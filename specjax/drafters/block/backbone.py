@@ -18,7 +18,10 @@ from specjax.core.weights import STREAMS
 from specjax.drafters.block.layout import Layout
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import KVCaches
-from specjax.models.layers.linear import BuildContext, GatedMLP, Linear, RMSNorm, scaled
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear, scaled
+from specjax.models.layers.mlp import GatedMLP
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, States
 from specjax.ops.api import Heads, KVCache, Live
@@ -65,7 +68,7 @@ class BlockAttention(nnx.Module):
         axis, bias = HeadAxis(config.kv_heads, dim), config.qkv_bias
         self.kernels, self.cache_dtype, self.dim = parts.kernels, parts.cache_dtype, dim
         self.window, self.turned = config.windows[index], layout.turned[index]
-        self.kv_heads, self.value_scale = parts.split.share(narrow, axis) // dim, layout.value_scale
+        self.kv_heads, self.value_scale = parts.tp.share(narrow, axis) // dim, layout.value_scale
 
         self.q_proj = Linear(parts, {f"{name}.q_proj": wide}, width, (axis, "embed"), bias)
         both = {f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
@@ -83,7 +86,7 @@ class BlockAttention(nnx.Module):
 
     def _turn(self, heads: Heads, angles: Angles, live: Live) -> Heads:
         every = range(heads.shape[2])
-        return self.kernels.rotate(heads, *angles, live, every) if self.turned else heads
+        return self.kernels.apply_rope(heads, *angles, live, every) if self.turned else heads
 
     def write(
         self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache

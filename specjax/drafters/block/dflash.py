@@ -19,7 +19,7 @@ from specjax.drafters.growth.drawn import grow
 from specjax.drafters.growth.lattice import grow_through
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.protocol import DraftContext, Proposal
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.target import States, Target
 from specjax.ops.api import Keys, Live, Logits
 

@@ -19,7 +19,9 @@ from specjax.drafters.block.dflash import Block, Fit
 from specjax.drafters.block.layout import Layout
 from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
-from specjax.models.layers.linear import BuildContext, Embedding, Linear
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import Embedding
+from specjax.models.layers.linear import Linear
 
 _NAME = "candidate_selector"
 _CODEBOOKS = f"{_NAME}.predecessor_codebook", f"{_NAME}.successor_codebook"

@@ -20,7 +20,9 @@ from specjax.drafters.common.loader import DraftLoader, Explained
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import DraftContext, Observation, Proposal
 from specjax.models.decoder import KVCaches
-from specjax.models.layers.linear import BuildContext, capped, scaled
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import capped
+from specjax.models.layers.linear import scaled
 from specjax.models.target import Capacity, States, Target
 
 

@@ -18,7 +18,9 @@ from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Proposal
-from specjax.models.layers.linear import BuildContext, Embedding, Linear
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import Embedding
+from specjax.models.layers.linear import Linear
 from specjax.ops.api import Live, Logits, Picks, Rows
 from specjax.utils.errors import OptionError, check_number
 

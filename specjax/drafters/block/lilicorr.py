@@ -23,7 +23,9 @@ from specjax.drafters.block.layout import Layout
 from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
 from specjax.models.config import MAX_LAYERS
-from specjax.models.layers.linear import BuildContext, LayerNorm, Linear, RMSNorm
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.norms import LayerNorm, RMSNorm
 from specjax.ops.api import Live, Rows
 from specjax.utils.errors import OptionError
 

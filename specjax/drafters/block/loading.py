@@ -22,7 +22,7 @@ from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, find_layers
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import outline
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision

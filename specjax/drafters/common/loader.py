@@ -12,7 +12,7 @@ from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, read_decoder_config
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.rope import (
     borrowed_rope,
     one_rope,

@@ -9,7 +9,9 @@ from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import MASKED
 from specjax.drafters.lesson import Teacher
-from specjax.models.layers.linear import BuildContext, Embedding, capped, scaled
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import Embedding, capped
+from specjax.models.layers.linear import scaled
 from specjax.models.target import States, Target
 from specjax.ops.api import Live, Logits
 

@@ -26,7 +26,9 @@ from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.untrained import layer_settings, new_student
 from specjax.models.decoder import DecoderLayer
-from specjax.models.layers.linear import BuildContext, Linear, RMSNorm, scaled
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear, scaled
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.loading.build import outline
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision

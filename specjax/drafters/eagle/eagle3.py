@@ -35,7 +35,10 @@ from specjax.drafters.untrained import (
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.attention import Attention
-from specjax.models.layers.linear import BuildContext, GatedMLP, Linear, RMSNorm
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.mlp import GatedMLP
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.loading import build as sources
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model, stored_tables

@@ -23,7 +23,10 @@ from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.families.gemma4 import Gemma4, GemmaLayer
 from specjax.models.families.gemma4_config import read_layers
-from specjax.models.layers.linear import BuildContext, Embedding, Linear, RMSNorm
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import Embedding
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.loading.build import build_from_tensors, outline
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model
@@ -207,7 +210,7 @@ def load(
     *,
     position_offset: int = 0,
 ) -> Drafter:
-    if platform.split.degree != platform.split.tp_size:
+    if platform.tp.degree != platform.tp.tp_size:
         raise OptionError(
             "An assistant reads the target's cache, so it is cut as the target is. "
             "Leave out its own tensor_parallel."

@@ -18,7 +18,7 @@ from specjax.drafters.mtp.chained import ChainedMtp
 from specjax.drafters.mtp.single import Mtp, MtpModule
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import build_from_tensors, outline
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model, stored_tables

@@ -14,7 +14,8 @@ from specjax.drafters.growth.drawn import grow
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.config import DecoderConfig
 from specjax.models.families.nemotron_parse.model import HEAD_PREFIXES, Parse
-from specjax.models.layers.linear import BuildContext, Linear
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear
 from specjax.models.loading.build import build_from_tensors, outline
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model

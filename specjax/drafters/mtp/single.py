@@ -12,7 +12,9 @@ from specjax.drafters.common.features import FeatureDrafter, Step
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
-from specjax.models.layers.linear import BuildContext, Linear, RMSNorm
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.mtp_layouts import Names, Wiring
 from specjax.models.target import States
 from specjax.ops.api import KVCache, Live

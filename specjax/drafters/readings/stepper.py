@@ -60,6 +60,6 @@ class Stepper:
             return function(jax.tree.unflatten(structure, leaves), *rest)
 
         lowered = platform.devices.lower(program, weights, arguments, donated)
-        if platform.ahead:
-            platform.ahead.check(name, lowered)
+        if platform.ahead_of_time:
+            platform.ahead_of_time.check(name, lowered)
         return partial(lowered.compile(dict(platform.compiler_options)), weights)

@@ -25,7 +25,7 @@ class InputProcessor:
         self._vocab_size = outline.vocab_size
         self._max_model_len = max_model_len
         self._encoder = PromptEncoder(
-            self._tokenizer, self._vocab_size, max_model_len, outline.vision, platform.ahead
+            self._tokenizer, self._vocab_size, max_model_len, outline.vision, platform.ahead_of_time
         )
         self._stated_config = checkpoint.generation_config
         self._config = GenerationConfig.read(self._stated_config)

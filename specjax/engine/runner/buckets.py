@@ -27,11 +27,11 @@ class Sizes:
         self.contexts = Buckets.well_below(platform.context_buckets, most)
         chunks = platform.chunk_buckets
         self._chunks, self._prompts = Buckets.well_below(chunks, min(chunks[-1], most)), None
-        if platform.ahead:
+        if platform.ahead_of_time:
             # A sequence that lost its pages is read again, so the longest prefill is always there.
             self.contexts, self._prompts = (
                 Buckets((length + room for length in lengths if length < max_length), most)
-                for lengths in (platform.context_buckets, platform.ahead.prompt_buckets)
+                for lengths in (platform.context_buckets, platform.ahead_of_time.prompt_buckets)
             )
 
     def prefill(self, unread: int, slots: int) -> tuple[int, int]:

@@ -217,7 +217,7 @@ class Lowering:
             lowered = self._devices.lower(program, weights, arguments, donated)
         except (NotImplementedError, ValueError) as error:
             # JAX lowers callbacks and kernels only for the platforms that it knows.
-            if not self._platform.ahead or not _UNKNOWN_PLATFORM.search(str(error)):
+            if not self._platform.ahead_of_time or not _UNKNOWN_PLATFORM.search(str(error)):
                 raise
             raise OptionError(
                 f"A program cannot run on this platform, since it has a callback or a kernel "

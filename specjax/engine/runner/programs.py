@@ -96,7 +96,7 @@ class Programs(Lowering):
 
     def _compile(self, steps: list[Step]) -> None:
         """Each compiles while the next is traced, unless all must first be checked."""
-        ahead, options = self._platform.ahead, dict(self._platform.compiler_options)
+        ahead, options = self._platform.ahead_of_time, dict(self._platform.compiler_options)
         lowered: Iterable[Lowered] = (step.lower() for step in steps)
         if ahead:
             lowered = list(lowered)

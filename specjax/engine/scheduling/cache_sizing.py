@@ -60,8 +60,8 @@ def plan_cache(
     context, page_size = min(models.target.context_length, MAX_CONTEXT), platform.page_size
     if limits.max_model_len is not None:
         check_integer("For this model, max_model_len", limits.max_model_len, 2, context)
-    if platform.ahead:
-        context = min(context, platform.ahead.usual_length)
+    if platform.ahead_of_time:
+        context = min(context, platform.ahead_of_time.usual_length)
 
     free = min(platform.devices.hosts.gather(free_memory(platform.devices.local)))
     if limits.cache_bytes is not None and limits.cache_bytes > free:

@@ -182,9 +182,9 @@ def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, An
 
 def _bucket_identity(platform: Platform) -> dict[str, int]:
     """The largest buckets decide which prompts are refused, and where answers end."""
-    if platform.ahead is None:
+    if platform.ahead_of_time is None:
         return {}
-    buckets = {"prompt": platform.ahead.prompt_buckets, "token": platform.context_buckets}
+    buckets = {"prompt": platform.ahead_of_time.prompt_buckets, "token": platform.context_buckets}
     return {f"the largest {kind} bucket": max(sizes) for kind, sizes in buckets.items() if sizes}
 
 

@@ -62,7 +62,7 @@ def absent_platform(chip: Chip, count: Any, options: dict[str, Any]) -> Platform
     devices = AbsentDevices.of(chip, count)
     plugin, device = find_plugin(chip.platform), devices.stand_in
     platform = plugin.platform(device, options) if plugin else xla_platform(device)
-    platform = dataclasses.replace(platform, devices=devices, split=TensorParallel(count, count))
+    platform = dataclasses.replace(platform, devices=devices, tp=TensorParallel(count, count))
     return with_attention(platform, attention)
 
 
@@ -110,7 +110,7 @@ class Plan:
             cache_tokens=(capacity.pages - 1) * capacity.page_size,
             max_model_len=engine.max_model_len,
             compiled=bool(found) and all(program.compiled for program in found),
-            checked=self._platform.ahead is not None,
+            checked=self._platform.ahead_of_time is not None,
             programs=found,
             problem=problem,
         )
@@ -129,8 +129,8 @@ class Plan:
                 if stem:
                     with replacing(Path(f"{stem}.mlir")) as temporary:
                         temporary.write_text(lowered.program.as_text(), "utf-8")
-                if self._platform.ahead:
-                    self._platform.ahead.check(step.name, lowered.program)
+                if self._platform.ahead_of_time:
+                    self._platform.ahead_of_time.check(step.name, lowered.program)
                 pending.append(pool.submit(self._finish, step, lowered, stem))
                 while len(pending) > (workers if number < len(steps) else 0):
                     yield pending.popleft().result()

@@ -18,8 +18,12 @@ from specjax.models.config import DecoderConfig
 from specjax.models.decoder import Decoder, KVCaches, run_layer
 from specjax.models.families.gemma4_config import read_layers
 from specjax.models.layers.attention import Attention, Projections
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.embedding import Embedding
 from specjax.models.layers.experts import ExpertStack, route
-from specjax.models.layers.linear import BuildContext, Embedding, GatedMLP, Linear, RMSNorm
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.mlp import GatedMLP
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
 from specjax.models.target import States
 from specjax.ops.api import KVCache, Live, Picks

@@ -13,8 +13,8 @@ from specjax.models.config import (
     read_decoder_config,
 )
 from specjax.models.decoder import Decoder, DecoderLayer
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.delta_net import DeltaConfig, DeltaNet
-from specjax.models.layers.linear import BuildContext
 
 
 class Qwen35(Decoder):

@@ -11,7 +11,9 @@ from jaxtyping import Array
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.linear import BuildContext, Linear, RMSNorm, scaled
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear, scaled
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, Path, States
 from specjax.ops.api import KVCache
@@ -39,7 +41,7 @@ class Attention(nnx.Module):
             config.kv_heads * dim,
             HeadAxis(config.kv_heads, dim),
         )
-        self.heads, self.kv_heads = (parts.split.share(n, axis) // dim for n in (wide, narrow))
+        self.heads, self.kv_heads = (parts.tp.share(n, axis) // dim for n in (wide, narrow))
 
         sizes = {f"{name}.{n}_proj": wide if n == "q" else narrow for n in projections}
         self.gated_q_proj = nnx.data(None)
@@ -85,9 +87,9 @@ class Attention(nnx.Module):
 
         def turned(which: range, norm: RMSNorm | None) -> Array:
             if norm is None:
-                return kernels.rotate(heads, *angles, live, which)
-            normed = norm(kernels.rotate(heads, *unturned, live, which), live)
-            return kernels.rotate(normed, *angles, live, range(len(which)))
+                return kernels.apply_rope(heads, *angles, live, which)
+            normed = norm(kernels.apply_rope(heads, *unturned, live, which), live)
+            return kernels.apply_rope(normed, *angles, live, range(len(which)))
 
         q = turned(q_heads, self.q_norm)
         if config.query_growth:
@@ -95,7 +97,7 @@ class Attention(nnx.Module):
             periods = jax.lax.div(metadata.row_positions, jnp.int32(period))
             q *= 1 + beta * jnp.log(1.0 + periods)[..., None, None]
         if self.writes:
-            v = kernels.rotate(heads, *unturned, live, v_heads)
+            v = kernels.apply_rope(heads, *unturned, live, v_heads)
             if config.value_norm:
                 v = kernels.rms_norm(v, jnp.ones(dim), config.norm_epsilon, live)
             kv_cache = kernels.write(kv_cache, turned(k_heads, self.k_norm), v, metadata)
@@ -108,4 +110,4 @@ class Attention(nnx.Module):
     def commit(self, kv_cache: KVCache, metadata: AttentionMetadata, path: Path | None) -> KVCache:
         if path is None or metadata.positions.shape[1] == 1 or not self.writes:
             return kv_cache
-        return jax.jit(self.kernels.keep)(kv_cache, metadata, path)
+        return jax.jit(self.kernels.compact_kv)(kv_cache, metadata, path)

@@ -15,7 +15,9 @@ from specjax.core.arrays import put, rounded, sum_in_order, take
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.linear import BuildContext, Linear, RMSNorm
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.target import Capacity, Path, States
 from specjax.ops.api import Deltas, Memories
 
@@ -64,7 +66,7 @@ class DeltaNet(nnx.Module):
             HeadAxis(own.key_heads, n) for n in (own.key_dim, own.value_dim, 1)
         )
         self.heads, self.key_heads = (
-            parts.split.share(n, by_head) for n in (own.heads, own.key_heads)
+            parts.tp.share(n, by_head) for n in (own.heads, own.key_heads)
         )
 
         def project(members: str, size: int, axis: HeadAxis) -> Linear:
@@ -111,7 +113,7 @@ class DeltaNet(nnx.Module):
         line = jnp.hstack([latest, jnp.concatenate([self.qk_proj(x, live), values], axis=-1)])
         deltas = self._deltas(self._convolve(line, metadata), self.ab_proj(x, live), live)
 
-        mixed, trace = kernels.recur(state.memories, deltas, metadata)
+        mixed, trace = kernels.gated_delta_rule(state.memories, deltas, metadata)
         # A failed sequence's inputs do not matter. This orders their write after the read, or XLA
         # would copy those of every seat.
         line = jnp.where(jnp.isnan(mixed[:, :1, 0, :1]), 0, line)
@@ -153,5 +155,5 @@ class DeltaNet(nnx.Module):
             kept &= (path[..., None] == jnp.arange(kept.shape[1])).any(axis=1)
         depths = kept.sum(axis=1)[:, None, None] + jnp.arange(1 - self.own.taps, 0)
         latest = _along_paths(line, metadata, kept[:, None], depths)[:, 0]
-        memories = self.kernels.remember(state.memories, trace, metadata, kept)
+        memories = self.kernels.update_state(state.memories, trace, metadata, kept)
         return Recurrence(memories, put(state.latest, metadata.seats, latest))

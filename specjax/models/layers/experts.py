@@ -11,7 +11,9 @@ from jaxtyping import Array, Float
 from specjax.core.arrays import MASKED, first_max, rounded, size_in_bytes, sum_in_order
 from specjax.core.ranking import ranks
 from specjax.models.config import DecoderConfig, Groups
-from specjax.models.layers.linear import BuildContext, Gate, GatedMLP, Linear, scaled
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear, scaled
+from specjax.models.layers.mlp import Gate, GatedMLP
 from specjax.models.target import States
 from specjax.ops.api import Live, Picks
 
@@ -55,7 +57,7 @@ class ExpertStack(nnx.Module):
 
     def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, experts, routing = config.hidden_size, config.experts, config.routing
-        self.kernels, self.split, self.gate = parts.kernels, parts.split, Gate(parts, config)
+        self.kernels, self.tp, self.gate = parts.kernels, parts.tp, Gate(parts, config)
         self.experts, self.per_token = experts, config.experts_per_token
         inner = routing.expert_size if routing else config.intermediate_size
         gate, up, down = ("gate_proj", "up_proj", "down_proj") if routing else ("w1", "w3", "w2")
@@ -79,7 +81,7 @@ class ExpertStack(nnx.Module):
         x, live = (each.repeat(self.per_token, axis=1) for each in (x, live))
         gated = self.gate(kernels.linear_by_expert(x, self.gate_up, experts, live), live)
         outputs = kernels.linear_by_expert(gated * weights[..., None], self.down, experts, live)
-        return self.split.sum(sum_in_order(outputs.reshape(batch, rows, self.per_token, -1), 2))
+        return self.tp.sum(sum_in_order(outputs.reshape(batch, rows, self.per_token, -1), 2))
 
 
 class Experts(nnx.Module):

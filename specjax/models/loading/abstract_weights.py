@@ -20,7 +20,7 @@ class AbstractWeights:
     quantize: bool
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        outputs, inputs = self._share(parts, axes[0]), self.platform.split.share(inputs, axes[1])
+        outputs, inputs = self._share(parts, axes[0]), self.platform.tp.share(inputs, axes[1])
         rows = (experts, outputs // experts) if experts else (outputs,)
         quantize = self.quantize and STREAMS not in axes
         values = ShapeDtypeStruct((*rows, inputs), np.int8 if quantize else self.dtype)
@@ -34,9 +34,9 @@ class AbstractWeights:
         return self._place(ShapeDtypeStruct(shape, self.dtype))
 
     def _share(self, parts: Mapping[str, int], axis: Axis) -> int:
-        return sum(self.platform.split.share(size, axis) for size in parts.values())
+        return sum(self.platform.tp.share(size, axis) for size in parts.values())
 
     def _place(self, shard: Any, *axes: Axis) -> Any:
-        split = self.platform.split
+        split = self.platform.tp
         degree = split.degree if any(map(split.cuts, axes)) else 1
         return self.platform.devices.place(lambda _: shard, degree)

@@ -14,7 +14,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import Axes, Matrix, Weights
-from specjax.models.layers.linear import BuildContext
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.abstract_weights import AbstractWeights
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
@@ -100,7 +100,7 @@ def build_from_tensors(
 
     dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(blueprint.axes))].dtype])
     needed = sum(map(math.prod, blueprint.shapes.values())) * (precision.quantize or dtype.itemsize)
-    needed //= platform.split.degree
+    needed //= platform.tp.degree
     if needed > (free := free_memory(platform.devices.local)):
         raise NoRoomError(
             f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
@@ -112,7 +112,7 @@ def build_from_tensors(
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
         logger.info("Loading %s (%s)", title, "int8" if precision.quantize else dtype.name)
         weights = StoredWeights(tensors, platform, dtype, precision.quantize)
-    cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.split, None
+    cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.tp, None
     if split.degree > 1:
         shard = platform.devices.place(lambda number: np.array([number], np.int32), split.degree)
     return build(BuildContext(weights, platform.kernels, cache_dtype, split, shard))

@@ -33,7 +33,7 @@ def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
     """Those who share a `Checkpoint` share its weights."""
-    key = platform.description, platform.split, precision
+    key = platform.description, platform.tp, precision
     if key not in checkpoint.models:
         abstract_model(checkpoint.config)  # refuses a bad config before the download
         config, tensors = _settle_tied_head(checkpoint)

@@ -24,7 +24,7 @@ class StoredWeights:
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         whole, split, devices = (
             self._joined(parts, self.dtype),
-            self.platform.split,
+            self.platform.tp,
             self.platform.devices,
         )
 
@@ -50,7 +50,7 @@ class StoredWeights:
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
         whole = self._joined(parts, np.dtype(np.float32))
-        shards = whole[self._rows(parts, axis)] if self.platform.split.cuts(axis) else [whole]
+        shards = whole[self._rows(parts, axis)] if self.platform.tp.cuts(axis) else [whole]
         return self.platform.devices.place(lambda shard: jax.device_put(shards[shard]), len(shards))
 
     def array(self, name: str, shape: tuple[int, ...]) -> jax.Array:
@@ -65,5 +65,5 @@ class StoredWeights:
     def _rows(self, parts: Mapping[str, int], axis: Axis) -> np.ndarray:
         """For each shard, its share of each part."""
         starts = itertools.accumulate(parts.values(), initial=0)
-        places = (self.platform.split.cut(size, axis).places for size in parts.values())
+        places = (self.platform.tp.cut(size, axis).places for size in parts.values())
         return np.hstack([start + each for start, each in zip(starts, places, strict=False)])

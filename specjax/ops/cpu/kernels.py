@@ -82,7 +82,7 @@ def swiglu(x: Rows, live: Live) -> Rows:
     return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
 
 
-def rotate(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
+def apply_rope(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
     return kernel("rotate", (*live.shape, len(heads), x.shape[-1]))(
         *(_floats(x), live, _floats(cos), _floats(sin)),
         first=np.int64(heads.start),
@@ -107,7 +107,9 @@ def write(kv_cache: Array, keys: Heads, values: Heads, metadata: AttentionMetada
     )
 
 
-def keep(kv_cache: Array, metadata: AttentionMetadata, path: Int[Array, "batch path"]) -> Array:
+def compact_kv(
+    kv_cache: Array, metadata: AttentionMetadata, path: Int[Array, "batch path"]
+) -> Array:
     return kernel("keep", kv_cache.shape, kv_cache.dtype, in_place=True)(
         kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths, path)
     )
@@ -130,7 +132,9 @@ def attend(
     )
 
 
-def recur(memories: Memories, deltas: Deltas, metadata: AttentionMetadata) -> tuple[Heads, Any]:
+def gated_delta_rule(
+    memories: Memories, deltas: Deltas, metadata: AttentionMetadata
+) -> tuple[Heads, Any]:
     assert metadata.seats is not None
     operands = *_ints(metadata.seats, metadata.prefix_lengths), *map(_floats, deltas)
     outputs = kernel("recur", deltas.values.shape)(
@@ -139,6 +143,8 @@ def recur(memories: Memories, deltas: Deltas, metadata: AttentionMetadata) -> tu
     return outputs, (operands, outputs)
 
 
-def remember(memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live) -> Memories:
+def update_state(
+    memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
+) -> Memories:
     operands, outputs = trace  # the latter only orders it after the read, which spares a copy
     return kernel("remember", memories.shape, in_place=True)(memories, *operands, kept, outputs)

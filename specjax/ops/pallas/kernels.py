@@ -37,9 +37,12 @@ class PallasKernels:
     pack, embed = staticmethod(reference.pack), staticmethod(reference.embed)
     linear, swiglu = staticmethod(reference.linear), staticmethod(reference.swiglu)
     linear_by_expert = staticmethod(reference.linear_by_expert)
-    rms_norm, rotate = staticmethod(reference.rms_norm), staticmethod(reference.rotate)
-    write, keep = staticmethod(reference.write), staticmethod(reference.keep)
-    recur, remember = staticmethod(reference.recur), staticmethod(reference.remember)
+    rms_norm, apply_rope = staticmethod(reference.rms_norm), staticmethod(reference.apply_rope)
+    write, compact_kv = staticmethod(reference.write), staticmethod(reference.compact_kv)
+    gated_delta_rule, update_state = (
+        staticmethod(reference.gated_delta_rule),
+        staticmethod(reference.update_state),
+    )
     layer_norm = staticmethod(reference.layer_norm)
 
     def _serves(self, heads: int, dim: int, dtype: Any, nodes: int = 1) -> bool:

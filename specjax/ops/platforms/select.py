@@ -96,7 +96,7 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
         platform,
         description=f"{platform.description} ({layout})",
         devices=devices,
-        split=TensorParallel(devices.tp_size, devices.tp_size),
+        tp=TensorParallel(devices.tp_size, devices.tp_size),
         exact=platform.exact and devices.tp_size == 1,
     )
 

@@ -1,31 +1,31 @@
 """`Kernels` in plain `jax.numpy`. They run wherever XLA does, and define what others compute."""
 
-from specjax.ops.reference.attention import attend, init_kv_cache, keep, write
+from specjax.ops.reference.attention import attend, compact_kv, init_kv_cache, write
 from specjax.ops.reference.dense import (
+    apply_rope,
     embed,
     layer_norm,
     linear,
     linear_by_expert,
     pack,
     rms_norm,
-    rotate,
     swiglu,
 )
-from specjax.ops.reference.recurrent import recur, remember
+from specjax.ops.reference.recurrent import gated_delta_rule, update_state
 
 __all__ = [
+    "apply_rope",
     "attend",
+    "compact_kv",
     "embed",
+    "gated_delta_rule",
     "init_kv_cache",
-    "keep",
     "layer_norm",
     "linear",
     "linear_by_expert",
     "pack",
-    "recur",
-    "remember",
     "rms_norm",
-    "rotate",
     "swiglu",
+    "update_state",
     "write",
 ]

@@ -75,7 +75,9 @@ def write(kv_cache: KVCache, keys: Heads, values: Heads, metadata: AttentionMeta
     return jax.tree.map(lambda held, rows: held.at[places].set(rows), kv_cache, new)
 
 
-def keep(kv_cache: KVCache, metadata: AttentionMetadata, path: Int[Array, "batch path"]) -> KVCache:
+def compact_kv(
+    kv_cache: KVCache, metadata: AttentionMetadata, path: Int[Array, "batch path"]
+) -> KVCache:
     levels = jnp.arange(path.shape[1], dtype=jnp.int32)[None]
     moves = path > levels
     to, origin = (

@@ -108,7 +108,7 @@ def swiglu(x: Rows, live: Live) -> Rows:
     return jax.nn.silu(gate) * values
 
 
-def rotate(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
+def apply_rope(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
     pairs = cos.shape[-1]
     a, b, rest = jnp.split(x[:, :, heads.start : heads.stop], [pairs, 2 * pairs], axis=-1)
     cos, sin = cos[:, :, None], sin[:, :, None]

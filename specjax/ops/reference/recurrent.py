@@ -26,7 +26,9 @@ def _only(rows: Live, arrays: Any) -> Any:
     return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(rows, range(2, x.ndim)), x, 0), arrays)
 
 
-def recur(memories: Memories, deltas: Deltas, metadata: AttentionMetadata) -> tuple[Heads, Any]:
+def gated_delta_rule(
+    memories: Memories, deltas: Deltas, metadata: AttentionMetadata
+) -> tuple[Heads, Any]:
     queries, keys, values, log_decays, rates = _only(metadata.live, deltas)
     queries, keys = (x.repeat(values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
     memory, sees = _before(memories, metadata), metadata.mask.astype(jnp.float32)
@@ -52,7 +54,9 @@ def recur(memories: Memories, deltas: Deltas, metadata: AttentionMetadata) -> tu
     return outputs.swapaxes(1, 2), (keys, updates.swapaxes(1, 2), log_decays)
 
 
-def remember(memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live) -> Memories:
+def update_state(
+    memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
+) -> Memories:
     keys, updates, log_decays = _only(kept, trace)
     later = jnp.triu(jnp.ones((kept.shape[1],) * 2), 1)
     left = jnp.exp(_einsum("jk,bkh->bjh", later, log_decays))

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from specjax.core.arrays import MASKED
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Heads
+from specjax.ops.reference.dense import apply_rope as apply_rope
 from specjax.ops.reference.dense import embed as embed
 from specjax.ops.reference.dense import layer_norm as layer_norm
 from specjax.ops.reference.dense import rms_norm as rms_norm
-from specjax.ops.reference.dense import rotate as rotate
 from specjax.ops.reference.dense import swiglu as swiglu
 from specjax.ops.training.unrolled import linear as linear
 

@@ -17,9 +17,9 @@ from specjax.core.arrays import MASKED
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.api import Heads, Live
 from specjax.ops.reference.dense import DenseMatrix, contract
+from specjax.ops.reference.dense import apply_rope as apply_rope
 from specjax.ops.reference.dense import linear_by_expert as linear_by_expert
 from specjax.ops.reference.dense import rms_norm as rms_norm
-from specjax.ops.reference.dense import rotate as rotate
 from specjax.ops.reference.dense import swiglu as swiglu
 
 _LEAST_BLOCK, _MOST_BLOCKS = 256, 4

@@ -16,7 +16,9 @@ from specjax.models.config import MAX_LAYERS, DecoderConfig
 from specjax.models.decoder import Decoder, DecoderLayer, KVCaches
 from specjax.models.families.nemotron_parse.vision import RADIO, ParseVision, Tower
 from specjax.models.layers.attention import Attention
-from specjax.models.layers.linear import BuildContext, LayerNorm, PlainMLP
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.mlp import PlainMLP
+from specjax.models.layers.norms import LayerNorm
 from specjax.models.layers.rope import Rope
 from specjax.models.target import States
 from specjax.utils.errors import CheckpointError, is_integer

@@ -13,7 +13,10 @@ from specjax.core.arrays import MASKED, softmax
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.decoder import run_layer
 from specjax.models.families.nemotron_parse.images import MERGED, Page, PageFormat
-from specjax.models.layers.linear import BuildContext, LayerNorm, Linear, PlainMLP
+from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.mlp import PlainMLP
+from specjax.models.layers.norms import LayerNorm
 from specjax.models.target import States
 from specjax.ops.api import Live
 from specjax.ops.reference.dense import contract
