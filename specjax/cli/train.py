@@ -15,7 +15,7 @@ from specjax.cli.flags import (
     json_object,
 )
 from specjax.cli.terminal import report
-from specjax.drafters.kinds import METHODS
+from specjax.training.methods import METHODS
 
 HELP = "train a drafter for a model; the same command resumes"
 

@@ -4,7 +4,6 @@ A checkpoint only names its class. It never causes an import, since that would r
 """
 
 import importlib
-import json
 import os
 import re
 import sys
@@ -15,7 +14,6 @@ import jax
 import jax.numpy as jnp
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
 from specjax.models.loading.build import check_shapes
 from specjax.models.loading.load import abstract_model
@@ -24,7 +22,7 @@ from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, show, summary
 
 FORMAT_VERSION = 1
-_CLASS_KEY = "specjax_drafter"
+CLASS_KEY = "specjax_drafter"
 _NAME = re.compile(r"(?P<module>[^\W\d][\w.]*):(?P<class>[^\W\d]\w*)(@(?P<weights>.+))?")
 
 
@@ -73,7 +71,7 @@ def build(drafter_class: Any, target: Checkpoint, options: Mapping[str, Any]) ->
         ) from error
 
 
-def _arrays(drafter: Drafter) -> tuple[dict[str, Any], Any]:
+def named_arrays(drafter: Drafter) -> tuple[dict[str, Any], Any]:
     found, structure = jax.tree.flatten_with_path(drafter)
     names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found)
     return {
@@ -81,46 +79,14 @@ def _arrays(drafter: Drafter) -> tuple[dict[str, Any], Any]:
     }, structure
 
 
-def check_rebuilds(drafter: Drafter, target: Checkpoint, options: Mapping[str, Any]) -> None:
-    """Loading builds the class anew, from these options alone."""
-    given, rebuilt = (
-        {name: jnp.shape(array) for name, array in _arrays(each)[0].items()}
-        for each in (drafter, build(type(drafter), target, options))
-    )
-    if given != rebuilt:
-        raise OptionError(
-            f"This {drafter.name} could not be loaded after training, as for_target(target, "
-            f"**{show(dict(options))}) makes other tensors. Give its settings as method_options."
-        )
-
-
-def student(drafter: Drafter, options: Mapping[str, Any]) -> Student:
-    """Its arrays of floats are trained."""
-    arrays, structure = _arrays(drafter)
-    weights = {n: a for n, a in arrays.items() if jnp.issubdtype(jnp.result_type(a), jnp.floating)}
-    if not weights:
-        raise OptionError(f"{drafter.name} has nothing to train. Hold its weights in nnx.Param.")
-    try:
-        stated = json.loads(json.dumps(dict(options)))
-    except (TypeError, ValueError) as error:
-        raise OptionError(f"The options of {drafter.name} must fit in JSON ({error}).") from error
-    name = f"{type(drafter).__module__}:{type(drafter).__name__}"
-    return Student(
-        {_CLASS_KEY: name, "format_version": FORMAT_VERSION, "options": stated},
-        weights,
-        lambda trained, dtype: jax.tree.unflatten(structure, {**arrays, **trained}.values()),
-        {name: array for name, array in arrays.items() if name not in weights},
-    )
-
-
 def is_saved(checkpoint: Checkpoint) -> bool:
-    return checkpoint.config.get(_CLASS_KEY) is not None
+    return checkpoint.config.get(CLASS_KEY) is not None
 
 
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
-    module, _, name = str(draft.config.get(_CLASS_KEY)).partition(":")
+    module, _, name = str(draft.config.get(CLASS_KEY)).partition(":")
     drafter_class = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     if not _is_drafter_class(drafter_class):
         raise CheckpointError(
@@ -137,7 +103,7 @@ def _restore(
         raise CheckpointError(f"{show(draft.name)} is not a class that `specjax train` saved.")
     draft.config.check_version(FORMAT_VERSION)
     blank = build(drafter_class, target, {**draft.config.section("options").values, **options})
-    arrays, structure = _arrays(blank)
+    arrays, structure = named_arrays(blank)
     check_shapes(draft, draft.tensors, {name: jnp.shape(array) for name, array in arrays.items()})
     stored = [jnp.asarray(draft.tensors[n].read(), jnp.result_type(a)) for n, a in arrays.items()]
     return jax.tree.unflatten(structure, stored)

@@ -1,12 +1,7 @@
 """What a drafter's loss is given."""
 
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
-from typing import Any, NamedTuple
-
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import struct
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -88,24 +83,3 @@ class Teacher(struct.PyTreeNode):
         wanted = jnp.roll(jax.nn.softmax(self.logits(lesson.final)), -ahead, axis=1)
         losses = jax.nn.logsumexp(logits, axis=-1) - (wanted * logits).sum(axis=-1)
         return lesson.ahead(ahead).mean(losses)
-
-
-class Student(NamedTuple):
-    """A drafter in training: the tensors of its checkpoint, and how they make a drafter."""
-
-    config: dict[str, Any]
-    weights: dict[str, Any]  # those that are trained
-    assemble: Callable[[Mapping[str, Any], Any], Any]  # from the weights and the products' dtype
-    constants: dict[str, np.ndarray]  # saved beside them
-    dtype: str = "float32"  # in which the weights are saved
-    learning_rate: float = 4e-3  # unless the user gives one
-    # From the first lesson, the units in which some weights are trained, as factors.
-    calibrate: Callable[[Lesson], dict[str, np.ndarray]] | None = None
-    units: Mapping[str, np.ndarray] = MappingProxyType({})
-
-    def calibrated(self, lesson: Lesson) -> "Student":
-        return self._replace(units=self.calibrate(lesson)) if self.calibrate else self
-
-    def tensors(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """The trained weights as the checkpoint holds them."""
-        return {n: w * self.units[n] if n in self.units else w for n, w in weights.items()}

@@ -11,13 +11,24 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import write_safetensors
 from specjax.drafters import custom
-from specjax.drafters.kinds import METHODS, options_of
-from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
+from specjax.drafters.registry import BLOCK_HEADS, options_of
+from specjax.training.init import block, eagle, mtp
+from specjax.training.init.common import Student
+from specjax.training.init.custom import check_rebuilds, custom_student
 from specjax.utils.errors import OptionError, check_names, show
 from specjax.utils.files import write_json
 
 Enrol = Callable[[np.ndarray, int], Student]  # from the counts of the corpus's tokens, and a seed
+
+# The built-in methods. Each function takes the target, the counts of the corpus's tokens and a
+# seed. Its keyword-only arguments are the `method_options`.
+METHODS: dict[str, Callable[..., Student]] = {
+    "mtp": mtp.mtp_student,
+    **{head.name: partial(block.block_student, head) for head in BLOCK_HEADS},
+    "eagle3": eagle.eagle3_student,
+    "eagle": eagle.eagle_student,
+}
 
 
 def read_method_options(options: Any, modules: Any) -> dict[str, Any]:
@@ -48,9 +59,9 @@ def read_method(method: Any, options: dict[str, Any], target: Checkpoint) -> tup
         raise OptionError(
             f"{type(method).__name__} must define loss(lesson, teacher) to be trained."
         )
-    student = custom.student(method, options)
+    student = custom_student(method, options)
     if ready_made:
-        custom.check_rebuilds(method, target, options)
+        check_rebuilds(method, target, options)
     return type(method).__name__, lambda counts, seed: student
 
 

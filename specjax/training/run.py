@@ -19,8 +19,8 @@ from specjax.data.workloads import (
     take_file_options,
 )
 from specjax.drafters.guard import taps_of
-from specjax.drafters.kinds import options_of
 from specjax.drafters.lesson import Teacher
+from specjax.drafters.registry import options_of
 from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.options import PROMPT_OPTIONS, Options, check_options
 from specjax.engine.runner.compile_cache import enable_compile_cache

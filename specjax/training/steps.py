@@ -11,7 +11,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool
 
 from specjax.core.arrays import NO_TOKEN
-from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.lesson import Guesses, Lesson, Teacher
+from specjax.training.init.common import Student
 from specjax.utils.errors import OptionError, show
 from specjax.utils.system import multiplies_bfloat16
 

@@ -6,7 +6,7 @@ import pytest
 
 from specjax import DynamicTree, Engine
 from specjax.drafters import recycle
-from specjax.drafters.memory import MAX_SIGHTINGS, Memory
+from specjax.drafters.recycle import MAX_SIGHTINGS, Memory
 from specjax.ops.api import Picks
 from tests.support.checkpoints import RECITAL
 from tests.support.drafters import proposals_of

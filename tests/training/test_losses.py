@@ -5,10 +5,10 @@ import pytest
 
 from specjax.drafters import Teacher
 from specjax.drafters.lesson import SAMPLED_TOKENS
-from specjax.drafters.untrained import start_as_copier
 from specjax.ops.training import unrolled
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Text
+from specjax.training.init.common import start_as_copier
 
 
 def lesson_of(*lengths):

@@ -9,12 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
@@ -22,9 +20,8 @@ from specjax.drafters.common.features import FeatureDrafter, Step
 from specjax.drafters.common.loader import DraftLoader, Explained
 from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
 from specjax.drafters.eagle.loading import EaglePairing
-from specjax.drafters.lesson import Guesses, Lesson, Student, Teacher
+from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.untrained import layer_settings, new_student
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear, scaled
@@ -126,19 +123,3 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTens
         return None
     pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
     return dummy_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
-
-
-def student(
-    target: Checkpoint,
-    token_counts: np.ndarray,
-    seed: int,
-    /,
-    *,
-    layer: Any = None,
-) -> Student:
-    """In the original layout, without the bias that vLLM would drop."""
-    config = layer_settings(target, layer)
-    config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
-    files = DraftFiles("original", HFConfig(config, "the new drafter"), {})
-    build = partial(Eagle, EaglePairing(files, target))
-    return new_student(config, build, target, seed, {})

@@ -9,7 +9,6 @@ import numpy as np
 from flax import nnx
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles, flatten_config
@@ -20,18 +19,9 @@ from specjax.drafters.eagle.layout import (
     Wiring,
     find_ambiguities,
     read_wiring,
-    speculators_config,
 )
 from specjax.drafters.eagle.loading import EaglePairing
-from specjax.drafters.lesson import Student
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.untrained import (
-    commonest_tokens,
-    layer_settings,
-    new_student,
-    reduced_head,
-    teach_copying,
-)
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.attention import Attention
@@ -41,11 +31,9 @@ from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.loading import build as sources
 from specjax.models.loading.dummy import dummy_tensors
-from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
 from specjax.models.target import States
 from specjax.ops.api import Live, Platform
-from specjax.utils.errors import check_flag, check_integer
 
 # AngelSlim trains with a RoPE base of 10,000 whatever the config says, as SpecForge did until
 # October 2025. Both took their layer from the original trainer.
@@ -183,38 +171,3 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTens
     build = partial(Eagle3, read_wiring(files, pairing.outline.depth, None, {}), pairing)
     offsets = StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
     return dummy_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
-
-
-def student(
-    target: Checkpoint,
-    token_counts: np.ndarray,
-    seed: int,
-    /,
-    *,
-    draft_vocab_size: int | None = None,
-    draft_steps: int = 3,
-    taps: Any = None,
-    layer: Any = None,
-    store_head: bool = True,
-) -> Student:
-    """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
-    outline, _ = abstract_model(target.config)
-    whole, steps = outline.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
-    size = len(tokens := commonest_tokens(token_counts, draft_vocab_size))
-
-    layer = layer_settings(target, layer)
-    config = speculators_config(layer, target, size, steps)
-    settings = flatten_config(HFConfig(config, "the new drafter"))
-    files = DraftFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
-    wiring = read_wiring(files, outline.depth, taps, {})
-    config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
-
-    constants = reduced_head(target, tokens, check_flag("store_head", store_head))
-    if store_head:
-        # Without it, speculators takes the target's only if its unset memory holds a NaN.
-        constants["embed_tokens.weight"] = stored_tables(target)[0].read()
-    build = partial(Eagle3, wiring, EaglePairing(files, target), steps=steps)
-    made = new_student(config, build, target, seed, constants)
-    seen = tokens[token_counts[tokens] > 0]
-    teach_copying(made.weights, "layers.0.self_attn", layer["head_dim"], target, seen)
-    return made

@@ -4,9 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
-from specjax.drafters.common.speculators import new_config
 from specjax.utils.errors import OptionError, check_flag, check_layers, is_integer
 
 
@@ -137,15 +135,3 @@ def _possible_taps(files: DraftFiles, depth: int) -> tuple[tuple[int, ...], ...]
     # If none fits the target, the lowest is kept so that the error can name it.
     fitting = [taps for taps in readings if max(taps) <= depth] or [min(readings)]
     return tuple(sorted(fitting, key=lambda taps: taps != _usual_taps(depth)))
-
-
-def speculators_config(
-    layer: dict[str, Any], target: Checkpoint, draft_vocab_size: int, draft_tokens: int
-) -> dict[str, Any]:
-    """Every optional norm is on: residual streams differ widely in scale between layers."""
-    return {
-        **new_config("eagle3", "Eagle3DraftModel", layer, target, draft_tokens),
-        "draft_vocab_size": draft_vocab_size,
-        "tie_word_embeddings": False,
-        **dict.fromkeys(("fc_norm", "norm_before_residual", "norm_output"), True),
-    }

@@ -17,8 +17,7 @@ from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.parallel.hosts import Hosts
 from specjax.data.fields import FieldRules
 from specjax.data.files import format_of
-from specjax.drafters.kinds import options_of
-from specjax.drafters.registry import identify
+from specjax.drafters.registry import identify, options_of
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.inputs.options import OPTION_NAMES, check_options
 from specjax.jobs.batch.input_file import InputFile, Source, read_shard

@@ -17,9 +17,8 @@ from specjax.data.workloads import (
     spread,
     take_file_options,
 )
-from specjax.drafters.kinds import options_of
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.registry import make_drafter, options_of
 from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
 from specjax.engine.inputs.options import OPTION_NAMES, as_list, check_options
 from specjax.engine.inputs.prompts import Request, derive_seed

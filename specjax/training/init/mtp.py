@@ -9,25 +9,25 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import Tensors
-from specjax.drafters.common.speculators import new_config
 from specjax.drafters.draft_model import is_model
-from specjax.drafters.lesson import Student
 from specjax.drafters.mtp import loading
 from specjax.drafters.mtp.loading import FORMAT_VERSION, HEAD_TOKENS, SECTION, Heads
-from specjax.drafters.untrained import (
+from specjax.models.loading.build import check_tensors, outline
+from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
+from specjax.training.init.common import (
+    Student,
     commonest_tokens,
     layer_settings,
+    new_config,
     new_student,
     teach_copying,
 )
-from specjax.models.loading.build import check_tensors, outline
-from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
 from specjax.utils.errors import CheckpointError, OptionError, check_integer, show
 
 _FINE_TUNING_RATE = 2e-4
 
 
-def student(
+def mtp_student(
     target: Checkpoint,
     token_counts: np.ndarray,
     seed: int,

@@ -3,23 +3,44 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import ModuleType
-from typing import Any
+from types import MappingProxyType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES
-from specjax.drafters.lesson import Student
+from specjax.drafters.lesson import Lesson
 from specjax.drafters.protocol import Drafter
-from specjax.models import trainable
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.rope import borrowed_rope
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.training import unrolled
+from specjax.training import trainable
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number, show
 
 _MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
+
+
+class Student(NamedTuple):
+    """A drafter in training: the tensors of its checkpoint, and how they make a drafter."""
+
+    config: dict[str, Any]
+    weights: dict[str, Any]  # those that are trained
+    assemble: Callable[[Mapping[str, Any], Any], Any]  # from the weights and the products' dtype
+    constants: dict[str, np.ndarray]  # saved beside them
+    dtype: str = "float32"  # in which the weights are saved
+    learning_rate: float = 4e-3  # unless the user gives one
+    # From the first lesson, the units in which some weights are trained, as factors.
+    calibrate: Callable[[Lesson], dict[str, np.ndarray]] | None = None
+    units: Mapping[str, np.ndarray] = MappingProxyType({})
+
+    def calibrated(self, lesson: Lesson) -> "Student":
+        return self._replace(units=self.calibrate(lesson)) if self.calibrate else self
+
+    def tensors(self, weights: Mapping[str, Any]) -> dict[str, Any]:
+        """The trained weights as the checkpoint holds them."""
+        return {n: w * self.units[n] if n in self.units else w for n, w in weights.items()}
 
 
 def _checked_changes(layer: Any) -> dict[str, Any]:
@@ -123,3 +144,27 @@ def new_student(
     return Student(
         config, weights, partial(trainable.assemble, build, kernels=kernels), constants, dtype
     )
+
+
+def new_config(
+    algorithm: str,
+    architecture: str,
+    layer: Mapping[str, Any],
+    target: Checkpoint,
+    draft_tokens: int,
+) -> dict[str, Any]:
+    verifier = {
+        "name_or_path": target.address,
+        "architectures": target.config.get("architectures", []),
+    }
+    return {
+        "architectures": [architecture],
+        "speculators_model_type": algorithm,
+        "speculators_config": {
+            "algorithm": algorithm,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": draft_tokens}],
+            "verifier": verifier,
+        },
+        "transformer_layer_config": dict(layer),
+    }

@@ -17,7 +17,7 @@ import specjax
 from specjax import Draft, Engine
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import size_in_bytes
-from specjax.drafters import kinds
+from specjax.drafters.eagle.eagle3 import Eagle3
 from specjax.drafters.readings import choice, scoring
 from specjax.drafters.registry import make_drafter
 from specjax.jobs.compile import compilers
@@ -26,7 +26,7 @@ from specjax.jobs.compile.run import Plan
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
-from specjax.training.methods import read_method, save_drafter
+from specjax.training.methods import METHODS, read_method, save_drafter
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import TEMPLATE, VOCAB, edit_json
 from tests.support.counting import TAPS, counting_eagle, load_twice_on_a_host, write_counter
@@ -293,7 +293,7 @@ def test_doctor_says_what_was_measured_and_changes_one_thing_at_a_time(counter, 
     options = {"prompts": ["a"], "max_new_tokens": 8, "platform": one_bucket("cpu")}
     with pytest.MonkeyPatch.context() as patch:
         suspects = {"the other residual": {"norm_before_residual": False}}
-        patch.setattr(kinds.eagle3.Eagle3, "suspects", lambda _: suspects)
+        patch.setattr(Eagle3, "suspects", lambda _: suspects)
         found = specjax.doctor(counter, for_vllm, num_speculative_tokens=1, **options)
     assert (
         found.facts["measured norm_output"]
@@ -365,7 +365,7 @@ def test_what_is_open_in_mtp_modules(tmp_path, measured):
     assert measured == [flags | {"blank_first_token": (True, False)}]
 
 
-@pytest.mark.parametrize("method", kinds.METHODS)
+@pytest.mark.parametrize("method", METHODS)
 def test_nothing_is_open_in_what_is_trained_here(deep, tmp_path, measured, method):
     options = {"taps": [2, 8], "mask_token_id": 3} if method in HEADS else {}
     student = read_method(method, options, Checkpoint(deep))[1](np.arange(VOCAB) % 7, 0)

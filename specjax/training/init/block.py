@@ -15,13 +15,19 @@ from specjax.drafters.block.dialects import ARCHITECTURES, describe_block
 from specjax.drafters.block.layout import MAX_BLOCK_SIZE
 from specjax.drafters.block.loading import BlockPairing
 from specjax.drafters.block.loss import Recipe
-from specjax.drafters.common.speculators import new_config
 from specjax.drafters.eagle.layout import default_taps
-from specjax.drafters.lesson import Lesson, Student
-from specjax.drafters.untrained import commonest_tokens, layer_settings, new_student, reduced_head
+from specjax.drafters.lesson import Lesson
 from specjax.models.config import DecoderConfig
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.training import anchored
+from specjax.training.init.common import (
+    Student,
+    commonest_tokens,
+    layer_settings,
+    new_config,
+    new_student,
+    reduced_head,
+)
 from specjax.utils.errors import (
     OptionError,
     check_choice,
@@ -34,7 +40,7 @@ from specjax.utils.errors import (
 )
 
 
-def student(
+def block_student(
     head: type[Head],
     target: Checkpoint,
     token_counts: np.ndarray,

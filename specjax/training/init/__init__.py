@@ -1,0 +1,1 @@
+"""Initialises the drafter that training starts from: a file for each family of methods."""
