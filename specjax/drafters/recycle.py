@@ -6,9 +6,10 @@ the engine. A node's candidates mix the endings that are found; longer ones, and
 request, weigh more.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Bool, Int, UInt32
 
 from specjax.core.arrays import NO_TOKEN, any_true, take
@@ -38,7 +39,7 @@ Keys = UInt32[Array, "*lead kinds"]
 MAX_SIGHTINGS = 3
 
 
-class Memory(struct.PyTreeNode):
+class Memory(NamedTuple):
     """Each kind of context has its own slots. A new context evicts the one in its slot.
 
     An entry is the context's key, its sightings, its followers and the bits of their chances. In
