@@ -8,6 +8,7 @@ layers need the groups apart.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
@@ -94,5 +95,31 @@ class PackedMetadata(struct.PyTreeNode):
         pairs = zip(self.groups, rectangles, strict=True)
         return jnp.concatenate([group.pack(rectangle) for group, rectangle in pairs], axis=1)
 
+    @property
+    def row_positions(self) -> Int[Array, "1 tokens"]:
+        return self.pack([group.metadata.row_positions for group in self.groups])
+
 
 Metadata = AttentionMetadata | PackedMetadata
+
+
+def groups_of(metadata: Metadata) -> tuple[Group, ...]:
+    """The groups of a pass. A plain rectangle counts as one dense group."""
+    if isinstance(metadata, PackedMetadata):
+        return metadata.groups
+    return (Group(metadata, 0, metadata.live.size),)
+
+
+def split_by_group(metadata: Metadata, activations: Any) -> list[tuple[AttentionMetadata, Any]]:
+    """Each group's metadata, with its rectangle of every array in the pytree `activations`."""
+    if isinstance(metadata, AttentionMetadata):
+        return [(metadata, activations)]
+    return [(group.metadata, jax.tree.map(group.unpack, activations)) for group in metadata.groups]
+
+
+def join_groups(metadata: Metadata, rectangles: Sequence[Array]) -> Array:
+    """The inverse of `split_by_group`, for one array."""
+    if isinstance(metadata, AttentionMetadata):
+        (rectangle,) = rectangles
+        return rectangle
+    return metadata.pack(rectangles)

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import size_in_bytes
-from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
@@ -19,7 +19,7 @@ from specjax.models.layers.linear import scaled
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
-from specjax.models.target import Capacity, ImageEmbeddings, Output, Path, States
+from specjax.models.target import Capacity, GroupPaths, ImageEmbeddings, Output, Path, States
 from specjax.ops.api import KVCache, Live, Logits
 
 KVCaches = tuple[KVCache, ...]
@@ -43,7 +43,7 @@ class DecoderLayer(nnx.Module):
         self.mlp: Any = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
 
     def __call__(
-        self, x: States, metadata: AttentionMetadata, angles: Angles, pool: KVCache
+        self, x: States, metadata: Metadata, angles: Angles, pool: KVCache
     ) -> tuple[States, KVCache]:
         normed = self.input_layernorm(x, metadata.live) if self.input_layernorm else x
         x, pool = self.self_attn(normed, metadata, angles, pool, residual=x)
@@ -107,31 +107,61 @@ class Decoder(nnx.Module):
     def __call__(
         self,
         tokens: Int[Array, "batch rows"],
-        metadata: AttentionMetadata,
+        metadata: Metadata,
         cache: KVCaches,
         taps: tuple[int, ...] = (),
-        pictured: ImageEmbeddings | None = None,
+        image_embeddings: ImageEmbeddings | None = None,
     ) -> Output:
+        x = self.embed_inputs(tokens, metadata.live, image_embeddings)
+        layer_inputs = self.layer_inputs(tokens, x, metadata.live)
+        outputs, cache = self.run_layers(range(self.depth), x, metadata, cache, layer_inputs)
+        stream = [x, *outputs]
+        final = self.finish(stream[-1], metadata.live)
+        return Output(final, tuple(stream[tap] for tap in taps), cache)
+
+    def embed_inputs(
+        self, tokens: Int[Array, "batch rows"], live: Live, images: ImageEmbeddings | None = None
+    ) -> States:
+        """The residual stream that enters the first layer."""
         x = scaled(self.embed(tokens), self.config.embed_scale)
-        if pictured is not None:
-            x = jnp.where(pictured.where[..., None], pictured.states, x)
-        stream, pools = self.run_layers(tokens, x, metadata, cache)
-        final = scaled(self.norm(stream[-1], metadata.live), self.config.final_scale)
-        return Output(final, tuple(stream[tap] for tap in taps), tuple(pools))
+        if images is not None:
+            x = jnp.where(images.where[..., None], images.states, x)
+        return x
+
+    def layer_inputs(self, tokens: Int[Array, "batch rows"], x: States, live: Live) -> Any:
+        """What a family's layers read besides the residual stream, made from the embeddings."""
+        return None
 
     def run_layers(
-        self, tokens: Array, x: States, metadata: AttentionMetadata, cache: KVCaches
-    ) -> tuple[list[States], list[KVCache]]:
-        """The stream before the first layer and after each, and the pools."""
-        stream, pools, angles = [x], list(cache), self.config.rope.angles(metadata)
-        for index, layer in enumerate(self.layers):
-            x, pools[index] = run_layer(layer, x, metadata, angles, pools[index])
-            stream.append(x)
-        return stream, pools
+        self,
+        layers: range,
+        x: States,
+        metadata: Metadata,
+        cache: KVCaches,
+        layer_inputs: Any = None,
+    ) -> tuple[list[States], KVCaches]:
+        """Returns the residual stream after each of `layers`, and the whole cache."""
+        angles = self.config.rope.angles(metadata)
+        kv_caches = list(cache)
+        outputs = []
+        for index in layers:
+            layer = self.layers[index]
+            x, kv_caches[index] = run_layer(layer, x, metadata, angles, kv_caches[index])
+            outputs.append(x)
+        return outputs, tuple(kv_caches)
+
+    def finish(self, x: States, live: Live) -> States:
+        """The states that the head reads, from the residual stream that leaves the last layer."""
+        return scaled(self.norm(x, live), self.config.final_scale)
 
     def logits(self, final: States, live: Live) -> Logits:
         return capped(self.head(final, live), self.logit_cap)
 
-    def commit(self, cache: KVCaches, metadata: AttentionMetadata, path: Path | None) -> KVCaches:
-        pairs = zip(self.layers, cache, strict=True)
-        return tuple(layer.self_attn.commit(pool, metadata, path) for layer, pool in pairs)
+    def commit(
+        self, cache: KVCaches, metadata: Metadata, paths: Path | GroupPaths | None
+    ) -> KVCaches:
+        group_paths = paths if isinstance(paths, tuple) else (paths,)
+        return tuple(
+            layer.self_attn.commit(kv_cache, metadata, group_paths)
+            for layer, kv_cache in zip(self.layers, cache, strict=True)
+        )

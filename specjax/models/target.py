@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata
 from specjax.ops.api import Live, Logits
 
 States = Float[Array, "batch rows embed"]
 Path = Int[Array, "batch path"]
+GroupPaths = tuple[Path | None, ...]  # one for each group of a pass
 
 
 @dataclass(frozen=True)
@@ -96,12 +97,15 @@ class Target(Protocol):
     def __call__(
         self,
         tokens: Int[Array, "batch rows"],
-        metadata: AttentionMetadata,
+        metadata: Metadata,
         cache: Any,
         taps: tuple[int, ...] = (),
-        pictured: ImageEmbeddings | None = None,
+        image_embeddings: ImageEmbeddings | None = None,
     ) -> Output:
-        """Tap k is the residual stream entering layer k; tap `depth` is that leaving the last."""
+        """One pass. With `PackedMetadata`, the inputs and the outputs are [1, tokens, ...].
+
+        Tap k is the residual stream entering layer k; tap `depth` is that leaving the last.
+        """
 
     @property
     def head(self) -> Callable[[States, Live], Logits]:
@@ -109,5 +113,8 @@ class Target(Protocol):
 
     def logits(self, final: States, live: Live) -> Logits: ...
 
-    def commit(self, cache: Any, metadata: AttentionMetadata, path: Path | None) -> Any:
-        """Follows each pass. Of its nodes, it keeps those of `path`; with None, all."""
+    def commit(self, cache: Any, metadata: Metadata, paths: Path | GroupPaths | None) -> Any:
+        """Must follow each pass. It keeps the nodes of the path in the cache, or with None all.
+
+        With `PackedMetadata`, `paths` is a tuple with a path or None for each group.
+        """

@@ -38,10 +38,14 @@ def run_pass(model, tokens, metadata, cache, taps=()):
 
 
 class Model:
-    def __init__(self, source, platform="cpu", dtype="float32", quantize=False, lora=None):
+    def __init__(
+        self, source, platform="cpu", dtype="float32", quantize=False, lora=None, kv_dtype=None
+    ):
         self.platform = choose_platform(platform)
         self.target = load_model(
-            Checkpoint(source).with_adapter(lora), self.platform, Precision(dtype, quantize)
+            Checkpoint(source).with_adapter(lora),
+            self.platform,
+            Precision(dtype, quantize, kv_dtype),
         )
 
     def empty(self, batch, length):

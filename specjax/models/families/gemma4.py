@@ -13,7 +13,7 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.tensors import Tensors
 from specjax.core.arrays import rounded
-from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import Decoder, KVCaches, run_layer
 from specjax.models.families.gemma4_config import read_layers
@@ -86,7 +86,7 @@ class GemmaLayer(nnx.Module):
     def __call__(
         self,
         x: States,
-        metadata: AttentionMetadata,
+        metadata: Metadata,
         angles: Angles,
         kv_cache: KVCache,
         own_input: Array | None = None,
@@ -164,19 +164,30 @@ class Gemma4(Decoder):
         own = enumerate(self.config.windows[: self.own_pools])
         return max((index for index, each in own if bool(each) == bool(window)), default=None)
 
+    def layer_inputs(self, tokens: Array, x: States, live: Live) -> tuple[Array, ...] | None:
+        return self.inputs(tokens, x, live) if self.inputs else None
+
     def run_layers(
-        self, tokens: Array, x: States, metadata: AttentionMetadata, cache: KVCaches
-    ) -> tuple[list[States], list[KVCache]]:
-        inputs = self.inputs(tokens, x, metadata.live) if self.inputs else (None,) * self.depth
-        angles = {c.rope: c.rope.angles(metadata) for c in dict.fromkeys(self.configs)}
-        stream, kv_caches = [x], list(cache)
-        for index, layer in enumerate(self.layers):
-            home = min(index, self.lender(layer.window) or 0)
-            x, kv_caches[home] = run_layer(
-                layer, x, metadata, angles[layer.rope], kv_caches[home], inputs[index]
+        self,
+        layers: range,
+        x: States,
+        metadata: Metadata,
+        cache: KVCaches,
+        layer_inputs: tuple[Array, ...] | None = None,
+    ) -> tuple[list[States], KVCaches]:
+        ropes = dict.fromkeys(config.rope for config in self.configs)
+        angles = {rope: rope.angles(metadata) for rope in ropes}
+        kv_caches = list(cache)
+        outputs = []
+        for index in layers:
+            layer = self.layers[index]
+            owner = min(index, self.lender(layer.window) or 0)
+            own_input = layer_inputs[index] if layer_inputs else None
+            x, kv_caches[owner] = run_layer(
+                layer, x, metadata, angles[layer.rope], kv_caches[owner], own_input
             )
-            stream.append(x)
-        return stream, kv_caches
+            outputs.append(x)
+        return outputs, tuple(kv_caches)
 
 
 def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
-from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata, groups_of, join_groups, split_by_group
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear, scaled
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
-from specjax.models.target import Capacity, Path, States
+from specjax.models.target import Capacity, GroupPaths, States
 from specjax.ops.api import KVCache
 
 # Without "v", values start from the keys' projection. Without "k", it reads another layer's pool.
@@ -69,7 +69,7 @@ class Attention(nnx.Module):
     def __call__(
         self,
         x: States,
-        metadata: AttentionMetadata,
+        metadata: Metadata,
         angles: Angles,
         kv_cache: KVCache,
         residual: States | None = None,
@@ -100,14 +100,25 @@ class Attention(nnx.Module):
             v = kernels.apply_rope(heads, *unturned, live, v_heads)
             if config.value_norm:
                 v = kernels.rms_norm(v, jnp.ones(dim), config.norm_epsilon, live)
-            kv_cache = kernels.write(kv_cache, turned(k_heads, self.k_norm), v, metadata)
-        mixed = kernels.attend(q, kv_cache, metadata, config.score_scale or dim**-0.5, self.window)
+            k = turned(k_heads, self.k_norm)
+            for group, (keys, values) in split_by_group(metadata, (k, v)):
+                kv_cache = kernels.write(kv_cache, keys, values, group)
+        scale = config.score_scale or dim**-0.5
+        rectangles = [
+            kernels.attend(queries, kv_cache, group, scale, self.window)
+            for group, queries in split_by_group(metadata, q)
+        ]
+        mixed = join_groups(metadata, rectangles)
         if gates is not None:
             mixed *= jax.nn.sigmoid(gates)
         mixed = scaled(mixed.reshape(*live.shape, -1), config.residual_scale)
         return self.o_proj(mixed, live, residual), kv_cache
 
-    def commit(self, kv_cache: KVCache, metadata: AttentionMetadata, path: Path | None) -> KVCache:
-        if path is None or metadata.positions.shape[1] == 1 or not self.writes:
+    def commit(self, kv_cache: KVCache, metadata: Metadata, paths: GroupPaths) -> KVCache:
+        """Moves the keys and values of each accepted path to the slots after its prefix."""
+        if not self.writes:
             return kv_cache
-        return jax.jit(self.kernels.compact_kv)(kv_cache, metadata, path)
+        for group, path in zip(groups_of(metadata), paths, strict=True):
+            if path is not None and group.metadata.positions.shape[1] > 1:
+                kv_cache = jax.jit(self.kernels.compact_kv)(kv_cache, group.metadata, path)
+        return kv_cache

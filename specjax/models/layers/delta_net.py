@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from specjax.core.arrays import put, rounded, sum_in_order, take
+from specjax.core.arrays import put, rounded, sum_in_order
 from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata, groups_of, join_groups, split_by_group
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.target import Capacity, Path, States
+from specjax.models.target import Capacity, GroupPaths, States
 from specjax.ops.api import Deltas, Memories
 
 _UNIT_EPSILON = 1e-6
@@ -39,22 +40,45 @@ class DeltaConfig:
 
 
 class Recurrence(NamedTuple):
+    """What a recurrent layer keeps for each seat, in place of a KV cache."""
+
     memories: Memories
-    latest: Float[Array, "seats taps-1 channels"]  # inputs of the convolution
-    pending: Any = None  # between a pass and its commit
+    latest: Float[Array, "seats taps-1 channels"]  # the convolution's latest inputs
+    pending: Any = None  # what a pass leaves for its commit
 
 
-def _along_paths(
-    line: Array,
-    metadata: AttentionMetadata,
-    paths: Bool[Array, "batch ends nodes"],
-    depths: Int[Array, "batch ends count"],
-) -> Float[Array, "batch ends count channels"]:
-    """The inputs at these depths of each path. `line` has the prefix's latest, then the nodes'."""
-    own = metadata.positions - metadata.prefix_lengths[:, None]
-    found = paths[:, :, None] & (own[:, None, None] == depths[..., None])
-    nodes = jnp.where(found, jnp.arange(own.shape[1]), 0).max(axis=-1)
-    return take(line, line.shape[1] - own.shape[1] + jnp.where(depths < 0, depths, nodes))
+class _ConvInputs(NamedTuple):
+    """All that the convolution reads in a pass, as one table of rows.
+
+    The rows of the pass come first. Then come the `history` latest inputs of each sequence's
+    prefix, group by group.
+    """
+
+    table: Float[Array, "entries channels"]
+    history: int
+
+    def locate(
+        self,
+        metadata: Metadata,
+        number: int,
+        paths: Bool[Array, "batch ends nodes"],
+        depths: Int[Array, "batch ends count"],
+    ) -> Int[Array, "batch ends count"]:
+        """The entries at `depths` along paths of group `number`. The prefix ends at depth -1."""
+        groups = groups_of(metadata)
+        own = groups[number].metadata
+        node_depths = own.positions - own.prefix_lengths[:, None]
+        found = paths[:, :, None] & (node_depths[:, None, None] == depths[..., None])
+        nodes = jnp.where(found, jnp.arange(node_depths.shape[1]), 0).max(axis=-1)
+        in_pass = groups[number].offsets[:, None, None] + nodes
+
+        earlier_sequences = sum(len(group.metadata.live) for group in groups[:number])
+        sequences = earlier_sequences + jnp.arange(len(own.live))
+        prefix_ends = metadata.live.size + self.history * (sequences + 1)
+        return jnp.where(depths < 0, prefix_ends[:, None, None] + depths, in_pass)
+
+    def read(self, index: Int[Array, "*shape"]) -> Float[Array, "*shape channels"]:
+        return self.table.at[jnp.clip(index, 0, len(self.table) - 1)].get(mode="promise_in_bounds")
 
 
 class DeltaNet(nnx.Module):
@@ -98,35 +122,45 @@ class DeltaNet(nnx.Module):
         )
 
     def __call__(
-        self,
-        x: States,
-        metadata: AttentionMetadata,
-        angles: Any,
-        state: Recurrence,
-        residual: States,
+        self, x: States, metadata: Metadata, angles: Any, state: Recurrence, residual: States
     ) -> tuple[States, Recurrence]:
-        kernels, live, own = self.kernels, metadata.live, self.own
+        live = metadata.live
         values, gates = jnp.split(self.vz_proj(x, live), 2, axis=-1)
-        latest = jnp.where(
-            metadata.prefix_lengths[:, None, None] > 0, state.latest[metadata.seats], 0
+        inputs = jnp.concatenate([self.qk_proj(x, live), values], axis=-1)
+        prefixes = [_prefix_inputs(state, group.metadata) for group in groups_of(metadata)]
+        convolved = self._convolve(self._conv_inputs(inputs, prefixes), metadata)
+        deltas = self._deltas(convolved, self.ab_proj(x, live), live)
+
+        rectangles, traces = zip(
+            *(
+                self.kernels.gated_delta_rule(state.memories, own, group)
+                for group, own in split_by_group(metadata, deltas)
+            ),
+            strict=True,
         )
-        line = jnp.hstack([latest, jnp.concatenate([self.qk_proj(x, live), values], axis=-1)])
-        deltas = self._deltas(self._convolve(line, metadata), self.ab_proj(x, live), live)
+        mixed = join_groups(metadata, rectangles)
+        # This makes the commit's write of `state.latest` depend on the read above. Otherwise XLA
+        # would copy the inputs of every seat. The inputs of a row that has failed do not matter.
+        inputs = jnp.where(jnp.isnan(mixed[:, :, 0, :1]), 0, inputs)
+        mixed = self.norm(mixed, live).reshape(*live.shape, self.heads * self.own.value_dim)
+        gated = self.kernels.swiglu(jnp.concatenate([gates, mixed], axis=-1), live)
+        pending = inputs, prefixes, traces
+        return self.out_proj(gated, live, residual), state._replace(pending=pending)
 
-        mixed, trace = kernels.gated_delta_rule(state.memories, deltas, metadata)
-        # A failed sequence's inputs do not matter. This orders their write after the read, or XLA
-        # would copy those of every seat.
-        line = jnp.where(jnp.isnan(mixed[:, :1, 0, :1]), 0, line)
-        mixed = self.norm(mixed, live).reshape(*live.shape, self.heads * own.value_dim)
-        gated = kernels.swiglu(jnp.concatenate([gates, mixed], axis=-1), live)
-        return self.out_proj(gated, live, residual), state._replace(pending=(line, trace))
+    def _conv_inputs(self, inputs: Array, prefixes: list[Array]) -> _ConvInputs:
+        rows = [each.reshape(-1, inputs.shape[-1]) for each in (inputs, *prefixes)]
+        return _ConvInputs(jnp.concatenate(rows), self.own.taps - 1)
 
-    def _convolve(self, line: Array, metadata: AttentionMetadata) -> Array:
+    def _convolve(self, inputs: _ConvInputs, metadata: Metadata) -> Array:
+        """The causal convolution of each row with its nearest ancestors."""
         filters = jnp.concatenate([self.qk_filters, self.v_filters]).reshape(-1, self.own.taps).T
-        depths = metadata.positions - metadata.prefix_lengths[:, None]
-        windows = _along_paths(
-            line, metadata, metadata.mask, depths[..., None] + jnp.arange(1 - self.own.taps, 1)
-        )
+        indices = []
+        for number, group in enumerate(groups_of(metadata)):
+            own = group.metadata
+            depths = own.positions - own.prefix_lengths[:, None]
+            window = depths[..., None] + jnp.arange(1 - self.own.taps, 1)
+            indices.append(inputs.locate(metadata, number, own.mask, window))
+        windows = inputs.read(join_groups(metadata, indices))
         return jax.nn.silu(sum_in_order(rounded(windows * filters), axis=2))
 
     def _deltas(self, convolved: Array, steps_and_rates: Array, live: Array) -> Deltas:
@@ -147,13 +181,25 @@ class DeltaNet(nnx.Module):
         )
 
     @jax.jit
-    def commit(
-        self, state: Recurrence, metadata: AttentionMetadata, path: Path | None
-    ) -> Recurrence:
-        (line, trace), kept = state.pending, metadata.live
-        if path is not None:
-            kept &= (path[..., None] == jnp.arange(kept.shape[1])).any(axis=1)
-        depths = kept.sum(axis=1)[:, None, None] + jnp.arange(1 - self.own.taps, 0)
-        latest = _along_paths(line, metadata, kept[:, None], depths)[:, 0]
-        memories = self.kernels.update_state(state.memories, trace, metadata, kept)
-        return Recurrence(memories, put(state.latest, metadata.seats, latest))
+    def commit(self, state: Recurrence, metadata: Metadata, paths: GroupPaths) -> Recurrence:
+        """Applies the rows of each accepted path to its seat's state."""
+        memories, latest, (rows, prefixes, traces) = state
+        inputs = self._conv_inputs(rows, prefixes)
+        for number, (group, path) in enumerate(zip(groups_of(metadata), paths, strict=True)):
+            own = group.metadata
+            kept = own.live
+            if path is not None:
+                kept &= (path[..., None] == jnp.arange(kept.shape[1])).any(axis=1)
+            depths = kept.sum(axis=1)[:, None, None] + jnp.arange(-inputs.history, 0)
+            index = inputs.locate(metadata, number, kept[:, None], depths)
+            latest = put(latest, own.seats, inputs.read(index[:, 0]))
+            memories = self.kernels.update_state(memories, traces[number], own, kept)
+        return Recurrence(memories, latest)
+
+
+def _prefix_inputs(
+    state: Recurrence, metadata: AttentionMetadata
+) -> Float[Array, "batch taps-1 channels"]:
+    """The convolution's latest inputs. A new sequence has zeros, whatever its seat still holds."""
+    has_prefix = metadata.prefix_lengths[:, None, None] > 0
+    return jnp.where(has_prefix, state.latest[metadata.seats], 0)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata, groups_of, join_groups
 from specjax.utils.errors import is_number
 
 _KEYS = (
@@ -42,21 +43,27 @@ class Rope:
     scaling: str
     long: LongFactors | None = None
 
-    def angles(self, metadata: AttentionMetadata, offset: int = 0) -> Angles:
-        """The cosines and sines for the span's rows, with `offset` added to their positions."""
+    def angles(self, metadata: Metadata, offset: int = 0) -> Angles:
+        """The cosines and sines for the rows of a pass, with `offset` added to their positions."""
         positions = metadata.row_positions + offset
         frequencies: Any = np.array(self.frequencies, np.float32)
         gain: Any = self.gain
         if self.long:
-            lengths = metadata.lengths
-            if lengths is None:  # as in training, where a pass holds whole texts
-                lengths = jnp.where(metadata.live, positions + 1, 0).max(axis=1)
-            is_long = (lengths > self.long.after)[:, None, None]
-            slowed = np.array(self.long.frequencies, np.float32)
-            frequencies = jnp.where(is_long, slowed, frequencies)
+            lengths = [_sequence_lengths(group.metadata, offset) for group in groups_of(metadata)]
+            is_long = join_groups(metadata, lengths)[..., None] > self.long.after
+            long_frequencies = np.array(self.long.frequencies, np.float32)
+            frequencies = jnp.where(is_long, long_frequencies, frequencies)
             gain = jnp.where(is_long, self.long.gain, gain)
-        turns = positions[..., None].astype(jnp.float32) * frequencies
-        return jnp.cos(turns) * gain, jnp.sin(turns) * gain
+        radians = positions[..., None].astype(jnp.float32) * frequencies
+        return jnp.cos(radians) * gain, jnp.sin(radians) * gain
+
+
+def _sequence_lengths(metadata: AttentionMetadata, offset: int) -> Int[Array, "batch rows"]:
+    """For each row, the length of its whole sequence."""
+    lengths = metadata.lengths
+    if lengths is None:  # as in training, where a pass holds whole texts
+        lengths = jnp.where(metadata.live, metadata.row_positions + offset + 1, 0).max(axis=1)
+    return jnp.broadcast_to(lengths[:, None], metadata.live.shape)
 
 
 def one_rope(config: HFConfig) -> HFConfig:

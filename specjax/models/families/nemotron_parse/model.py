@@ -11,16 +11,16 @@ from jaxtyping import Array
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import cut_rows
 from specjax.checkpoints.tensors import INTEGER_TYPES, Tensors
-from specjax.core.attention_metadata import AttentionMetadata
 from specjax.models.config import MAX_LAYERS, DecoderConfig
-from specjax.models.decoder import Decoder, DecoderLayer, KVCaches
+from specjax.models.decoder import Decoder, DecoderLayer
 from specjax.models.families.nemotron_parse.vision import RADIO, ParseVision, Tower
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.mlp import PlainMLP
 from specjax.models.layers.norms import LayerNorm
 from specjax.models.layers.rope import Rope
-from specjax.models.target import States
+from specjax.models.target import ImageEmbeddings, States
+from specjax.ops.api import Live
 from specjax.utils.errors import CheckpointError, is_integer
 
 HEAD_PREFIXES = "decoder.extra_proj.", "decoder.extra_heads."
@@ -51,10 +51,10 @@ class Parse(Decoder):
     def make_norm(self, parts: BuildContext) -> LayerNorm:
         return LayerNorm(parts, "model.layer_norm", self.hidden_size, _EPSILON)
 
-    def run_layers(
-        self, tokens: Array, x: States, metadata: AttentionMetadata, cache: KVCaches
-    ) -> Any:
-        return super().run_layers(tokens, self.first_norm(x, metadata.live), metadata, cache)
+    def embed_inputs(
+        self, tokens: Array, live: Live, images: ImageEmbeddings | None = None
+    ) -> States:
+        return self.first_norm(super().embed_inputs(tokens, live, images), live)
 
 
 def _read_config(settings: HFConfig) -> DecoderConfig:
