@@ -22,7 +22,7 @@ from specjax.ops.api import Logits, Platform
 from specjax.utils.errors import CheckpointError, show
 
 
-class State(NamedTuple):
+class DraftModelState(NamedTuple):
     cache: Any  # holds every token that the model has read, the root too
     roots: Float[Array, "seats embed"]  # the model's final state at each root
     skipped: Int[Array, "seats"]  # tokens that passed while it was suspended, and were never read
@@ -38,11 +38,15 @@ class DraftModel(Drafter):
     def dynamic_shape(self, tree: DynamicTree) -> Shape:
         return GrownShape.of(tree, depth=4, width=max(tree.nodes // 4, 2))
 
-    def init_state(self, capacity: Capacity) -> State:
+    def init_state(self, capacity: Capacity) -> DraftModelState:
         roots = jnp.zeros((capacity.seats, self.model.hidden_size), jnp.float32)
-        return State(self.model.empty_cache(capacity), roots, jnp.zeros(capacity.seats, jnp.int32))
+        return DraftModelState(
+            self.model.empty_cache(capacity), roots, jnp.zeros(capacity.seats, jnp.int32)
+        )
 
-    def observe(self, state: State, seen: Observation, context: DraftContext) -> State:
+    def observe(
+        self, state: DraftModelState, seen: Observation, context: DraftContext
+    ) -> DraftModelState:
         """Reads the kept tokens and the one after them, whichever branch they came from."""
         sequences, rows = context.sequences, seen.tokens.shape[1] + 1
         seats, count = sequences.seats, (seen.count + 1) * sequences.active
@@ -50,9 +54,11 @@ class DraftModel(Drafter):
         metadata = sequences.attention_metadata(seen.start - skipped, count, rows)
         output = self.model(sequences.read(seen.start, rows), metadata, state.cache)
         roots = state.roots.at[seats].set(take(output.final, count - 1))
-        return State(output.cache, roots, state.skipped.at[seats].set(skipped))
+        return DraftModelState(output.cache, roots, state.skipped.at[seats].set(skipped))
 
-    def propose(self, state: State, context: DraftContext) -> tuple[Proposal, State]:
+    def propose(
+        self, state: DraftModelState, context: DraftContext
+    ) -> tuple[Proposal, DraftModelState]:
         sequences, model = context.sequences, self.model
         skipped = state.skipped[sequences.seats]
 

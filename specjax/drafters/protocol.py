@@ -17,6 +17,12 @@ from specjax.models.target import Capacity, States, Target
 from specjax.ops.api import Keys, Logits, Picks, Sampler
 from specjax.utils.errors import OptionError
 
+# How a drafter was understood, as `doctor` prints it.
+Facts = dict[str, str]
+# Alternative options: for each likely mistake in reading a checkpoint, the options that undo it.
+Suspects = dict[str, dict[str, Any]]
+import json
+
 
 class Proposal(NamedTuple):
     """With `probabilities`, each node's children were drawn from its row without replacement, in
@@ -121,6 +127,21 @@ class Measurement(NamedTuple):
     summary: str
 
 
+@dataclass(frozen=True)
+class LoadInfo:
+    """How a drafter's checkpoint was read.
+
+    Both fields are JSON, because a module's static attributes must be hashable.
+    """
+
+    facts_json: str = "{}"
+    suspects_json: str = "{}"
+
+    @classmethod
+    def of(cls, facts: Facts, suspects: Suspects) -> "LoadInfo":
+        return cls(json.dumps(facts), json.dumps(suspects))
+
+
 class Drafter(nnx.Module):
     """Proposes tokens. However bad they are, the output is the target's; only speed is at stake.
 
@@ -143,6 +164,8 @@ class Drafter(nnx.Module):
     borrows_head = True
     # Set when a checkpoint with an ambiguous config is loaded.
     measurements: tuple[Measurement, ...] = ()
+    # Set by the built-in drafters that are read from a checkpoint.
+    load_info = LoadInfo()
 
     @classmethod
     def for_target(cls, target: Target, **options: Any) -> Self:
@@ -184,14 +207,17 @@ class Drafter(nnx.Module):
         """What training minimises, and the chain that it would draft after each row."""
         raise OptionError(f"{type(self).__name__} must define loss(lesson, teacher) to be trained.")
 
-    def describe(self) -> dict[str, str]:
-        """How it was understood, for `doctor`."""
+    def describe(self) -> Facts:
+        """Returns how the drafter was understood, for `doctor` to print."""
         measured = {f"measured {each.option}": each.summary for each in self.measurements}
-        return {"kind": self.name} | measured
+        return {"kind": self.name} | measured | json.loads(self.load_info.facts_json)
 
-    def suspects(self) -> dict[str, dict[str, Any]]:
-        """The usual mistakes in reading its checkpoint, each with the options that undo it."""
-        return {}
+    def suspects(self) -> Suspects:
+        """Returns alternative options for `doctor` to try.
+
+        Each key names a usual mistake in reading the checkpoint, and its options undo the mistake.
+        """
+        return json.loads(self.load_info.suspects_json)
 
 
 class NoDrafter(Drafter):

@@ -34,7 +34,7 @@ WEIGHTS, WINDOW = (*SHARED.values(), *OWN.values(), SAME_POSITION), max(SHARED)
 TRUTH = 0.4
 
 Windows = Int[Array, "batch rows window"]  # the tokens that end at a node, latest first
-Keys = UInt32[Array, "*lead kinds"]
+ContextKeys = UInt32[Array, "*lead kinds"]
 # A context's chances are the mean of about this many of its latest sightings.
 MAX_SIGHTINGS = 3
 
@@ -53,18 +53,18 @@ class Memory(NamedTuple):
         """`slots` is a power of two. One more takes the writes of padding rows."""
         return cls(jnp.zeros((kinds, slots + 1, 2 + 2 * followers), jnp.int32))
 
-    def _slots(self, keys: Keys) -> tuple[Array, Array]:
+    def _slots(self, keys: ContextKeys) -> tuple[Array, Array]:
         kinds, slots, _ = self.entries.shape
         return jnp.arange(kinds), (keys & (slots - 2)).astype(jnp.int32)
 
-    def recall(self, keys: Keys) -> tuple[Int[Array, "*lead kinds"], Picks]:
+    def recall(self, keys: ContextKeys) -> tuple[Int[Array, "*lead kinds"], Picks]:
         """How often each context was seen, and its followers."""
         found = self.entries[self._slots(keys)]
         tokens, chances = jnp.split(found[..., 2:], 2, axis=-1)
         sightings = jnp.where(found[..., 0] == keys.view(jnp.int32), found[..., 1], 0)
         return sightings, Picks(tokens, chances.view(jnp.float32))
 
-    def record(self, keys: Keys, followers: Picks, live: Bool[Array, "*lead"]) -> "Memory":
+    def record(self, keys: ContextKeys, followers: Picks, live: Bool[Array, "*lead"]) -> "Memory":
         """Of rows that share a context, only one counts."""
         sightings, old = self.recall(keys)
         sightings = jnp.minimum(sightings + 1, MAX_SIGHTINGS)[..., None]

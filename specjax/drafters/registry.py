@@ -13,11 +13,11 @@ from specjax.checkpoints.tensors import Tensors
 from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.drafters import cheap_head, custom, draft_model
 from specjax.drafters.block import loading as block
-from specjax.drafters.block.dflash import Head
-from specjax.drafters.block.dflash2 import Selector
+from specjax.drafters.block.dflash import DFlashHead
+from specjax.drafters.block.dflash2 import DFlash2Head
 from specjax.drafters.block.dialects import stated_kind
-from specjax.drafters.block.dspark import Spark
-from specjax.drafters.block.lilicorr import Lattice
+from specjax.drafters.block.dspark import DSparkHead
+from specjax.drafters.block.lilicorr import LiLiCorrHead
 from specjax.drafters.common import unsupported
 from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.composite import Composite
@@ -50,13 +50,13 @@ class Kind(NamedTuple):
     ambiguities: Callable[[Checkpoint, Checkpoint, Mapping[str, Any]], Ambiguities] | None = None
 
 
-def _block(head: type[Head]) -> Kind:
+def _block(head: type[DFlashHead]) -> Kind:
     functions: Any = block.holds, block.load, block.dummy_weights
     bound = (partial(function, head) for function in functions)
     return Kind(head.name, *bound)._replace(ambiguities=partial(block.ambiguities, head))
 
 
-BLOCK_HEADS = Head, Selector, Lattice, Spark
+BLOCK_HEADS = DFlashHead, DFlash2Head, LiLiCorrHead, DSparkHead
 # The first that fits a checkpoint loads it.
 KINDS = (
     Kind("custom", custom.is_saved, custom.load),
@@ -154,9 +154,9 @@ def load_checkpoint(
     possible = [kind] if kind else _possible_kinds(draft)
     # Without weights, or with quantised ones that are not worth a download, the config tells.
     if (draft.is_quantised or not platform.devices.present) and not custom.is_saved(draft):
-        imagined = (each.dummy_weights(draft, target) for each in possible if each.dummy_weights)
+        dummies = (each.dummy_weights(draft, target) for each in possible if each.dummy_weights)
         draft = copy.copy(draft)  # it may be the target's own
-        draft.tensors = next(filter(None, imagined), {})
+        draft.tensors = next(filter(None, dummies), {})
     kind = kind or _recognise(draft, possible)
     draft.refuse_if_quantised()
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"

@@ -19,7 +19,9 @@ from specjax.training.init.custom import check_rebuilds, custom_student
 from specjax.utils.errors import OptionError, check_names, show
 from specjax.utils.files import write_json
 
-Enrol = Callable[[np.ndarray, int], Student]  # from the counts of the corpus's tokens, and a seed
+StudentFactory = Callable[
+    [np.ndarray, int], Student
+]  # from the counts of the corpus's tokens, and a seed
 
 # The built-in methods. Each function takes the target, the counts of the corpus's tokens and a
 # seed. Its keyword-only arguments are the `method_options`.
@@ -39,7 +41,9 @@ def read_method_options(options: Any, modules: Any) -> dict[str, Any]:
     return {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in given.items()}
 
 
-def read_method(method: Any, options: dict[str, Any], target: Checkpoint) -> tuple[str, Enrol]:
+def read_method(
+    method: Any, options: dict[str, Any], target: Checkpoint
+) -> tuple[str, StudentFactory]:
     """The method's name too."""
     if isinstance(method, str) and method in METHODS:
         check_names(options, options_of(METHODS[method]), f"the method {method!r}")

@@ -14,7 +14,7 @@ FORMAT_VERSION = 1
 CHECKPOINTS = "checkpoints"
 
 
-class Start(NamedTuple):
+class TrainingStart(NamedTuple):
     """How things stood when the data was complete."""
 
     shards: int
@@ -28,7 +28,7 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
-class Record:
+class RunRecord:
     """`fixed` has the settings on which the checkpoints depend."""
 
     def __init__(self, folder: Path, fixed: dict[str, Any], earlier_seconds: float) -> None:
@@ -55,15 +55,15 @@ class Record:
         return float(self._stated.get("earlier_seconds", 0))
 
     @property
-    def start(self) -> Start | None:
+    def start(self) -> TrainingStart | None:
         if self._stated.get("shards") is None:
             return None
-        return Start(self._stated.integer("shards"), self._stated.number("data_seconds"))
+        return TrainingStart(self._stated.integer("shards"), self._stated.number("data_seconds"))
 
-    def begin_training(self, shards: int, corpus_seconds: float) -> Start:
+    def begin_training(self, shards: int, corpus_seconds: float) -> TrainingStart:
         own = corpus_seconds - self.earlier_seconds
         self._update(shards=shards, data_seconds=max(own, 1e-3))
-        return Start(shards, own)
+        return TrainingStart(shards, own)
 
     def _update(self, **values: Any) -> None:
         self._stated = self._stated.with_values(**values)

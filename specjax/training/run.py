@@ -33,7 +33,7 @@ from specjax.training.gathering import Gatherer
 from specjax.training.loop import Budget, run_loop
 from specjax.training.methods import read_method, read_method_options, save_drafter
 from specjax.training.options import batch_shape, read_limits, read_optimizer
-from specjax.training.record import CHECKPOINTS, Record, locked
+from specjax.training.record import CHECKPOINTS, RunRecord, locked
 from specjax.training.steps import Steps
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number
 from specjax.utils.files import local_folder, make_folder
@@ -91,7 +91,7 @@ def train(
     seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
 
     target = Checkpoint.of_target(model, engine_options)
-    outline, _ = abstract_model(target.config)
+    target_model, _ = abstract_model(target.config)
     tasks = [] if prompts is None else read_workload(prompts, **file_options, own_sampling=True)
     refuse_pages(tasks, target)
     platform = choose_platform(engine_options.get("platform", "auto"))
@@ -102,13 +102,13 @@ def train(
         )
     devices = jax.local_devices(backend=platform.device.platform)
     shape = batch_shape(
-        batch_size, sequence_length, target.max_length or outline.context_length, devices
+        batch_size, sequence_length, target.max_length or target_model.context_length, devices
     )
     method_options = read_method_options(method_options, modules)
-    name, enrol = read_method(method, method_options, target)
-    blank = enrol(np.zeros(outline.vocab_size), seed)
+    name, make_student = read_method(method, method_options, target)
+    blank = make_student(np.zeros(target_model.vocab_size), seed)
     optimizer, pace = read_optimizer(optimizer, learning_rate, blank.learning_rate)
-    taps = taps_of(blank.assemble(blank.weights, np.float32), outline.depth)
+    taps = taps_of(blank.assemble(blank.weights, np.float32), target_model.depth)
     assigner = Assigner(target, Options(**options), shape[1] + 1)
     given = assigner.from_tasks(tasks, seed) if tasks else []
     assignments = mix(iter(given), assigner.to_write(seed) if own_share else iter(()), own_share)
@@ -120,7 +120,7 @@ def train(
             corpus = Corpus(corpus_folder, target, date)
             fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
             fixed |= {"method_options": method_options, "sequence_length": shape[1]}
-            record = Record(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
+            record = RunRecord(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
             seats = engine_options.get("max_num_seqs")
             seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
             engine_options |= {"max_num_seqs": seats, "max_model_len": shape[1] + 1}
@@ -145,12 +145,12 @@ def train(
         target.models.clear()  # the states are on disk, so the target's memory can go
 
         enable_compile_cache()
-        counts = corpus.token_counts(shards, outline.vocab_size)
-        student = enrol(counts, seed).calibrated(next(batches.training(0)))
+        counts = corpus.token_counts(shards, target_model.vocab_size)
+        student = make_student(counts, seed).calibrated(next(batches.training(0)))
         arrays: list[Any] = [
             *(table.read() for table in stored_tables(target)),
             counts,
-            outline.logit_cap,
+            target_model.logit_cap,
         ]
         steps = Steps(student, Teacher(*arrays), optimizer, devices)
         budget = Budget(

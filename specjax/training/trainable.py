@@ -37,16 +37,16 @@ class _Arrays:
 
 
 def assemble(
-    build: Callable[[BuildContext], Module],
+    construct: Callable[[BuildContext], Module],
     weights: Mapping[str, Array],
     dtype: Any,
     kernels: ModuleType = unrolled,
 ) -> Module:
     """Products are in `dtype`."""
-    return build(BuildContext(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
+    return construct(BuildContext(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
 
 
-def initial_weights(build: Callable[[BuildContext], Any], seed: int) -> dict[str, np.ndarray]:
+def initial_weights(construct: Callable[[BuildContext], Any], seed: int) -> dict[str, np.ndarray]:
     """Norms are ones, and each branch's last product is small, so that a layer starts as a skip."""
     random = np.random.default_rng(seed)
 
@@ -56,4 +56,4 @@ def initial_weights(build: Callable[[BuildContext], Any], seed: int) -> dict[str
         gain = 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
         return random.standard_normal(shape, np.float32) * np.float32(gain / shape[1] ** 0.5)
 
-    return {name: draw(name, shape) for name, shape in outline(build)[1].shapes.items()}
+    return {name: draw(name, shape) for name, shape in outline(construct)[1].shapes.items()}

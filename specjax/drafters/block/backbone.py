@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.core.weights import STREAMS
-from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.layout import BlockLayout
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import KVCaches
 from specjax.models.layers.build_context import BuildContext
@@ -61,7 +61,7 @@ class BlockAttention(nnx.Module):
     """Rows of the context have no queries, so those are a product of their own."""
 
     def __init__(
-        self, parts: BuildContext, index: int, config: DecoderConfig, layout: Layout
+        self, parts: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
     ) -> None:
         name, width, dim = f"layers.{index}.self_attn", config.hidden_size, config.head_dim
         wide, narrow = config.heads * dim, config.kv_heads * dim
@@ -110,7 +110,7 @@ class BlockAttention(nnx.Module):
 
 class BlockLayer(nnx.Module):
     def __init__(
-        self, parts: BuildContext, index: int, config: DecoderConfig, layout: Layout
+        self, parts: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
     ) -> None:
         name = f"layers.{index}"
 
@@ -145,7 +145,7 @@ class BlockLayer(nnx.Module):
 
 class Backbone(nnx.Module):
     def __init__(
-        self, parts: BuildContext, config: DecoderConfig, layout: Layout, tap_width: int
+        self, parts: BuildContext, config: DecoderConfig, layout: BlockLayout, tap_width: int
     ) -> None:
         joined, self.rope = len(layout.taps) * tap_width, config.rope
         self.fc = Linear(parts, {"fc": config.hidden_size}, joined, ("embed", STREAMS))

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from specjax.core.arrays import MASKED, first_true, log_sum_exp, softmax, take
 from specjax.core.noise import gumbel_at
 from specjax.core.tree import Tree
-from specjax.drafters.block.dflash import Block, Head, needs_probabilities
+from specjax.drafters.block.dflash import BlockOutput, DFlashHead, needs_probabilities
 from specjax.drafters.block.loss import AnchorBatch
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.growth.lattice import grow_through
@@ -29,13 +29,13 @@ class Candidates(NamedTuple):
     log_chances: Float[Array, "batch drafts count"]
 
 
-class CandidateHead(Head):
+class CandidateHead(DFlashHead):
     count: int
 
-    def transitions(self, block: Block, candidates: Candidates) -> Transitions:
+    def transitions(self, block: BlockOutput, candidates: Candidates) -> Transitions:
         raise NotImplementedError
 
-    def propose(self, block: Block, context: DraftContext) -> Proposal:
+    def propose(self, block: BlockOutput, context: DraftContext) -> Proposal:
         sequences = context.sequences
         if needs_probabilities(context):
             return self._draw(block, context)
@@ -54,14 +54,14 @@ class CandidateHead(Head):
         covered = jnp.exp(candidates.log_chances).sum(axis=-1)[..., None, None]
         return grow_through(context, candidates.tokens, jnp.minimum(covered, 1) * softmax(scores))
 
-    def _best(self, logits: Logits, block: Block, context: DraftContext) -> Candidates:
+    def _best(self, logits: Logits, block: BlockOutput, context: DraftContext) -> Candidates:
         greedy, keys = jnp.zeros(len(logits)), jnp.zeros((*block.live.shape, 2), jnp.uint32)
         tokens, chances = context.sampler.pick(logits, block.live, greedy, keys, self.count)
         own = jnp.take_along_axis(logits, tokens, axis=-1, mode="clip")
         log_chances = own - own[..., :1] + jnp.log(chances[..., :1])
         return Candidates(tokens, jnp.maximum(log_chances, _LEAST_LOG_CHANCE))
 
-    def _draw(self, block: Block, context: DraftContext) -> Proposal:
+    def _draw(self, block: BlockOutput, context: DraftContext) -> Proposal:
         candidates = self._best(block.logits, block, context)
         transitions, tokens = self.transitions(block, candidates), candidates.tokens
 
@@ -74,15 +74,15 @@ class CandidateHead(Head):
 
         return grow(context, next_logits, 0)[1]
 
-    def columns(self, block: Block) -> Int[Array, "blocks drafts count"]:
+    def columns(self, block: BlockOutput) -> Int[Array, "blocks drafts count"]:
         """In training, where each draft's candidates are among the drill's tokens."""
         return jax.lax.top_k(jax.lax.stop_gradient(block.logits), self.count)[1]
 
     @staticmethod
-    def candidates_at(columns: Array, block: Block, drill: AnchorBatch) -> Candidates:
+    def candidates_at(columns: Array, block: BlockOutput, blocks: AnchorBatch) -> Candidates:
         totals = log_sum_exp(block.logits)
         return Candidates(
-            drill.tokens[columns], jnp.take_along_axis(block.logits, columns, -1) - totals
+            blocks.tokens[columns], jnp.take_along_axis(block.logits, columns, -1) - totals
         )
 
 

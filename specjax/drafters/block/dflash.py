@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from specjax.core.noise import Stream, make_keys
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import TreeShape
-from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.block.loss import AnchorBatch
 from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.common.vocabulary import Vocabulary
@@ -23,10 +23,12 @@ from specjax.models.layers.build_context import BuildContext
 from specjax.models.target import States, Target
 from specjax.ops.api import Keys, Live, Logits
 
-Fit = tuple[Float[Array, ""], Int[Array, "blocks drafts"]]  # a loss, and the greedy drafts
+LossAndDrafts = tuple[
+    Float[Array, ""], Int[Array, "blocks drafts"]
+]  # a loss, and the greedy drafts
 
 
-class Block(NamedTuple):
+class BlockOutput(NamedTuple):
     """What the backbone made of a block, with a row for each draft."""
 
     states: States
@@ -56,7 +58,7 @@ def needs_probabilities(context: DraftContext) -> bool:
     return isinstance(context.shape, TreeShape) and not context.shares_noise
 
 
-class Head(nnx.Module):
+class DFlashHead(nnx.Module):
     """Turns a block into a tree. The keyword-only arguments of a head are its options."""
 
     name = "dflash"
@@ -66,11 +68,11 @@ class Head(nnx.Module):
     reads_whole_block = False
     fill_in_only = False
 
-    def __init__(self, parts: BuildContext, pairing: DraftLoader, layout: Layout) -> None:
+    def __init__(self, build: BuildContext, loader: DraftLoader, layout: BlockLayout) -> None:
         pass
 
     @classmethod
-    def adjust(cls, layout: Layout, pairing: DraftLoader) -> Layout:
+    def adjust(cls, layout: BlockLayout, loader: DraftLoader) -> BlockLayout:
         """The layout that it needs of the backbone."""
         return layout
 
@@ -81,7 +83,7 @@ class Head(nnx.Module):
     def describe(self) -> str:
         return "each row's own"
 
-    def propose(self, block: Block, context: DraftContext) -> Proposal:
+    def propose(self, block: BlockOutput, context: DraftContext) -> Proposal:
         shape, sequences, sampler = context.shape, context.sequences, context.sampler
 
         def next_logits(depth: int, tree: Tree, level: range) -> tuple[int, Logits]:
@@ -94,5 +96,5 @@ class Head(nnx.Module):
         tokens, chances = sampler.pick(scores, block.live, temperature, keys, shape.width)
         return grow_through(context, tokens, chances[:, :, None])
 
-    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
-        return drill.fit(block.logits)[0], drill.tokens[block.logits.argmax(axis=-1)]
+    def loss(self, block: BlockOutput, blocks: AnchorBatch) -> LossAndDrafts:
+        return blocks.fit(block.logits)[0], blocks.tokens[block.logits.argmax(axis=-1)]

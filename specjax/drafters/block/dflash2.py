@@ -15,8 +15,8 @@ from specjax.drafters.block.candidates import (
     Transitions,
     chosen,
 )
-from specjax.drafters.block.dflash import Block, Fit
-from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.dflash import BlockOutput, LossAndDrafts
+from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
 from specjax.models.layers.build_context import BuildContext
@@ -27,7 +27,7 @@ _NAME = "candidate_selector"
 _CODEBOOKS = f"{_NAME}.predecessor_codebook", f"{_NAME}.successor_codebook"
 
 
-class Selector(CandidateHead):
+class DFlash2Head(CandidateHead):
     name = "dflash2"
     usual: ClassVar[Mapping[str, Any]] = {
         "conv_kernel_size": 2,
@@ -37,15 +37,15 @@ class Selector(CandidateHead):
     }
     defaults: ClassVar[Mapping[str, Any]] = {**usual, "sliding_window_non_causal": True}
 
-    def __init__(self, parts: BuildContext, pairing: DraftLoader, layout: Layout) -> None:
-        settings, config = pairing.settings, pairing.config
-        self.rank = settings.integer("selector_rank")
-        self.count = settings.integer("selector_top_k", high=min(MAX_CANDIDATES, pairing.head_size))
+    def __init__(self, build: BuildContext, loader: DraftLoader, layout: BlockLayout) -> None:
+        hf_config, config = loader.hf_config, loader.config
+        self.rank = hf_config.integer("selector_rank")
+        self.count = hf_config.integer("selector_top_k", high=min(MAX_CANDIDATES, loader.head_size))
         self.predecessors, self.successors = (
-            Embedding(parts, name, config.vocab_size, self.rank) for name in _CODEBOOKS
+            Embedding(build, name, config.vocab_size, self.rank) for name in _CODEBOOKS
         )
         outputs = {f"{_NAME}.hidden_projection": self.rank}
-        self.hidden_projection = Linear(parts, outputs, config.hidden_size, ("rank", "embed"))
+        self.hidden_projection = Linear(build, outputs, config.hidden_size, ("rank", "embed"))
 
     @staticmethod
     def start(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
@@ -56,7 +56,7 @@ class Selector(CandidateHead):
         return f"a selector of rank {self.rank}, among {self.count} candidates"
 
     def _scores(
-        self, block: Block, candidates: Candidates, previous: Int[Array, "batch drafts some"]
+        self, block: BlockOutput, candidates: Candidates, previous: Int[Array, "batch drafts some"]
     ) -> Float[Array, "batch drafts some count"]:
         def codes(table: Embedding, tokens: Array) -> Array:
             return table.embed(tokens.reshape(len(tokens), -1)).reshape(*tokens.shape, -1)
@@ -68,20 +68,20 @@ class Selector(CandidateHead):
         pairs = jnp.einsum("bkir,bkjr->bkij", asked, codes(self.successors, candidates.tokens))
         return candidates.log_chances[:, :, None] + pairs
 
-    def transitions(self, block: Block, candidates: Candidates) -> Transitions:
+    def transitions(self, block: BlockOutput, candidates: Candidates) -> Transitions:
         previous = jnp.roll(candidates.tokens, 1, axis=1).at[:, 0].set(block.anchors[:, None])
         return self._scores(block, candidates, previous)
 
-    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
+    def loss(self, block: BlockOutput, blocks: AnchorBatch) -> LossAndDrafts:
         """It learns the target's best token, which takes the last candidate's place if need be."""
-        loss, weights = drill.fit(block.logits)
-        columns, label = self.columns(block), drill.target_logits.argmax(axis=-1, keepdims=True)
+        loss, weights = blocks.fit(block.logits)
+        columns, label = self.columns(block), blocks.target_logits.argmax(axis=-1, keepdims=True)
         missing = ~(columns == label).any(axis=-1, keepdims=True)
         helped = jnp.where(missing & (jnp.arange(self.count) == self.count - 1), label, columns)
 
         def score(columns: Array) -> tuple[Candidates, Array]:
-            candidates = self.candidates_at(columns, block, drill)
-            return candidates, self._scores(block, candidates, drill.previous[..., None])[:, :, 0]
+            candidates = self.candidates_at(columns, block, blocks)
+            return candidates, self._scores(block, candidates, blocks.previous[..., None])[:, :, 0]
 
         surprise = -jnp.where(helped == label, jax.nn.log_softmax(score(helped)[1]), 0).sum(axis=-1)
         return loss + mean(surprise, weights), chosen(*score(columns))

@@ -71,8 +71,8 @@ def stated_kind(config: HFConfig) -> str | None:
     return f"{named} with a dflash_config" if config.get("dflash_config") else None
 
 
-def _stated(settings: HFConfig) -> dict[str, Any]:
-    return {key: value for key, value in settings.values.items() if value is not None}
+def _stated(hf_config: HFConfig) -> dict[str, Any]:
+    return {key: value for key, value in hf_config.values.items() if value is not None}
 
 
 def _flatten(config: HFConfig) -> HFConfig:

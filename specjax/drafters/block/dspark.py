@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, Int
 from specjax.core.arrays import take
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import TreeShape
-from specjax.drafters.block.dflash import Block, Fit, Head
-from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.dflash import BlockOutput, DFlashHead, LossAndDrafts
+from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.growth.drawn import grow
@@ -27,18 +27,18 @@ from specjax.utils.errors import OptionError, check_number
 _CONFIDENCE = "confidence_head.proj"
 
 
-class Markov(nnx.Module):
-    def __init__(self, parts: BuildContext, pairing: DraftLoader, rank: int) -> None:
-        config, kinds = pairing.config, ("vanilla", "gated", "rnn")
-        self.kind = pairing.settings.choice("markov_head_type", kinds, "vanilla")
-        self.w1 = Embedding(parts, "markov_head.markov_w1", config.vocab_size, rank)
-        self.w2 = Embedding(parts, "markov_head.markov_w2", pairing.head_size, rank)
+class MarkovHead(nnx.Module):
+    def __init__(self, build: BuildContext, loader: DraftLoader, rank: int) -> None:
+        config, kinds = loader.config, ("vanilla", "gated", "rnn")
+        self.kind = loader.hf_config.choice("markov_head_type", kinds, "vanilla")
+        self.w1 = Embedding(build, "markov_head.markov_w1", config.vocab_size, rank)
+        self.w2 = Embedding(build, "markov_head.markov_w2", loader.head_size, rank)
         self.mix: Any = nnx.data(None)
         if self.kind != "vanilla":
             name, outputs, own = ("gate", 1, 1) if self.kind == "gated" else ("joint", 3, 2)
             inputs = config.hidden_size + own * rank
             named = {f"markov_head.{name}_proj": outputs * rank}
-            self.mix = Linear(parts, named, inputs, ("rank", "embed"), bias=True)
+            self.mix = Linear(build, named, inputs, ("rank", "embed"), bias=True)
 
     def step(self, memory: Rows, code: Rows, states: Rows, live: Live) -> tuple[Rows, Rows]:
         """The new memory, and what `w2` turns into a bias. `code` is the previous token's."""
@@ -59,7 +59,7 @@ class Walk(NamedTuple):
     confidences: Float[Array, "batch nodes"]  # in each one's first child
 
 
-class Spark(Head):
+class DSparkHead(DFlashHead):
     name = "dspark"
     usual: ClassVar[Mapping[str, Any]] = {
         "sample_from_anchor": True,
@@ -71,30 +71,30 @@ class Spark(Head):
 
     def __init__(
         self,
-        parts: BuildContext,
-        pairing: DraftLoader,
-        layout: Layout,
+        build: BuildContext,
+        loader: DraftLoader,
+        layout: BlockLayout,
         *,
         confidence_threshold: float = 0,
     ) -> None:
         """Dialects differ in their keys and their defaults, so any tensors decide."""
-        settings, width = pairing.settings, pairing.config.hidden_size
-        codes = pairing.files.tensors.get("markov_head.markov_w1.weight")
-        scorer = pairing.files.tensors.get(f"{_CONFIDENCE}.weight")
-        self.rank = settings.integer("markov_rank", sum(codes.shape[1:]) if codes else 0, low=0)
-        self.markov = nnx.data(Markov(parts, pairing, self.rank) if self.rank else None)
+        hf_config, width = loader.hf_config, loader.config.hidden_size
+        codes = loader.files.tensors.get("markov_head.markov_w1.weight")
+        scorer = loader.files.tensors.get(f"{_CONFIDENCE}.weight")
+        self.rank = hf_config.integer("markov_rank", sum(codes.shape[1:]) if codes else 0, low=0)
+        self.markov = nnx.data(MarkovHead(build, loader, self.rank) if self.rank else None)
 
-        confident = scorer or settings.flag(
-            "enable_confidence_head", settings.flag("use_confidence_head")
+        confident = scorer or hf_config.flag(
+            "enable_confidence_head", hf_config.flag("use_confidence_head")
         )
         with_code = (
             scorer.shape != (1, width)
             if scorer
-            else settings.flag("confidence_head_with_markov", True)
+            else hf_config.flag("confidence_head_with_markov", True)
         )
         self.read = width + self.rank * with_code
         scoring = {_CONFIDENCE: 1}, self.read, ("one", "embed")
-        self.confidence: Any = nnx.data(Linear(parts, *scoring, bias=True) if confident else None)
+        self.confidence: Any = nnx.data(Linear(build, *scoring, bias=True) if confident else None)
         self.parallel = not (self.rank or confident)
 
         self.threshold = check_number("confidence_threshold", confidence_threshold, 0, 1)
@@ -123,7 +123,7 @@ class Spark(Head):
     def _log_odds(self, states: Rows, codes: Rows, live: Live) -> Float[Array, "batch rows"]:
         return self.confidence(jnp.dstack([states, codes])[..., : self.read], live)[..., 0]
 
-    def propose(self, block: Block, context: DraftContext) -> Proposal:
+    def propose(self, block: BlockOutput, context: DraftContext) -> Proposal:
         if self.parallel:
             return super().propose(block, context)
         batch = len(block.anchors)
@@ -160,21 +160,21 @@ class Spark(Head):
             proposal = proposal._replace(tree=proposal.tree.cut_at(doubted))
         return proposal
 
-    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
-        codes, logits, live = self._codes(drill.previous), block.logits, block.live
+    def loss(self, block: BlockOutput, blocks: AnchorBatch) -> LossAndDrafts:
+        codes, logits, live = self._codes(blocks.previous), block.logits, block.live
         if self.markov:
             memory, biases = jnp.zeros_like(codes[:, :1]), []
             for row in (np.s_[:, depth, None] for depth in range(live.shape[1])):
                 memory, bias = self.markov.step(memory, codes[row], block.states[row], live[row])
                 biases.append(bias)
-            rows = block.vocabulary.rows_of(drill.tokens)
+            rows = block.vocabulary.rows_of(blocks.tokens)
             logits += jnp.hstack(biases) @ self.markov.w2.embed(rows[None])[0].T
-        loss, weights = drill.fit(logits)
+        loss, weights = blocks.fit(logits)
         if self.confidence:
-            accepted = 1 - jax.lax.stop_gradient(drill.distance(logits)) / 2
+            accepted = 1 - jax.lax.stop_gradient(blocks.distance(logits)) / 2
             odds = self._log_odds(block.states, codes, live)
             loss += mean(jax.nn.softplus(odds) - accepted * odds, weights)
-        return loss, drill.tokens[logits.argmax(axis=-1)]
+        return loss, blocks.tokens[logits.argmax(axis=-1)]
 
 
 def _by_confidence(walk: Walk, picks: Picks) -> Picks:

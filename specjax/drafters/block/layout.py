@@ -15,7 +15,7 @@ Suspects = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     taps: tuple[int, ...]
     normed_tap: int | None  # the last layer's output, if it is read after the target's final norm
     block_size: int
@@ -80,7 +80,7 @@ def _name(anchor_first: bool) -> str:
 
 def read_layout(
     files: DraftFiles, depth: int, sliding: tuple[bool, ...], given: Mapping[str, Any]
-) -> Layout:
+) -> BlockLayout:
     """`given` has the user's options, which win unless they are None."""
     config, layers = files.config, range(len(sliding))
 
@@ -110,7 +110,7 @@ def read_layout(
     sinks = tuple(files.has(f"layers.{n}.self_attn.attention_sink_bias") for n in layers)
     has_sinks = config.flag("attention_sink_bias") or config.flag("add_swa_attention_sink_bias")
     has_own_mask = files.has(MASK_EMBEDDING)
-    return Layout(
+    return BlockLayout(
         taps=taps,
         normed_tap=depth if flag("normed_tap", as_transformers) and depth in taps else None,
         block_size=size,

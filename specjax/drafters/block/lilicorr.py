@@ -18,8 +18,8 @@ from specjax.drafters.block.candidates import (
     Transitions,
     chosen,
 )
-from specjax.drafters.block.dflash import Block, Fit
-from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.dflash import BlockOutput, LossAndDrafts
+from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
 from specjax.models.config import MAX_LAYERS
@@ -33,14 +33,14 @@ _FEATURES, _HEAD_WEIGHT = 5, 0.25
 _FACTOR_HEADS = "out_head", "in_head", "anchor_out_head"
 
 
-def _linear(parts: BuildContext, name: str, inputs: int, outputs: int) -> Linear:
-    return Linear(parts, {f"lilicorr.{name}": outputs}, inputs, ("lattice", "lattice"), bias=True)
+def _linear(build: BuildContext, name: str, inputs: int, outputs: int) -> Linear:
+    return Linear(build, {f"lilicorr.{name}": outputs}, inputs, ("lattice", "lattice"), bias=True)
 
 
 class _MLP(nnx.Module):
-    def __init__(self, parts: BuildContext, name: str, inputs: int, inner: int, width: int) -> None:
-        self.up_proj = _linear(parts, f"{name}.up_proj", inputs, inner)
-        self.down_proj = _linear(parts, f"{name}.down_proj", inner, width)
+    def __init__(self, build: BuildContext, name: str, inputs: int, inner: int, width: int) -> None:
+        self.up_proj = _linear(build, f"{name}.up_proj", inputs, inner)
+        self.down_proj = _linear(build, f"{name}.down_proj", inner, width)
 
     def __call__(self, x: Rows, live: Live, residual: Rows) -> Rows:
         return self.down_proj(jax.nn.silu(self.up_proj(x, live)), live, residual)
@@ -48,13 +48,13 @@ class _MLP(nnx.Module):
 
 class _Layer(nnx.Module):
     def __init__(
-        self, parts: BuildContext, name: str, width: int, inner: int, epsilon: float
+        self, build: BuildContext, name: str, width: int, inner: int, epsilon: float
     ) -> None:
-        self.attn_norm = RMSNorm(parts, f"lilicorr.{name}.attn_norm", width, epsilon)
-        self.in_proj = _linear(parts, f"{name}.attn.in_proj", width, 3 * width)
-        self.out_proj = _linear(parts, f"{name}.attn.out_proj", width, width)
-        self.mlp_norm = RMSNorm(parts, f"lilicorr.{name}.mlp_norm", width, epsilon)
-        self.mlp = _MLP(parts, f"{name}.mlp", width, inner, width)
+        self.attn_norm = RMSNorm(build, f"lilicorr.{name}.attn_norm", width, epsilon)
+        self.in_proj = _linear(build, f"{name}.attn.in_proj", width, 3 * width)
+        self.out_proj = _linear(build, f"{name}.attn.out_proj", width, width)
+        self.mlp_norm = RMSNorm(build, f"lilicorr.{name}.mlp_norm", width, epsilon)
+        self.mlp = _MLP(build, f"{name}.mlp", width, inner, width)
 
     def __call__(self, x: Rows, live: Live, bias: Float[Array, "heads nodes nodes"]) -> Rows:
         heads = self.in_proj(self.attn_norm(x, live), live).reshape(*live.shape, 3, len(bias), -1)
@@ -65,7 +65,7 @@ class _Layer(nnx.Module):
         return self.mlp(self.mlp_norm(x, live), live, x)
 
 
-class Lattice(CandidateHead):
+class LiLiCorrHead(CandidateHead):
     name, reads_whole_block, fill_in_only = "lilicorr", True, True
     usual: ClassVar[Mapping[str, Any]] = {
         "conv_kernel_size": 2,
@@ -80,50 +80,50 @@ class Lattice(CandidateHead):
         "lilicorr_vector_eps": 1e-4,
     }
 
-    def __init__(self, parts: BuildContext, pairing: DraftLoader, layout: Layout) -> None:
-        settings, config = pairing.settings, pairing.config
+    def __init__(self, build: BuildContext, loader: DraftLoader, layout: BlockLayout) -> None:
+        hf_config, config = loader.hf_config, loader.config
         outer, epsilon = config.hidden_size, config.norm_epsilon
-        width = settings.integer("lilicorr_hidden_size", 0, 0) or outer
-        heads = settings.integer("lilicorr_num_heads")
+        width = hf_config.integer("lilicorr_hidden_size", 0, 0) or outer
+        heads = hf_config.integer("lilicorr_num_heads")
         if width % heads:
-            settings.refuse("lilicorr_num_heads", f"a divisor of the lattice's width, {width}")
-        self.count = settings.integer(
-            "lilicorr_candidate_topk", high=min(MAX_CANDIDATES, pairing.head_size)
+            hf_config.refuse("lilicorr_num_heads", f"a divisor of the lattice's width, {width}")
+        self.count = hf_config.integer(
+            "lilicorr_candidate_topk", high=min(MAX_CANDIDATES, loader.head_size)
         )
         self.scale, self.least_norm = map(
-            settings.number, ("lilicorr_logit_scale", "lilicorr_vector_eps")
+            hf_config.number, ("lilicorr_logit_scale", "lilicorr_vector_eps")
         )
-        size = settings.integer("block_size")
-        inner = max(int(width * settings.number("lilicorr_mlp_ratio")), 1)
+        size = hf_config.integer("block_size")
+        inner = max(int(width * hf_config.number("lilicorr_mlp_ratio")), 1)
 
         def table(name: str, *shape: int) -> Any:
-            return nnx.data(parts.weights.array(f"lilicorr.{name}", shape))
+            return nnx.data(build.weights.array(f"lilicorr.{name}", shape))
 
-        embedded = pairing.outline.hidden_size
+        embedded = loader.target_model.hidden_size
         self.token_proj = nnx.data(
-            None if width == embedded else _linear(parts, "token_proj", embedded, width)
+            None if width == embedded else _linear(build, "token_proj", embedded, width)
         )
-        self.pass_hidden_proj = _linear(parts, "pass_hidden_proj", outer, width)
-        self.context_proj = _linear(parts, "context_proj", outer, width)
-        self.feature_norm = LayerNorm(parts, "lilicorr.feature_norm", _FEATURES, 1e-5)
-        self.feature_mlp = _MLP(parts, "feature_mlp", _FEATURES, width, width)
+        self.pass_hidden_proj = _linear(build, "pass_hidden_proj", outer, width)
+        self.context_proj = _linear(build, "context_proj", outer, width)
+        self.feature_norm = LayerNorm(build, "lilicorr.feature_norm", _FEATURES, 1e-5)
+        self.feature_mlp = _MLP(build, "feature_mlp", _FEATURES, width, width)
         self.slot_embedding = table("slot_embedding", 1, 1, size - 1, 1, width)
         self.rank_embedding = table("rank_embedding", 1, 1, 1, self.count, width)
         self.relative_slot_bias = table("relative_slot_bias", heads, 2 * size - 1)
         self.same_slot_bias = table("same_slot_bias", heads)
-        layers = range(settings.integer("lilicorr_num_layers", high=MAX_LAYERS))
-        self.layers = nnx.List(_Layer(parts, f"layers.{n}", width, inner, epsilon) for n in layers)
-        self.output_norm = RMSNorm(parts, "lilicorr.output_norm", width, epsilon)
-        self.anchor_norm = RMSNorm(parts, "lilicorr.anchor_norm", width, epsilon)
-        self.factor_input_proj = _linear(parts, "factor_input_proj", 3 * width, width)
-        factors = settings.integer("lilicorr_factor_dim")
+        layers = range(hf_config.integer("lilicorr_num_layers", high=MAX_LAYERS))
+        self.layers = nnx.List(_Layer(build, f"layers.{n}", width, inner, epsilon) for n in layers)
+        self.output_norm = RMSNorm(build, "lilicorr.output_norm", width, epsilon)
+        self.anchor_norm = RMSNorm(build, "lilicorr.anchor_norm", width, epsilon)
+        self.factor_input_proj = _linear(build, "factor_input_proj", 3 * width, width)
+        factors = hf_config.integer("lilicorr_factor_dim")
         self.out_head, self.in_head, self.anchor_out_head = (
-            _linear(parts, name, width, factors) for name in _FACTOR_HEADS
+            _linear(build, name, width, factors) for name in _FACTOR_HEADS
         )
 
     @classmethod
-    def adjust(cls, layout: Layout, pairing: DraftLoader) -> Layout:
-        size = pairing.settings.integer("block_size")
+    def adjust(cls, layout: BlockLayout, loader: DraftLoader) -> BlockLayout:
+        size = loader.hf_config.integer("block_size")
         if layout.anchor_first or layout.block_size > size:
             raise OptionError(
                 f"This LiLiCorr drafter takes only fill-in blocks of at most {size} rows. "
@@ -149,7 +149,7 @@ class Lattice(CandidateHead):
     def describe(self) -> str:
         return f"a lattice of scale {self.scale:g}, among {self.count} candidates"
 
-    def _nodes(self, block: Block, candidates: Candidates, live: Live) -> Rows:
+    def _nodes(self, block: BlockOutput, candidates: Candidates, live: Live) -> Rows:
         tokens, logs = candidates
         _, drafts, count = tokens.shape
         ranks = jnp.arange(count)
@@ -170,7 +170,7 @@ class Lattice(CandidateHead):
         relative = self.relative_slot_bias.astype(jnp.float32)[:, apart + middle]
         return relative + self.same_slot_bias[:, None, None] * (apart == 0)
 
-    def transitions(self, block: Block, candidates: Candidates) -> Transitions:
+    def transitions(self, block: BlockOutput, candidates: Candidates) -> Transitions:
         live, first = block.live.repeat(self.count, axis=1), block.live[:, :1]
         x, bias = self._nodes(block, candidates, live), self._bias(block.live.shape[1])
         for layer in self.layers:
@@ -194,22 +194,22 @@ class Lattice(CandidateHead):
         )
         return self.scale * jnp.einsum("bkif,bkjf->bkij", leaving, entering)
 
-    def loss(self, block: Block, drill: AnchorBatch) -> Fit:
+    def loss(self, block: BlockOutput, blocks: AnchorBatch) -> LossAndDrafts:
         """The head learns along the text, for as long as that stays among the candidates."""
         columns = self.columns(block)
-        candidates = self.candidates_at(columns, block, drill)
-        is_label = candidates.tokens == drill.labels[..., None]
+        candidates = self.candidates_at(columns, block, blocks)
+        is_label = candidates.tokens == blocks.labels[..., None]
         above = jnp.minimum(jnp.roll(first_true(is_label), 1, axis=1), self.count - 1)
         scores = jnp.take_along_axis(
             self.transitions(block, candidates), above[..., None, None], axis=2
         )[:, :, 0]
 
-        counted = is_label.any(axis=-1).cumprod(axis=1) * drill.scored.all(axis=1, keepdims=True)
+        counted = is_label.any(axis=-1).cumprod(axis=1) * blocks.scored.all(axis=1, keepdims=True)
         surprise = -jnp.where(is_label, jax.nn.log_softmax(scores), 0).sum(axis=-1)
-        merits = jnp.take_along_axis(drill.target_logits, columns, axis=-1)
+        merits = jnp.take_along_axis(blocks.target_logits, columns, axis=-1)
         shortfalls = jnp.maximum(
             jnp.where(is_label, merits, 0).sum(axis=-1, keepdims=True) - merits, 0
         )
         regret = (jax.nn.softmax(scores) * shortfalls).sum(axis=-1)
         own = _HEAD_WEIGHT * mean(surprise + regret, counted)
-        return drill.fit(block.logits)[0] + own, chosen(candidates, scores)
+        return blocks.fit(block.logits)[0] + own, chosen(candidates, scores)

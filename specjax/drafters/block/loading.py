@@ -8,7 +8,7 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import StoredTensor, Tensors
-from specjax.drafters.block.dflash import Head
+from specjax.drafters.block.dflash import DFlashHead
 from specjax.drafters.block.dialects import (
     describe_block,
     for_half_split_rope,
@@ -29,46 +29,50 @@ from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.utils.errors import OptionError, check_flag
 
-Build = Callable[[DraftLoader, BuildContext], Drafter]
+Constructor = Callable[[DraftLoader, BuildContext], Drafter]
 
 
-class BlockPairing(DraftLoader):
+class BlockLoader(DraftLoader):
     def layer_config(self) -> DecoderConfig:
         """Qwen3's layer, whatever family the config names."""
-        settings = self.settings
-        config = self.read_layer(32768, read_head_dim(settings))
-        marked = find_layers(settings, "sliding_attention", lambda _: False)
-        self.sliding = marked if any(marked) else (settings.flag("use_swa"),) * len(marked)
-        key = "swa_window_size" if settings.get("swa_window_size") else "sliding_window"
-        window = settings.integer(key) if any(self.sliding) else None
-        bias = settings.flag("attention_bias") or self.files.has("layers.0.self_attn.q_proj.bias")
+        hf_config = self.hf_config
+        config = self.read_layer(32768, read_head_dim(hf_config))
+        marked = find_layers(hf_config, "sliding_attention", lambda _: False)
+        self.sliding = marked if any(marked) else (hf_config.flag("use_swa"),) * len(marked)
+        key = "swa_window_size" if hf_config.get("swa_window_size") else "sliding_window"
+        window = hf_config.integer(key) if any(self.sliding) else None
+        bias = hf_config.flag("attention_bias") or self.files.has("layers.0.self_attn.q_proj.bias")
         windows = tuple(window if slides else None for slides in self.sliding)
         return replace(config, windows=windows, qkv_bias=bias)
 
     def builder(
-        self, head: type[Head], given: Mapping[str, Any], of_head: Mapping[str, Any], **others: Any
-    ) -> Build:
+        self,
+        head: type[DFlashHead],
+        given: Mapping[str, Any],
+        of_head: Mapping[str, Any],
+        **others: Any,
+    ) -> Constructor:
         """`given` are options of the layout, and `others` the drafter's own arguments."""
-        depth = self.outline.depth
+        depth = self.target_model.depth
         if (stated := stated_target_depth(self.files, depth)) != depth:
             raise self.misfit(f"it was made for a model of {stated} layers, not {depth}")
         layout = head.adjust(read_layout(self.files, depth, self.sliding, given), self)
         self.check_taps(layout.taps)
         if given.get("taps") is not None and (fc := self.files.tensors.get("fc.weight")):
-            count = sum(fc.shape[1:]) // self.outline.hidden_size
+            count = sum(fc.shape[1:]) // self.target_model.hidden_size
             if count != len(layout.taps):
                 raise OptionError(f"This drafter reads {count} layers, so taps must name as many.")
-        return lambda pairing, parts: BlockDrafter(
-            pairing, parts, layout, head(parts, pairing, layout, **of_head), **others
+        return lambda loader, build: BlockDrafter(
+            loader, build, layout, head(build, loader, layout, **of_head), **others
         )
 
 
-def holds(head: type[Head], draft: Checkpoint) -> bool:
+def holds(head: type[DFlashHead], draft: Checkpoint) -> bool:
     return stated_kind(draft.config) == head.name
 
 
 def load(
-    head: type[Head],
+    head: type[DFlashHead],
     draft: Checkpoint,
     target: Checkpoint,
     platform: Platform,
@@ -89,31 +93,31 @@ def load(
     of_head = {} if confidence_threshold is None else {"confidence_threshold": confidence_threshold}
     if of_head and head.name != "dspark":
         raise OptionError("Only DSpark has a confidence head. Leave out confidence_threshold.")
-    pairing = BlockPairing(read_block(draft, head.defaults), target, rope, partial_rotary_factor)
-    rotary_dim = 2 * len(pairing.config.rope.frequencies)
-    pairing.files = for_half_split_rope(pairing.files, pairing.config.head_dim, rotary_dim)
+    loader = BlockLoader(read_block(draft, head.defaults), target, rope, partial_rotary_factor)
+    rotary_dim = 2 * len(loader.config.rope.frequencies)
+    loader.files = for_half_split_rope(loader.files, loader.config.head_dim, rotary_dim)
     given = {"taps": taps, "normed_tap": normed_tap, "block_size": block_size}
     given |= {"anchor_first": anchor_first, "causal": causal, "embed_scale": embed_scale}
-    build = pairing.builder(head, given, of_head, greedy=check_flag("greedy", greedy))
-    return pairing.load(build, draft, platform, precision)
+    construct = loader.builder(head, given, of_head, greedy=check_flag("greedy", greedy))
+    return loader.load(construct, draft, platform, precision)
 
 
 def ambiguities(
-    head: type[Head], draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]
+    head: type[DFlashHead], draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]
 ) -> Ambiguities:
-    pairing = BlockPairing(
+    loader = BlockLoader(
         read_block(draft, head.defaults),
         target,
         given.get("rope"),
         given.get("partial_rotary_factor"),
     )
-    model = pairing.outline
+    model = loader.target_model
     embed_scale = model.config.embed_scale  # type: ignore[attr-defined]
-    found = find_ambiguities(pairing.files, model.depth, embed_scale, given)
-    return pairing.ambiguities() | found
+    found = find_ambiguities(loader.files, model.depth, embed_scale, given)
+    return loader.ambiguities() | found
 
 
-def dummy_weights(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+def dummy_weights(head: type[DFlashHead], draft: Checkpoint, target: Checkpoint) -> Tensors | None:
     if not holds(head, draft):
         return None
     files = describe_block(draft.config, head.defaults)
@@ -125,8 +129,8 @@ def dummy_weights(head: type[Head], draft: Checkpoint, target: Checkpoint) -> Te
         "embed_tokens.weight": narrower,
     }
     tables = dummy_tensors({name: (0,) for name, has in own.items() if has}, config)
-    pairing = BlockPairing(replace(files, tensors=tables, vocabulary=tokens), target)
-    shapes = outline(pairing.as_spelled(pairing.builder(head, {}, {})))[1].shapes
+    loader = BlockLoader(replace(files, tensors=tables, vocabulary=tokens), target)
+    shapes = outline(loader.as_spelled(loader.builder(head, {}, {})))[1].shapes
     return dummy_tensors(shapes, config) | {
         "d2t": StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
     }

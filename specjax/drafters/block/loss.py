@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import NO_TOKEN, take
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.drafters.block.layout import Layout
+from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 
 MOST_ANCHORS = 512
@@ -17,7 +17,7 @@ ByDraft = Float[Array, "blocks drafts"]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LossRecipe:
     anchors: int | None  # in each sequence
     distil: bool  # whether it learns the target's distribution, or only the text's tokens
     l1_weight: float
@@ -32,7 +32,7 @@ def mean(values: ByDraft, weights: Array) -> Float[Array, ""]:
 class AnchorBatch:
     """Each block counts as a sequence of its own. Scores cover only `tokens`."""
 
-    recipe: Recipe
+    recipe: LossRecipe
     rows: Int[Array, "batch anchors"]  # of the lesson: the last of each block's context
     metadata: AttentionMetadata  # see ops/reference/anchored
     previous: Int[Array, "blocks drafts"]  # the true token before each draft, from the anchor on
@@ -69,8 +69,12 @@ class AnchorBatch:
         return blank.at[places].set(guesses.reshape(*self.rows.shape, -1))
 
 
-def draw_drill(
-    lesson: Lesson, teacher: Teacher, tokens: Int[Array, "tokens"], layout: Layout, recipe: Recipe
+def draw_anchors(
+    lesson: Lesson,
+    teacher: Teacher,
+    tokens: Int[Array, "tokens"],
+    layout: BlockLayout,
+    recipe: LossRecipe,
 ) -> AnchorBatch:
     """Anchors are drawn evenly, without replacement, where the model wrote the next token."""
     length, size = lesson.tokens.shape[1], layout.block_size

@@ -25,13 +25,13 @@ from specjax.ops.api import Live, Logits
 STEP_DECAY = 0.8
 
 
-class Step(NamedTuple):
+class DraftStep(NamedTuple):
     final: States  # what the head reads
     feedback: States
     cache: Any
 
 
-class State(NamedTuple):
+class FeatureState(NamedTuple):
     cache: Any
     roots: Float[Array, "seats 2 embed"]  # the final state and the feedback at each root
     skipped: Int[Array, "seats"]
@@ -80,15 +80,17 @@ class FeatureDrafter(GrowingDrafter):
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
-    ) -> Step:
+    ) -> DraftStep:
         raise NotImplementedError
 
-    def init_state(self, capacity: Capacity) -> State:
+    def init_state(self, capacity: Capacity) -> FeatureState:
         cache = tuple(layer.self_attn.init_kv_cache(capacity) for layer in self.layers)
         roots = jnp.zeros((capacity.seats, 2, self.width))
-        return State(cache, roots, jnp.zeros(capacity.seats, jnp.int32))
+        return FeatureState(cache, roots, jnp.zeros(capacity.seats, jnp.int32))
 
-    def observe(self, state: State, seen: Observation, context: DraftContext) -> State:
+    def observe(
+        self, state: FeatureState, seen: Observation, context: DraftContext
+    ) -> FeatureState:
         sequences, seats, rows = context.sequences, context.sequences.seats, seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[seats])
         metadata = sequences.attention_metadata(seen.start - skipped, seen.count, rows)
@@ -97,13 +99,13 @@ class FeatureDrafter(GrowingDrafter):
         final, feedback, cache = self.step(embedded, feature, metadata, state.cache)
 
         roots = keep_latest(state.roots, jnp.stack([final, feedback], axis=2), seen, context)
-        return State(cache, roots, state.skipped.at[seats].set(skipped))
+        return FeatureState(cache, roots, state.skipped.at[seats].set(skipped))
 
-    def propose(self, state: State, context: DraftContext) -> tuple[Proposal, State]:
+    def propose(self, state: FeatureState, context: DraftContext) -> tuple[Proposal, FeatureState]:
         sequences, target = context.sequences, context.target
         behind = 1 + state.skipped[sequences.seats]
 
-        def next_logits(grown: Step, tree: Tree, level: range) -> tuple[Step, Logits]:
+        def next_logits(grown: DraftStep, tree: Tree, level: range) -> tuple[DraftStep, Logits]:
             metadata = tree.attention_metadata(sequences, level.start, behind)
             if level.start > 0:
                 embedded = self.vocabulary.embed(tree.tokens[:, level.start :], target)
@@ -113,7 +115,9 @@ class FeatureDrafter(GrowingDrafter):
             return grown, self.vocabulary.logits(grown.final, metadata.live, target)
 
         roots = state.roots[sequences.seats]
-        grown, proposal = grow(context, next_logits, Step(roots[:, :1], roots[:, 1:], state.cache))
+        grown, proposal = grow(
+            context, next_logits, DraftStep(roots[:, :1], roots[:, 1:], state.cache)
+        )
         return unless_first(proposal, context), state._replace(cache=grown.cache)
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:

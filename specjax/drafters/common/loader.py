@@ -1,7 +1,5 @@
 """Fits a drafter's checkpoint to its target: the checks, its layer's settings, shared tensors."""
 
-import contextlib
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
@@ -10,7 +8,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.common.vocabulary import Vocabulary
-from specjax.drafters.protocol import Drafter
+from specjax.drafters.protocol import Drafter, Facts, LoadInfo, Suspects
 from specjax.models.config import DecoderConfig, read_decoder_config
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.rope import (
@@ -40,15 +38,15 @@ def misfit(drafter: HFConfig, target: Checkpoint, reason: str) -> CheckpointErro
 
 
 def check_sizes(
-    drafter: HFConfig, target: Checkpoint, outline: Target, width: int, tokens: int
+    drafter: HFConfig, target: Checkpoint, target_model: Target, width: int, tokens: int
 ) -> None:
-    if width != outline.hidden_size:
+    if width != target_model.hidden_size:
         raise misfit(
-            drafter, target, f"it reads states of width {width}, not {outline.hidden_size}"
+            drafter, target, f"it reads states of width {width}, not {target_model.hidden_size}"
         )
-    if tokens != outline.vocab_size:
+    if tokens != target_model.vocab_size:
         raise misfit(
-            drafter, target, f"its vocabulary has {tokens} tokens, not {outline.vocab_size}"
+            drafter, target, f"its vocabulary has {tokens} tokens, not {target_model.vocab_size}"
         )
 
 
@@ -61,12 +59,12 @@ class DraftLoader:
         self, files: DraftFiles, target: Checkpoint, rope: Any = None, rotary_share: Any = None
     ) -> None:
         self.files, self.target = files, target
-        self.outline, _ = abstract_model(target.config)
+        self.target_model, _ = abstract_model(target.config)
         if rotary_share is not None:
             self.rotary_share = check_number("partial_rotary_factor", rotary_share, 0.01, 1)
         else:
             self.rotary_share = self._rotary_shares()[0]
-        self.settings = self._with_rope(rope)
+        self.hf_config = self._with_rope(rope)
         self.config = self.layer_config()
         self._check_target()
         self._borrowed = [_EMBEDDING, _HEAD]
@@ -80,9 +78,9 @@ class DraftLoader:
         """The settings that the layers of EAGLE and of block drafters spell alike."""
         activations = "silu", "swish", _GELU
         config = read_decoder_config(
-            self.settings, default_context, default_head_dim, activations, self.rotary_share
+            self.hf_config, default_context, default_head_dim, activations, self.rotary_share
         )
-        return replace(config, gelu=self.settings.get("hidden_act") == _GELU)
+        return replace(config, gelu=self.hf_config.get("hidden_act") == _GELU)
 
     def _with_rope(self, rope: Any) -> HFConfig:
         chosen = one_rope(self.files.config).with_values(**_rope_settings(rope, self.target.config))
@@ -104,26 +102,26 @@ class DraftLoader:
         return {"partial_rotary_factor": shares} if len(shares) > 1 else {}
 
     def _check_target(self) -> None:
-        outline, settings, width = self.outline, self.settings, self.config.hidden_size
-        read = settings.integer("target_hidden_size", width)
-        check_sizes(settings, self.target, outline, read, self.config.vocab_size)
+        target_model, hf_config, width = self.target_model, self.hf_config, self.config.hidden_size
+        read = hf_config.integer("target_hidden_size", width)
+        check_sizes(hf_config, self.target, target_model, read, self.config.vocab_size)
         self._check_architecture()
         for name in (_EMBEDDING, _HEAD):
-            if width != outline.hidden_size and not self.files.has(name):
+            if width != target_model.hidden_size and not self.files.has(name):
                 raise self.misfit(f"it lacks {name!r}, and the target's is of another width")
 
     def _check_architecture(self) -> None:
-        made_for = self.settings.section("speculators_config").section("verifier")
+        made_for = self.hf_config.section("speculators_config").section("verifier")
         named, found = made_for.architecture, self.target.config.architecture
         # speculators 0.3 names Llama whatever the target is, as its converters do when unsure.
-        is_placeholder = named == "LlamaForCausalLM" and self.settings.get("speculators_version")
+        is_placeholder = named == "LlamaForCausalLM" and self.hf_config.get("speculators_version")
         if not named or not found or is_placeholder:
             return
         if find_family(made_for) is not find_family(self.target.config):
             raise self.misfit(f"it was made for the architecture {show(named)}, not {show(found)}")
 
     def misfit(self, reason: str) -> CheckpointError:
-        return misfit(self.settings, self.target, reason)
+        return misfit(self.hf_config, self.target, reason)
 
     @property
     def head_size(self) -> int:
@@ -131,20 +129,20 @@ class DraftLoader:
         return self.config.vocab_size if reduced is None else len(reduced)
 
     def check_taps(self, taps: tuple[int, ...]) -> None:
-        if taps and max(taps) > self.outline.depth:
-            raise self.misfit(f"it reads layer {max(taps)} of {self.outline.depth}")
+        if taps and max(taps) > self.target_model.depth:
+            raise self.misfit(f"it reads layer {max(taps)} of {self.target_model.depth}")
 
-    def vocabulary(self, parts: BuildContext) -> Vocabulary:
+    def vocabulary(self, build: BuildContext) -> Vocabulary:
         files, config = self.files, self.config
         own = files.has(_EMBEDDING), files.has(_HEAD)
-        scale = self.settings.number("logit_scale", 1)
+        scale = self.hf_config.number("logit_scale", 1)
         return Vocabulary(
-            parts, config.vocab_size, config.hidden_size, own, files.vocabulary, scale
+            build, config.vocab_size, config.hidden_size, own, files.vocabulary, scale
         )
 
     def load(
         self,
-        build: Callable[[Self, BuildContext], Drafter],
+        construct: Callable[[Self, BuildContext], Drafter],
         draft: Checkpoint,
         platform: Platform,
         precision: Precision,
@@ -161,60 +159,50 @@ class DraftLoader:
         if files.vocabulary is not None and whole_head.shape[:1] == head.shape[:1]:
             tensors[files.spell(_HEAD)] = whole_head.rows(files.vocabulary)
         self.files = replace(files, tensors=tensors)
-        return build_from_tensors(self.as_spelled(build), draft, tensors, platform, precision)
+        return build_from_tensors(self.as_spelled(construct), draft, tensors, platform, precision)
 
     def as_spelled(
-        self, build: Callable[[Self, BuildContext], Drafter]
+        self, construct: Callable[[Self, BuildContext], Drafter]
     ) -> Callable[[BuildContext], Drafter]:
-        return lambda parts: build(
-            self, replace(parts, weights=Renamed(parts.weights, self.files.spell))
+        return lambda build: construct(
+            self, replace(build, weights=Renamed(build.weights, self.files.spell))
         )
 
-    def facts(self) -> dict[str, str]:
-        base = self.config.rope.base
-        scaled = "" if self.config.rope.scaling == "default" else f", {self.config.rope.scaling}"
-        partial = "" if self.rotary_share == 1 else f", on {self.rotary_share:g} of each head"
-        verifier = self.settings.section("speculators_config").section("verifier")
+    def load_info(self, facts: Facts, suspects: Suspects) -> LoadInfo:
+        """Adds what every drafter reports to the `facts` and `suspects` of one kind."""
+        return LoadInfo.of(facts | self._facts(), suspects | self._other_ropes())
+
+    def _facts(self) -> Facts:
+        rope = f"base {self.config.rope.base:g}"
+        if self.config.rope.scaling != "default":
+            rope += f", {self.config.rope.scaling}"
+        if self.rotary_share != 1:
+            rope += f", on {self.rotary_share:g} of each head"
+        verifier = self.hf_config.section("speculators_config").section("verifier")
         return {
             "dialect": self.files.dialect,
             "made for": str(verifier.get("name_or_path", "not stated")),
-            "RoPE": f"base {base:g}{scaled}{partial}",
+            "RoPE": rope,
             "head": f"{self.head_size} tokens",
             "from the target": ", ".join(self._borrowed) or "nothing",
         }
 
-    def other_rope(self) -> dict[str, dict[str, Any]]:
-        """Training scripts tend to take either the target's or their own default."""
-        found, tried = {}, {self.config.rope.frequencies}
-        for label, choice in {
-            "the target's RoPE": "target",
-            "plain RoPE, base 10000": 10000,
-        }.items():
-            settings = self._with_rope(choice)
-            with contextlib.suppress(CheckpointError):  # a scaling for another size of head
-                rope = read_rope(
-                    settings, self.config.head_dim, self.outline.context_length, self.rotary_share
-                )
-                if rope.frequencies not in tried:
-                    found[label] = {"rope": choice}
-                tried.add(rope.frequencies)
-        return found
-
-
-class Explained(Drafter):
-    """Remembers how its checkpoint was read."""
-
-    def explain(
-        self, pairing: DraftLoader, facts: dict[str, str], suspects: dict[str, Any]
-    ) -> None:
-        # As text, because a module's static attributes must be hashable.
-        self.notes = json.dumps([facts | pairing.facts(), suspects | pairing.other_rope()])
-
-    def describe(self) -> dict[str, str]:
-        return super().describe() | json.loads(self.notes)[0]
-
-    def suspects(self) -> dict[str, dict[str, Any]]:
-        return json.loads(self.notes)[1]
+    def _other_ropes(self) -> Suspects:
+        """Training scripts tend to use the target's RoPE or a default, whatever the config says."""
+        choices = {"the target's RoPE": "target", "plain RoPE, base 10000": 10000}
+        context_length = self.target_model.context_length
+        suspects: Suspects = {}
+        tried = {self.config.rope.frequencies}
+        for label, choice in choices.items():
+            hf_config = self._with_rope(choice)
+            try:
+                rope = read_rope(hf_config, self.config.head_dim, context_length, self.rotary_share)
+            except CheckpointError:  # the target's scaling is for another head size
+                continue
+            if rope.frequencies not in tried:
+                suspects[label] = {"rope": choice}
+            tried.add(rope.frequencies)
+        return suspects
 
 
 def _rope_settings(rope: Any, target: HFConfig) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class Vocabulary(nnx.Module):
 
     def __init__(
         self,
-        parts: BuildContext,
+        build: BuildContext,
         size: int,
         width: int,
         own: tuple[bool, bool] = (False, False),
@@ -32,8 +32,8 @@ class Vocabulary(nnx.Module):
         """`own` says which of the two it has, and `tokens` what a reduced head's rows stand for."""
         rows = size if tokens is None else len(tokens)
         self.scale, self.cap = scale, cap
-        self.table = nnx.data(Embedding(parts, "embed_tokens", size, width) if own[0] else None)
-        self.head: Any = nnx.data(Embedding(parts, "lm_head", rows, width) if own[1] else None)
+        self.table = nnx.data(Embedding(build, "embed_tokens", size, width) if own[0] else None)
+        self.head: Any = nnx.data(Embedding(build, "lm_head", rows, width) if own[1] else None)
         self.tokens, self.rows_by_token = nnx.data(tokens), nnx.data(None)
         if tokens is not None:
             rows_by_token = np.full(size, -1, np.int32)

@@ -16,10 +16,10 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
-from specjax.drafters.common.features import FeatureDrafter, Step
-from specjax.drafters.common.loader import DraftLoader, Explained
+from specjax.drafters.common.features import DraftStep, FeatureDrafter
+from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
-from specjax.drafters.eagle.loading import EaglePairing
+from specjax.drafters.eagle.loading import EagleLoader
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import Drafter
 from specjax.models.decoder import DecoderLayer
@@ -35,39 +35,39 @@ from specjax.ops.api import Live, Platform
 NOISE, TOKEN_WEIGHT = 0.1, 0.1
 
 
-class Eagle(Explained, FeatureDrafter):
+class Eagle(FeatureDrafter):
     name = "eagle"
 
-    def __init__(self, pairing: DraftLoader, parts: BuildContext) -> None:
-        config, files = pairing.config, pairing.files
+    def __init__(self, loader: DraftLoader, build: BuildContext) -> None:
+        config, files = loader.config, loader.files
         mistral, minicpm = files.dialect == "Mistral", files.has("input_norm1.weight")
         self.width, self.embed_scale = config.hidden_size, config.embed_scale
         self.rope, self.final_scale = config.rope, config.final_scale
 
         def norm(name: str, present: bool) -> Any:
             return nnx.data(
-                RMSNorm(parts, name, self.width, config.norm_epsilon) if present else None
+                RMSNorm(build, name, self.width, config.norm_epsilon) if present else None
             )
 
         self.fc = Linear(
-            parts, {"fc": self.width}, 2 * self.width, ("embed", "joined"), files.has("fc.bias")
+            build, {"fc": self.width}, 2 * self.width, ("embed", "joined"), files.has("fc.bias")
         )
         self.token_norm = norm("input_norm1", minicpm)
         self.feature_norm = norm("input_norm2", minicpm)
         self.layers = nnx.List(
-            DecoderLayer(parts, f"layers.{index}", config, window, index > 0 or mistral or minicpm)
+            DecoderLayer(build, f"layers.{index}", config, window, index > 0 or mistral or minicpm)
             for index, window in enumerate(config.windows)
         )
         self.norm = norm("norm", mistral)
-        self.vocabulary = pairing.vocabulary(parts)
-        self.explain(pairing, {"taps": "the target's final state"}, {})
+        self.vocabulary = loader.vocabulary(build)
+        self.load_info = loader.load_info({"taps": "the target's final state"}, {})
 
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
         return final
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
-    ) -> Step:
+    ) -> DraftStep:
         live, angles = metadata.live, self.rope.angles(metadata)
         if self.token_norm:
             embedded = self.token_norm(scaled(embedded, self.embed_scale), live)
@@ -76,7 +76,7 @@ class Eagle(Explained, FeatureDrafter):
         for index, layer in enumerate(self.layers):
             x, kv_caches[index] = layer(x, metadata, angles, kv_caches[index])
         x = self.norm(x, live) if self.norm else scaled(x, self.final_scale)
-        return Step(x, x, tuple(kv_caches))
+        return DraftStep(x, x, tuple(kv_caches))
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
         """Regression on the next state. The noise prepares it for its own, inexact feedback."""
@@ -103,15 +103,15 @@ def load(
     rope: Any = None,
     partial_rotary_factor: float | None = None,
 ) -> Drafter:
-    pairing = EaglePairing(read_eagle(draft), target, rope, partial_rotary_factor)
-    return pairing.load(Eagle, draft, platform, precision)
+    loader = EagleLoader(read_eagle(draft), target, rope, partial_rotary_factor)
+    return loader.load(Eagle, draft, platform, precision)
 
 
 def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
-    pairing = EaglePairing(
+    loader = EagleLoader(
         read_eagle(draft), target, given.get("rope"), given.get("partial_rotary_factor")
     )
-    return pairing.ambiguities()
+    return loader.ambiguities()
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
@@ -121,5 +121,5 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTens
     fits = (layers, width) == (1, target.config.get("hidden_size")) and may_be_eagle(draft.config)
     if not stated and not fits:
         return None
-    pairing = EaglePairing(DraftFiles("original", draft.config, {}), target)
-    return dummy_tensors(outline(partial(Eagle, pairing))[1].shapes, draft.config)
+    loader = EagleLoader(DraftFiles("original", draft.config, {}), target)
+    return dummy_tensors(outline(partial(Eagle, loader))[1].shapes, draft.config)

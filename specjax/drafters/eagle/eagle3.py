@@ -12,15 +12,15 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles, flatten_config
-from specjax.drafters.common.features import FeatureDrafter, Step
-from specjax.drafters.common.loader import DraftLoader, Explained
+from specjax.drafters.common.features import DraftStep, FeatureDrafter
+from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
 from specjax.drafters.eagle.layout import (
-    Wiring,
+    Eagle3Wiring,
     find_ambiguities,
     read_wiring,
 )
-from specjax.drafters.eagle.loading import EaglePairing
+from specjax.drafters.eagle.loading import EagleLoader
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
@@ -29,7 +29,7 @@ from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.loading import build as sources
+from specjax.models.loading.build import outline
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.models.target import States
@@ -44,16 +44,16 @@ class FirstLayer(nnx.Module):
     """Its attention reads the token and the feature side by side."""
 
     def __init__(
-        self, parts: BuildContext, config: DecoderConfig, norm_before_residual: bool
+        self, build: BuildContext, config: DecoderConfig, norm_before_residual: bool
     ) -> None:
         def norm(name: str) -> RMSNorm:
-            return RMSNorm(parts, f"layers.0.{name}", config.hidden_size, config.norm_epsilon)
+            return RMSNorm(build, f"layers.0.{name}", config.hidden_size, config.norm_epsilon)
 
         window, inputs = config.windows[0], 2 * config.hidden_size
         self.token_norm, self.feature_norm = norm("input_layernorm"), norm("hidden_norm")
-        self.self_attn = Attention(parts, "layers.0.self_attn", config, window, inputs)
+        self.self_attn = Attention(build, "layers.0.self_attn", config, window, inputs)
         self.mlp_layernorm = norm("post_attention_layernorm")
-        self.mlp = GatedMLP(parts, "layers.0.mlp", config)
+        self.mlp = GatedMLP(build, "layers.0.mlp", config)
         self.norm_before_residual = norm_before_residual
 
     def __call__(
@@ -71,21 +71,21 @@ class FirstLayer(nnx.Module):
         return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), kv_cache
 
 
-class Eagle3(Explained, FeatureDrafter):
+class Eagle3(FeatureDrafter):
     name = "eagle3"
 
     def __init__(
-        self, wiring: Wiring, pairing: DraftLoader, parts: BuildContext, steps: int = 1
+        self, wiring: Eagle3Wiring, loader: DraftLoader, build: BuildContext, steps: int = 1
     ) -> None:
-        config, tap_width = pairing.config, pairing.outline.hidden_size
+        config, tap_width = loader.config, loader.target_model.hidden_size
         self.wiring, self.steps = wiring, steps
         self.width, self.rope = config.hidden_size, config.rope
         joined = len(wiring.taps) * tap_width
 
         def norm(name: str, size: int) -> RMSNorm:
-            return RMSNorm(parts, name, size, config.norm_epsilon)
+            return RMSNorm(build, name, size, config.norm_epsilon)
 
-        fc = Linear(parts, {"fc": self.width}, joined, ("embed", "joined")) if joined else None
+        fc = Linear(build, {"fc": self.width}, joined, ("embed", "joined")) if joined else None
         self.fc = nnx.data(fc)
         self.input_norm = nnx.data(norm("input_norm", joined) if wiring.norm_before_fc else None)
         normed_taps = range(len(wiring.taps) if wiring.fc_norm else 0)
@@ -93,12 +93,14 @@ class Eagle3(Explained, FeatureDrafter):
         later = list(enumerate(config.windows))[1:]
         self.layers = nnx.List(
             [
-                FirstLayer(parts, config, wiring.norm_before_residual),
-                *(DecoderLayer(parts, f"layers.{i}", config, window) for i, window in later),
+                FirstLayer(build, config, wiring.norm_before_residual),
+                *(DecoderLayer(build, f"layers.{i}", config, window) for i, window in later),
             ]
         )
-        self.norm, self.vocabulary = norm("norm", self.width), pairing.vocabulary(parts)
-        self.explain(pairing, wiring.facts(), wiring.suspects(pairing.outline.depth))
+        self.norm, self.vocabulary = norm("norm", self.width), loader.vocabulary(build)
+        self.load_info = loader.load_info(
+            wiring.facts(), wiring.suspects(loader.target_model.depth)
+        )
 
     def taps(self) -> tuple[int, ...]:
         return self.wiring.taps
@@ -113,14 +115,14 @@ class Eagle3(Explained, FeatureDrafter):
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
-    ) -> Step:
+    ) -> DraftStep:
         angles, kv_caches = self.rope.angles(metadata), list(cache)
         x, kv_caches[0] = self.layers[0](embedded, feature, metadata, angles, kv_caches[0])
         for index in range(1, len(kv_caches)):
             x, kv_caches[index] = self.layers[index](x, metadata, angles, kv_caches[index])
         normed, wiring = self.norm(x, metadata.live), self.wiring
         final = normed if wiring.norm_before_head else x
-        return Step(final, normed if wiring.norm_output else x, tuple(kv_caches))
+        return DraftStep(final, normed if wiring.norm_output else x, tuple(kv_caches))
 
 
 def load(
@@ -137,24 +139,24 @@ def load(
     norm_output: bool | None = None,
     norm_before_head: bool | None = None,
 ) -> Drafter:
-    pairing = EaglePairing(read_eagle(draft), target, rope, partial_rotary_factor)
+    loader = EagleLoader(read_eagle(draft), target, rope, partial_rotary_factor)
     flags = {"norm_before_residual": norm_before_residual, "norm_output": norm_output}
     flags |= {"norm_before_head": norm_before_head}
-    wiring = read_wiring(pairing.files, pairing.outline.depth, taps, flags)
-    pairing.check_taps(wiring.taps)
-    return pairing.load(partial(Eagle3, wiring), draft, platform, precision)
+    wiring = read_wiring(loader.files, loader.target_model.depth, taps, flags)
+    loader.check_taps(wiring.taps)
+    return loader.load(partial(Eagle3, wiring), draft, platform, precision)
 
 
 def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
-    pairing = EaglePairing(
+    loader = EagleLoader(
         read_eagle(draft), target, given.get("rope"), given.get("partial_rotary_factor")
     )
-    found = pairing.ambiguities()
-    rope = pairing.config.rope
+    found = loader.ambiguities()
+    rope = loader.config.rope
     is_unscaled = rope.scaling == "default"
-    if pairing.files.dialect in _MAY_IGNORE_ROPE_THETA and is_unscaled and rope.base != 10000:
+    if loader.files.dialect in _MAY_IGNORE_ROPE_THETA and is_unscaled and rope.base != 10000:
         found["rope"] = rope.base, 10000.0
-    return found | find_ambiguities(pairing.files, pairing.outline.depth)
+    return found | find_ambiguities(loader.files, loader.target_model.depth)
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
@@ -167,7 +169,7 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTens
     narrower = config.get("hidden_size") != target.config.get("hidden_size")
     tables = dict.fromkeys(["lm_head.weight", *["embed_tokens.weight"] * narrower], (0,))
     files = DraftFiles("", config, dummy_tensors(tables, config), vocabulary=tokens)
-    pairing = EaglePairing(files, target)
-    build = partial(Eagle3, read_wiring(files, pairing.outline.depth, None, {}), pairing)
+    loader = EagleLoader(files, target)
+    construct = partial(Eagle3, read_wiring(files, loader.target_model.depth, None, {}), loader)
     offsets = StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
-    return dummy_tensors(sources.outline(build)[1].shapes, config) | {"d2t": offsets}
+    return dummy_tensors(outline(construct)[1].shapes, config) | {"d2t": offsets}

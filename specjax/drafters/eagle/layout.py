@@ -9,7 +9,7 @@ from specjax.utils.errors import OptionError, check_flag, check_layers, is_integ
 
 
 @dataclass(frozen=True)
-class Wiring:
+class Eagle3Wiring:
     """The choices that no tensor's shape reveals."""
 
     taps: tuple[int, ...]  # without any, it reads the target's final state
@@ -59,7 +59,7 @@ def _usual_taps(depth: int) -> tuple[int, ...]:
     return 2, depth // 2, depth - 3
 
 
-def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, Any]) -> Wiring:
+def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, Any]) -> Eagle3Wiring:
     """`taps` and `flags` are the user's, and win unless they are None."""
     config, nested = files.config, files.config.section("eagle_config")
     if taps is not None:
@@ -82,7 +82,7 @@ def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, An
         "norm_before_head": flag("norm_output", True) or not specforge,
     }
     given = {name: check_flag(name, value) for name, value in flags.items() if value is not None}
-    return Wiring(taps, **stated | given)
+    return Eagle3Wiring(taps, **stated | given)
 
 
 def find_ambiguities(files: DraftFiles, depth: int) -> Ambiguities:
@@ -119,8 +119,8 @@ def _stated_ids(files: DraftFiles) -> tuple[list[int], tuple[int, ...]] | None:
         (config, "target_layer_ids", (1,)),
         (config, "aux_hidden_states_layer_ids", (1,)),  # AngelSlim's
     ]
-    for settings, name, shifts in places:
-        if ids := settings.listed(name, "layer numbers", lambda i: is_integer(i) and i >= 0):
+    for hf_config, name, shifts in places:
+        if ids := hf_config.listed(name, "layer numbers", lambda i: is_integer(i) and i >= 0):
             return sorted(ids), shifts
     return None
 

@@ -21,7 +21,7 @@ from specjax.models.target import Capacity, States
 from specjax.ops.api import Logits
 
 
-class State(NamedTuple):
+class ChainedState(NamedTuple):
     cache: Any
     roots: Float[Array, "seats outputs embed"]  # the first final state, then each module's feedback
     skipped: Int[Array, "seats"]
@@ -36,7 +36,7 @@ class ChainedMtp(Mtp):
     def init_state(self, capacity: Capacity) -> Any:
         cache, _, zeros = super().init_state(capacity)
         roots = jnp.zeros((capacity.seats, 1 + len(self.layers), self.width))
-        return State(cache, roots, zeros, zeros)
+        return ChainedState(cache, roots, zeros, zeros)
 
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
         sequences, seats, rows = context.sequences, context.sequences.seats, seen.tokens.shape[1]
@@ -63,7 +63,7 @@ class ChainedMtp(Mtp):
             feature = jnp.hstack([state.roots[seats, 1 + behind, None], feedback[:, :-1]])
 
         roots = keep_latest(state.roots, jnp.stack(outputs, axis=2), seen, context)
-        return State(
+        return ChainedState(
             tuple(kv_caches),
             roots,
             state.skipped.at[seats].set(skipped),

@@ -46,12 +46,12 @@ class CentroidHead(nnx.Module):
     """Scores only the tokens of the likeliest clusters."""
 
     def __init__(
-        self, parts: BuildContext, name: str, clusters: np.ndarray, kept: int, width: int
+        self, build: BuildContext, name: str, clusters: np.ndarray, kept: int, width: int
     ) -> None:
         self.clusters, self.kept = nnx.data(clusters), kept
         outputs = {"masked_embedding.centroids": len(clusters)}
-        self.centroids = Linear(parts, outputs, width, ("clusters", "embed"))
-        self.rows = nnx.data(parts.weights.array(f"{name}.weight", (clusters.size, width)))
+        self.centroids = Linear(build, outputs, width, ("clusters", "embed"))
+        self.rows = nnx.data(build.weights.array(f"{name}.weight", (clusters.size, width)))
 
     def __call__(self, final: States, live: Live, context: DraftContext) -> Logits:
         greedy, keys = jnp.zeros(len(live)), jnp.zeros((*live.shape, 2), jnp.uint32)
@@ -66,28 +66,30 @@ class Assistant(GrowingDrafter):
     name, lookahead, borrows_head = "assistant", 0, False
 
     def __init__(
-        self, draft: Checkpoint, target: Checkpoint, offset: int, parts: BuildContext
+        self, draft: Checkpoint, target: Checkpoint, offset: int, build: BuildContext
     ) -> None:
-        settings, model = draft.config, _fitting_target(draft, target)
+        hf_config, model = draft.config, _fitting_target(draft, target)
         configs, self.offset = _layer_configs(draft, target, model), offset
         config, axes = configs[-1], ("embed", "embed")
         self.width, self.embed_scale = model.hidden_size, model.config.embed_scale
-        self.before = Linear(parts, {"pre_projection": config.hidden_size}, 2 * self.width, axes)
-        self.after = Linear(parts, {"post_projection": self.width}, config.hidden_size, axes)
+        self.before = Linear(build, {"pre_projection": config.hidden_size}, 2 * self.width, axes)
+        self.after = Linear(build, {"post_projection": self.width}, config.hidden_size, axes)
         self.layers = nnx.List(
-            GemmaLayer(parts, f"model.layers.{n}", own, "q") for n, own in enumerate(configs)
+            GemmaLayer(build, f"model.layers.{n}", own, "q") for n, own in enumerate(configs)
         )
         self.lenders = tuple(model.lender(own.windows[0]) for own in configs)
-        self.norm = RMSNorm.of(parts, "model.norm", config)
+        self.norm = RMSNorm.of(build, "model.norm", config)
 
         name = "model.embed_tokens" if config.tied_head else "lm_head"
         self.head: Any
-        if settings.flag("use_ordered_embeddings"):
+        if hf_config.flag("use_ordered_embeddings"):
             clusters = _clusters(draft, config.vocab_size)
-            kept = settings.integer("centroid_intermediate_top_k", 32, high=min(len(clusters), 128))
-            self.head = CentroidHead(parts, name, clusters, kept, config.hidden_size)
+            kept = hf_config.integer(
+                "centroid_intermediate_top_k", 32, high=min(len(clusters), 128)
+            )
+            self.head = CentroidHead(build, name, clusters, kept, config.hidden_size)
         else:
-            self.head = Embedding(parts, name, config.vocab_size, config.hidden_size)
+            self.head = Embedding(build, name, config.vocab_size, config.hidden_size)
         banned = draft.generation_config.token_ids("suppress_tokens")
         self.banned = tuple(token for token in banned if 0 <= token < config.vocab_size)
 
@@ -140,11 +142,11 @@ class Assistant(GrowingDrafter):
 
 
 def _fitting_target(draft: Checkpoint, target: Checkpoint) -> Gemma4:
-    settings, (model, _) = draft.config, abstract_model(target.config)
+    hf_config, (model, _) = draft.config, abstract_model(target.config)
     if not isinstance(model, Gemma4):
-        raise misfit(settings, target, "it is an assistant of Gemma 4")
-    width, tokens = settings.integer("backbone_hidden_size"), settings.integer("vocab_size")
-    check_sizes(settings, target, model, width, tokens)
+        raise misfit(hf_config, target, "it is an assistant of Gemma 4")
+    width, tokens = hf_config.integer("backbone_hidden_size"), hf_config.integer("vocab_size")
+    check_sizes(hf_config, target, model, width, tokens)
     return model
 
 
@@ -217,7 +219,7 @@ def load(
         )
     unused = _ORDERING, HEAD if draft.config.flag("tie_word_embeddings", True) else EMBEDDING
     tensors = {name: tensor for name, tensor in draft.tensors.items() if name not in unused}
-    build = partial(
+    construct = partial(
         Assistant, draft, target, check_integer("position_offset", position_offset, 0, 1)
     )
-    return build_from_tensors(build, draft, tensors, platform, precision)
+    return build_from_tensors(construct, draft, tensors, platform, precision)

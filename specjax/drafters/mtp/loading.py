@@ -41,7 +41,7 @@ _UNUSED = "embed_tokens.weight", "head.weight", ".inv_freq", "t2d", "d2t"  # the
 
 
 @dataclass(frozen=True)
-class Heads:
+class MtpSpec:
     """All that builds the drafter, but for its weights."""
 
     names: list[Names]
@@ -51,11 +51,11 @@ class Heads:
     target_depth: int
     tokens: np.ndarray | None = None  # of a pruned head
 
-    def build(self, parts: BuildContext, own_head: bool = False, steps: int = 1) -> Mtp:
+    def construct(self, build: BuildContext, own_head: bool = False, steps: int = 1) -> Mtp:
         config, wired = self.config, (self.wiring, self.state_first)
-        modules = [MtpModule(parts, names, config, *wired) for names in self.names]
+        modules = [MtpModule(build, names, config, *wired) for names in self.names]
         sizes = config.vocab_size, config.hidden_size
-        vocabulary = Vocabulary(parts, *sizes, (False, own_head), self.tokens)
+        vocabulary = Vocabulary(build, *sizes, (False, own_head), self.tokens)
         kind = ChainedMtp if len(modules) > 1 else Mtp
         return kind(modules, vocabulary, config.hidden_size, self.target_depth, steps)
 
@@ -80,15 +80,15 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     return target if any(name.startswith(prefixes) for name in target.tensors) else None
 
 
-def layer_settings_of(draft: Checkpoint) -> HFConfig:
+def layer_hf_config(draft: Checkpoint) -> HFConfig:
     return draft.config.section("transformer_layer_config") if is_saved(draft) else draft.config
 
 
-def describe_heads(layer: HFConfig, layout: Layout, count: int, target: Checkpoint) -> Heads:
+def describe_modules(layer: HFConfig, layout: Layout, count: int, target: Checkpoint) -> MtpSpec:
     model, like = (abstract_model(config)[0] for config in (target.config, layer))
     check_sizes(layer, target, model, like.hidden_size, like.vocab_size)
     config = like.config  # type: ignore[attr-defined]
-    return Heads(
+    return MtpSpec(
         layout.modules(layer, count), config, layout.wiring, layout.state_first, model.depth
     )
 
@@ -107,26 +107,26 @@ def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any])
     return {name: (usual[name], not usual[name]) for name in open_flags}
 
 
-def _stated_heads(draft: Checkpoint, target: Checkpoint) -> Heads:
+def _stated_spec(draft: Checkpoint, target: Checkpoint) -> MtpSpec:
     layout = _layout_of(draft)
-    heads = describe_heads(
-        layer_settings_of(draft), layout, count_modules(draft.config) or 1, target
+    spec = describe_modules(
+        layer_hf_config(draft), layout, count_modules(draft.config) or 1, target
     )
     if (own := draft.config.section(SECTION)).values:
         own.check_version(FORMAT_VERSION)
-    flags = {name: own.flag(name, usual) for name, usual in asdict(heads.wiring).items()}
-    return replace(heads, wiring=Wiring(**flags))
+    flags = {name: own.flag(name, usual) for name, usual in asdict(spec.wiring).items()}
+    return replace(spec, wiring=Wiring(**flags))
 
 
-def read_heads(draft: Checkpoint, target: Checkpoint) -> tuple[Heads, Tensors]:
+def read_modules(draft: Checkpoint, target: Checkpoint) -> tuple[MtpSpec, Tensors]:
     """Some checkpoints keep only the first of the modules that their config counts."""
-    heads, tensors = _stated_heads(draft, target), single_experts(draft.tensors)
+    spec, tensors = _stated_spec(draft, target), single_experts(draft.tensors)
     if is_saved(draft):
-        heads = replace(heads, tokens=_head_tokens(draft, heads.config.vocab_size))
-        return heads, {n: t for n, t in tensors.items() if not n.endswith((*_UNUSED, HEAD_TOKENS))}
-    tensors = heads.own(tensors)
-    held = [any(name.startswith(f"{each.block}.") for name in tensors) for each in heads.names]
-    return replace(heads, names=heads.names[: max(sum(held), 1)]), tensors
+        spec = replace(spec, tokens=_head_tokens(draft, spec.config.vocab_size))
+        return spec, {n: t for n, t in tensors.items() if not n.endswith((*_UNUSED, HEAD_TOKENS))}
+    tensors = spec.own(tensors)
+    held = [any(name.startswith(f"{each.block}.") for name in tensors) for each in spec.names]
+    return replace(spec, names=spec.names[: max(sum(held), 1)]), tensors
 
 
 def _head_tokens(draft: Checkpoint, vocab_size: int) -> np.ndarray | None:
@@ -150,7 +150,7 @@ def dummy_saved_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    return dummy_tensors(outline(_stated_heads(draft, target).build)[1].shapes, target.config)
+    return dummy_tensors(outline(_stated_spec(draft, target).construct)[1].shapes, target.config)
 
 
 def load(
@@ -165,16 +165,16 @@ def load(
     norm_output: bool | None = None,
     blank_first_token: bool | None = None,
 ) -> Drafter:
-    heads, tensors = read_heads(draft, target)
+    spec, tensors = read_modules(draft, target)
     flags: dict[str, Any] = {"reads_normed_state": reads_normed_state, "norm_output": norm_output}
     flags |= {"blank_first_token": blank_first_token}
     given = {name: check_flag(name, value) for name, value in flags.items() if value is not None}
-    heads = replace(heads, wiring=replace(heads.wiring, **given))
+    spec = replace(spec, wiring=replace(spec.wiring, **given))
     if modules is not None:
-        count = check_integer("For this checkpoint, modules", modules, 1, len(heads.names))
-        heads = replace(heads, names=heads.names[:count])
-        tensors = heads.own(tensors)
-    if heads.tokens is not None:
-        tensors[HEAD] = stored_tables(target)[1].rows(heads.tokens)
-    build = partial(heads.build, own_head=heads.tokens is not None)
-    return build_from_tensors(build, draft, tensors, platform, precision, "MTP modules")
+        count = check_integer("For this checkpoint, modules", modules, 1, len(spec.names))
+        spec = replace(spec, names=spec.names[:count])
+        tensors = spec.own(tensors)
+    if spec.tokens is not None:
+        tensors[HEAD] = stored_tables(target)[1].rows(spec.tokens)
+    construct = partial(spec.construct, own_head=spec.tokens is not None)
+    return build_from_tensors(construct, draft, tensors, platform, precision, "MTP modules")

@@ -30,10 +30,10 @@ Latest = Float[Array, "seats embed"]
 class ParseHead(GrowingDrafter):
     name, lookahead, max_depth = "mtp", 0, 1
 
-    def __init__(self, config: DecoderConfig, parts: BuildContext) -> None:
+    def __init__(self, config: DecoderConfig, build: BuildContext) -> None:
         self.width, self.embed_scale = config.hidden_size, config.embed_scale
         self.projection, self.head = (
-            Linear(parts, {f"{prefix}0": self.width}, self.width, ("embed", "embed"), bias=True)
+            Linear(build, {f"{prefix}0": self.width}, self.width, ("embed", "embed"), bias=True)
             for prefix in HEAD_PREFIXES
         )
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.drafters.common.features import FeatureDrafter, Step
+from specjax.drafters.common.features import DraftStep, FeatureDrafter
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
@@ -23,7 +23,7 @@ from specjax.ops.api import KVCache, Live
 class MtpModule(DecoderLayer):
     def __init__(
         self,
-        parts: BuildContext,
+        build: BuildContext,
         names: Names,
         config: DecoderConfig,
         wiring: Wiring,
@@ -31,16 +31,16 @@ class MtpModule(DecoderLayer):
     ) -> None:
         self.wiring, self.state_first, self.rope = wiring, state_first, config.rope
         outputs, inputs = {names.projection: config.hidden_size}, 2 * config.hidden_size
-        self.projection = Linear(parts, outputs, inputs, ("embed", "joined"))
+        self.projection = Linear(build, outputs, inputs, ("embed", "joined"))
         self.token_norm, self.state_norm, self.final_norm = (
-            RMSNorm.of(parts, name, config)
+            RMSNorm.of(build, name, config)
             for name in (names.token_norm, names.state_norm, names.final_norm)
         )
-        super().__init__(parts, names.block, config, window=None)
+        super().__init__(build, names.block, config, window=None)
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, kv_cache: KVCache
-    ) -> Step:
+    ) -> DraftStep:
         live, positions = metadata.live, metadata.row_positions
         if self.wiring.blank_first_token:
             embedded = jnp.where(positions[..., None] == 0, 0, embedded)
@@ -48,7 +48,7 @@ class MtpModule(DecoderLayer):
         x = self.projection(jnp.concatenate(halves[:: -1 if self.state_first else 1], -1), live)
         x, kv_cache = self(x, metadata, self.rope.angles(metadata), kv_cache)
         final = self.final_norm(x, live)
-        return Step(final, final if self.wiring.norm_output else x, kv_cache)
+        return DraftStep(final, final if self.wiring.norm_output else x, kv_cache)
 
 
 class Mtp(FeatureDrafter):
@@ -74,7 +74,7 @@ class Mtp(FeatureDrafter):
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
-    ) -> Step:
+    ) -> DraftStep:
         new = self.layers[0].step(embedded, feature, metadata, cache[0])
         return new._replace(cache=(new.cache,))
 

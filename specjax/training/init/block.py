@@ -10,11 +10,11 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.drafters.block.dflash import Head
+from specjax.drafters.block.dflash import DFlashHead
 from specjax.drafters.block.dialects import ARCHITECTURES, describe_block
 from specjax.drafters.block.layout import MAX_BLOCK_SIZE
-from specjax.drafters.block.loading import BlockPairing
-from specjax.drafters.block.loss import Recipe
+from specjax.drafters.block.loading import BlockLoader
+from specjax.drafters.block.loss import LossRecipe
 from specjax.drafters.eagle.layout import default_taps
 from specjax.drafters.lesson import Lesson
 from specjax.models.config import DecoderConfig
@@ -23,8 +23,8 @@ from specjax.ops.training import anchored
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
-    layer_settings,
     new_config,
+    new_layer_config,
     new_student,
     reduced_head,
 )
@@ -41,7 +41,7 @@ from specjax.utils.errors import (
 
 
 def block_student(
-    head: type[Head],
+    head: type[DFlashHead],
     target: Checkpoint,
     token_counts: np.ndarray,
     seed: int,
@@ -61,7 +61,7 @@ def block_student(
     l1_weight: float = 0,
     position_weights: str = "fixed",
 ) -> Student:
-    outline, whole = abstract_model(target.config)[0], len(token_counts)
+    target_model, whole = abstract_model(target.config)[0], len(token_counts)
     # Other programs read the heads that choose among candidates only with the whole vocabulary.
     usual_size = whole if head.name in ("dflash2", "lilicorr") else None
     tokens = commonest_tokens(
@@ -70,7 +70,7 @@ def block_student(
     unused = whole - 1 - int(token_counts[::-1].argmin())
     own = {"sample_from_anchor": False, **head.usual}
     if "conv_group_size" in own:
-        own["conv_group_size"] = math.gcd(own["conv_group_size"], outline.hidden_size)
+        own["conv_group_size"] = math.gcd(own["conv_group_size"], target_model.hidden_size)
     own |= _changes(head, config)
     if own.get("markov_rank") == 0:
         own["confidence_head_with_markov"] = False
@@ -84,29 +84,29 @@ def block_student(
         "draft_vocab_size": len(tokens),
     }
     taps = (
-        default_taps(outline.depth) if taps is None else check_layers("taps", taps, outline.depth)
+        default_taps(target_model.depth)
+        if taps is None
+        else check_layers("taps", taps, target_model.depth)
     )
     saved = _config(head, _decoder(target, layer, layers, sliding_window), own, taps, target)
 
     files = describe_block(HFConfig(saved, "the new drafter"), head.defaults)
-    pairing = BlockPairing(
-        replace(files, vocabulary=tokens if len(tokens) < whole else None), target
-    )
-    recipe = Recipe(
+    loader = BlockLoader(replace(files, vocabulary=tokens if len(tokens) < whole else None), target)
+    recipe = LossRecipe(
         None if anchors is None else check_integer("anchors", anchors, 1),
         check_flag("distil", distil),
         check_number("l1_weight", l1_weight, 0, 1),
         check_choice("position_weights", position_weights, ("fixed", "dpace")) == "dpace",
     )
-    build = pairing.as_spelled(pairing.builder(head, {}, {}, recipe=recipe))
+    construct = loader.as_spelled(loader.builder(head, {}, {}, recipe=recipe))
     constants = reduced_head(target, tokens) if len(tokens) < whole else {}
-    made = new_student(saved, build, target, seed, constants, anchored)
-    _start_backbone(made.weights, pairing.config)
+    made = new_student(saved, construct, target, seed, constants, anchored)
+    _start_backbone(made.weights, loader.config)
     head.start(made.weights, np.random.default_rng([seed, 1]))
-    return made._replace(calibrate=partial(_units, target, len(pairing.config.windows)))
+    return made._replace(calibrate=partial(_units, target, len(loader.config.windows)))
 
 
-def _changes(head: type[Head], config: Any) -> Mapping[str, Any]:
+def _changes(head: type[DFlashHead], config: Any) -> Mapping[str, Any]:
     if not isinstance(config, Mapping | None):
         raise OptionError(f"config must be a dictionary, but got {show(config)}.")
     known = head.usual.keys() - {"sample_from_anchor"}
@@ -118,7 +118,7 @@ def _changes(head: type[Head], config: Any) -> Mapping[str, Any]:
 
 def _decoder(target: Checkpoint, layer: Any, layers: Any, window: Any) -> dict[str, Any]:
     count = check_integer("layers", layers, 1, 64)
-    decoder = layer_settings(target, layer) | {"model_type": "qwen3", "attention_bias": True}
+    decoder = new_layer_config(target, layer) | {"model_type": "qwen3", "attention_bias": True}
     if window is not None:
         decoder |= {
             "sliding_window": check_integer("sliding_window", window, 1),
@@ -129,7 +129,7 @@ def _decoder(target: Checkpoint, layer: Any, layers: Any, window: Any) -> dict[s
 
 
 def _config(
-    head: type[Head],
+    head: type[DFlashHead],
     decoder: dict[str, Any],
     own: dict[str, Any],
     taps: tuple[int, ...],

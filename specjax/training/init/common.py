@@ -55,14 +55,14 @@ def _checked_changes(layer: Any) -> dict[str, Any]:
     return changes | unscaled
 
 
-def layer_settings(target: Checkpoint, layer: Any) -> dict[str, Any]:
+def new_layer_config(target: Checkpoint, layer: Any) -> dict[str, Any]:
     """The config of one Llama layer in the target's image, but for the user's `layer`."""
-    config, (outline, _) = target.config, abstract_model(target.config)
-    hidden_size = outline.hidden_size
+    config, (target_model, _) = target.config, abstract_model(target.config)
+    hidden_size = target_model.hidden_size
     heads = config.integer("num_attention_heads", max(hidden_size // 64, 1))
     settings = {
         "model_type": "llama",
-        "vocab_size": outline.vocab_size,
+        "vocab_size": target_model.vocab_size,
         "hidden_size": hidden_size,
         "intermediate_size": config.integer("intermediate_size", 3 * hidden_size),
         "num_hidden_layers": 1,
@@ -132,17 +132,17 @@ def start_as_copier(
 
 def new_student(
     config: dict[str, Any],
-    build: Callable[[BuildContext], Drafter],
+    construct: Callable[[BuildContext], Drafter],
     target: Checkpoint,
     seed: int,
     constants: dict[str, np.ndarray],
     kernels: ModuleType = unrolled,
 ) -> Student:
     """It is saved in the target's precision."""
-    weights = trainable.initial_weights(build, seed)
+    weights = trainable.initial_weights(construct, seed)
     dtype = FLOAT_TYPES[stored_tables(target)[1].dtype]
     return Student(
-        config, weights, partial(trainable.assemble, build, kernels=kernels), constants, dtype
+        config, weights, partial(trainable.assemble, construct, kernels=kernels), constants, dtype
     )
 
 

@@ -11,13 +11,13 @@ from specjax.drafters.common.draft_files import DraftFiles, flatten_config
 from specjax.drafters.eagle.eagle import Eagle
 from specjax.drafters.eagle.eagle3 import Eagle3
 from specjax.drafters.eagle.layout import read_wiring
-from specjax.drafters.eagle.loading import EaglePairing
+from specjax.drafters.eagle.loading import EagleLoader
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
-    layer_settings,
     new_config,
+    new_layer_config,
     new_student,
     reduced_head,
     teach_copying,
@@ -34,11 +34,11 @@ def eagle_student(
     layer: Any = None,
 ) -> Student:
     """In the original layout, without the bias that vLLM would drop."""
-    config = layer_settings(target, layer)
+    config = new_layer_config(target, layer)
     config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
     files = DraftFiles("original", HFConfig(config, "the new drafter"), {})
-    build = partial(Eagle, EaglePairing(files, target))
-    return new_student(config, build, target, seed, {})
+    construct = partial(Eagle, EagleLoader(files, target))
+    return new_student(config, construct, target, seed, {})
 
 
 def eagle3_student(
@@ -54,23 +54,23 @@ def eagle3_student(
     store_head: bool = True,
 ) -> Student:
     """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
-    outline, _ = abstract_model(target.config)
-    whole, steps = outline.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
+    target_model, _ = abstract_model(target.config)
+    whole, steps = target_model.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
     size = len(tokens := commonest_tokens(token_counts, draft_vocab_size))
 
-    layer = layer_settings(target, layer)
+    layer = new_layer_config(target, layer)
     config = speculators_config(layer, target, size, steps)
-    settings = flatten_config(HFConfig(config, "the new drafter"))
-    files = DraftFiles("speculators", settings, {}, vocabulary=tokens if size < whole else None)
-    wiring = read_wiring(files, outline.depth, taps, {})
+    hf_config = flatten_config(HFConfig(config, "the new drafter"))
+    files = DraftFiles("speculators", hf_config, {}, vocabulary=tokens if size < whole else None)
+    wiring = read_wiring(files, target_model.depth, taps, {})
     config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
 
     constants = reduced_head(target, tokens, check_flag("store_head", store_head))
     if store_head:
         # Without it, speculators takes the target's only if its unset memory holds a NaN.
         constants["embed_tokens.weight"] = stored_tables(target)[0].read()
-    build = partial(Eagle3, wiring, EaglePairing(files, target), steps=steps)
-    made = new_student(config, build, target, seed, constants)
+    construct = partial(Eagle3, wiring, EagleLoader(files, target), steps=steps)
+    made = new_student(config, construct, target, seed, constants)
     seen = tokens[token_counts[tokens] > 0]
     teach_copying(made.weights, "layers.0.self_attn", layer["head_dim"], target, seen)
     return made

@@ -11,14 +11,14 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import Tensors
 from specjax.drafters.draft_model import is_model
 from specjax.drafters.mtp import loading
-from specjax.drafters.mtp.loading import FORMAT_VERSION, HEAD_TOKENS, SECTION, Heads
+from specjax.drafters.mtp.loading import FORMAT_VERSION, HEAD_TOKENS, SECTION, MtpSpec
 from specjax.models.loading.build import check_tensors, outline
 from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
-    layer_settings,
     new_config,
+    new_layer_config,
     new_student,
     teach_copying,
 )
@@ -46,31 +46,31 @@ def mtp_student(
             f"layer shapes new modules, but those of {show(source.name)} are to be fine-tuned. "
             "Leave it out, or set start to false."
         )
-    old, tensors = loading.read_heads(source, target) if source else (None, {})
+    old, tensors = loading.read_modules(source, target) if source else (None, {})
     count = (len(old.names) if old else 1) if modules is None else modules
     count = check_integer("modules", count, 1, MAX_MODULES)
     steps = check_integer("draft_steps", draft_steps, 1, 16)
     if source:
-        stated = loading.layer_settings_of(source)
+        stated = loading.layer_hf_config(source)
         layer = stated.section("text_config").values or stated.values
     else:
-        layer = layer_settings(target, layer)
+        layer = new_layer_config(target, layer)
     if draft_vocab_size is None and old:
         draft_vocab_size = len(token_counts if old.tokens is None else old.tokens)
     tokens = commonest_tokens(token_counts, draft_vocab_size)
 
-    heads = loading.describe_heads(HFConfig(layer, "the new drafter"), SPECULATORS, count, target)
+    spec = loading.describe_modules(HFConfig(layer, "the new drafter"), SPECULATORS, count, target)
     pruned = {HEAD_TOKENS: tokens} if len(tokens) < len(token_counts) else {}
-    heads = replace(heads, wiring=(old or heads).wiring, tokens=pruned.get(HEAD_TOKENS))
+    spec = replace(spec, wiring=(old or spec).wiring, tokens=pruned.get(HEAD_TOKENS))
     config = new_config("mtp", "MTPDraftModel", layer, target, count if count > 1 else steps)
     config["num_nextn_predict_layers"] = count
-    config[SECTION] = {"format_version": FORMAT_VERSION, **asdict(heads.wiring)}
-    made = new_student(config, partial(heads.build, steps=steps), target, seed, pruned)
+    config[SECTION] = {"format_version": FORMAT_VERSION, **asdict(spec.wiring)}
+    made = new_student(config, partial(spec.construct, steps=steps), target, seed, pruned)
     if not (source and old):
-        _start_anew(made.weights, heads, target, tokens[token_counts[tokens] > 0])
+        _start_anew(made.weights, spec, target, tokens[token_counts[tokens] > 0])
         return made
-    check_tensors(source, tensors, outline(old.build)[1])
-    for number, names in enumerate(heads.names):
+    check_tensors(source, tensors, outline(old.construct)[1])
+    for number, names in enumerate(spec.names):
         made.weights.update(_copy(old, old.names[min(number, len(old.names) - 1)], tensors, names))
     return made._replace(learning_rate=_FINE_TUNING_RATE)
 
@@ -85,18 +85,18 @@ def _source(target: Checkpoint, start: Any) -> Checkpoint | None:
 
 
 def _start_anew(
-    weights: dict[str, Any], heads: Heads, target: Checkpoint, seen: np.ndarray
+    weights: dict[str, Any], spec: MtpSpec, target: Checkpoint, seen: np.ndarray
 ) -> None:
     """The projection turns the token, so that attention can copy it but a tied head not read it."""
-    width = heads.config.hidden_size
-    for names in heads.names:
+    width = spec.config.hidden_size
+    for names in spec.names:
         projection = weights[f"{names.projection}.weight"]
         projection[:, :width] = turn = np.linalg.qr(projection[:, :width])[0]
-        teach_copying(weights, f"{names.block}.self_attn", heads.config.head_dim, target, seen)
+        teach_copying(weights, f"{names.block}.self_attn", spec.config.head_dim, target, seen)
         weights[f"{names.block}.self_attn.v_proj.weight"] @= turn.T
 
 
-def _copy(old: Heads, theirs: Names, tensors: Tensors, ours: Names) -> dict[str, np.ndarray]:
+def _copy(old: MtpSpec, theirs: Names, tensors: Tensors, ours: Names) -> dict[str, np.ndarray]:
     renames = [(f"{a}.", f"{b}.") for a, b in zip(theirs, ours, strict=True)][
         ::-1
     ]  # the block last
