@@ -4,10 +4,11 @@ import gc
 import signal
 import sys
 
+from specjax.utils.imports import hide_torch_from_transformers
+
 
 def program() -> int:
-    # Where PyTorch is installed, transformers would take seconds to import it for a tokenizer.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    hide_torch_from_transformers()
 
     # Imports leave nothing to tidy after Ctrl-C, and nothing for the garbage collector.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 from jax.extend.mlir import ir
-from jaxlib import _jax
+from jaxlib import _jax  # JAX's public API converts only an unedited `Lowered` to HLO
 
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import replacing

@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub. Only data is fetched, never code."""
 
+import json
 import logging
 import threading
 from concurrent.futures import Future
@@ -69,8 +70,6 @@ def fetch_description(repo: str, revision: str | None, optional: bool = False) -
     When the hub does not answer, the cached copy serves, whichever program downloaded it. The
     wait is short if that copy has weights, or if the caller can do without an `optional` model.
     """
-    from huggingface_hub import errors
-
     cached = None
     listing = None
     has_weights = False
@@ -83,13 +82,25 @@ def fetch_description(repo: str, revision: str | None, optional: bool = False) -
         return _download_description(repo, revision, listing, cached)
     except CheckpointError:
         raise
-    except Exception as error:  # its HTTP client's errors differ from release to release
+    except Exception as error:
         # A copy whose description is incomplete must not go on to download weights.
         interrupted = listing is not None and not has_weights
-        if cached is None or interrupted or isinstance(error, errors.RevisionNotFoundError):
+        if cached is None or interrupted or not _is_unavailable(error):
             raise _explain(error, repo, revision) from error
         logger.info("Using the cached copy of %s (%s)", repo, summary(error))
         return cached
+
+
+def _is_unavailable(error: Exception) -> bool:
+    """Whether the hub is out of reach or withholds the model, so that a cached copy may serve."""
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.RevisionNotFoundError):
+        return False
+    # The library's HTTP client differs between releases. Its errors share a base with the hub's.
+    client_errors = errors.HfHubHTTPError.__bases__
+    # A network's log-in page answers in the hub's place, and not in JSON.
+    return isinstance(error, (OSError, json.JSONDecodeError, *client_errors))
 
 
 def _cached_folder(repo: str, revision: str | None) -> Path | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from specjax.utils.errors import CheckpointError, PromptError, show, summary
+from specjax.utils.imports import import_transformers
 from specjax.utils.text import as_text
 
 _FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -177,13 +178,14 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
         return None
     for name in ("transformers", "transformers.configuration_utils"):
         logging.getLogger(name).addFilter(_not_about_its_models)
-    from transformers import AutoTokenizer  # slow to import
+    auto_tokenizer = import_transformers().AutoTokenizer
 
     try:
         with _in_plain_utf8(folder) as plain:
-            return Tokenizer(
-                AutoTokenizer.from_pretrained(plain, trust_remote_code=False, local_files_only=True)
+            backend = auto_tokenizer.from_pretrained(
+                plain, trust_remote_code=False, local_files_only=True
             )
+        return Tokenizer(backend)
     except Exception as error:  # the tokenizers library raises plain Exception
         raise CheckpointError(
             f"The tokenizer in {folder} does not load ({summary(error)}). It needs an intact "

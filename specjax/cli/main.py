@@ -4,6 +4,7 @@ import argparse
 import difflib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -28,12 +29,18 @@ class _CommandParser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, extra = super().parse_known_args(args, namespace)
         if extra:
-            close = difflib.get_close_matches(extra[0], self._option_string_actions, n=1)
+            close = difflib.get_close_matches(extra[0], self._flags(), n=1)
             hint = f"Did you mean {close[0]}?" if close else "See --help."
             if not extra[0].startswith("-"):
                 hint = "Put quotes around text that has spaces."
             self.exit(2, f"{self.prog}: error: {show(extra[0])} was not expected. {hint}\n")
         return namespace, extra
+
+    def _flags(self) -> list[str]:
+        """The flags that the help lists, since argparse has no public list of them."""
+        plain_help = re.sub(r"\x1b\[[\d;]*m", "", self.format_help())  # Python 3.14 colours it
+        entries = re.findall(r"^  (-.*?)(?:  |$)", plain_help, re.MULTILINE)
+        return [flag for entry in entries for flag in re.findall(r"(?:^|, )(-[\w-]+)", entry)]
 
 
 def build_parser() -> argparse.ArgumentParser:

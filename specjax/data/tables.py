@@ -4,6 +4,7 @@ import ast
 import csv
 import itertools
 import re
+import threading
 import warnings
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from specjax.utils.errors import PromptError, show
 
 _ADVICE = "Put quotes around each such cell, and double those inside it."
 _LABEL = re.compile(r"[\w.:@/-]+( [\w.-]+){0,2}")  # such as an id, a date or a category
+_FIELD_LIMIT_LOCK = threading.Lock()
 
 
 def parse_cell(cell: str) -> Any:
@@ -80,7 +82,6 @@ def _records(
     lines: Iterator[Row], name: str, delimiter: str, skips_spaces: bool, trusts_quotes: bool
 ) -> Iterator[Row]:
     """A quote that is never closed spoils only its own line: those after it are read again."""
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     again: deque[Row] = deque()
     taken: list[Row] = []
 
@@ -93,7 +94,7 @@ def _records(
         taken.clear()
         reader = csv.reader(feed(), delimiter=delimiter, strict=True, skipinitialspace=skips_spaces)
         try:
-            cells = next(reader, None)
+            cells = _read_record(reader)
         except csv.Error as error:
             again.extendleft(reversed(taken[1:]))
             yield Row(taken[0].line, problem=f"Its quotes do not pair up ({error}). {_ADVICE}")
@@ -107,6 +108,17 @@ def _records(
                 "cell, give --format quoted-csv."
             )
         yield next((row for row in taken if row.problem), Row(taken[0].line, cells))
+
+
+def _read_record(reader: Iterator[list[str]]) -> list[str] | None:
+    """The csv module's limit on a cell is process-wide, so it is raised only during the read."""
+    with _FIELD_LIMIT_LOCK:
+        usual_limit = csv.field_size_limit()
+        csv.field_size_limit(max(usual_limit, MAX_ROW_CHARACTERS))
+        try:
+            return next(reader, None)
+        finally:
+            csv.field_size_limit(usual_limit)
 
 
 def _look_like_rows(lines: list[Row], delimiter: str, width: int, is_spaced: bool) -> bool:

@@ -1,7 +1,6 @@
 """Writes files so that a reader, or a run that was killed, never finds half of one."""
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -68,15 +67,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def lock(file: IO[Any], guarded: Path) -> None:
-    """Until the file is closed, or the process ends."""
+    """Locks an open file until it is closed or the process ends. `guarded` is for the message."""
+    import filelock  # slow to import
+
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise OptionError(
-            f"Another run is writing to {guarded}. Wait for it, or stop it."
-        ) from None
+        acquired = filelock.lock_descriptor(file.fileno(), blocking=False)
     except OSError:  # some network file systems have no locks
-        pass
+        return
+    if not acquired:
+        raise OptionError(f"Another run is writing to {guarded}. Wait for it, or stop it.")
 
 
 def is_url(name: str) -> bool:

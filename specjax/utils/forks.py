@@ -21,7 +21,8 @@ def _in_child() -> None:
     _forked_after_start = _had_started
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_in_child)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)
 
 
 def refuse_forked_child() -> None:

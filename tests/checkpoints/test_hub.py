@@ -8,7 +8,7 @@ from specjax.checkpoints import hub as client
 from specjax.checkpoints.checkpoint import Checkpoint
 from tests.support.checkpoints import edit_json, write_checkpoint
 from tests.support.gemma4 import write_pair
-from tests.support.hub import serve
+from tests.support.hub import Handler, serve
 from tests.support.pickles import convert_to_torch_file
 
 pytestmark = pytest.mark.usefixtures("no_compilation")
@@ -80,6 +80,23 @@ def test_a_cached_model_does_not_wait_for_a_silent_hub(hub, monkeypatch, tmp_pat
     began = time.monotonic()
     assert Engine(repo).drafter == "recycle"
     assert time.monotonic() - began < client.LONG_WAIT / 4
+
+
+@pytest.mark.parametrize("status", [200, 503], ids=["a log-in page", "an outage"])
+def test_the_cache_serves_when_the_answer_is_not_the_hubs(hub, monkeypatch, status):
+    fill_cache_as_transformers_does(hub, "some/model")
+    monkeypatch.setattr(Handler, "do_GET", lambda self: self.reply(status, b"<html>"))
+    assert Checkpoint("some/model").tensors
+
+
+def test_the_cache_does_not_hide_other_failures(hub, monkeypatch):
+    def list_files(*_):
+        raise TypeError("a fault")
+
+    fill_cache_as_transformers_does(hub, "some/model")
+    monkeypatch.setattr(client, "_list_files", list_files)
+    with pytest.raises(SpecjaxError, match="a fault"):
+        Checkpoint("some/model")
 
 
 def test_a_silent_hub_is_an_error_for_a_model_that_is_not_cached(hub, monkeypatch):

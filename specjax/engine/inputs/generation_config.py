@@ -7,6 +7,7 @@ from typing import Any
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.engine.inputs.options import check_options
 from specjax.utils.errors import CheckpointError, OptionError, show
+from specjax.utils.imports import import_transformers
 
 # The settings that are the defaults of options, with those options' names.
 OPTION_SETTINGS = {
@@ -93,9 +94,7 @@ class GenerationConfig:
 
 def known_settings() -> set[str]:
     """The names that the installed transformers reads."""
-    import transformers  # slow to import
-
-    return set(vars(transformers.GenerationConfig()))
+    return set(vars(import_transformers().GenerationConfig()))
 
 
 def _is_off(name: str, value: Any) -> bool:

@@ -1,26 +1,88 @@
-"""Keeps compiled programs on disk, so that a second start is quick."""
+"""Keeps compiled programs on disk, so that a second start is quick.
 
+JAX has one persistent cache for the whole process, and no public way to set it for one thread. So
+its settings are changed only while specjax compiles, and are then restored for the user's programs.
+"""
+
+import contextlib
 import functools
+import math
 import os
 import tempfile
+import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from specjax.utils.files import cache_folder
+from specjax.utils.files import cache_folder, is_url
+
+_FOLDER = "jax_compilation_cache_dir"
+# A program that compiles in less time than this is not written to the cache.
+_MIN_SECONDS = "jax_persistent_cache_min_compile_time_secs"
+_JAX_MIN_SECONDS = 1.0
+_OUR_MIN_SECONDS = 0.05
+
+_lock = threading.Lock()
+_open_blocks = 0
+_users_settings: dict[str, Any] = {}
+
+
+@contextlib.contextmanager
+def compile_cache() -> Iterator[None]:
+    """Caches what any thread compiles during the block. Blocks may be nested, or overlap."""
+    global _open_blocks, _users_settings
+    with _lock:
+        if _open_blocks == 0:
+            _users_settings = _swap_settings(_our_settings())
+        _open_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _open_blocks -= 1
+            if _open_blocks == 0:
+                _swap_settings(_users_settings)
+
+
+def enable_compile_cache() -> None:
+    """Caches all that the process compiles from now on."""
+    _swap_settings(_our_settings())
+
+
+def _swap_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Applies `settings` to JAX, and returns the values that they replace."""
+    current = jax.config.values
+    replaced = {name: current[name] for name, value in settings.items() if current[name] != value}
+    for name in replaced:
+        jax.config.update(name, settings[name])
+    if _FOLDER in replaced:
+        compilation_cache.reset_cache()  # JAX reads the folder's name only once
+    return replaced
+
+
+def _our_settings() -> dict[str, Any]:
+    """The settings to compile under. Those that the user has given to JAX take precedence."""
+    current = jax.config.values
+    if not current["jax_enable_compilation_cache"]:
+        return {}
+    folder = current[_FOLDER] or str(cache_folder("xla"))
+    if is_url(folder):
+        return {}
+    if not _check_writable(folder):
+        # A cache that someone else has filled is still worth reading.
+        return {_FOLDER: folder if os.path.isdir(folder) else None, _MIN_SECONDS: math.inf}
+    if current[_MIN_SECONDS] != _JAX_MIN_SECONDS:
+        return {_FOLDER: folder}
+    return {_FOLDER: folder, _MIN_SECONDS: _OUR_MIN_SECONDS}
 
 
 @functools.cache
-def enable_compile_cache() -> None:
-    """JAX's own settings for the cache win over ours."""
-    if not jax.config.values["jax_enable_compilation_cache"]:
-        return
-    chosen = jax.config.values["jax_compilation_cache_dir"]
-    if chosen and "://" in chosen:
-        return
-    folder = chosen or str(cache_folder("xla"))
+def _check_writable(folder: str) -> bool:
+    """Creates the folder. If it cannot be written, warns once and returns False."""
     try:
         Path(folder).mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -31,12 +93,5 @@ def enable_compile_cache() -> None:
             RuntimeWarning,
             stacklevel=2,
         )
-        # A cache that someone else has filled is still worth reading.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", float("inf"))
-        jax.config.update("jax_compilation_cache_dir", folder if os.path.isdir(folder) else None)
-        return
-    if jax.config.values["jax_persistent_cache_min_compile_time_secs"] == 1:  # JAX's default
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-    if not chosen:
-        jax.config.update("jax_compilation_cache_dir", folder)
-        compilation_cache.reset_cache()  # JAX decides once, and may have decided on none
+        return False
+    return True

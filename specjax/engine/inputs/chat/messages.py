@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from specjax.utils.errors import OptionError, PromptError, show
+from specjax.utils.imports import import_transformers
 
 Message = dict[str, Any]
 
@@ -132,8 +133,7 @@ def check_tools(name: str, value: Any) -> tuple[dict[str, Any], ...]:
 
 
 def _schema_of(name: str, function: Any) -> dict[str, Any]:
-    from transformers.utils import get_json_schema  # slow to import
-
+    get_json_schema = import_transformers().utils.get_json_schema
     try:
         return get_json_schema(function)
     except Exception as error:  # it has a class of its own for each fault

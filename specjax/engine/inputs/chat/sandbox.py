@@ -8,7 +8,6 @@ import atexit
 import contextlib
 import json
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -71,7 +70,8 @@ def _start() -> subprocess.Popen[str]:
 
 _sandbox = _Sandbox()
 atexit.register(_sandbox.close)
-os.register_at_fork(after_in_child=_sandbox.forget)
+if hasattr(os, "register_at_fork"):  # Windows cannot fork
+    os.register_at_fork(after_in_child=_sandbox.forget)
 
 
 def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -90,6 +90,8 @@ def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str
 def _serve() -> None:
     """Answers each line of the standard input, and ends with it."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, slowly
+    import resource  # only on Unix
+
     import psutil
     from transformers.utils.chat_template_utils import render_jinja_template
 

@@ -1,0 +1,28 @@
+"""Imports transformers, which is slow to import, only when it is first needed."""
+
+import sys
+from typing import Any
+
+_hides_torch = False
+
+
+def hide_torch_from_transformers() -> None:
+    """Saves the seconds that transformers would spend importing PyTorch for a tokenizer.
+
+    transformers then believes for good that PyTorch is absent, so only the command, which owns its
+    process, calls this. Other code, such as a user's drafter, can still import PyTorch.
+    """
+    global _hides_torch
+    _hides_torch = True
+
+
+def import_transformers() -> Any:
+    hide = _hides_torch and "torch" not in sys.modules
+    if hide:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        import transformers
+    finally:
+        if hide:
+            del sys.modules["torch"]
+    return transformers
