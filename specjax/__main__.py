@@ -1,4 +1,4 @@
-"""The command, in a process of its own."""
+"""The entry point of the `specjax` command, with the settings that affect its whole process."""
 
 import gc
 import signal
@@ -10,7 +10,8 @@ from specjax.utils.imports import hide_torch_from_transformers
 def program() -> int:
     hide_torch_from_transformers()
 
-    # Imports leave nothing to tidy after Ctrl-C, and nothing for the garbage collector.
+    # While modules load, Ctrl-C may end the process at once, since there is nothing to clean up.
+    # The garbage collector is paused too: it would find nothing to free, and slow the start.
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)
     gc.disable()
     from specjax.cli.main import main

@@ -1,4 +1,4 @@
-"""specjax on AWS Trainium and Inferentia. An engine finds this package by itself."""
+"""specjax on AWS Trainium and Inferentia. An engine finds this package by its entry points."""
 
 from specjax_neuron.stepping import Batch
 

@@ -1,4 +1,4 @@
-"""Reads the lengths that programs are compiled for."""
+"""Reads the buckets: the prompt and context lengths that programs are compiled for."""
 
 import os
 from collections.abc import Mapping
@@ -7,19 +7,21 @@ from typing import Any
 from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
 from specjax.utils.errors import OptionError, is_integer, show
 
-PROMPTS, TOKENS = "context_length_buckets", "token_gen_buckets"
+PROMPTS = "context_length_buckets"
+TOKENS = "token_gen_buckets"
 MAX_BUCKETS = 64
 
 
 def source(options: Mapping[str, Any], name: str) -> str:
-    """An option wins over its environment variable."""
+    """Where the buckets come from: the option `name` if it is set, or its environment variable."""
     return f"NEURON_{name.upper()}" if options.get(name) is None else name
 
 
 def read_buckets(options: Mapping[str, Any], name: str) -> tuple[int, ...]:
-    """In ascending order; none if they are unset or blank."""
+    """The sizes in ascending order. There are none if the setting is unset or blank."""
     origin = source(options, name)
-    given = listed = options[name] if origin == name else os.environ.get(origin, "")
+    given = options[name] if origin == name else os.environ.get(origin, "")
+    listed = given
     if isinstance(given, str):
         words = filter(None, map(str.strip, given.split(",")))
         listed = [int(word) if word.isdecimal() and len(word) < 10 else word for word in words]
@@ -30,7 +32,8 @@ def read_buckets(options: Mapping[str, Any], name: str) -> tuple[int, ...]:
             f"{origin} must list whole numbers of tokens from 2 to {MAX_CONTEXT}, as in "
             f"'128,512,2048', but is {show(given)}."
         )
-    if len(sizes := set(map(int, listed))) > MAX_BUCKETS:
+    sizes = set(map(int, listed))
+    if len(sizes) > MAX_BUCKETS:
         raise OptionError(
             f"{origin} has {len(sizes)} buckets, but the limit is {MAX_BUCKETS}. Each is a "
             "program to compile, so give fewer."

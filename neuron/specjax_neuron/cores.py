@@ -1,4 +1,4 @@
-"""Finds NeuronCores, or CPU devices that stand for them."""
+"""Finds NeuronCores, or the CPU devices that simulate them."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from specjax.utils.errors import OptionError, is_integer, summary
 GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/jax/manual.html"
 INSTALL = "pip install 'jax-neuronx[stable]>=0.10' --extra-index-url INDEX"
 MAX_SIMULATED = 256
-_LEAST_PLUGIN = 3  # libneuronxla's major version; the public index has an empty 1.0
+_LEAST_PLUGIN = 3  # the least major version of libneuronxla; PyPI has an empty placeholder, 1.0
 _HARMFUL = {
     "NEURON_RUN_TRIVIAL_COMPUTATION_ON_CPU": "would run the whole model on the CPU",
     "NEURON_RT_STOCHASTIC_ROUNDING_EN": "would make answers differ from run to run",
@@ -26,6 +26,7 @@ def check_environment() -> None:
 
 
 def _missing_plugin() -> str | None:
+    """Why AWS's JAX plugin is unusable, or None if it is installed."""
     try:
         version = metadata.version("libneuronxla")
     except metadata.PackageNotFoundError:
@@ -66,17 +67,22 @@ def host_device() -> Any:
 
 
 def first_simulated(tensor_parallel: Any, data_parallel: Any) -> Any:
-    """JAX makes as many CPU devices as are needed, unless it has already started."""
+    """Returns the first CPU device, after asking JAX for one device for each simulated core.
+
+    JAX can add devices only if it has not started yet.
+    """
     degrees = [1 if degree is None else degree for degree in (tensor_parallel, data_parallel)]
     if not all(is_integer(degree) and degree > 0 for degree in degrees):
-        return host_device()  # they are refused when the devices are laid out
-    if (count := int(degrees[0] * degrees[1])) > MAX_SIMULATED:
+        return host_device()  # bad degrees are refused later, when the mesh is made
+    count = int(degrees[0] * degrees[1])
+    if count > MAX_SIMULATED:
         raise OptionError(f"At most {MAX_SIMULATED} cores are simulated, but {count} are needed.")
     if count > max(jax.config.values["jax_num_cpu_devices"], 1):
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
     device = host_device()
-    if count > (present := jax.local_device_count("cpu")):
+    present = jax.local_device_count("cpu")
+    if count > present:
         raise OptionError(
             f"{count} cores are to be simulated, but JAX has already started with {present}. Make "
             f"this engine first, or set JAX_NUM_CPU_DEVICES={count}."

@@ -16,24 +16,31 @@ from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import replacing
 from specjax.utils.text import defuse
 
-_SHARD_MAP, _ALIAS = "sdy.manual_computation", "tf.aliasing_output"
-_LAST_LINES = 12
+_SHARD_MAP = "sdy.manual_computation"
+_ALIAS = "tf.aliasing_output"  # on a donated argument: the index of the result that reuses it
+_LAST_LINES = 12  # of the compiler's output, shown when it fails
 
 
 def one_cores_hlo(lowered: jax.stages.Lowered) -> bytes:
-    """On an instance the plugin partitions a program. Ours are written for one core already, so
-    that is the body of their `shard_map`, with nothing said of sharding.
+    """The serialised HLO of the program that one core runs.
+
+    On an instance, AWS's plugin partitions a program among the cores. specjax's programs are
+    written for one core already, so this is the body of their `shard_map`, without the sharding
+    annotations.
     """
     whole: Any = lowered.compiler_ir("stablehlo")
     with whole.context, ir.Location.unknown():
         module = whole.operation.clone()
         members = list(module.regions[0].blocks[0])
         main = next(op for op in members if op.operation.name == "func.func")
-        body, pairs = main.regions[0].blocks[0], _aliases(main)
-        arguments, results = list(body.arguments), list(list(body)[-1].operands)
+        body = main.regions[0].blocks[0]
+        pairs = _aliases(main)
+        arguments = list(body.arguments)
+        results = list(list(body)[-1].operands)
         if mapped := next((op for op in body if op.operation.name == _SHARD_MAP), None):
             body = mapped.regions[0].blocks[0]
-            arguments, results = list(mapped.operands), list(mapped.results)
+            arguments = list(mapped.operands)
+            results = list(mapped.results)
         aliases = {
             arguments.index(given): results.index(result)
             for given, result in pairs
@@ -51,20 +58,27 @@ def _aliases(main: Any) -> list[tuple[Any, Any]]:
     body = main.regions[0].blocks[0]
     results = list(body)[-1].operands
     pairs = zip(body.arguments, main.arg_attrs or (), strict=False)
-    return [(given, results[note[_ALIAS].value]) for given, note in pairs if _ALIAS in note]
+    return [
+        (argument, results[attributes[_ALIAS].value])
+        for argument, attributes in pairs
+        if _ALIAS in attributes
+    ]
 
 
 def _make_main(body: Any, aliases: dict[int, int], before: Any) -> None:
-    end, integer = list(body)[-1], ir.IntegerType.get_signless(32)
-    types = [[value.type for value in values] for values in (body.arguments, end.operands)]
-    notes: list[Any] = [
+    """Makes the block `body` a new function `main`. `aliases` maps its arguments to its results."""
+    end = list(body)[-1]
+    integer = ir.IntegerType.get_signless(32)
+    argument_types = [value.type for value in body.arguments]
+    result_types = [value.type for value in end.operands]
+    argument_attributes: list[Any] = [
         {_ALIAS: ir.IntegerAttr.get(integer, aliases[number])} if number in aliases else {}
         for number in range(len(body.arguments))
     ]
     attributes = {
         "sym_name": ir.StringAttr.get("main"),
-        "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
-        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes]),
+        "function_type": ir.TypeAttr.get(ir.FunctionType.get(argument_types, result_types)),
+        "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get(each) for each in argument_attributes]),
     }
     ir.Operation.create("func.return", operands=list(end.operands), ip=ir.InsertionPoint(end))
     end.operation.erase()
@@ -74,6 +88,10 @@ def _make_main(body: Any, aliases: dict[int, int], before: Any) -> None:
 
 
 def compile_offline(lowered: jax.stages.Lowered, chip: str, stem: Path | None) -> bool:
+    """Compiles a program if `neuronx-cc` is installed, and returns whether it was.
+
+    With a `stem`, the HLO and any compiled NEFF file are saved under that name.
+    """
     compiler = shutil.which("neuronx-cc")
     if not compiler and not stem:
         return False
@@ -83,16 +101,16 @@ def compile_offline(lowered: jax.stages.Lowered, chip: str, stem: Path | None) -
             temporary.write_bytes(hlo)
     if not compiler:
         return False
-    with tempfile.TemporaryDirectory() as folder:  # it leaves logs where it runs
+    with tempfile.TemporaryDirectory() as folder:  # the compiler leaves logs in its working folder
         Path(folder, "program.hlo").write_bytes(hlo)
         command = [os.path.abspath(compiler), "compile", "program.hlo", "--framework", "XLA"]
         command += ["--target", chip, "--output", "program.neff", *_users_flags()]
         done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         if done.returncode or not Path(folder, "program.neff").exists():
-            said = done.stdout.decode(errors="replace").splitlines()[-_LAST_LINES:]
+            output = done.stdout.decode(errors="replace").splitlines()[-_LAST_LINES:]
             raise SpecjaxError(
                 f"neuronx-cc made no program{f' of {stem.name}' if stem else ''} (status "
-                f"{done.returncode}). It ended with:\n" + "\n".join(map(defuse, said))
+                f"{done.returncode}). It ended with:\n" + "\n".join(map(defuse, output))
             )
         if stem:
             with replacing(Path(f"{stem}.neff")) as temporary:

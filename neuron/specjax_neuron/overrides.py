@@ -11,10 +11,12 @@ from specjax.utils.errors import OptionError, check_flag, check_names, show
 
 logger = logging.getLogger("specjax")
 
-NAME, GENERATION = "override_neuron_config", "on_device_generation"
+NAME = "override_neuron_config"
+GENERATION = "on_device_generation"
 _HOST_VARIABLE = "NEURON_ON_DEVICE_SAMPLING_DISABLED"
 
-# For each key that cannot vary: the values that describe what specjax does, and why no other can.
+# Keys whose behaviour is fixed in specjax. Each has the values that describe that behaviour, which
+# are accepted, and the reason to give for refusing any other.
 Fixed = Mapping[str, tuple[tuple[Any, ...], str]]
 _COMPILERS = "the compiler chooses how weights are tiled"
 _NO_KERNELS = "the programs have no custom kernels"
@@ -66,7 +68,7 @@ _FIXED_GENERATION: Fixed = {
 }
 _CACHE_TYPES = {"s8": "int8", "f16": "float16", "bf16": "bfloat16"}
 
-# An engine's option, its value, and the key that asks for it.
+# Yields the name of an engine option, its value, and the key of the override that asks for it.
 Implied = Iterator[tuple[str, Any, str]]
 
 
@@ -79,29 +81,32 @@ def _among(value: Any, allowed: tuple[Any, ...]) -> bool:
 
 
 def _section(name: str, given: Any, free: tuple[str, ...], fixed: Fixed) -> dict[str, Any]:
-    """Those of the `free` keys that are set."""
+    """Checks one dictionary of the override, and returns those of its `free` keys that are set."""
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise OptionError(f"{name} must be a dictionary with string keys, but got {show(given)}.")
     check_names(given, (*free, *fixed), name)
     for key, value in given.items():
-        allowed, reason = fixed.get(key, ((), ""))
-        if reason and value is not None and not _among(value, allowed):
+        if key not in fixed or value is None:
+            continue
+        allowed, reason = fixed[key]
+        if not _among(value, allowed):
             other = f", or give {allowed[0]!r}" if allowed else ""
             raise _refuse(key, value, reason, f"Leave it out{other}")
     return {key: given[key] for key in free if given.get(key) is not None}
 
 
 def _quant(given: Any) -> Implied:
-    own = _section("quant", given, ("dequant_dtype",), _FIXED_QUANT)
+    section = _section("quant", given, ("dequant_dtype",), _FIXED_QUANT)
     yield "quantize", "int8", "quant"
-    if dtype := type_name("dequant_dtype", own.get("dequant_dtype")):
+    if dtype := type_name("dequant_dtype", section.get("dequant_dtype")):
         yield "dtype", dtype, "quant's dequant_dtype"
 
 
 def _kv_cache_quant(given: Any) -> Implied:
     free = "quant_dtype", "dequant_dtype", "quantize_method"
-    own = _section("kv_cache_quant", given, free, {})
-    stored, method = own.get("quant_dtype", "s8"), own.get("quantize_method")
+    section = _section("kv_cache_quant", given, free, {})
+    stored = section.get("quant_dtype", "s8")
+    method = section.get("quantize_method")
     if not isinstance(stored, str) or stored not in _CACHE_TYPES:
         raise _refuse("quant_dtype", stored, "a cache is in s8, f16 or bf16", "Give one of those")
     if method not in (None, "direct_cast"):
@@ -109,8 +114,8 @@ def _kv_cache_quant(given: Any) -> Implied:
     if method and stored == "s8":
         logger.warning("An int8 cache is not cast directly: each token and head gets a scale.")
     read_as = "bfloat16" if stored == "s8" else _CACHE_TYPES[stored]
-    if (type_name("dequant_dtype", own.get("dequant_dtype")) or read_as) != read_as:
-        raise _refuse("dequant_dtype", own["dequant_dtype"], f"this cache is read as {read_as}")
+    if type_name("dequant_dtype", section.get("dequant_dtype")) not in (None, read_as):
+        raise _refuse("dequant_dtype", section["dequant_dtype"], f"this cache is read as {read_as}")
     yield "kv_dtype", _CACHE_TYPES[stored], "kv_cache_quant"
 
 
@@ -132,16 +137,15 @@ KEYS = {*_SECTIONS, GENERATION, *_FIXED}
 
 
 def _generation(given: Any) -> dict[str, Any]:
+    """The keys that are set in `on_device_generation`, which may also be a flag or None."""
+    if isinstance(given, bool | None):
+        return {}
     free = "do_sample", "temperature", "top_k", "top_p", "eos_token_id", "max_length"
-    return (
-        {}
-        if isinstance(given, bool | None)
-        else _section(GENERATION, given, free, _FIXED_GENERATION)
-    )
+    return _section(GENERATION, given, free, _FIXED_GENERATION)
 
 
 def implied_options(override: Any) -> Implied:
-    """An empty section keeps the default, as it did in vLLM."""
+    """The engine options that the override implies. As in vLLM, an empty section implies none."""
     for key, given in _section(NAME, override, (*_SECTIONS, GENERATION), _FIXED).items():
         if key in _SECTIONS and given != {}:
             yield from _SECTIONS[key](given)
@@ -150,7 +154,7 @@ def implied_options(override: Any) -> Implied:
 
 
 def without_implied(override: Mapping[str, Any]) -> dict[str, Any]:
-    """What is left for the platform itself."""
+    """The override without the keys that `implied_options` has turned into engine options."""
     left = {key: given for key, given in override.items() if key == GENERATION}
     if isinstance(given := left.get(GENERATION), Mapping) and "max_length" in given:
         left[GENERATION] = {**given, "max_length": None}
@@ -158,20 +162,27 @@ def without_implied(override: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def samples_on_host(override: Mapping[str, Any]) -> bool:
+    """Whether on-device sampling is turned off. The override wins over the environment."""
     variable = os.environ.get(_HOST_VARIABLE, "").strip()
     if variable not in ("", "0", "1"):
         raise OptionError(f"{_HOST_VARIABLE} must be 0 or 1, but is {show(variable)}.")
     given = override.get(GENERATION, {})
-    return variable == "1" if given == {} else given is None or given is False
+    if given == {}:
+        return variable == "1"
+    return given is None or given is False
 
 
 def request_defaults(override: Mapping[str, Any]) -> dict[str, Any]:
-    """As in transformers-neuronx, only `do_sample` turns sampling on."""
-    own = _generation(override.get(GENERATION))
-    defaults = {name: own.get(name) for name in ("temperature", "top_k", "top_p")}
-    defaults = check_options(defaults | {"stop_token_ids": own.get("eos_token_id")}, GENERATION)
-    if "do_sample" in own and check_flag("do_sample", own["do_sample"]):
+    """The default sampling options. As in transformers-neuronx, sampling needs `do_sample`."""
+    section = _generation(override.get(GENERATION))
+    defaults = {name: section.get(name) for name in ("temperature", "top_k", "top_p")}
+    defaults = check_options(defaults | {"stop_token_ids": section.get("eos_token_id")}, GENERATION)
+    if "do_sample" in section and check_flag("do_sample", section["do_sample"]):
         return {"temperature": 1.0, "top_k": 50} | defaults
     if defaults.get("temperature", 1) not in (0, 1):
-        raise _refuse("temperature", own["temperature"], "do_sample is not True", "Set that too")
-    return defaults | ({"temperature": 0.0} if own.keys() & {"do_sample", "temperature"} else {})
+        raise _refuse(
+            "temperature", section["temperature"], "do_sample is not True", "Set that too"
+        )
+    if "do_sample" in section or "temperature" in section:
+        defaults["temperature"] = 0.0
+    return defaults

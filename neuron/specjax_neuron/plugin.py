@@ -1,4 +1,4 @@
-"""The Neuron platform: XLA's kernels with no branches, checked and compiled at start-up."""
+"""The Neuron platform: XLA's kernels without control flow, checked and compiled at start-up."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -10,8 +10,11 @@ from specjax.ops.platforms.select import choose_platform, xla_platform
 from specjax.utils.errors import OptionError, show
 from specjax_neuron import buckets, cores, offline, operations, overrides, settings
 
-# A round reads its whole bucket, and the compiler caps a program's size.
-USUAL_LENGTH, USUAL_SEQUENCES, MOST_ROWS = 4096, 4, 512
+# The defaults are small, since a round reads the KV cache of its whole context bucket, and the
+# compiler limits a program's size.
+USUAL_LENGTH = 4096
+USUAL_SEQUENCES = 4
+MOST_ROWS = 512  # tokens in one chunk of prefill
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,17 @@ class Neuron:
                 f"Neuron has only XLA's attention, but got attention={show(attention)}. "
                 "Leave it out."
             )
-        own = settings.own_options(options)
-        prompts, tokens = (buckets.read_buckets(own, n) for n in (buckets.PROMPTS, buckets.TOKENS))
-        length = max(tokens) if tokens else max(USUAL_LENGTH, 2 * max(prompts, default=0))
-        override, host = own[overrides.NAME], None
+        neuron_options = settings.own_options(options)
+        prompt_buckets = buckets.read_buckets(neuron_options, buckets.PROMPTS)
+        token_buckets = buckets.read_buckets(neuron_options, buckets.TOKENS)
+        if token_buckets:
+            length = max(token_buckets)
+        else:
+            length = max(USUAL_LENGTH, 2 * max(prompt_buckets, default=0))
+        override = neuron_options[overrides.NAME]
+        host = None
         if overrides.samples_on_host(override):
-            cores.host_device()
+            cores.host_device()  # raises if JAX has no CPU back end
             host = choose_platform("cpu")
         where = "simulated on the CPU" if self.simulated else f"on {device.device_kind}"
         return dataclasses.replace(
@@ -46,10 +54,10 @@ class Neuron:
             description=f"Neuron programs {where}{', sampling on the host' if host else ''}",
             batch_buckets=(),
             chunk_buckets=(MOST_ROWS,),
-            context_buckets=tokens,
+            context_buckets=token_buckets,
             default_max_num_seqs=USUAL_SEQUENCES,
             overlaps=False,
-            ahead_of_time=AheadOfTime(operations.check, prompts, length),
+            ahead_of_time=AheadOfTime(operations.check, prompt_buckets, length),
             max_chunks=1,
             mixes_prefill=False,
             sorts=False,
@@ -59,4 +67,5 @@ class Neuron:
         )
 
 
-HARDWARE, SIMULATOR = Neuron(simulated=False), Neuron(simulated=True)
+HARDWARE = Neuron(simulated=False)
+SIMULATOR = Neuron(simulated=True)

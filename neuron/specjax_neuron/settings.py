@@ -14,44 +14,54 @@ OPTIONS = overrides.NAME, _TREE, buckets.PROMPTS, buckets.TOKENS
 
 
 def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that are set."""
-    own = options.get("platform_options") or {}
-    for name in own.keys() & overrides.KEYS:
+    """Checks `platform_options`, and returns those that are set."""
+    neuron_options = options.get("platform_options") or {}
+    misplaced = [name for name in neuron_options if name in overrides.KEYS]
+    if misplaced:
+        name = misplaced[0]
         raise OptionError(
             f"{name!r} is a key of {overrides.NAME}. Write "
             f"platform_options={{{overrides.NAME!r}: {{{name!r}: ...}}}}."
         )
-    check_names(map(str, own), OPTIONS, "the Neuron platform")
-    return {overrides.NAME: {}} | {name: value for name, value in own.items() if value is not None}
+    check_names(map(str, neuron_options), OPTIONS, "the Neuron platform")
+    return {overrides.NAME: {}} | {
+        name: value for name, value in neuron_options.items() if value is not None
+    }
 
 
 def translate(options: Mapping[str, Any]) -> dict[str, Any]:
-    settled, own = dict(options), own_options(options)
-    for name, value, origin in overrides.implied_options(own[overrides.NAME]):
-        _set(settled, name, value, origin)
-    own[overrides.NAME] = overrides.without_implied(own[overrides.NAME])
-    if _TREE in own:
-        _set_tree(settled, own.pop(_TREE))
-    if isinstance(settled.get("dtype"), str) and settled["dtype"] == "auto":
-        settled["dtype"] = "float32"
-    if settled.get("data_parallel") is None:  # cores that are not connected cannot form a mesh
-        settled["data_parallel"] = 1
+    """Expands `platform_options` into the engine options that they imply. Idempotent."""
+    resolved = dict(options)
+    neuron_options = own_options(options)
+    for name, value, origin in overrides.implied_options(neuron_options[overrides.NAME]):
+        _set(resolved, name, value, origin)
+    neuron_options[overrides.NAME] = overrides.without_implied(neuron_options[overrides.NAME])
+    if _TREE in neuron_options:
+        _set_tree(resolved, neuron_options.pop(_TREE))
+    if isinstance(resolved.get("dtype"), str) and resolved["dtype"] == "auto":
+        resolved["dtype"] = "float32"
+    # One replica is the default, since cores that are not connected cannot form a mesh.
+    if resolved.get("data_parallel") is None:
+        resolved["data_parallel"] = 1
 
-    length: Any = settled.get("max_model_len")
-    largest = buckets.read_buckets(own, buckets.TOKENS)[-1:]
-    if largest and is_integer(length) and length > largest[0]:
+    length: Any = resolved.get("max_model_len")
+    largest = max(buckets.read_buckets(neuron_options, buckets.TOKENS), default=None)
+    if largest is not None and is_integer(length) and length > largest:
         raise OptionError(
             f"Sequences of up to {length} tokens are asked for, but the largest bucket of "
-            f"{buckets.source(own, buckets.TOKENS)} holds {largest[0]}. Add a larger one, or lower "
-            "max_model_len."
+            f"{buckets.source(neuron_options, buckets.TOKENS)} holds {largest}. Add a larger one, "
+            "or lower max_model_len."
         )
-    return settled | {"platform_options": own}
+    return resolved | {"platform_options": neuron_options}
 
 
 def _set(options: dict[str, Any], name: str, value: Any, origin: str) -> None:
+    """Sets an option as the key `origin` asks, unless the user has given it another value."""
     given = options.get(name)
-    if name.endswith("dtype"):
-        given = type_name(name, given, *["int8"] * (name == "kv_dtype"))
+    if name == "kv_dtype":
+        given = type_name(name, given, "int8")
+    elif name == "dtype":
+        given = type_name(name, given)
     if given is not None and given != value:
         raise OptionError(
             f"{origin} asks for {name}={show(value)}, but that is set to {show(given)}. Give one."
@@ -60,10 +70,15 @@ def _set(options: dict[str, Any], name: str, value: Any, origin: str) -> None:
 
 
 def _set_tree(options: dict[str, Any], tree: Any) -> None:
-    """vLLM wanted `num_speculative_tokens` beside a tree, so one that describes it is accepted."""
+    """Sets `tree` from `speculative_token_tree`.
+
+    vLLM required `num_speculative_tokens` beside a tree, so a value that describes the tree is
+    accepted.
+    """
     if isinstance(read_shape(None, tree), DynamicTree):
         raise OptionError(f"{_TREE} is a static tree. Give {show(tree)} as the option `tree`.")
-    shape, length = parse_tree(tree), options.get("num_speculative_tokens")
+    shape = parse_tree(tree)
+    length = options.get("num_speculative_tokens")
     if options.get("tree") is not None:
         raise OptionError(f"Both tree and {_TREE} set the draft's shape. Give one.")
     fitting = shape.depth, shape.depth + 1, shape.size - 1, shape.size

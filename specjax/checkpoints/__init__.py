@@ -1,1 +1,1 @@
-"""All knowledge of checkpoints on disk and on the hub."""
+"""Reads checkpoints, from a local folder or from the Hugging Face hub."""

@@ -18,7 +18,7 @@ from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from specjax.checkpoints.weight_files import WeightFiles, find_weight_files
 from specjax.utils.errors import CheckpointError, check_integer, show
 
-# Where the weights may be, by the config's name and in order of preference.
+# For each name of a config file, the files that may hold the weights, in order of preference.
 _FORMATS = {
     "config.json": (
         *("model.safetensors", "model.safetensors.index.json"),
@@ -29,9 +29,11 @@ _FORMATS = {
 
 
 class Checkpoint:
-    """Weights are fetched last, so that an unsupported model is refused before its download.
+    """A model's config, tokenizer and tensors.
 
-    `max_length` is the user's limit on a sequence.
+    The weights are fetched only when `tensors` is first read, so that an unsupported model is
+    refused before its download. `max_length` is the user's `max_model_len`, if any. The hub is
+    given only a short time to answer for an `optional` checkpoint.
     """
 
     def __init__(
@@ -42,22 +44,29 @@ class Checkpoint:
         optional: bool = False,
     ) -> None:
         self._source = Source("A model", source, revision, optional)
-        self.name, self.folder, self.max_length = self._source.name, self._source.folder, max_length
+        self.name = self._source.name
+        self.folder = self._source.folder
+        self.max_length = max_length
         self.adapter: Adapter | None = None
-        self.own_drafter: Checkpoint | None = None  # one that brought this model as its target
-        self.models: dict[Any, Any] = {}  # those loaded from it, by platform and precision
+        # The drafter that the user gave as the model, if this is the target that it names.
+        self.own_drafter: Checkpoint | None = None
+        self.models: dict[Any, Any] = {}  # the models loaded so far, by platform and precision
 
         config_name = next((name for name in _FORMATS if (self.folder / name).exists()), None)
         if config_name is None:
             raise hub.no_config(self.name)
         self._formats = _FORMATS[config_name]
-        self._weight_map: dict[str, str] = {}  # the index, once the tensors have been listed
+        self._weight_map: dict[str, str] = {}  # each tensor's shard, once `tensors` has been read
         self._config_path = self.folder / config_name
         self.config = HFConfig.read(self._config_path).with_defaults_from("text_config")
 
     @classmethod
     def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
-        """A drafter in the layout of speculators stands for its target, with it as the drafter."""
+        """Opens the target model, with the engine options `revision`, `lora` and `max_model_len`.
+
+        If `source` is a drafter in the format of the speculators library, the result is the target
+        that its config names, with that drafter as `own_drafter`.
+        """
         if isinstance(source, cls):
             return source
         if (max_length := options.get("max_model_len")) is not None:
@@ -66,7 +75,8 @@ class Checkpoint:
         if not given.config.get("speculators_model_type"):
             return given.with_adapter(options.get("lora"))
         verifier = given.config.section("speculators_config").section("verifier")
-        if not isinstance(name := verifier.get("name_or_path"), str) or not name:
+        name = verifier.get("name_or_path")
+        if not isinstance(name, str) or not name:
             verifier.refuse("name_or_path", "the hub id or folder of the target")
         try:
             target = cls(name, max_length=max_length)
@@ -79,33 +89,35 @@ class Checkpoint:
         return target.with_adapter(options.get("lora"))
 
     def with_adapter(self, source: Any) -> "Checkpoint":
-        """One whose tensors have a LoRA adapter merged in as they are read."""
+        """A copy whose tensors have a LoRA adapter merged in as they are read."""
         if source is None:
             return self
         adapted = copy.copy(self)
-        adapted.adapter, adapted.models = Adapter(source), {}
-        if (tokens := adapted.adapter.vocab_size) is not None:
-            adapted.config = self.config.with_values(vocab_size=tokens)
+        adapted.adapter = Adapter(source)
+        adapted.models = {}
+        if (vocab_size := adapted.adapter.vocab_size) is not None:
+            adapted.config = self.config.with_values(vocab_size=vocab_size)
         for cached in ("tensors", "tokenizer"):
             vars(adapted).pop(cached, None)
         return adapted
 
     def sibling(self, suffix: str) -> "Checkpoint | None":
-        """The one that is named after it, on the hub or in the same parent folder."""
+        """The checkpoint named like this one plus `suffix`, on the hub or in the same folder."""
         if self._source.on_hub:
             return Checkpoint(self.name + suffix, max_length=self.max_length, optional=True)
         folder = Path(os.path.abspath(self.folder) + suffix)
         return Checkpoint(folder, max_length=self.max_length) if folder.is_dir() else None
 
     def digest(self) -> str:
-        """Of all that an answer depends on. Large files are only sampled."""
+        """A hash of every file that answers depend on. Large files are only sampled."""
         files = self._weight_files().of_the_model()
-        parts = self._source.digest(files), self.adapter and self.adapter.digest()
+        adapter_digest = self.adapter.digest() if self.adapter else None
+        parts = (self._source.digest(files), adapter_digest)
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     @property
     def address(self) -> str:
-        """A name that leads here from any folder."""
+        """The hub id or the absolute path, which does not depend on the working directory."""
         return self.name if self._source.on_hub else str(self.folder.absolute())
 
     @property
@@ -113,7 +125,7 @@ class Checkpoint:
         return bool(self.config.get("quantization_config") or self.config.get("quantization"))
 
     def refuse_if_quantised(self) -> None:
-        """Callers check the architecture first: the original of an unsupported one is no help."""
+        """Call this after checking the architecture, since the error advises the original model."""
         if self.is_quantised:
             raise self.already_quantised("its config says so")
 
@@ -125,14 +137,16 @@ class Checkpoint:
 
     @functools.cached_property
     def generation_config(self) -> HFConfig:
-        """As in transformers, the config stands in if there is no generation_config.json."""
+        """generation_config.json or, as in transformers, config.json if there is none."""
         path = self.folder / "generation_config.json"
         return HFConfig.read(path if path.exists() else self._config_path)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
-        own = self.adapter and load_tokenizer(self.adapter.folder)
-        return own or load_tokenizer(self.folder)
+        """The adapter's tokenizer if it has one, since it may add tokens, or else the model's."""
+        if self.adapter and (tokenizer := load_tokenizer(self.adapter.folder)):
+            return tokenizer
+        return load_tokenizer(self.folder)
 
     @functools.cached_property
     def tensors(self) -> dict[str, StoredTensor]:

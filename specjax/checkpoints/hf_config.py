@@ -11,10 +11,15 @@ MAX_JSON_BYTES = 64 << 20
 
 
 class HFConfig:
-    """A JSON object. A key that is absent or null takes the default, or is an error without one."""
+    """A JSON object such as config.json, with accessors that check each value's type.
+
+    A key that is absent or null takes the accessor's default, and is an error if there is none.
+    `origin` says in error messages where the object came from.
+    """
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
-        self.values, self.origin = values, origin
+        self.values = values
+        self.origin = origin
 
     @classmethod
     def read(cls, path: Path, limit: int | None = MAX_JSON_BYTES) -> "HFConfig":
@@ -38,13 +43,16 @@ class HFConfig:
 
     @property
     def architecture(self) -> str | None:
-        named = self.get("architectures")
-        return str(named[0] if isinstance(named, list) else named) if named else None
+        architectures = self.get("architectures")
+        if not architectures:
+            return None
+        return str(architectures[0] if isinstance(architectures, list) else architectures)
 
     def with_values(self, **values: Any) -> "HFConfig":
         return HFConfig({**self.values, **values}, self.origin)
 
     def with_defaults_from(self, section: str) -> "HFConfig":
+        """Fills the top level's absent and null keys from a nested object, such as text_config."""
         own = {key: value for key, value in self.values.items() if value is not None}
         return HFConfig({**self.values, **self.section(section).values, **own}, self.origin)
 
@@ -91,7 +99,7 @@ class HFConfig:
         return value
 
     def check_version(self, newest: int) -> None:
-        """For formats of our own."""
+        """Refuses a file of specjax's own whose `format_version` is later than `newest`."""
         if self.integer("format_version") > newest:
             self.refuse("format_version", f"at most {newest} for this release of specjax")
 

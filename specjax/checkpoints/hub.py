@@ -13,11 +13,12 @@ from specjax.utils.errors import CheckpointError, show, summary
 
 logger = logging.getLogger("specjax")
 
-# Seconds to wait for the hub's list of a model's files.
+# Seconds to wait for the hub's list of a model's files. `fetch_description` says which applies.
 SHORT_WAIT = 3
 LONG_WAIT = 60
 
 _CONFIGS = ("config.json", "params.json", "adapter_config.json")
+# A checkpoint's "description": the patterns of all the files that are read, except its weights.
 DESCRIPTIVE_FILES = [
     *_CONFIGS,
     *("generation_config.json", "freq_*.pt", "mask_embedding.pt"),
@@ -65,10 +66,10 @@ def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointErr
 
 
 def fetch_description(repo: str, revision: str | None, optional: bool = False) -> Path:
-    """The folder of everything but the weights. Its name is the commit.
+    """Downloads all but the weights, and returns their folder, which is named after the commit.
 
-    When the hub does not answer, the cached copy serves, whichever program downloaded it. The
-    wait is short if that copy has weights, or if the caller can do without an `optional` model.
+    When the hub is unavailable, the cached copy is used, whichever program downloaded it. The hub
+    is given only `SHORT_WAIT` to answer if that copy has weights, or if the model is `optional`.
     """
     cached = None
     listing = None
@@ -78,12 +79,14 @@ def fetch_description(repo: str, revision: str | None, optional: bool = False) -
         has_weights = cached is not None and any(
             file.suffix in (".safetensors", ".bin") for file in cached.iterdir()
         )
-        listing = _list_files(repo, revision, SHORT_WAIT if has_weights or optional else LONG_WAIT)
+        wait = SHORT_WAIT if has_weights or optional else LONG_WAIT
+        listing = _list_files(repo, revision, wait)
         return _download_description(repo, revision, listing, cached)
     except CheckpointError:
         raise
     except Exception as error:
-        # A copy whose description is incomplete must not go on to download weights.
+        # An interrupted download may have left the description incomplete. Such a copy is not
+        # used, or its weights would be downloaded for nothing.
         interrupted = listing is not None and not has_weights
         if cached is None or interrupted or not _is_unavailable(error):
             raise _explain(error, repo, revision) from error
@@ -114,8 +117,10 @@ def _cached_folder(repo: str, revision: str | None) -> Path | None:
 
 
 def _list_files(repo: str, revision: str | None, seconds: float) -> _Listing:
-    """Asks in a thread, because the client's own timeout does not cover looking up the host's
-    name, and starts anew for each of its addresses.
+    """Asks the hub for the revision's commit and files, and waits at most `seconds`.
+
+    The request runs in a thread, because the HTTP client's own timeout does not cover the DNS
+    look-up, and starts anew for each of the host's addresses.
     """
     from huggingface_hub import HfApi
 
@@ -139,7 +144,7 @@ def _list_files(repo: str, revision: str | None, seconds: float) -> _Listing:
 def _download_description(
     repo: str, revision: str | None, listing: _Listing, cached: Path | None
 ) -> Path:
-    """File by file, since some mirrors serve files but not the tree that a snapshot needs."""
+    """Downloads file by file, since some mirrors lack the listing that a snapshot needs."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.utils import tqdm
 
@@ -161,7 +166,7 @@ def _download_description(
 
 
 def fetch_weights(repo: str, folder: Path, filename: str) -> bool:
-    """False if the repository has no such file."""
+    """Downloads one file into `folder`, unless it is there. Returns False if the hub lacks it."""
     from huggingface_hub import errors, hf_hub_download
 
     if (folder / filename).exists():

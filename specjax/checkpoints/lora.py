@@ -14,8 +14,10 @@ from specjax.checkpoints.source import Source
 from specjax.checkpoints.tensors import EMBEDDING, FLOAT_TYPES, HEAD, StoredTensor
 from specjax.utils.errors import CheckpointError, is_number, show, show_some
 
-_CONFIG, _FILES = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
-# By the ending of a tensor's name: the model's tensor that it changes, and its part in that.
+_CONFIG = "adapter_config.json"
+_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# For each ending of an adapter tensor's name: which parameter of the module it changes, and its
+# role in the change. "down" and "up" are LoRA's A and B, and "whole" replaces the parameter.
 _ENDINGS = {
     "lora_A.weight": ("weight", "down"),
     "lora_B.weight": ("weight", "up"),
@@ -30,20 +32,22 @@ _ENDINGS = {
     },
 }
 _NAME = re.compile(rf"(?:base_model\.model\.)?(.+?)\.({'|'.join(map(re.escape, _ENDINGS))})")
-# Variants that are more than a sum with the original weights.
+# Settings that turn on variants of LoRA which cannot be merged by adding to the base weights.
 _UNMERGEABLE = (
     *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
     *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
 )
+# Initialisations that also change the base weights, which the adapter does not hold.
 _REWRITES_THE_MODEL = ("astra", "corda", "loftq", "lora_ga", "olora", "pissa")
 
-Change = dict[str, StoredTensor]  # by part
+Change = dict[str, StoredTensor]  # the adapter's tensors for one parameter, by role
 
 
 class Adapter:
     def __init__(self, source: Any) -> None:
         self._source = Source("lora", source)
-        self.name, self.folder = self._source.name, self._source.folder
+        self.name = self._source.name
+        self.folder = self._source.folder
         if not (self.folder / _CONFIG).exists():
             raise CheckpointError(f"{show(self.name)} has no {_CONFIG}. Give a PEFT adapter.")
         self._config = HFConfig.read(self.folder / _CONFIG)
@@ -51,22 +55,26 @@ class Adapter:
         self._file = self._find_weights()
         self._changes: dict[str, Change] = defaultdict(dict)
         for name, tensor in self._source.list_tensors(self._file).items():
-            if ".original_module." in name:  # saved beside the module that replaces it
+            if ".original_module." in name:  # PEFT's copy of a module that the adapter replaces
                 continue
-            if not (found := _NAME.fullmatch(name)) or tensor.dtype not in FLOAT_TYPES:
+            found = _NAME.fullmatch(name)
+            if not found or tensor.dtype not in FLOAT_TYPES:
                 raise CheckpointError(f"{show(self.name)} has the unknown tensor {show(name)}.")
-            kind, part = _ENDINGS[found[2]]
-            self._changes[f"{found[1]}.{kind}"][part] = tensor
+            module, ending = found.groups()
+            parameter, role = _ENDINGS[ending]
+            self._changes[f"{module}.{parameter}"][role] = tensor
         if not self._changes:
             raise CheckpointError(f"{self.folder / self._file} is empty. Save the adapter again.")
+        # `alpha_pattern` refers to modules by the names that they have in the adapter's file.
         self._stored_names = language_model({name: name for name in self._changes})
         self._changes = language_model(self._changes)
 
     def _check_variant(self) -> None:
         config = self._config
         config.choice("peft_type", ("LORA",), "LORA")
-        for key in filter(config.get, _UNMERGEABLE):
-            config.refuse(key, "unset, since that kind of adapter is not merged here")
+        for key in _UNMERGEABLE:
+            if config.get(key):
+                config.refuse(key, "unset, since that kind of adapter is not merged here")
         if str(config.get("init_lora_weights")).lower().startswith(_REWRITES_THE_MODEL):
             config.refuse(
                 "init_lora_weights",
@@ -74,14 +82,17 @@ class Adapter:
             )
 
     def _find_weights(self) -> str:
-        here = [file for file in _FILES if (self.folder / file).exists()]
-        if file := next(iter(here), None) or next(filter(self._source.fetch, _FILES), None):
-            return file
+        for file in _FILES:
+            if (self.folder / file).exists():
+                return file
+        for file in _FILES:
+            if self._source.fetch(file):
+                return file
         raise CheckpointError(f"{show(self.name)} has no weights. They must be in {_FILES[0]}.")
 
     @property
     def vocab_size(self) -> int | None:
-        """An adapter that added tokens brings a larger embedding."""
+        """The size of the adapter's own embedding, which it has if its training added tokens."""
         stored = self._changes.get(EMBEDDING, {}).get("whole")
         return stored.shape[0] if stored and stored.shape else None
 
@@ -89,20 +100,25 @@ class Adapter:
         return self._source.digest([self._file])
 
     def merge(self, tensors: Mapping[str, StoredTensor], model: str) -> dict[str, StoredTensor]:
+        """Returns the tensors of the model named `model`, each merged lazily when it is read."""
         merged = dict(tensors)
-        # In training, a change to one of two tied tables left the other as it was.
+        # Adapting only one of a tied embedding and LM head unties them, as it did in training.
         changed = self._changes.keys() & {EMBEDDING, HEAD}
         stays_tied = self._config.flag("ensure_weight_tying") and HEAD not in changed
-        if changed and not stays_tied and (table := merged.get(EMBEDDING, merged.get(HEAD))):
+        table = merged.get(EMBEDDING, merged.get(HEAD))
+        if changed and not stays_tied and table is not None:
             merged = {EMBEDDING: table, HEAD: table} | merged
         if unknown := self._changes.keys() - merged.keys():
             raise self._misfit(model, f"that has no {show_some(unknown)}")
         for name, change in self._changes.items():
             base = merged[name]
             start = change.get("whole", base)
-            resizable = name in (EMBEDDING, HEAD)
-            if start.shape[resizable:] != base.shape[resizable:] or not _fits(change, start.shape):
-                shapes = {part: tensor.shape for part, tensor in change.items()}
+            if name in (EMBEDDING, HEAD):  # the vocabulary may have grown
+                same_shape = start.shape[1:] == base.shape[1:]
+            else:
+                same_shape = start.shape == base.shape
+            if not same_shape or not _fits(change, start.shape):
+                shapes = {role: tensor.shape for role, tensor in change.items()}
                 raise self._misfit(model, f"{show(name)} is {base.shape}, but it has {shapes}")
             read = partial(_merged, start, change, self._scale(name, change))
             merged[name] = StoredTensor(start.shape, base.dtype, read)
@@ -116,41 +132,62 @@ class Adapter:
         )
 
     def _scale(self, name: str, change: Change) -> float:
+        """The factor of the low-rank product: alpha over the rank, or over its root in rsLoRA."""
         down = change.get("down", change.get("embedding down"))
         if down is None:
             return 0.0
-        config, module = self._config, self._stored_names[name].removesuffix(".weight")
+        rank = down.shape[0]
+        alpha = self._alpha(self._stored_names[name].removesuffix(".weight"))
+        return alpha / (rank**0.5 if self._config.flag("use_rslora") else rank)
+
+    def _alpha(self, module: str) -> float:
+        """The value of the first key of `alpha_pattern` that matches, or else `lora_alpha`."""
+        config = self._config
+        expected = "a map from regular expressions to numbers"
+        patterns = config.section("alpha_pattern").values.items()
         try:
-            patterns = config.section("alpha_pattern").values.items()
-            own = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
+            alphas = [alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", module)]
         except re.error:
-            own = [None]
-        if own and not is_number(own[0]):
-            config.refuse("alpha_pattern", "a map from regular expressions to numbers")
-        alpha, rank = own[0] if own else config.number("lora_alpha", 8), down.shape[0]
-        return alpha / (rank**0.5 if config.flag("use_rslora") else rank)
+            config.refuse("alpha_pattern", expected)
+        if not alphas:
+            return config.number("lora_alpha", 8)
+        if not is_number(alphas[0]):
+            config.refuse("alpha_pattern", expected)
+        return alphas[0]
 
 
 def _fits(change: Change, shape: tuple[int, ...]) -> bool:
-    shapes = {part: tensor.shape for part, tensor in change.items() if part != "whole"}
+    """Whether the change's low-rank factors are complete, and fit a weight of this shape."""
+    shapes = {role: tensor.shape for role, tensor in change.items() if role != "whole"}
     if not shapes:
         return True
-    prefix = "" if "down" in shapes else "embedding "
-    rank = next(iter(shapes.get(f"{prefix}down", ())), 0)
-    if len(shape) != 2 or not rank:
+    if len(shape) != 2:
         return False
-    outputs, inputs = shape[::-1] if prefix else shape
-    expected = {f"{prefix}down": (rank, inputs), f"{prefix}up": (outputs, rank)}
-    return {"magnitude": (outputs,)} | shapes == {"magnitude": (outputs,)} | expected
+    if "down" in shapes:
+        down, up = "down", "up"
+        outputs, inputs = shape
+    else:
+        down, up = "embedding down", "embedding up"
+        inputs, outputs = shape
+    if not shapes.get(down):
+        return False
+    rank = shapes[down][0]
+    expected: dict[str, tuple[int, ...]] = {down: (rank, inputs), up: (outputs, rank)}
+    if "magnitude" in shapes:
+        expected["magnitude"] = (outputs,)
+    return rank > 0 and shapes == expected
 
 
 def _merged(start: StoredTensor, change: Change, scale: float) -> np.ndarray:
-    """In float32, so that the sum is rounded only once, to the type that the engine holds."""
-    parts = {part: t.read().astype(np.float32) for part, t in change.items() if part != "whole"}
+    """Merges in float32, so that the sum is rounded only once, to the engine's dtype."""
+    factors = {
+        role: tensor.read().astype(np.float32) for role, tensor in change.items() if role != "whole"
+    }
     weight = start.read().astype(np.float32)
+    # `matrix` is a view, so these sums change `weight`.
     for prefix, matrix in (("", weight), ("embedding ", weight.T)):
-        if f"{prefix}down" in parts:
-            matrix += np.float32(scale) * parts[f"{prefix}up"] @ parts[f"{prefix}down"]
-            if "magnitude" in parts:  # DoRA
-                matrix *= (parts["magnitude"] / np.linalg.norm(matrix, axis=1))[:, None]
+        if f"{prefix}down" in factors:
+            matrix += np.float32(scale) * factors[f"{prefix}up"] @ factors[f"{prefix}down"]
+            if "magnitude" in factors:  # DoRA
+                matrix *= (factors["magnitude"] / np.linalg.norm(matrix, axis=1))[:, None]
     return weight

@@ -11,11 +11,17 @@ from specjax.checkpoints.tensors import StoredTensor, list_safetensors
 from specjax.checkpoints.torch_files import list_torch_tensors
 from specjax.utils.errors import CheckpointError, OptionError, show, summary
 
-_SAMPLES, _SAMPLE_BYTES = 512, 1 << 15
+# `digest` reads a file of up to 16 MB whole, and this many evenly spaced samples of a larger one.
+_SAMPLES = 512
+_SAMPLE_BYTES = 1 << 15
 
 
 class Source:
-    """`title` names it in messages. The hub is not waited for long for an `optional` one."""
+    """Resolves a hub id or a path to a local folder, and downloads all but the weights.
+
+    `title` names the argument in error messages. The hub is given only a short time to answer for
+    an `optional` source.
+    """
 
     def __init__(
         self, title: str, source: Any, revision: Any = None, optional: bool = False
@@ -33,7 +39,8 @@ class Source:
             raise CheckpointError(
                 f"{show(self.name)} is a file. Give the folder of the config and the weights."
             )
-        if self.on_hub and (not isinstance(source, str) or self.name.startswith((".", "/", "~"))):
+        is_path = not isinstance(source, str) or self.name.startswith((".", "/", "~"))
+        if self.on_hub and is_path:
             raise CheckpointError(f"The folder {show(self.name)} does not exist.")
         if self.on_hub:
             self.folder = hub.fetch_description(self.name, revision, optional)
@@ -41,7 +48,7 @@ class Source:
             self.folder = Path(local)
 
     def fetch(self, file: str) -> bool:
-        """Whether the hub had it."""
+        """Downloads a weight file. Returns False if the hub lacks it, or the source is local."""
         return self.on_hub and hub.fetch_weights(self.name, self.folder, file)
 
     def list_tensors(self, file: str) -> dict[str, StoredTensor]:
@@ -49,18 +56,20 @@ class Source:
         return list_file(self.folder / file)
 
     def stamp(self) -> list[Any]:
-        """The size and the times of each file that may be read."""
+        """The size and times of each file that may be read: a cheap way to notice a change."""
         patterns = *hub.DESCRIPTIVE_FILES, "*.safetensors", "*.bin"
         paths = {path for pattern in patterns for path in self.folder.glob(pattern)}
         for index in self.folder.glob("*.index.json"):  # its shards may be in a subfolder
             shards = HFConfig.read(index).section("weight_map").values.values()
             paths |= {self.folder / shard for shard in set(map(str, shards))}
         stats = {path: path.stat() for path in sorted(paths) if os.path.exists(path)}
-        # The time of the last change of status shows a copy that kept the old time of writing.
-        return [(path, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for path, s in stats.items()]
+        # ctime reveals a file that was replaced by a copy with the same mtime.
+        return [
+            (path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats.items()
+        ]
 
     def digest(self, weights: list[str]) -> str:
-        """Of these files and those that describe them. Above 16 MB, of evenly spaced samples."""
+        """A hash of the files `weights`, and of the config and tokenizer files."""
         described = {
             path for pattern in hub.DESCRIPTIVE_FILES for path in self.folder.glob(pattern)
         }

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy)
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -16,20 +16,23 @@ from safetensors.numpy import save_file
 from specjax.utils.errors import CheckpointError, summary
 from specjax.utils.files import replacing
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 INTEGER_TYPES = {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor in a file. Slicing and reshaping are lazy: only `read` touches the data."""
+
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], np.ndarray]
-    read_part: Callable[[Any], np.ndarray] | None = None  # without reading the rest
+    read_part: Callable[[Any], np.ndarray] | None = None  # reads a slice, and not the whole tensor
 
     def __getitem__(self, index: Any) -> "StoredTensor":
-        """By integers and slices."""
+        """`index` may hold integers and slices."""
         read_part = self.read_part or (lambda index: self.read()[index])
         shape = np.broadcast_to(0, self.shape)[index].shape
         return StoredTensor(shape, self.dtype, partial(read_part, index))
@@ -38,6 +41,7 @@ class StoredTensor:
         return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
     def rows(self, order: np.ndarray) -> "StoredTensor":
+        """The tensor whose rows are this one's at the indices `order`."""
         return StoredTensor((len(order), *self.shape[1:]), self.dtype, lambda: self.read()[order])
 
     def same_values(self, other: "StoredTensor") -> bool:
@@ -54,7 +58,7 @@ Tensors = dict[str, StoredTensor]
 
 @contextlib.contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
-    """The file is mapped while it is open; closing it keeps it out of the process's memory."""
+    """Maps the file only during the block, so that it does not stay in the process's memory."""
     if not path.is_file():
         raise CheckpointError(f"{path} is missing. Copy or download the checkpoint again.")
     try:
@@ -74,14 +78,14 @@ def _read(path: Path, name: str, index: Any = None) -> np.ndarray:
 
 def list_safetensors(path: Path) -> dict[str, StoredTensor]:
     with open_safetensors(path) as file:
-        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  (no dict)
-        readers = {name: partial(_read, path, name) for name in headers}
-        return {
-            name: StoredTensor(
-                tuple(each.get_shape()), each.get_dtype(), readers[name], readers[name]
+        tensors = {}
+        for name in file.keys():  # noqa: SIM118  (the file is not a dictionary)
+            header = file.get_slice(name)
+            read = partial(_read, path, name)
+            tensors[name] = StoredTensor(
+                tuple(header.get_shape()), header.get_dtype(), read=read, read_part=read
             )
-            for name, each in headers.items()
-        }
+        return tensors
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:

@@ -20,7 +20,10 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # SentencePiece's byte fallba
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a printable byte as itself, and the others from U+0100 upwards."""
+    """The byte that each character stands for in a byte-level BPE vocabulary.
+
+    A printable byte is written as itself, and the others as the characters from U+0100 upwards.
+    """
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = [byte for byte in range(256) if byte not in printable]
     alphabet = {chr(byte): byte for byte in printable}
@@ -31,6 +34,8 @@ _BYTE_ALPHABET = _byte_alphabet()
 
 
 class Tokenizer:
+    """Wraps a tokenizer of transformers, the `backend`."""
+
     def __init__(self, backend: Any) -> None:
         self._backend = backend
         self._added = dict(backend.added_tokens_decoder)
@@ -54,30 +59,35 @@ class Tokenizer:
         return token in self._added and self._added[token].special
 
     def added_tokens(self) -> list[str]:
-        """Those that are sought in a text before it is tokenized, whether special or not."""
+        """The tokens that are split out of a text before it is tokenized, special or not."""
         return [token.content for token in self._added.values()]
 
     def describe(self) -> dict[str, Any]:
-        """What its tokenizer.json would hold."""
+        """The contents of the tokenizer's tokenizer.json."""
         if not self._backend.is_fast:
             raise CheckpointError("This needs the checkpoint's tokenizer as a tokenizer.json.")
         return json.loads(self._backend.backend_tokenizer.to_str())
 
     @functools.cached_property
     def longest_token(self) -> int:
+        """The number of characters in the vocabulary's longest token."""
         return max(map(len, self.vocabulary()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        def ids(special: bool) -> list[int]:
-            return self._backend.encode(text, add_special_tokens=special, verbose=False)
+        def encode(with_special: bool) -> list[int]:
+            return self._backend.encode(text, add_special_tokens=with_special, verbose=False)
 
-        tokens, bos = ids(add_special_tokens), self._backend.bos_token_id
-        # Text that was templated by hand brings its own BOS.
-        doubled = tokens[:2] == [bos, bos] and len(tokens) > len(ids(False))
-        return tokens[1:] if doubled else tokens
+        tokens = encode(add_special_tokens)
+        bos = self._backend.bos_token_id
+        # Text to which the user has applied a chat template has a BOS already, and gets no second.
+        added_second_bos = tokens[:2] == [bos, bos] and len(tokens) > len(encode(False))
+        return tokens[1:] if added_second_bos else tokens
 
     def token_bytes(self, token: int, first: bool = False) -> bytes:
-        """What a token adds to a text. The `first` may lose SentencePiece's leading space."""
+        """The bytes that a token adds to a text.
+
+        SentencePiece drops the leading space of a text's `first` token.
+        """
         if token not in self._bytes:
             anchor, anchor_text = self._anchor
             self._bytes[token] = self._bytes_of(token, self._decode([anchor, token]), anchor_text)
@@ -87,20 +97,24 @@ class Tokenizer:
 
     @functools.cached_property
     def _anchor(self) -> tuple[int, str]:
-        """An ordinary token and its text. After it, a token decodes as in the middle of a text."""
-        token = (self._backend.encode("a", add_special_tokens=False) or [0])[-1]
+        """An ordinary token and its text. A token that follows it decodes as it would mid-text."""
+        tokens = self._backend.encode("a", add_special_tokens=False)
+        token = tokens[-1] if tokens else 0
         return token, self._decode([token])
 
     def _bytes_of(self, token: int, decoded: str, before: str) -> bytes:
+        """The token's bytes. `decoded` is the text `before`, followed by the token's text."""
         if "\N{REPLACEMENT CHARACTER}" not in decoded:
             return decoded.removeprefix(before).encode()
-        # The token holds a part of a character, which only its name in the vocabulary tells.
+        # The token holds part of a character, so its bytes are read from its vocabulary entry.
         piece = self._backend.convert_ids_to_tokens(token)
         if found := _BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(found[1])
-        if token not in self._added and set(piece) <= _BYTE_ALPHABET.keys():
+        if token in self._added:
+            return piece.encode()
+        if set(piece) <= _BYTE_ALPHABET.keys():
             return bytes(_BYTE_ALPHABET[character] for character in piece)
-        return (piece if token in self._added else decoded.removeprefix(before)).encode()
+        return decoded.removeprefix(before).encode()
 
     def _decode(self, tokens: list[int]) -> str:
         return self._backend.decode(
@@ -108,7 +122,11 @@ class Tokenizer:
         )
 
     def chat_template(self, given: str | None, has_tools: bool) -> str:
-        """A template's text. `given` is such a text, the name of one of the model's, or None."""
+        """The text of the template to use.
+
+        `given` is a template's text, the name of one of the model's templates, or None for the
+        model's default.
+        """
         own = self._backend.chat_template
         named = own if isinstance(own, dict) else {}
         if given and "{" not in given and given not in named:
@@ -121,19 +139,19 @@ class Tokenizer:
             raise PromptError(f"No chat template applies ({summary(error)}).") from error
 
     def template_variables(self) -> dict[str, Any]:
-        """Those that every template is given, such as `bos_token`."""
+        """The variables that transformers gives to every template, such as `bos_token`."""
         return dict(self._backend.special_tokens_map)
 
     def render_chat(
         self, template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]
     ) -> str:
-        """Runs in Jinja's sandbox, and raises whatever the template does."""
+        """Renders a template in Jinja's sandbox. Whatever the template raises is passed on."""
         options = {**variables, "chat_template": template, "tokenize": False}
         return self._backend.apply_chat_template(messages, **options)
 
 
 def with_date(template: str, date: str | None) -> str:
-    """Replaces the clock of transformers, `strftime_now`, with a macro that stands still."""
+    """Makes a template print `date` as today, by shadowing `strftime_now` with a macro."""
     if date is None or "strftime_now" not in template:
         return template
     moment = datetime.fromisoformat(date)
@@ -144,8 +162,8 @@ def with_date(template: str, date: str | None) -> str:
     )
 
 
-def _not_about_its_models(record: logging.LogRecord) -> bool:
-    """Only transformers' tokenizers are used."""
+def _is_relevant(record: logging.LogRecord) -> bool:
+    """Filters out transformers' warnings about its models, since only its tokenizers are used."""
     message = record.getMessage()
     return "PyTorch was not found" not in message and "a model of type ``" not in message
 
@@ -159,7 +177,10 @@ def _encoding(path: Path) -> str:
 
 @contextlib.contextmanager
 def _in_plain_utf8(folder: Path) -> Iterator[Path]:
-    """transformers cannot read the byte-order marks and UTF-16 that Windows editors write."""
+    """Yields the folder, or a temporary copy in which the JSON and Jinja files are plain UTF-8.
+
+    transformers cannot read the byte-order marks and the UTF-16 that Windows editors write.
+    """
     encodings = {path: _encoding(path) for path in folder.iterdir()}
     if set(encodings.values()) == {"utf-8"}:
         yield folder
@@ -177,7 +198,7 @@ def load_tokenizer(folder: Path) -> Tokenizer | None:
     if not any((folder / name).exists() for name in _FILES):
         return None
     for name in ("transformers", "transformers.configuration_utils"):
-        logging.getLogger(name).addFilter(_not_about_its_models)
+        logging.getLogger(name).addFilter(_is_relevant)
     auto_tokenizer = import_transformers().AutoTokenizer
 
     try:

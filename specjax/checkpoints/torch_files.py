@@ -1,10 +1,11 @@
-"""Reads what `torch.save` writes, without PyTorch.
+"""Reads the files that `torch.save` writes, without PyTorch.
 
-Its pickle is interpreted here and never given to `pickle`, so nothing that it names is imported
-or called.
+A file's pickle is interpreted here and never given to the `pickle` module, so nothing that it names
+is imported or called.
 """
 
 import contextlib
+import os
 import pickletools
 import struct
 import zipfile
@@ -35,11 +36,22 @@ _STORAGES = {
 _NUMPY_TYPES = {**FLOAT_TYPES, **INTEGER_TYPES, "F64": "float64", "BOOL": "bool"}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINUNICODE"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, EOFError, OSError, RuntimeError)
+# The errors that interpreting a damaged file can raise.
+_DAMAGE_ERRORS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    EOFError,
+    OSError,
+    RuntimeError,
+)
 
 
 @dataclass(frozen=True)
-class _Name:
+class _Global:
+    """The dotted name of a class or function that the pickle refers to. It is never imported."""
+
     text: str
 
 
@@ -50,7 +62,7 @@ class _Storage:
 
 
 def read_torch_file(path: Path) -> Any:
-    """Plain values, with a `StoredTensor` for each tensor."""
+    """The saved object, as plain Python values with a `StoredTensor` for each tensor."""
     with _reading(path), zipfile.ZipFile(path) as archive:
         entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
         if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries.values()):
@@ -59,16 +71,18 @@ def read_torch_file(path: Path) -> Any:
             raise ValueError(f"its pickle is larger than the {MAX_PICKLE_BYTES >> 20} MB limit")
         if "byteorder" in entries and archive.open(entries["byteorder"]).read(8) != b"little":
             raise ValueError("it is big-endian")
-        return _Machine(path, entries).run(archive.read(entries["data.pkl"]))
+        return _Unpickler(path, entries).run(archive.read(entries["data.pkl"]))
 
 
 def list_torch_tensors(path: Path) -> dict[str, StoredTensor]:
-    held = read_torch_file(path)
-    if not isinstance(held, dict) or not all(isinstance(t, StoredTensor) for t in held.values()):
+    contents = read_torch_file(path)
+    if not isinstance(contents, dict) or not all(
+        isinstance(value, StoredTensor) for value in contents.values()
+    ):
         raise CheckpointError(
             f"{path} must hold tensors by name. Save the model's state_dict() by itself."
         )
-    return held
+    return contents
 
 
 @contextlib.contextmanager
@@ -77,18 +91,19 @@ def _reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"{path} is missing. Copy or download the checkpoint again.")
     try:
         yield
-    except (*_DAMAGE, zipfile.BadZipFile, struct.error) as error:
+    except (*_DAMAGE_ERRORS, zipfile.BadZipFile, struct.error) as error:
         raise CheckpointError(
             f"{path} is truncated or is not a file of PyTorch 1.6 or later ({summary(error)}). "
             "Download it again, or convert it to safetensors; in a git clone, run `git lfs pull`."
         ) from error
 
 
-class _Machine:
+class _Unpickler:
     """Pickle's stack machine, with only the instructions that a state dictionary needs."""
 
     def __init__(self, path: Path, entries: dict[str, zipfile.ZipInfo]) -> None:
-        self._path, self._entries = path, entries
+        self._path = path
+        self._entries = entries
         self._stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[int, Any] = {}
@@ -99,9 +114,10 @@ class _Machine:
         return self._stack.pop()
 
     def _pop(self, count: int | None = None) -> list[Any]:
-        """Without a count, back to the last mark."""
+        """Pops `count` items or, without a count, all those above the last mark."""
         start = self._marks.pop() if count is None else len(self._stack) - count
-        items, self._stack[start:] = self._stack[start:], []
+        items = self._stack[start:]
+        del self._stack[start:]
         return items
 
     def _step(self, name: str, argument: Any) -> None:
@@ -109,34 +125,44 @@ class _Machine:
         match name:
             case "PROTO" | "FRAME" | "STOP":
                 pass
-            case _ if name in _LITERALS or name in _CONSTANTS:
-                push(_CONSTANTS.get(name, argument))
-            case "EMPTY_DICT" | "EMPTY_LIST":
-                push({} if name == "EMPTY_DICT" else [])
+            case _ if name in _LITERALS:
+                push(argument)
+            case _ if name in _CONSTANTS:
+                push(_CONSTANTS[name])
+            case "EMPTY_DICT":
+                push({})
+            case "EMPTY_LIST":
+                push([])
             case "MARK":
                 self._marks.append(len(self._stack))
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
-                self._memo[len(self._memo) if argument is None else argument] = self._stack[-1]
+            case "BINPUT" | "LONG_BINPUT":
+                self._memo[argument] = self._stack[-1]
+            case "MEMOIZE":
+                self._memo[len(self._memo)] = self._stack[-1]
             case "BINGET" | "LONG_BINGET":
                 push(self._memo[argument])
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                push(tuple(self._pop(int(name[5:]) if name[5:] else None)))
+            case "TUPLE":
+                push(tuple(self._pop()))
+            case "TUPLE1" | "TUPLE2" | "TUPLE3":
+                push(tuple(self._pop(int(name[-1]))))
             case "APPEND" | "APPENDS":
                 items = self._pop(1 if name == "APPEND" else None)
                 self._stack[-1].extend(items)
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2 if name == "SETITEM" else None)
                 self._stack[-1].update(zip(map(_text, items[::2]), items[1::2], strict=True))
-            case "GLOBAL" | "STACK_GLOBAL":
-                push(_Name(".".join(argument.split() if argument else map(_text, self._pop(2)))))
-            case "BINPERSID":
+            case "GLOBAL":
+                push(_Global(".".join(argument.split())))
+            case "STACK_GLOBAL":
+                push(_Global(".".join(map(_text, self._pop(2)))))
+            case "BINPERSID":  # a reference to a storage, which is another entry of the archive
                 _, kind, key, _, _ = self._stack.pop()
                 dtype = _STORAGES[kind.text.removeprefix("torch.").removesuffix("Storage")]
                 push(_Storage(dtype, self._entries[f"data/{_text(key)}"]))
             case "REDUCE":
                 function, arguments = self._pop(2)
                 push(self._call(function.text, arguments))
-            case "BUILD":  # a state dictionary's notes on its modules
+            case "BUILD":  # sets a state dictionary's `_metadata`, which is not needed
                 self._stack.pop()
             case _:
                 raise self._not_data(f"the pickle instruction {name}")
@@ -154,8 +180,10 @@ class _Machine:
         if not all(is_integer(number) and number >= 0 for number in (offset, *shape, *strides)):
             raise ValueError("a tensor has a negative size")
         dtype = np.dtype(_NUMPY_TYPES[storage.dtype])
+        # The number of elements from the tensor's first in the storage to its last.
         count = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        count *= all(shape)
+        if 0 in shape:
+            count = 0
         if (offset + count) * dtype.itemsize > storage.entry.compress_size:
             raise ValueError("a tensor lies outside its storage")
         read = partial(_read, self._path, storage.entry, dtype, offset, count, shape, strides)
@@ -184,8 +212,10 @@ def _read(
     strides: tuple[int, ...],
 ) -> np.ndarray:
     with _reading(path), path.open("rb") as file:
-        # The data follows the entry's local header, which ends with two lengths of its own.
+        # A zip entry's local header has the lengths of two fields at byte 26. Those fields come
+        # next, and then the data.
         file.seek(entry.header_offset + 26)
-        file.seek(sum(struct.unpack("<2H", file.read(4))) + offset * dtype.itemsize, 1)
+        name_length, extra_length = struct.unpack("<2H", file.read(4))
+        file.seek(name_length + extra_length + offset * dtype.itemsize, os.SEEK_CUR)
         data = file.read(count * dtype.itemsize)
         return np.ndarray(shape, dtype, data, strides=[step * dtype.itemsize for step in strides])

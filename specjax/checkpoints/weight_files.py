@@ -23,7 +23,7 @@ class WeightFiles:
         return [name for name in self.names if (self.source.folder / name).exists()]
 
     def list_tensors(self) -> Tensors:
-        """Where several files hold a tensor, as after an overlay was added, the index decides."""
+        """The tensors of all files. If several files hold one, the index says which is used."""
         copies: dict[str, Tensors] = defaultdict(dict)
         for file in self.names:
             for name, tensor in self.source.list_tensors(file).items():
@@ -31,19 +31,21 @@ class WeightFiles:
         tensors = {}
         for name, by_file in copies.items():
             first, *others = by_file
-            home = self.weight_map.get(name, "") if others else first
-            if home not in by_file:
+            chosen = self.weight_map.get(name, "") if others else first
+            if chosen not in by_file:
                 raise CheckpointError(
                     f"The tensor {show(name)} is in both {self.source.folder / first} and "
                     f"{others[0]}, and the index names neither for it. Keep the shards of one "
                     "checkpoint only."
                 )
-            tensors[name] = by_file[home]
+            tensors[name] = by_file[chosen]
         return tensors
 
     def of_the_model(self) -> list[str]:
-        """The files that identify the model. An overlay of MTP modules on a whole
-        `model.safetensors` changes none of its answers.
+        """The files that the model's answers depend on.
+
+        MTP modules that were added in files beside a whole `model.safetensors` change no answer, so
+        they are left out.
         """
         whole = "model.safetensors"
         overlaid = [name for name, file in self.weight_map.items() if file != whole]
@@ -53,9 +55,10 @@ class WeightFiles:
 
 
 def find_weight_files(source: Source, formats: tuple[str, ...]) -> WeightFiles:
-    """`formats` name single files or indexes, in order of preference.
+    """Chooses among `formats`, which name single files or indexes in order of preference.
 
-    What is already here wins, so that a second start needs no network.
+    A format that is already on disk is preferred to a download, so that a second start needs no
+    network.
     """
     candidates = _candidates(source, formats)
     for files in candidates:
@@ -67,7 +70,7 @@ def find_weight_files(source: Source, formats: tuple[str, ...]) -> WeightFiles:
         if files.present == files.names:
             return files
     if indexed := [files for files in candidates if files.weight_map]:
-        # Reading the most complete one names the shard that is missing.
+        # The most complete format is returned, so that reading it names a shard that is missing.
         return max(indexed, key=lambda files: len(files.present))
     raise CheckpointError(
         f"{show(source.name)} has no weights. They must be in one of {', '.join(formats)}."
@@ -80,9 +83,10 @@ def _candidates(source: Source, formats: tuple[str, ...]) -> list[WeightFiles]:
         if not name.endswith(_INDEX):
             found[name] = WeightFiles(source, [name])
         elif (source.folder / name).exists():
-            shards = found[name] = _read_index(source, name)
+            shards = _read_index(source, name)
+            found[name] = shards
             single = name.removesuffix(_INDEX)
-            # The single file is just one of the shards, or only the shards are in use.
+            # The single file is no candidate if it is one of the shards, or only shards are here.
             if single in shards.names or (shards.present and not found[single].present):
                 del found[single]
     return list(found.values())

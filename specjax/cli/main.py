@@ -26,6 +26,8 @@ COMMANDS = {
 
 
 class _CommandParser(argparse.ArgumentParser):
+    """A subcommand's parser, which suggests a remedy for an unexpected argument."""
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         namespace, extra = super().parse_known_args(args, namespace)
         if extra:
@@ -48,16 +50,14 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"specjax {specjax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, parser_class=_CommandParser)
     for name, command in COMMANDS.items():
-        # An abbreviation that works today would break when a similar flag is added.
-        command.add_arguments(
-            commands.add_parser(
-                name,
-                help=command.HELP,
-                description=command.HELP,
-                argument_default=argparse.SUPPRESS,
-                allow_abbrev=False,
-            )
+        subparser = commands.add_parser(
+            name,
+            help=command.HELP,
+            description=command.HELP,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,  # an abbreviation would break when a similar flag is added
         )
+        command.add_arguments(subparser)
     return parser
 
 
@@ -67,17 +67,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return COMMANDS[arguments.pop("command")].run(**arguments) or 0
+        command = COMMANDS[arguments.pop("command")]
+        status = command.run(**arguments)
+        return 0 if status is None else status
     except SpecjaxError as error:
         report(f"specjax: error: {error}")
         return 1
     except KeyboardInterrupt:
         report("\nspecjax: interrupted")
-        return 130
+        return 130  # as a shell reports SIGINT
     except OSError as error:
-        # Otherwise Python would fail again when it flushes at exit.
+        # Discards what is buffered for standard output, or Python would fail to flush it at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(error, BrokenPipeError):
-            return 141
+            return 141  # as a shell reports SIGPIPE
         report(f"specjax: error: {error}")
         return 1

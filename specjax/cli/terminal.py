@@ -14,17 +14,20 @@ def highlight(text: str) -> str:
 
 
 def report(message: str) -> None:
-    tqdm.write(defuse(message), file=sys.stderr)  # which keeps clear of a progress bar
+    """Prints to standard error, without breaking up a progress bar."""
+    tqdm.write(defuse(message), file=sys.stderr)
 
 
-class _Progress(logging.Handler):
+class _ProgressHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         form = "{} ..." if record.levelno < logging.WARNING else "specjax: warning: {}"
         report(form.format(record.getMessage()))
 
 
 def show_progress() -> None:
+    """Sends specjax's log, and all warnings, to standard error as single lines."""
     logger = logging.getLogger("specjax")
-    logger.handlers, logger.propagate = [_Progress()], False
+    logger.handlers = [_ProgressHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     warnings.showwarning = lambda message, *_, **__: report(f"specjax: warning: {message}")

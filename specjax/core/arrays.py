@@ -14,33 +14,36 @@ NO_TOKEN = -1
 
 
 def size_in_bytes(arrays: Any) -> int:
-    """Of a pytree of arrays, or of their shapes."""
+    """The total size of a pytree of arrays, or of `ShapeDtypeStruct`s."""
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
 def rounded(x: Array) -> Array:
-    """XLA fuses a multiplication with a later addition for some numbers of rows only, which changes
-    the last bit. It does not across this choice, as it does across a barrier in JAX 0.10.
+    """An identity that stops XLA from fusing the multiply that made `x` with a later add.
+
+    XLA fuses them only at some batch sizes, which changes the last bit. `optimization_barrier` does
+    not prevent that in JAX 0.10.
     """
     return jnp.where(jnp.isnan(x), jnp.nan, x)
 
 
 def sum_in_order(terms: Array, axis: int) -> Array:
-    """XLA's own sums change their order with the number of rows."""
+    """A sum from left to right. XLA's own reductions change their order with the batch size."""
     return functools.reduce(operator.add, jnp.unstack(terms, axis=axis))
 
 
 def any_true(flags: Array, axis: int = -1) -> Array:
-    """`any`, as a maximum, since not every platform has "or"."""
+    """`any`, computed as a maximum, since not every platform has a logical "or"."""
     return flags.max(axis=axis)
 
 
 def either(a: Array, b: Array) -> Array:
+    """`a | b`, computed as a maximum, since not every platform has a logical "or"."""
     return jnp.maximum(a, b)
 
 
 def softmax(scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """JAX's own computes with an infinity."""
+    """A softmax over the last axis that, unlike `jax.nn.softmax`, uses no infinity."""
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
     return weights / weights.sum(axis=-1, keepdims=True)
 
@@ -57,7 +60,7 @@ def first_true(flags: Bool[Array, "*lead size"]) -> Int[Array, "*lead"]:
 
 
 def first_max(values: Float[Array, "*lead size"]) -> Int[Array, "*lead"]:
-    """`argmax`, without its reduction over two operands."""
+    """`argmax` without a reduction over two operands, which not every platform has."""
     index = first_true(values == values.max(axis=-1, keepdims=True))
     return jnp.minimum(index, values.shape[-1] - 1)
 
@@ -69,9 +72,14 @@ def take(values: Shaped[Array, "batch size ..."], index: Int[Array, "batch ..."]
 
 
 def put(held: Array, places: Any, rows: Array) -> Array:
-    """`held[places] = rows`, in place. XLA would fuse a single row with a read, and copy it all."""
+    """`held[places] = rows`, in a form that XLA performs in place.
+
+    A single row is written twice. Otherwise XLA would fuse the write with a read, and copy the
+    whole array.
+    """
     if len(rows) == 1:
-        places, rows = (jnp.concatenate([each, each]) for each in (places, rows))
+        places = jnp.concatenate([places, places])
+        rows = jnp.concatenate([rows, rows])
     return held.at[places].set(rows)
 
 
@@ -82,11 +90,11 @@ def all_finite(values: Float[Array, "*lead size"]) -> Bool[Array, "*lead"]:
 def to_probabilities(
     scores: Float[Array, "batch rows vocab"], temperature: Float[Array, "batch"]
 ) -> Float[Array, "batch rows vocab"]:
-    """The distribution that a sampler draws from, given its scores."""
+    """The distribution that a sampler draws from, given its scores: one-hot at temperature 0."""
     best = jnp.arange(scores.shape[-1]) == first_max(scores)[..., None]
     return jnp.where(temperature[:, None, None] > 0, softmax(scores), best)
 
 
 def as_chances(values: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """Clipped to lie from 0 to 1, with NaN as 0."""
+    """Makes valid probabilities of `values`: clips them to [0, 1], and turns NaN into 0."""
     return jnp.where(values > 0, jnp.minimum(values, 1), 0)

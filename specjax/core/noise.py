@@ -1,7 +1,8 @@
-"""Randomness as a pure function of integers.
+"""Counter-based random numbers: a hash of the seed, the position and the token.
 
-A seed promises the same text in every release and on every platform, so these functions never
-change. They use only add, multiply, and, and shift-right, which every platform has.
+A seed must give the same text in every release and on every platform, so this arithmetic must never
+change. The hash uses only addition, multiplication, bitwise "and" and right shifts, which every
+platform has.
 """
 
 import enum
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float, Int, UInt32
 
 
 class Stream(enum.IntEnum):
-    """Independent uses of one seed."""
+    """The uses of a request's seed. Each gets random numbers independent of the others'."""
 
     TARGET = 0
     DRAFT = 1
@@ -45,23 +46,27 @@ def make_keys(
 
 
 def _uniform_at(keys: Array, indices: Array) -> Array:
+    """The uniform numbers at `indices` of each key's sequence."""
     bits = mix(mix(indices.astype(jnp.uint32) + keys[..., :1]) + keys[..., 1:])
     return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def uniform(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
-    """Numbers strictly between 0 and 1, finest near 0."""
+    """`count` numbers for each key, strictly between 0 and 1, and most finely spaced near 0."""
     return _uniform_at(keys, jnp.arange(count))
 
 
 def gumbel(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
+    """Gumbel noise for the token ids from 0 to `count` - 1."""
     return gumbel_at(keys, jnp.arange(count))
 
 
 def gumbel_at(
     keys: UInt32[Array, "*lead 2"], tokens: Int[Array, "... some"]
 ) -> Float[Array, "*lead some"]:
+    """The entries of `gumbel` for some token ids, without computing the others."""
     u = _uniform_at(keys, tokens)
-    # The winning draws are those with tiny u, where log(1 - u) would lose every digit.
+    # The largest noise comes from tiny u, where log(1 - u) would lose every digit, so a Taylor
+    # series of -log(1 - u) is used there.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))
     return -jnp.log(jnp.where(u < 1 / 32, series, -jnp.log(1 - u)))

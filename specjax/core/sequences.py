@@ -1,4 +1,4 @@
-"""A batch of sequences as the device holds it. Options are data, so none of them recompiles."""
+"""A batch of sequences on the device. Sampling options are arrays, so none causes recompiling."""
 
 import jax.numpy as jnp
 from flax import struct
@@ -22,23 +22,25 @@ class Sampling(struct.PyTreeNode):
     repetition_penalty: Float[Array, "batch"]
     frequency_penalty: Float[Array, "batch"]
     presence_penalty: Float[Array, "batch"]
-    min_length: Int[Array, "batch"]  # a shorter sequence may not draw one of `stop_ids`
+    min_length: Int[Array, "batch"]  # `stop_ids` are masked while the sequence is shorter
     stop_ids: Int[Array, "batch stops"]
     bias_ids: Int[Array, "batch biased"]
     bias: Float[Array, "batch biased"]
-    lasting_biases: Int[Array, "batch"]  # those after this many apply only to the first new token
+    # This many leading biases apply to every token. The rest apply only to the first new token.
+    lasting_biases: Int[Array, "batch"]
 
 
 class Sequences(struct.PyTreeNode):
-    """Prompts and what has been generated. A length of 0 marks a padding row.
+    """Each sequence's prompt and generated tokens. A length of 0 marks a row that is padding.
 
-    Between rounds the target has cached every token but the last, which is the next tree's root.
+    Between rounds, the target's KV cache holds every token but the last. That token is the root of
+    the next draft tree.
     """
 
     tokens: Int[Array, "batch context"]
     lengths: Int[Array, "batch"]
     prompt_lengths: Int[Array, "batch"]
-    seats: Int[Array, "batch"]  # a number that a sequence keeps while it runs
+    seats: Int[Array, "batch"]  # the request slot: an index that a sequence keeps while it runs
     page_table: Int[Array, "batch pages"]
     sampling: Sampling
 
@@ -55,13 +57,13 @@ class Sequences(struct.PyTreeNode):
         return take(self.tokens, self.root_positions)
 
     def read(self, start: Int[Array, "batch"], size: int) -> Int[Array, "batch size"]:
-        """`size` tokens from position `start`; those past a sequence's length are filler."""
+        """`size` tokens from position `start`. Those past a sequence's length are arbitrary."""
         return take(self.tokens, start[:, None] + jnp.arange(size))
 
     def attention_metadata(
         self, start: Int[Array, "batch"], count: Int[Array, "batch"], rows: int
     ) -> AttentionMetadata:
-        """The pass over `count` consecutive tokens from position `start`, padded to `rows`."""
+        """Describes a causal pass over `count` tokens from position `start`, padded to `rows`."""
         metadata = AttentionMetadata.causal(self.page_table, start, count, rows)
         return metadata.replace(seats=self.seats, lengths=self.lengths)
 

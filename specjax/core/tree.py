@@ -10,9 +10,10 @@ from specjax.core.sequences import Sequences
 
 
 class Tree(struct.PyTreeNode):
-    """Node 0 is the last committed token and its own parent; a parent precedes its children.
+    """A batch of draft trees, as each node's token and the index of its parent.
 
-    Only the first `count` nodes are live.
+    Node 0, the root, is the last committed token and is its own parent. A parent precedes its
+    children. Only the first `count` nodes are live, and the rest are padding.
     """
 
     tokens: Int[Array, "batch nodes"]
@@ -26,7 +27,7 @@ class Tree(struct.PyTreeNode):
         parents: Int[Array, "batch nodes"],
         active: Bool[Array, "batch"],
     ) -> "Tree":
-        """Leaves out the trailing `NO_TOKEN`s; others become token 0."""
+        """A tree that ends at its last real token. A `NO_TOKEN` before that becomes token 0."""
         present = tokens != NO_TOKEN
         count = jnp.max(jnp.where(present, jnp.arange(1, tokens.shape[1] + 1), 0), axis=1)
         return cls(jnp.where(present, tokens, 0), parents, count * active)
@@ -44,6 +45,7 @@ class Tree(struct.PyTreeNode):
         """[b, i, j] says whether j is on the path from the root to i, both ends included."""
         nodes = jnp.arange(self.size)
         reached = jnp.broadcast_to(nodes[:, None] == nodes, (*self.tokens.shape, self.size))
+        # Pointer jumping: each iteration doubles the distance that has been followed upwards.
         jump = self.parents
         for _ in range((self.size - 1).bit_length()):
             reached = jnp.maximum(reached, take(reached, jump))
@@ -55,7 +57,7 @@ class Tree(struct.PyTreeNode):
         return self.ancestors.sum(axis=-1, dtype=jnp.int32) - 1
 
     def along_paths(self, chances: Float[Array, "batch nodes"]) -> Float[Array, "batch nodes"]:
-        """The product of the chances from each node up to, but not including, the root."""
+        """The product of the probabilities `chances` along each node's path, without the root."""
         drafted = self.ancestors & (jnp.arange(self.size) > 0)
         return jnp.where(drafted, chances[:, None], 1).prod(axis=-1)
 
@@ -73,10 +75,14 @@ class Tree(struct.PyTreeNode):
     def attention_metadata(
         self, sequences: Sequences, first: int = 0, behind: Int[Array, "batch"] | int = 0
     ) -> AttentionMetadata:
-        """The pass over the nodes from `first` on, in a cache that is some tokens `behind`."""
+        """Describes a pass over the nodes from `first` on, each attending to its ancestors.
+
+        `behind` is the number of positions by which a drafter's KV cache lags the target's.
+        """
         start = jnp.maximum(sequences.lengths - 1 - behind, 0)
         positions = start[:, None] + self.depths
-        mask, live = self.ancestors[:, first:], self.live[:, first:]
+        mask = self.ancestors[:, first:]
+        live = self.live[:, first:]
         return AttentionMetadata(
             sequences.page_table, start, positions, mask, live, sequences.seats, sequences.lengths
         )

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from specjax.utils.errors import OptionError, check_integer
 
-MAX_DRAFT_NODES, MAX_TOP_K = 128, 16
+MAX_DRAFT_NODES = 128
+MAX_TOP_K = 16
 # A drafter records depth * top_k² candidates, and compares them pair by pair.
 MAX_CANDIDATES = 4096
 
@@ -15,9 +16,9 @@ Path = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TreeShape:
-    """Nodes in breadth-first order, each named by the ranks of the candidates that lead to it.
+    """A static tree: its nodes in breadth-first order, each as the path of ranks that leads to it.
 
-    The root is the empty path; (0, 1) is the second candidate after the root's first.
+    The root is the empty path. (0, 1) is the second-best candidate after the root's best one.
     """
 
     paths: tuple[Path, ...]
@@ -41,7 +42,7 @@ class TreeShape:
 
     @property
     def slots(self) -> int:
-        """The room that a round needs in the cache."""
+        """The number of KV cache slots that a round needs beyond the committed tokens."""
         return self.size
 
     @property
@@ -55,8 +56,11 @@ class TreeShape:
 
     @property
     def skips_ranks(self) -> bool:
-        """Whether some node takes a candidate without its parent taking all better ones."""
-        return any((*p[:-1], p[-1] - 1) not in self.paths for p in self.paths[1:] if p[-1])
+        """Whether some node lacks a better-ranked sibling, as (2,) does without (1,)."""
+        for *parent, rank in self.paths[1:]:
+            if rank > 0 and (*parent, rank - 1) not in self.paths:
+                return True
+        return False
 
     @functools.cached_property
     def parents(self) -> tuple[int, ...]:
@@ -70,7 +74,7 @@ class TreeShape:
 
 @dataclass(frozen=True)
 class DynamicTree:
-    """Each round, the drafter's `nodes` likeliest candidates.
+    """A tree that is chosen anew each round, of the drafter's `nodes` likeliest candidates.
 
     `depth` limits the levels. A drafter that runs a model expands `top_k` nodes of each level into
     `top_k` children each. Both default to the drafter's own choice.
@@ -89,23 +93,24 @@ class DynamicTree:
 
 @dataclass(frozen=True)
 class GrownShape:
-    """A dynamic tree with every choice made."""
+    """The bounds of a `DynamicTree`, with the drafter's defaults filled in."""
 
     size: int  # root included
     depth: int
     width: int
-    parts: tuple["Shape", ...] = ()  # of the trees that are merged into this one
+    parts: tuple["Shape", ...] = ()  # the shapes of the trees that are merged into this one
 
     @classmethod
     def of(cls, tree: DynamicTree, depth: int, width: int) -> "GrownShape":
-        """`depth` and `width` serve where the user chose none."""
-        depth, width = min(tree.depth or depth, tree.nodes), tree.top_k or min(width, 10)
+        """`depth` and `width` are the drafter's defaults, for those that `tree` leaves unset."""
+        depth = min(tree.depth or depth, tree.nodes)
+        width = tree.top_k or min(width, 10)
         if depth * width**2 > MAX_CANDIDATES:
             raise OptionError(
                 f"DynamicTree's depth times top_k squared is {depth * width**2}, but the limit is "
                 f"{MAX_CANDIDATES}. Lower one of them."
             )
-        return cls(int(tree.nodes) + 1, int(depth), int(width))
+        return cls(size=int(tree.nodes) + 1, depth=int(depth), width=int(width))
 
     @property
     def slots(self) -> int:

@@ -1,4 +1,4 @@
-"""Tells what each field of a row is: its prompt, an option, or data that is only carried along."""
+"""Classifies each field of an input row: a prompt, an option, or data to copy to the output."""
 
 import functools
 import re
@@ -18,17 +18,19 @@ OPTION_ALIASES = {
     **dict.fromkeys(("stop_sequence", "stop_sequences", "stop_strings"), "stop"),
     "repeat_penalty": "repetition_penalty",
 }
-_MEANINGS = {
+# The option that a field of each name gives. "system" stands for a system prompt.
+_OPTION_OF_FIELD = {
     **{name: name for name in OPTION_NAMES},
     **OPTION_ALIASES,
     **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), "system"),
 }
-_KNOWN = {"id", *PROMPT_KEYS, *_MEANINGS}
-# Everyday words, which may as well head a column of data.
-_EVERYDAY = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
-_DOUBTFUL_IN_A_TABLE = "n", "system"  # even in lower case
-# Other programs would obey these, so they are not passed over in silence. Names that are common in
-# data, such as `suffix` or `documents`, are not among them.
+_KNOWN_FIELDS = {"id", *PROMPT_KEYS, *_OPTION_OF_FIELD}
+# Options whose names are everyday words, so that a field of such a name may be mere data. Each is
+# taken as the option only if it is spelt exactly so.
+_AMBIGUOUS = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
+_AMBIGUOUS_IN_A_TABLE = "n", "system"  # as a column's name, these are in doubt however spelt
+# Other engines apply these parameters, so a row that sets one is refused rather than misread. Names
+# that are common in data, such as `suffix` or `documents`, are left out of this list.
 _UNSUPPORTED = {
     *("response_format", "tool_choice", "functions", "function_call", "reasoning_effort"),
     *("structured_outputs", "json_schema"),
@@ -54,9 +56,9 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     **{name: [False] for name in ("echo", "use_beam_search", "continue_final_message")},
     "include_stop_str_in_output": [False],
 }
-# These are data, unless they hold options.
+# Fields in which other programs nest options. One that holds no option is data.
 _BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kwargs", "extra_body"}
-_COUNTS = "max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "n"
+_INTEGER_OPTIONS = "max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "n"
 _TEXT_OPTIONS = "chat_template", "template_date", "images", "system"
 
 
@@ -67,16 +69,22 @@ class RowRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class FieldRules:
-    """What the user has said of the fields, by their names in the file."""
+    """How a file's fields are read. The user may name some as options, and some as data."""
 
     option_fields: frozenset[str] = frozenset()
     data_fields: frozenset[str] = frozenset()
     raw: bool = False  # whether the command applies no chat template
-    first_prompt_wins: bool = False  # as under version 1 of a batch job's manifest
+    # Whether a row may have several prompt fields, as batch jobs of manifest version 1 allowed.
+    first_prompt_wins: bool = False
 
     @classmethod
     def of(cls, option_fields: Any, data_fields: Any, raw: bool = False) -> "FieldRules":
-        rules = cls(_names("option_fields", option_fields), _names("data_fields", data_fields), raw)
+        """Checks the user's options, and makes the rules."""
+        rules = cls(
+            option_fields=_names("option_fields", option_fields),
+            data_fields=_names("data_fields", data_fields),
+            raw=raw,
+        )
         for name in sorted(rules.option_fields):
             if name in rules.data_fields:
                 raise OptionError(f"{show(name)} is in both option_fields and data_fields.")
@@ -85,36 +93,45 @@ class FieldRules:
         return rules
 
     def doubtful(self, row: Any) -> list[str]:
-        """The fields that have the name of an option, but may as well be data."""
+        """The row's fields that could be an option or data, and that the user has not named."""
         if not isinstance(row, Mapping):
             return []
+        in_table = isinstance(row, Cells)
         return [
             key
             for key, value in row.items()
-            if _plain_name(key) in _EVERYDAY
-            and (
-                key != _plain_name(key) or (key in _DOUBTFUL_IN_A_TABLE and isinstance(row, Cells))
-            )
-            and key not in self.option_fields | self.data_fields
+            if _is_ambiguous(key, in_table)
+            and key not in self.option_fields
+            and key not in self.data_fields
             and not _is_empty(value)
         ]
 
     def carried(self, row: Any) -> Mapping[str, Any]:
-        """A row's fields for the output. In a table, those that we know are put in lower case."""
+        """A row's fields for the output. A table's known columns get lower-case names."""
         fields = _as_fields(row)
         if not isinstance(fields, Cells):
             return fields
-        return {
-            key.lower() if key.lower() in _KNOWN and key not in self.data_fields else key: value
-            for key, value in fields.items()
-        }
+        carried = {}
+        for key, value in fields.items():
+            is_known = key.lower() in _KNOWN_FIELDS and key not in self.data_fields
+            carried[key.lower() if is_known else key] = value
+        return carried
 
     def read(self, row: Any) -> RowRequest:
-        fields = {k: value for k, value in _as_fields(row).items() if k not in self.data_fields}
+        """The row's prompt, with any system prompt and later turns, and its options."""
+        in_table = isinstance(row, Cells)
+        fields = {
+            key: value for key, value in _as_fields(row).items() if key not in self.data_fields
+        }
         _refuse_unsupported(fields)
-        options = read_options(fields, in_table=isinstance(row, Cells))
+        options = read_options(fields, in_table)
         system = options.pop("system", None)
-        turns = _turns(fields, "images" in options, self.first_prompt_wins, isinstance(row, Cells))
+        turns = _turns(
+            fields,
+            has_images="images" in options,
+            first_wins=self.first_prompt_wins,
+            in_table=in_table,
+        )
         if (system or options.get("tools")) and _is_token_ids(turns[0]):
             raise PromptError("Token ids are used as they are, and take no system prompt or tools.")
         if system and isinstance(turns[0], str) and not options.get("chat", not self.raw):
@@ -127,6 +144,7 @@ class FieldRules:
 
 
 def refuse_doubtful(names: list[str], file: str) -> None:
+    """Asks the user to say what the fields `names` are, if there are any."""
     if names:
         quoted = " ".join(name if name.isalnum() else repr(name) for name in names)
         raise PromptError(
@@ -151,7 +169,14 @@ def _plain_name(key: Any) -> str:
 
 def option_named(key: Any) -> str | None:
     """The option that a field of this name would give, with "system" for a system prompt."""
-    return _MEANINGS.get(_plain_name(key))
+    return _OPTION_OF_FIELD.get(_plain_name(key))
+
+
+def _is_ambiguous(key: Any, in_table: bool) -> bool:
+    name = _plain_name(key)
+    if name not in _AMBIGUOUS:
+        return False
+    return key != name or (in_table and name in _AMBIGUOUS_IN_A_TABLE)
 
 
 def _is_empty(value: Any) -> bool:
@@ -163,13 +188,14 @@ def _is_token_ids(prompt: Any) -> bool:
 
 
 def _as_fields(row: Any) -> Mapping[str, Any]:
+    """A row that is a bare prompt or a bare list of messages becomes a row of one field."""
     if isinstance(row, Mapping):
         return row
     is_chat = isinstance(row, list | tuple) and row and isinstance(row[0], Mapping)
     return {"messages" if is_chat else "prompt": row}
 
 
-def _as_data(key: str) -> str:
+def _data_advice(key: str) -> str:
     return f"If it is only data, give --data-fields {show(key)}."
 
 
@@ -178,15 +204,16 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
         name = _plain_name(key)
         if _is_empty(value) or (name not in _UNSUPPORTED and name not in _BUNDLES):
             continue
-        value = _from_text(name, value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            value = _from_text(name, value)
         if name in _UNSUPPORTED and value not in [None, *NEUTRAL_VALUES.get(name, ())]:
-            raise OptionError(f"{show(key)} is not supported. Leave it out. {_as_data(key)}")
+            raise OptionError(f"{show(key)} is not supported. Leave it out. {_data_advice(key)}")
         if name in _BUNDLES and isinstance(value, Mapping):
             names = set(map(_plain_name, value))
-            if names & (_MEANINGS.keys() | _UNSUPPORTED):
+            if names & (_OPTION_OF_FIELD.keys() | _UNSUPPORTED):
                 raise OptionError(
                     f"{show(key)} holds options, but each must be a field of the row. "
-                    f"{_as_data(key)}"
+                    f"{_data_advice(key)}"
                 )
 
 
@@ -199,18 +226,23 @@ def read_options(fields: Mapping[str, Any], in_table: bool = False) -> dict[str,
         try:
             value = _checked_option(name, given, in_table)
         except SpecjaxError as error:
-            if _plain_name(key) not in _EVERYDAY:
+            if _plain_name(key) not in _AMBIGUOUS:
                 raise
-            raise OptionError(f"{error} {_as_data(key)}") from error
-        if value is not None and options.setdefault(name, value) != value:
+            raise OptionError(f"{error} {_data_advice(key)}") from error
+        if value is None:
+            continue
+        if options.get(name, value) != value:
             raise OptionError(f"Two fields give {name} different values. Keep one.")
+        options.setdefault(name, value)
     return options
 
 
 def _checked_option(name: str, value: Any, in_table: bool) -> Any:
+    """The option's value, or None if the field leaves it unset."""
+    # In JSON, a stop string is taken literally, even if it looks like a list.
     if isinstance(value, str) and (in_table or name != "stop"):
         value = _from_text(name, value)
-    if isinstance(value, float) and value.is_integer():  # as in a column with gaps
+    if isinstance(value, float) and value.is_integer():  # pandas writes 1.0 in a column with gaps
         value = int(value)
     if name == "system":
         if not isinstance(value, str | None):
@@ -222,6 +254,7 @@ def _checked_option(name: str, value: Any, in_table: bool) -> Any:
 
 
 def _from_text(name: str, text: str) -> Any:
+    """Parses an option's value as a spreadsheet may have written it. A blank one is None."""
     if name in ("stop", "images"):
         listed = parse_cell(text)
         if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
@@ -233,17 +266,21 @@ def _from_text(name: str, text: str) -> Any:
     if name in _TEXT_OPTIONS:
         return text
     text = text.strip()
-    # 1,000 may be a thousand or one, and stays text to be refused. So may 1.000, for a count.
-    if name in _COUNTS and re.fullmatch(r"\d{1,3}\.\d{3}", text):
+    # "1,000" may mean a thousand or one, and so may "1.000" for an integer option. Both stay text,
+    # which the option's check then refuses. Other numbers may have a decimal comma.
+    if name in _INTEGER_OPTIONS and re.fullmatch(r"\d{1,3}\.\d{3}", text):
         return text
     if re.fullmatch(r"-?(0?[.,]\d+|\d+,(\d\d?|\d{4,}))", text):
         return float(text.replace(",", "."))
-    return parse_cell(text.lower() if text.isalpha() else text)
+    if text.isalpha():  # spreadsheets write TRUE and FALSE
+        text = text.lower()
+    return parse_cell(text)
 
 
 def _turns(
     fields: Mapping[str, Any], has_images: bool, first_wins: bool, in_table: bool
 ) -> list[Any]:
+    """The row's prompt, followed by any later messages of the user."""
     present = [(name, key) for name in PROMPT_KEYS for key in fields if _plain_name(key) == name]
     given = [(name, key) for name, key in present if not _is_empty(fields[key])]
     if not given:
@@ -260,7 +297,9 @@ def _turns(
 
     (name, key), *others = given
     for other_name, other in others:
-        is_prompt = other_name == name or _as_list(fields[other])  # a count of turns is data
+        # A second field is a prompt if it has the same name or holds a list. A number of turns,
+        # for example, is only data.
+        is_prompt = other_name == name or bool(_parsed_list(fields[other]))
         if is_prompt and not first_wins:
             raise PromptError(
                 f"It has a prompt in both {show(key)} and {show(other)}. Give --data-fields with "
@@ -268,16 +307,21 @@ def _turns(
             )
     if name == "prompt":
         return [_prompt(fields[key], in_table)]
-    return _user_turns(fields[key]) if name == "turns" else [_conversation(key, fields[key])]
+    if name == "turns":
+        return _user_turns(fields[key])
+    return [_conversation(key, fields[key])]
 
 
-def _as_list(value: Any) -> list[Any] | None:
-    value = parse_cell(value) if isinstance(value, str) else value
+def _parsed_list(value: Any) -> list[Any] | None:
+    """The value as a list, parsed if it is text. None if it is no list."""
+    if isinstance(value, str):
+        value = parse_cell(value)
     return list(value) if isinstance(value, list | tuple) else None
 
 
 def _prompt(value: Any, in_table: bool) -> Any:
-    if in_table and value.lstrip().startswith("[") and (messages := _as_list(value)):
+    """The value of a `prompt` field. A table's cell may hold a chat's messages as text."""
+    if in_table and value.lstrip().startswith("[") and (messages := _parsed_list(value)):
         is_chat = all(isinstance(each, dict) and "role" in each for each in messages)
         return messages if is_chat else value
     if isinstance(value, list | tuple) and value and isinstance(value[0], str | list):
@@ -291,14 +335,14 @@ def _prompt(value: Any, in_table: bool) -> Any:
 def _user_turns(value: Any) -> list[Any]:
     if isinstance(value, str) and not value.lstrip().startswith("["):
         return [value]
-    turns = _as_list(value)
+    turns = _parsed_list(value)
     if not turns or not all(isinstance(turn, str) for turn in turns):
         raise PromptError(f"'turns' must be a list of texts, but got {show(value)}.")
     return turns
 
 
 def _conversation(key: str, value: Any) -> list[Any]:
-    messages = _as_list(value)
+    messages = _parsed_list(value)
     if not messages or not all(isinstance(message, Mapping) for message in messages):
         raise PromptError(
             f"{show(key)} must be a list of messages, as in "
@@ -312,6 +356,7 @@ def _conversation(key: str, value: Any) -> list[Any]:
 
 
 def _with_system(prompt: Any, system: str) -> Any:
+    """Makes the prompt a chat that begins with the system prompt, unless it does already."""
     message = {"role": "system", "content": system}
     if isinstance(prompt, str) and prompt:
         return [message, {"role": "user", "content": prompt}]

@@ -1,4 +1,4 @@
-"""Opens a file of prompts, on this machine or in a bucket, and streams its rows."""
+"""Opens a file of prompts, on this machine or in an object store, and streams its rows."""
 
 import contextlib
 import io
@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from fsspec.compression import compr
 
@@ -26,7 +26,7 @@ _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".txt", ".text"), "text"),
 }
 _COMPRESSION_OF_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-_UNREAD_SUFFIXES = {
+_UNSUPPORTED_SUFFIXES = {
     ".zip": "a zip archive",
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook"),
     **dict.fromkeys((".docx", ".doc", ".pdf"), "a document"),
@@ -35,8 +35,10 @@ _UNREAD_SUFFIXES = {
 
 
 def _file_name(name: str) -> PurePosixPath:
-    """Without the query of a signed web address."""
-    return PurePosixPath(name.partition("?")[0] if name.startswith(("http:", "https:")) else name)
+    """The path whose suffixes tell the format. A signed URL's query is no part of it."""
+    if name.startswith(("http:", "https:")):
+        name = name.partition("?")[0]
+    return PurePosixPath(name)
 
 
 def format_of(name: str, given: Any) -> str:
@@ -47,8 +49,10 @@ def format_of(name: str, given: Any) -> str:
     if path.suffix.lower() in _COMPRESSION_OF_SUFFIX:
         path = path.with_suffix("")
     suffix = path.suffix.lower()
-    if suffix in _UNREAD_SUFFIXES:
-        raise PromptError(f"{name} is {_UNREAD_SUFFIXES[suffix]}. Save it as CSV or JSON Lines.")
+    if suffix in _UNSUPPORTED_SUFFIXES:
+        raise PromptError(
+            f"{name} is {_UNSUPPORTED_SUFFIXES[suffix]}. Save it as CSV or JSON Lines."
+        )
     if suffix not in _FORMAT_OF_SUFFIX:
         raise PromptError(
             f"The name of {name} does not tell its format. End it with .jsonl, .json, .csv, .tsv "
@@ -59,12 +63,14 @@ def format_of(name: str, given: Any) -> str:
 
 @contextlib.contextmanager
 def open_prompts(name: str, compression: str | None = "infer") -> Iterator[TextIO]:
-    """Decompresses by the file's name. Whatever fails while it is open becomes a `PromptError`."""
+    """Opens a file as text, by default decompressed as its suffix says.
+
+    Any error inside the block becomes a `PromptError`.
+    """
     if compression == "infer":
         compression = _COMPRESSION_OF_SUFFIX.get(_file_name(name).suffix.lower())
     try:
-        store, path = open_store(name) if is_url(name) else (None, os.path.expanduser(name))
-        with store.open(path, "rb") if store else open(path, "rb") as file:
+        with _open_binary(name) as file:
             yield as_text(compr[compression](file, mode="rb"), errors="surrogateescape")
     except SpecjaxError:
         raise
@@ -75,12 +81,20 @@ def open_prompts(name: str, compression: str | None = "infer") -> Iterator[TextI
         raise PromptError(f"The prompts {name} cannot be read ({reason}).") from error
 
 
+def _open_binary(name: str) -> BinaryIO:
+    if is_url(name):
+        store, path = open_store(name)
+        return store.open(path, "rb")
+    return open(os.path.expanduser(name), "rb")
+
+
 def read_rows(
     text: TextIO, name: str, format: str, joins_arrays: bool = False, plain_csv: bool = False
 ) -> Iterator[Row]:
-    """A row that cannot be read has a `problem`. Only a file that is beyond use raises.
+    """Yields the rows. A bad row is yielded with a `problem`, and only an unusable file raises.
 
-    The two flags give the rows whose digest is in a batch job's manifest of version 1.
+    `joins_arrays` and `plain_csv` read the file as batch jobs of manifest version 1 did, so that
+    the rows match the digest in such a manifest.
     """
     start = text.read(CHUNK)
     if "\0" in start:
@@ -89,30 +103,33 @@ def read_rows(
             "end its name with .gz."
         )
     whole = _Rewound(start, text)
-    if format in ("json", "jsonl") and _is_laid_out(start, format):
+    if format in ("json", "jsonl") and _is_json_document(start, format):
         yield from JsonDocument(whole.chunks(), name, joins_arrays)
     elif format in ("json", "jsonl"):
         yield from json_lines(read_lines(whole.readline))
     elif format in ("csv", "quoted-csv"):
         trusts_quotes = plain_csv or format == "quoted-csv"
-        yield from read_table(read_lines(whole.readline), name, trusts_quotes, plain_csv)
+        yield from read_table(
+            read_lines(whole.readline), name, trusts_quotes=trusts_quotes, drops_spaces=plain_csv
+        )
     else:
         yield from (row for row in read_lines(whole.readline) if not row.is_blank)
 
 
-def _is_laid_out(start: str, format: str) -> bool:
-    """Whether the line ends of JSON are only layout.
+def _is_json_document(start: str, format: str) -> bool:
+    """Whether the text must be parsed as a whole, because its lines are not its rows.
 
-    `jq` spreads each row of a .jsonl over several lines, and pandas writes a row a line to a .json.
+    The suffix does not settle that: `jq` spreads each row of a .jsonl file over several lines, and
+    pandas writes one row on each line of a .json file.
     """
-    if format == "jsonl":  # an opening bracket alone, and then what is inside it
+    if format == "jsonl":  # looks for an opening bracket on a line of its own
         return bool(re.match(r'\s*(\[ *\n|\{ *\n\s*")', start))
     first_line = start.lstrip().partition("\n")[0].strip()
     return not (first_line.startswith("{") and first_line.endswith("}"))
 
 
 class _Rewound:
-    """A text whose `start` has been read already. A pipe cannot seek back to it."""
+    """Reads a text from its beginning after `start` has been read from it. A pipe cannot seek."""
 
     def __init__(self, start: str, rest: TextIO) -> None:
         self._start = io.StringIO(start)

@@ -1,4 +1,4 @@
-"""Finds a table's header and its delimiter, below any title."""
+"""Finds a table's header line and its delimiter. Lines of title may come before the header."""
 
 import re
 from typing import NamedTuple
@@ -8,13 +8,13 @@ from specjax.utils.errors import PromptError, show
 
 MAX_TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # where there is one column, a comma is part of the prompt
-_STATED_DELIMITER = re.compile(r'"?sep=(.)"?')  # as Excel reads it
+_NO_DELIMITER = "\x1f"  # for a table of one column, where a comma is part of the prompt
+_STATED_DELIMITER = re.compile(r'"?sep=(.)"?')  # Excel's first line, which names the delimiter
 _NAME = re.compile(r"[\w-]+( [\w-]+){0,2}")
 
 
 class Header(NamedTuple):
-    number: int  # among the first lines
+    number: int  # its index in the lines given to `find_header`
     delimiter: str
     names: list[str]
 
@@ -25,7 +25,7 @@ class Header(NamedTuple):
 
 
 def find_header(lines: list[Row], name: str) -> Header:
-    """The header is the first line that names a prompt's column. Lines above it are a title."""
+    """Returns the first of `lines` that names a prompt column. `name` is the file's."""
     candidates = _candidates(lines)
     if len(candidates) > 1 and _is_title(candidates[0], candidates[1], lines):
         del candidates[0]
@@ -40,16 +40,21 @@ def find_header(lines: list[Row], name: str) -> Header:
 
 
 def _filled_cells(line: Row, delimiter: str) -> list[str]:
+    """The line's cells that are not empty, in lower case and without quotes."""
     cells = (cell.strip(' "').lower() for cell in (line.value or "").split(delimiter))
     return [cell for cell in cells if cell]
 
 
 def _candidates(lines: list[Row]) -> list[Header]:
+    """Each line that names a prompt column, with the first delimiter under which it does."""
     stated = _STATED_DELIMITER.fullmatch(lines[0].value or "")
     candidates = []
     for number, line in enumerate(lines):
-        present = [each for each in _DELIMITERS if each in (line.value or "")]
-        for delimiter in [stated[1]] if stated else present or [_NO_DELIMITER]:
+        if stated:
+            delimiters = [stated[1]]
+        else:
+            delimiters = [each for each in _DELIMITERS if each in (line.value or "")]
+        for delimiter in delimiters or [_NO_DELIMITER]:
             cells = _filled_cells(line, delimiter)
             if set(cells) & set(PROMPT_KEYS):
                 candidates.append(Header(number, delimiter, cells))
@@ -58,17 +63,17 @@ def _candidates(lines: list[Row]) -> list[Header]:
 
 
 def _is_title(first: Header, second: Header, lines: list[Row]) -> bool:
-    """Whether `first` is a title that happens to hold such a word, as "Conversations" does."""
+    """Whether `first` is only a title, such as "Conversations", above the true header `second`."""
     between = lines[first.number + 1 : second.number]
     if any(_filled_cells(line, second.delimiter) for line in between):
         return False
     if len(first.names) > 1 and first.delimiter == second.delimiter:
-        return False  # the second may be a row of the first
+        return False  # `second` may be a row of the table that `first` heads
     return second.is_plain and not first.is_plain
 
 
 def _is_inside_another_table(header: Header, lines: list[Row]) -> bool:
-    """Whether a line above is a header as wide, so that "prompt" is only the value of a cell."""
+    """Whether an earlier line is the true header, and "prompt" only the value of a cell."""
     if len(header.names) == 1 or not _filled_cells(lines[header.number - 1], header.delimiter):
         return False
     for line in lines[: header.number]:

@@ -10,8 +10,9 @@ _CALL_ROLES = "function_call", "tool_call"
 
 
 def from_sharegpt(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A message in OpenAI's form. One that is in that form already is left as it is."""
-    if "role" in message or not isinstance(role := message.get("from"), str):
+    """Converts a ShareGPT message to OpenAI's form. Any other message is returned as it is."""
+    role = message.get("from")
+    if "role" in message or not isinstance(role, str):
         return message
     others = {key: value for key, value in message.items() if key not in ("from", "value")}
     value = message.get("value")

@@ -21,7 +21,7 @@ _FIELD_LIMIT_LOCK = threading.Lock()
 
 
 def parse_cell(cell: str) -> Any:
-    """A cell's value as JSON, or as pandas prints a list or a dictionary; or else its text."""
+    """Parses a cell as JSON, or as a Python list or dictionary. Otherwise returns its text."""
     try:
         value = DECODER.decode(cell)
     except (ValueError, RecursionError):
@@ -30,6 +30,7 @@ def parse_cell(cell: str) -> Any:
 
 
 def _parse_printed(cell: str) -> Any:
+    """Parses a list or a dictionary as pandas prints it. Otherwise returns the text."""
     if not cell.lstrip().startswith(("[", "{")):
         return cell
     try:
@@ -37,24 +38,32 @@ def _parse_printed(cell: str) -> Any:
             value = ast.literal_eval(cell.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return cell
-    # NumPy prints a list without commas, and Python would read its strings as one.
+    # NumPy prints a list without commas, and Python would concatenate its strings. So the value
+    # counts only if it prints as the same text.
     return value if "".join(repr(value).split()) == "".join(cell.split()) else cell
 
 
 def read_table(
     lines: Iterator[Row], name: str, trusts_quotes: bool, drops_spaces: bool
 ) -> Iterator[Row]:
-    """Unless it `trusts_quotes`, it refuses a cell of several lines that look like rows."""
+    """Yields each row below the header, as `Cells`. `name` is the file's.
+
+    Unless `trusts_quotes` is set, a quoted cell is refused if its several lines look like rows.
+    `drops_spaces` strips the spaces that follow each delimiter.
+    """
     lines = itertools.dropwhile(lambda row: row.is_blank, lines)
     first_lines = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
     if not first_lines:
         return
-    found = find_header(first_lines, name)
-    delimiter, header_text = found.delimiter, first_lines[found.number].value
-    # Where the header has a space after each comma, that space is layout in the rows too.
+    header = find_header(first_lines, name)
+    delimiter = header.delimiter
+    header_text = first_lines[header.number].value
+    # If the header has a space after each delimiter, such spaces are no part of the cells either.
     is_spaced = 0 < header_text.count(delimiter) == header_text.count(f"{delimiter} ")
-    lines = itertools.chain(first_lines[found.number :], lines)
-    records = _records(lines, name, delimiter, is_spaced or drops_spaces, trusts_quotes)
+    lines = itertools.chain(first_lines[header.number :], lines)
+    records = _records(
+        lines, name, delimiter, skips_spaces=is_spaced or drops_spaces, trusts_quotes=trusts_quotes
+    )
 
     names = _column_names(next(records), name)
     for row in records:
@@ -81,12 +90,18 @@ def _column_names(header: Row, name: str) -> list[str]:
 def _records(
     lines: Iterator[Row], name: str, delimiter: str, skips_spaces: bool, trusts_quotes: bool
 ) -> Iterator[Row]:
-    """A quote that is never closed spoils only its own line: those after it are read again."""
-    again: deque[Row] = deque()
-    taken: list[Row] = []
+    """Yields each record as a list of cells. A record with quoted line breaks has several lines.
+
+    A quote that is never closed spoils only its own line: the lines after it are parsed again.
+    """
+    again: deque[Row] = deque()  # lines to parse again, before any new one
+    taken: list[Row] = []  # the lines of the current record
 
     def feed() -> Iterator[str]:
-        while row := again.popleft() if again else next(lines, None):
+        while True:
+            row = again.popleft() if again else next(lines, None)
+            if row is None:
+                return
             taken.append(row)
             yield f"{row.value or ''}\n"
 
@@ -107,7 +122,8 @@ def _records(
                 f"{taken[-1].line}, but those lines look like rows. {_ADVICE} If they are one "
                 "cell, give --format quoted-csv."
             )
-        yield next((row for row in taken if row.problem), Row(taken[0].line, cells))
+        bad_lines = [row for row in taken if row.problem]
+        yield bad_lines[0] if bad_lines else Row(taken[0].line, cells)
 
 
 def _read_record(reader: Iterator[list[str]]) -> list[str] | None:
@@ -122,25 +138,29 @@ def _read_record(reader: Iterator[list[str]]) -> list[str] | None:
 
 
 def _look_like_rows(lines: list[Row], delimiter: str, width: int, is_spaced: bool) -> bool:
-    """Whether lines that a pair of quotes has joined may have been meant as rows of their own.
+    """Whether lines that a pair of quotes has joined may have been meant as separate rows.
 
-    Each must then have cells around the quoted column, with a label like that of the first line.
-    Prose has commas too, but with a space after them.
+    That is so if each line has enough cells around the quoted column, and some column holds a short
+    label in every line. Prose has commas too, but with a space after them.
     """
     texts = [line.value or "" for line in lines if not line.is_blank]
     if len(texts) < 2 or width < 2 or texts[0].count('"') != 1:
         return False
+    # The numbers of columns before and after the quoted one.
     before = texts[0].partition('"')[0].count(delimiter)
     after = width - 1 - before
+    if after < 0:
+        return False
     others = []
     for text in texts:
         cells = [cell.lstrip(" ") if is_spaced else cell for cell in text.split(delimiter)]
-        if after < 0 or len(cells) < width or (before and cells[before].startswith(" ")):
+        if len(cells) < width or (before > 0 and cells[before].startswith(" ")):
             return False
         others.append(cells[:before] + cells[len(cells) - after :])
     return any(map(_are_alike_labels, zip(*others, strict=True)))
 
 
 def _are_alike_labels(cells: tuple[str, ...]) -> bool:
+    """Whether all the cells are labels, and either all or none of them have digits."""
     has_digits = {any(map(str.isdigit, cell)) for cell in cells}
     return len(has_digits) == 1 and all(map(_LABEL.fullmatch, cells))

@@ -25,10 +25,12 @@ _SAMPLING_OPTIONS = set(OPTION_NAMES) - {*PROMPT_OPTIONS, "images"}
 
 
 class Task(NamedTuple):
+    """One row of a workload."""
+
     prompt: Any
     category: str
-    origin: str  # for messages
-    options: Mapping[str, Any]  # the row's own, which win over the command's
+    origin: str  # where the row came from, for error messages
+    options: Mapping[str, Any]  # the row's own options, which override the command's
 
     @property
     def images(self) -> tuple[Any, ...]:
@@ -40,7 +42,7 @@ class Task(NamedTuple):
 
 
 def take_file_options(options: dict[str, Any]) -> dict[str, Any]:
-    """The arguments for `read_workload`. Those of `FILE_OPTIONS` are removed from `options`."""
+    """Removes `FILE_OPTIONS` from `options`, and returns the arguments for `read_workload`."""
     taken = {name: options.pop(name) for name in FILE_OPTIONS if name in options}
     return taken | {"raw": options.get("chat") is False}
 
@@ -53,17 +55,21 @@ def read_workload(
     raw: bool = False,
     own_sampling: bool = False,
 ) -> list[Task]:
-    """`source` is a file, a list of rows, or None for the built-in prompts.
+    """Reads `source`, which is a file, a list of rows, or None for the built-in prompts.
 
-    A row's sampling options are read only with `own_sampling`: a measurement sets them itself.
+    The rows' sampling options are ignored unless `own_sampling` is set, since a benchmark chooses
+    them itself.
     """
     rules = FieldRules.of(option_fields, data_fields, raw)
     if source is None:
-        name, rows = "the built-in prompts", _rows_of_file(str(BUILT_IN), None)
+        name = "the built-in prompts"
+        rows = _rows_of_file(str(BUILT_IN), None)
     elif isinstance(source, str | os.PathLike):
-        name, rows = os.fspath(source), _rows_of_file(os.fspath(source), format)
+        name = os.fspath(source)
+        rows = _rows_of_file(name, format)
     elif isinstance(source, list | tuple):
-        name, rows = "prompts", [(f"prompts[{index}]", row) for index, row in enumerate(source)]
+        name = "prompts"
+        rows = [(f"prompts[{index}]", row) for index, row in enumerate(source)]
     else:
         raise PromptError(f"prompts must be a file or a list, but got {show(source)}.")
     if not rows:
@@ -72,15 +78,14 @@ def read_workload(
         keys = {key for _, row in rows if isinstance(row, Mapping) for key in row}
         unused = {key for key in keys if option_named(key) in _SAMPLING_OPTIONS}
         rules = replace(rules, data_fields=rules.data_fields | unused)
-    refuse_doubtful(
-        list(dict.fromkeys(key for _, row in rows for key in rules.doubtful(row))), name
-    )
+    doubtful = dict.fromkeys(key for _, row in rows for key in rules.doubtful(row))
+    refuse_doubtful(list(doubtful), name)
     return [_task(row, origin, rules) for origin, row in rows]
 
 
 @contextlib.contextmanager
 def blaming(origin: str) -> Iterator[None]:
-    """Adds to an error where its prompt came from."""
+    """Prefixes any error of the block with the place that its prompt came from."""
     try:
         yield
     except SpecjaxError as error:
@@ -94,6 +99,7 @@ def spread(tasks: list[Task], limit: int | None) -> list[Task]:
 
 
 def _rows_of_file(name: str, format: str | None) -> list[tuple[str, Any]]:
+    """Each row's origin and value. The first bad row raises."""
     with open_prompts(name) as file:
         format = format_of(name, format)
         text = file.read(MAX_INPUT_BYTES + 1)
@@ -121,45 +127,56 @@ def _task(row: Any, origin: str, rules: FieldRules) -> Task:
             )
     fields = rules.carried(row)
     category = next((fields[key] for key in fields if str(key).lower() == "category"), None)
-    return Task(turns[0], "other" if category in (None, "") else str(category), origin, options)
+    if category in (None, ""):
+        category = "other"
+    return Task(prompt=turns[0], category=str(category), origin=origin, options=options)
 
 
 def encode_requests(
     tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
 ) -> tuple[list[Request], int]:
-    """Each prompt's tokens with any image, and the longest sequence that they can lead to."""
-    outline, _ = abstract_model(target.config)
-    if outline.vision and any(task.origin.endswith(str(BUILT_IN)) for task in tasks):
+    """Tokenizes the tasks. Returns their requests, and the longest that a sequence can become.
+
+    With `close_finished`, a chat that ends with the assistant gets no generation prompt.
+    """
+    model, _ = abstract_model(target.config)
+    if model.vision and any(task.origin.endswith(str(BUILT_IN)) for task in tasks):
         raise PromptError(
             f"{show(target.name)} reads pages, but the built-in prompts are text. Give prompts "
             'whose rows each name a page, as in {"images": "page1.png"}.'
         )
-    room = target.max_length or outline.context_length
-    encoder = PromptEncoder(target.tokenizer, outline.vocab_size, room, outline.vision)
-    requests, longest = [], 0
+    max_model_len = target.max_length or model.context_length
+    encoder = PromptEncoder(target.tokenizer, model.vocab_size, max_model_len, model.vision)
+    requests = []
+    longest = 0
     for task in tasks:
-        own = Options(**{**options, **task.options})
+        task_options = Options(**{**options, **task.options})
         if close_finished and is_finished(task.prompt):
-            own = closed(own)
+            task_options = closed(task_options)
         with blaming(task.origin):
-            tokens, picture = encoder.read(task.prompt, own)
-        text = tokens[picture.rows if picture else 0 :]
-        requests.append(Request(text, images=task.images or None))
-        longest = max(longest, len(tokens) + (own.max_new_tokens or room))
-    return requests, min(longest, room)
+            tokens, image = encoder.read(task.prompt, task_options)
+        text_tokens = tokens[image.rows :] if image else tokens
+        requests.append(Request(text_tokens, images=task.images or None))
+        longest = max(longest, len(tokens) + (task_options.max_new_tokens or max_model_len))
+    return requests, min(longest, max_model_len)
 
 
 def encode_workload(
     tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
 ) -> tuple[list[list[int]], int]:
-    """As `encode_requests`, for text alone."""
+    """Like `encode_requests`, but refuses images, and returns each prompt's token ids."""
     refuse_pages(tasks, target)
     requests, longest = encode_requests(tasks, target, options, close_finished)
     return [request.prompt for request in requests], longest
 
 
 def refuse_pages(tasks: list[Task], target: Checkpoint) -> None:
-    if abstract_model(target.config)[0].vision:
+    """Refuses tasks that have images, and a model that needs them."""
+    model, _ = abstract_model(target.config)
+    if model.vision:
         raise PromptError(f"This command takes text alone, but {show(target.name)} reads pages.")
-    if task := next((task for task in tasks if task.images), None):
-        raise PromptError(f"In {task.origin}: this command takes text alone. Leave out the images.")
+    with_images = [task for task in tasks if task.images]
+    if with_images:
+        raise PromptError(
+            f"In {with_images[0].origin}: this command takes text alone. Leave out the images."
+        )

@@ -1,7 +1,11 @@
-"""Checks a pair of model and drafter. A misread drafter gives the right text, only more slowly."""
+"""`specjax doctor`: checks that a drafter is read correctly for its model.
+
+A misread drafter still gives the right text, only more slowly, so nothing else reveals it.
+"""
 
 import json
 import logging
+import math
 import os
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,12 +13,13 @@ from typing import Any, Literal, NamedTuple
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import (
     FILE_OPTIONS,
+    Task,
     encode_requests,
     read_workload,
     spread,
     take_file_options,
 )
-from specjax.drafters.protocol import NoDrafter
+from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
 from specjax.engine.engine import TARGET_OPTIONS, Engine, take_engine_options
 from specjax.engine.inputs.options import PROMPT_OPTIONS, check_options
@@ -27,15 +32,18 @@ from specjax.utils.text import defuse
 logger = logging.getLogger("specjax")
 
 _OPTIONS = (*FILE_OPTIONS, *TARGET_OPTIONS, *PROMPT_OPTIONS, "max_new_tokens", "generation_config")
-_DEPTH = 4  # of its chains
-# A trial must accept this many more drafts, as a share and as a number, to count as better.
-_CLEARLY_BETTER, _LEAST_GAIN = 1.1, 8
-_HOPELESS = 1.05  # tokens a round
+_DEPTH = 4  # the default length of the drafted chains
+# To count as better, a trial must accept more drafts both by this factor and by this number.
+_CLEARLY_BETTER = 1.1
+_LEAST_GAIN = 8
+_HOPELESS = 1.05  # fewer tokens per round than this suggest a drafter for another model
 # Two tokens whose log-probabilities are closer than this may swap with rounding in 16 bits.
 NEAR_TIE = 0.25
 
 
 class Trial(NamedTuple):
+    """One run over the prompts, with one setting changed."""
+
     change: str
     remedy: str  # the option that makes the change
     rounds: int
@@ -53,7 +61,7 @@ class Comparison(NamedTuple):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """`trials` starts with the pair as it was understood; `better` is a trial that beat it."""
+    """The first of `trials` has the settings as given. `better` is a trial that beat it."""
 
     facts: dict[str, str]
     trials: list[Trial]
@@ -84,65 +92,93 @@ def doctor(
     num_speculative_tokens: int | None = None,
     **options: Any,
 ) -> Diagnosis:
-    """Drafts greedy chains, as understood and with each usual mistake undone."""
+    """Measures acceptance on greedy chains: as given, and with each common mistake corrected."""
     check_names(options, ("prompts", "limit", "num_speculative_tokens", *_OPTIONS), "doctor")
     if num_speculative_tokens is not None:
         check_integer("num_speculative_tokens", num_speculative_tokens, 1)
     tasks = read_workload(prompts, **take_file_options(options))
-    clinic = _Clinic(model, spread(tasks, limit), num_speculative_tokens, options)
-    made = clinic.make(drafter)
-    if isinstance(made, NoDrafter):
+    runner = _TrialRunner(model, spread(tasks, limit), num_speculative_tokens, options)
+    loaded = runner.load_drafter(drafter)
+    if isinstance(loaded, NoDrafter):
         raise OptionError("doctor needs a drafter to examine. Name one.")
-    facts = {"model": clinic.target.name, **made.describe()}
+    facts = {"model": runner.target.name, **loaded.describe()}
 
-    engine = clinic.engine(made)
-    first, results = clinic.trial(engine, "the pair as understood", "")
-    facts["kernels"], trials = engine.kernels, [first]
-    if clinic.templated:
-        chat = not clinic.options["chat"]
-        change = (
-            ("the chat template", "it: leave out --raw") if chat else ("no chat template", "--raw")
-        )
-        trials.append(clinic.trial(engine, *change, chat=chat)[0])
-    if unthinking := clinic.without_thinking():
-        remedy = f"--chat-template-kwargs '{json.dumps(unthinking)}'"
-        change = "the template's thinking turned off", remedy
-        trials.append(clinic.trial(engine, *change, chat_template_kwargs=unthinking)[0])
-    del engine
+    engine = runner.engine(loaded)
+    first, results = runner.trial(engine, change="the pair as understood", remedy="")
+    facts["kernels"] = engine.kernels
+    trials = [first, *_prompt_format_trials(runner, engine)]
+    del engine  # frees its KV cache for the engines that follow
 
     given = Draft(drafter) if isinstance(drafter, str | os.PathLike) else drafter
-    # Each trial changes one thing, so what was measured stays as it is.
-    measured = {each.option: each.value for each in made.measurements}
-    for change, own in made.suspects().items() if isinstance(given, Draft) else ():
-        own = given.options | measured | own
-        remedy = f"--drafter-options '{json.dumps(own, default=str)}', or Draft(..., **those)."
-        other = clinic.make(Draft(given.source, **own))
-        trials.append(clinic.trial(clinic.engine(other, shorten=True), change, remedy)[0])
-    return Diagnosis(facts, trials, clearly_better(trials), clinic.compare(results))
+    if isinstance(given, Draft):
+        trials += _drafter_option_trials(runner, given, loaded)
+    return Diagnosis(facts, trials, clearly_better(trials), runner.compare(results))
+
+
+def _prompt_format_trials(runner: "_TrialRunner", engine: Engine) -> list[Trial]:
+    """Tries the chat template the other way, and with its thinking turned off."""
+    trials = []
+    if runner.templated:
+        if runner.options["chat"]:
+            trial, _ = runner.trial(engine, "no chat template", "--raw", chat=False)
+        else:
+            trial, _ = runner.trial(engine, "the chat template", "it: leave out --raw", chat=True)
+        trials.append(trial)
+    if template_kwargs := runner.without_thinking():
+        trial, _ = runner.trial(
+            engine,
+            change="the template's thinking turned off",
+            remedy=f"--chat-template-kwargs '{json.dumps(template_kwargs)}'",
+            chat_template_kwargs=template_kwargs,
+        )
+        trials.append(trial)
+    return trials
+
+
+def _drafter_option_trials(runner: "_TrialRunner", given: Draft, loaded: Drafter) -> list[Trial]:
+    """Tries each of the alternative options that the drafter suggests."""
+    # A trial changes one thing, so options that were chosen by measurement keep their values.
+    measured = {each.option: each.value for each in loaded.measurements}
+    trials = []
+    for change, alternative in loaded.suspects().items():
+        options = given.options | measured | alternative
+        remedy = f"--drafter-options '{json.dumps(options, default=str)}', or Draft(..., **those)."
+        drafter = runner.load_drafter(Draft(given.source, **options))
+        trial, _ = runner.trial(runner.engine(drafter, shorten=True), change, remedy)
+        trials.append(trial)
+    return trials
 
 
 def clearly_better(trials: list[Trial]) -> Trial | None:
-    """Another prompt format gives other text, so a change of the drafter itself comes first."""
+    """The best of the trials that clearly beat the first, if any does.
+
+    A change to the drafter is preferred to a change of the template, which gives other text.
+    """
     base = trials[0].tokens_per_round - 1
 
     def gains(trial: Trial) -> bool:
         accepted = trial.tokens_per_round - 1
         return accepted > _CLEARLY_BETTER * base and (accepted - base) * trial.rounds >= _LEAST_GAIN
 
-    ranked = sorted(
-        filter(gains, trials), key=lambda t: ("template" in t.change, -t.tokens_per_round)
-    )
-    return ranked[0] if ranked else None
+    def rank(trial: Trial) -> tuple[bool, float]:
+        return "template" in trial.change, -trial.tokens_per_round
+
+    return min(filter(gains, trials), key=rank, default=None)
 
 
 def compare(plain: list[Result], drafted: list[Result], exact: bool) -> Comparison:
-    """`plain` has log-probabilities. Only the first difference of an answer means anything."""
+    """Compares answers with those of plain decoding, which must have log-probabilities.
+
+    Only an answer's first difference counts, since the contexts differ after it. On an `exact`
+    platform every difference is a fault.
+    """
     gaps = []
-    for number, (theirs, ours) in enumerate(zip(plain, drafted, strict=True), start=1):
-        pairs = zip(theirs.token_ids, ours.token_ids, theirs.logprobs or [], strict=False)
-        for place, (expected, token, scores) in enumerate(pairs, start=1):
+    for number, (reference, answer) in enumerate(zip(plain, drafted, strict=True), start=1):
+        steps = zip(reference.token_ids, answer.token_ids, reference.logprobs or [], strict=False)
+        for place, (expected, token, scores) in enumerate(steps, start=1):
             if token != expected:
-                gaps.append((scores.logprob - scores.top.get(token, -float("inf")), number, place))
+                gap = scores.logprob - scores.top.get(token, -math.inf)
+                gaps.append((gap, number, place))
                 break
     if not gaps:
         return Comparison("same", f"All {len(plain)} answers equal those of plain decoding.")
@@ -156,55 +192,74 @@ def compare(plain: list[Result], drafted: list[Result], exact: bool) -> Comparis
     return Comparison("fault", f"{where} That is a fault of specjax, and not of the drafter.")
 
 
-class _Clinic:
-    def __init__(
-        self, model: Any, tasks: list[Any], depth: int | None, options: dict[str, Any]
-    ) -> None:
-        given = self._engine_options = take_engine_options(options, TARGET_OPTIONS)
-        self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
-        self._precision = Precision.from_options(given)
-        self._platform = platform_for(given)
-        self.target = Checkpoint.of_target(model, given)
-        self._tasks, self._depth = tasks, depth
-        tokenizer, pictured = self.target.tokenizer, any(task.images for task in tasks)
-        self.templated = bool(tokenizer and tokenizer.has_chat_template) and not pictured
-        # The trials go with the chat template and without, and the former needs more room.
-        templated = {"chat": True} if self.templated else {}
-        _, given["max_model_len"] = encode_requests(tasks, self.target, self.options | templated)
-        if off := self.without_thinking():
-            unthinking = self.options | {"chat_template_kwargs": off}
-            longest = encode_requests(tasks, self.target, unthinking)[1]
-            given["max_model_len"] = max(given["max_model_len"], longest)
-        given["max_num_seqs"] = given.get("max_num_seqs") or min(len(tasks), 8)
+class _TrialRunner:
+    """Holds the target, the prompts and the options that all trials share."""
 
-    def make(self, choice: Any) -> Any:
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        tasks: list[Task],
+        depth: int | None,
+        options: dict[str, Any],
+    ) -> None:
+        engine_options = take_engine_options(options, TARGET_OPTIONS)
+        self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
+        self._precision = Precision.from_options(engine_options)
+        self._platform = platform_for(engine_options)
+        self.target = Checkpoint.of_target(model, engine_options)
+        self._tasks = tasks
+        self._depth = depth
+        tokenizer = self.target.tokenizer
+        has_template = tokenizer is not None and tokenizer.has_chat_template
+        self.templated = has_template and not any(task.images for task in tasks)
+        self._engine_options: dict[str, Any] = engine_options | {
+            "max_model_len": self._longest_sequence(),
+            "max_num_seqs": engine_options.get("max_num_seqs") or min(len(tasks), 8),
+        }
+
+    def _longest_sequence(self) -> int:
+        """The longest in any trial. A prompt is longer with the chat template than without."""
+        variants: list[dict[str, Any]] = [{"chat": True} if self.templated else {}]
+        if template_kwargs := self.without_thinking():
+            variants.append({"chat_template_kwargs": template_kwargs})
+        longest = 0
+        for changes in variants:
+            _, length = encode_requests(self._tasks, self.target, self.options | changes)
+            longest = max(longest, length)
+        return longest
+
+    def load_drafter(self, choice: Any) -> Drafter:
         return make_drafter(choice, self.target, self._platform, self._precision)
 
     def without_thinking(self) -> dict[str, Any] | None:
-        """The template's arguments that turn it off, if those change a prompt."""
+        """The `chat_template_kwargs` that turn thinking off, or None if they change no prompt."""
         if not (self.templated and self.options["chat"]):
             return None
-        given: Any = self.options.get("chat_template_kwargs") or {}
-        off = {"chat_template_kwargs": {**given, "enable_thinking": False}}
-        now, then = (
-            encode_requests(self._tasks[:1], self.target, self.options | each)[0]
-            for each in ({}, off)
-        )
-        return off["chat_template_kwargs"] if list(now[0].prompt) != list(then[0].prompt) else None
+        given: Any = self.options.get("chat_template_kwargs", {})
+        template_kwargs = {**given, "enable_thinking": False}
+        if self._first_prompt() == self._first_prompt(chat_template_kwargs=template_kwargs):
+            return None
+        return template_kwargs
 
-    def engine(self, drafter: Any, shorten: bool = False) -> Engine:
-        """It may `shorten` the user's chain to what the drafter can draft."""
-        depth = drafter and (self._depth or _DEPTH)
-        if drafter and (shorten or not self._depth):
-            depth = min(depth, drafter.max_depth or depth)
+    def _first_prompt(self, **changes: Any) -> list[int]:
+        requests, _ = encode_requests(self._tasks[:1], self.target, self.options | changes)
+        return list(requests[0].prompt)
+
+    def engine(self, drafter: Drafter | None, shorten: bool = False) -> Engine:
+        """With `shorten`, even a chain length that the user gave is cut to the drafter's limit."""
+        depth = None
+        if drafter is not None:
+            depth = self._depth or _DEPTH
+            if drafter.max_depth and (shorten or self._depth is None):
+                depth = min(depth, drafter.max_depth)
         return Engine(
             self.target, drafter=drafter, num_speculative_tokens=depth, **self._engine_options
         )
 
     def _answers(self, engine: Engine, **changes: Any) -> list[Result]:
         options = self.options | {"temperature": 0, "repetition_penalty": 1} | changes
-        results = engine.generate(encode_requests(self._tasks, self.target, options)[0], **options)
-        return list(map(succeeded, results))
+        requests, _ = encode_requests(self._tasks, self.target, options)
+        return list(map(succeeded, engine.generate(requests, **options)))
 
     def trial(
         self, engine: Engine, change: str, remedy: str, **changes: Any
@@ -212,10 +267,10 @@ class _Clinic:
         logger.info("Trying %s", change)
         results = self._answers(engine, **changes)
         stats = [result.stats for result in results]
-        return Trial(
-            change, remedy, sum(s.rounds for s in stats), acceptance_by_depth(stats)
-        ), results
+        rounds = sum(each.rounds for each in stats)
+        return Trial(change, remedy, rounds, acceptance_by_depth(stats)), results
 
     def compare(self, drafted: list[Result]) -> Comparison:
         logger.info("Comparing with plain decoding")
-        return compare(self._answers(self.engine(None), logprobs=8), drafted, self._platform.exact)
+        plain = self._answers(self.engine(None), logprobs=8)
+        return compare(plain, drafted, self._platform.exact)

@@ -19,7 +19,7 @@ class OptionError(SpecjaxError, ValueError):
 
 
 class NoRoomError(OptionError):
-    """The weights or the cache do not fit in memory."""
+    """The weights or the KV cache do not fit in memory."""
 
 
 class PromptError(SpecjaxError, ValueError):
@@ -31,18 +31,20 @@ class CheckpointError(SpecjaxError):
 
 
 _brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 100
+_brief.maxstring = 100
+_brief.maxother = 100
 
 
 def show(value: object) -> str:
-    """A value for a message: short, and with control characters escaped."""
+    """Formats a value for an error message: shortened, with control characters escaped."""
     try:
         return _brief.repr(value)
-    except ValueError:
+    except ValueError:  # Python limits the digits of an integer that it prints
         return "a number too long to print"
 
 
 def show_some(names: Collection[str], limit: int = 4) -> str:
+    """Formats the first `limit` names in sorted order, and counts the rest."""
     shown = ", ".join(show(name) for name in sorted(names)[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
@@ -77,7 +79,7 @@ def check_number(name: str, value: Any, low: float, high: float) -> float:
 
 
 def check_layers(name: str, value: Any, depth: int) -> tuple[int, ...]:
-    """In ascending order."""
+    """Checks a list of distinct layer ids from 0 to `depth`, and returns it sorted."""
     if not isinstance(value, list | tuple | range) or not value:
         raise OptionError(f"{name} must be a list of layer numbers, but got {show(value)}.")
     layers = [check_integer(f"For this model, each of {name}", each, 0, depth) for each in value]
@@ -101,6 +103,7 @@ def check_choice(name: str, value: Any, choices: Collection[str]) -> str:
 
 
 def check_names(given: Iterable[str], known: Collection[str], owner: str) -> None:
+    """Refuses an option that the function `owner` does not know, and suggests a close one."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)

@@ -13,7 +13,7 @@ from specjax.utils.errors import OptionError, SpecjaxError, show, summary
 
 
 def local_folder(name: str, path: Any) -> Path:
-    """The folder that the option `name` gives, which need not exist."""
+    """Checks that the option `name` gives a local path, and returns it as an absolute one."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise OptionError(f"{name} must be a folder, but got {show(path)}.")
     # A `Path` made of a URL has lost one of its slashes.
@@ -26,6 +26,7 @@ def local_folder(name: str, path: Any) -> Path:
 
 
 def make_folder(name: str, path: Any) -> Path:
+    """Creates the folder that the option `name` gives, and checks that it is writable."""
     folder = local_folder(name, path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,14 +40,14 @@ def make_folder(name: str, path: Any) -> Path:
 
 
 def cache_folder(name: str) -> Path:
-    """Where specjax keeps what it could compute again."""
+    """A folder in the user's cache, for files that specjax could compute again."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(home, "specjax", name)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, which takes the place of `path` once it is written."""
+    """Writes `path` atomically: yields a temporary path, and renames it when the block ends."""
     temporary = path.with_name(f".{path.name}.partial")
     try:
         temporary.touch()
@@ -83,7 +84,7 @@ def is_url(name: str) -> bool:
 
 
 def open_store(url: str) -> tuple[Any, str]:
-    """An fsspec file system, and the path in it."""
+    """Returns the fsspec file system of a URL, and the URL's path in that file system."""
     import fsspec
 
     try:

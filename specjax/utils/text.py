@@ -1,4 +1,4 @@
-"""Users' text, on its way in and out."""
+"""Decodes the text that users give, and makes text safe to print."""
 
 import io
 import json
@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, TextIO
 from specjax.utils.errors import PromptError
 
 MAX_INPUT_BYTES = 64 << 20
-# Every control character but tab and line feed; a carriage return only where it ends no line.
+# Matches every control character but tab and line feed, and a carriage return that ends no line.
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\ud800-\udfff]|\r(?!\n)")
 
 
@@ -19,6 +19,7 @@ def as_text(file: Any, errors: str = "strict", newline: str | None = None) -> Te
 
 
 def read_text(file: BinaryIO, name: str) -> str:
+    """Reads a whole file of at most `MAX_INPUT_BYTES`. `name` is for error messages."""
     data = file.read(MAX_INPUT_BYTES + 1)
     if len(data) > MAX_INPUT_BYTES:
         raise PromptError(f"{name} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
@@ -29,5 +30,5 @@ def read_text(file: BinaryIO, name: str) -> str:
 
 
 def defuse(text: str) -> str:
-    """Spells out the characters that a terminal would obey instead of showing."""
+    """Escapes control characters, which a terminal would obey instead of showing."""
     return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)

@@ -1,7 +1,7 @@
-"""The processes that share an engine.
+"""The processes that share an engine across hosts.
 
-All run the same host code on the same requests. Whatever depends on time or chance, process 0
-decides, so they never need to exchange anything else.
+All run the same host code on the same requests. Process 0 decides whatever depends on timing or
+randomness, so the processes need to exchange nothing else.
 """
 
 import contextlib
@@ -16,7 +16,9 @@ from jax.experimental import multihost_utils
 
 from specjax.utils.errors import OptionError, SpecjaxError, summary
 
-_SHORT_MESSAGE = 256  # bytes, which one exchange carries
+# The first exchange carries each message's length in digits, and then its first bytes.
+_LENGTH_BYTES = 16
+_SHORT_MESSAGE = 256  # a message of more bytes than this needs a second exchange
 
 
 @dataclass(frozen=True)
@@ -25,20 +27,24 @@ class Hosts:
 
     @property
     def leads(self) -> bool:
+        """Whether this is process 0."""
         return not self.several or jax.process_index() == 0
 
     def gather(self, value: Any) -> list[Any]:
-        """Each process's value, which must fit in JSON."""
+        """An all-gather: returns every process's `value`, which must be JSON-serialisable."""
         if not self.several:
             return [value]
         message = json.dumps(value).encode()
-        heads = self._gather_text(f"{len(message):16}".encode() + message, 16 + _SHORT_MESSAGE)
-        longest = max(int(head[:16]) for head in heads)
+        length = str(len(message)).rjust(_LENGTH_BYTES).encode()
+        heads = self._gather_text(length + message, _LENGTH_BYTES + _SHORT_MESSAGE)
+        longest = max(int(head[:_LENGTH_BYTES]) for head in heads)
         if longest <= _SHORT_MESSAGE:
-            return [json.loads(head[16:]) for head in heads]
+            return [json.loads(head[_LENGTH_BYTES:]) for head in heads]
+        # The size is rounded up to a power of two, since each size compiles a program.
         return list(map(json.loads, self._gather_text(message, 1 << longest.bit_length())))
 
     def _gather_text(self, text: bytes, size: int) -> list[bytes]:
+        """Every process's `text`, padded with spaces or cut to `size` bytes."""
         with self.connected():
             rows = multihost_utils.process_allgather(
                 np.frombuffer(text.ljust(size), np.uint8, size)
@@ -46,14 +52,14 @@ class Hosts:
         return [row.tobytes() for row in rows]
 
     def decide(self, work: Callable[[], Any]) -> Any:
-        """Only process 0 does the work. All get its result, or its error."""
+        """Runs `work` on process 0 only. Every process gets its result, or its error."""
         with self.all_or_none():
             result = work() if self.leads else None
         return self.gather(result)[0]
 
     @contextlib.contextmanager
     def all_or_none(self) -> Iterator[None]:
-        """An error on one process is raised on all. The block itself must exchange nothing."""
+        """Raises on every process if the block raises on one. The block must not communicate."""
         try:
             yield
         except SpecjaxError as error:
@@ -64,11 +70,12 @@ class Hosts:
                 raise SpecjaxError(f"On process {number}: {message}")
 
     def broadcast(self, arrays: Any) -> Any:
-        """Process 0's arrays. The others give arrays of the same shapes."""
+        """Returns process 0's arrays. The other processes must pass arrays of the same shapes."""
         with self.connected():
             return multihost_utils.broadcast_one_to_all(arrays)
 
     def check_same(self, digest: str, what: str) -> None:
+        """Raises unless all processes have the same `digest`. `what` names the thing digested."""
         digests = self.gather(digest)
         if others := [index for index, each in enumerate(digests) if each != digests[0]]:
             raise OptionError(
@@ -78,13 +85,13 @@ class Hosts:
 
     @contextlib.contextmanager
     def connected(self) -> Iterator[None]:
-        """Explains an exchange that fails."""
+        """Turns the failure of a collective operation into an error that says what to do."""
         try:
             yield
         except (jax.errors.JaxRuntimeError, ValueError) as error:
-            # On CPUs, the failure of an exchange is a plain ValueError.
-            exchange = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
-            if not self.several or not exchange:
+            # On CPUs, a collective operation fails with a plain ValueError.
+            is_collective = isinstance(error, jax.errors.JaxRuntimeError) or "Gloo" in str(error)
+            if not self.several or not is_collective:
                 raise
             raise SpecjaxError(
                 f"A step that the processes share has failed, probably because one of them has "

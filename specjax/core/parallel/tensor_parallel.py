@@ -1,8 +1,10 @@
-"""Tensor parallelism: which axes are cut among a replica's devices, and how shards combine.
+"""Tensor parallelism: which axes are sharded over a replica's devices, and how shards combine.
 
-The whole round runs under `shard_map`, so a module holds one shard and combines them itself.
+The whole round runs under `shard_map`, so each module holds one shard of its weights, and calls the
+collective operations itself.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,12 +12,14 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-DATA, MODEL = "data", "model"
-_CUT_AXES = ("mlp", "vocab")  # and every `HeadAxis`; all others are repeated
+# The mesh's axes.
+DATA = "data"
+MODEL = "model"
+_CUT_AXES = ("mlp", "vocab")  # these and every `HeadAxis` are sharded; all others are replicated
 
 
 class HeadAxis(NamedTuple):
-    """Attention heads, which stay whole and beside the key head that they read."""
+    """An axis of attention heads. No head is split, and a query head stays with its KV head."""
 
     kv_heads: int
     dim: int
@@ -25,24 +29,29 @@ Axis = str | HeadAxis
 
 
 class ShardIndex(NamedTuple):
-    """Shards are of one size, so some repeat a neighbour's entries. A sum takes only the `owned`.
+    """The entries of an axis that each shard holds.
 
-    That is also how a key head comes to serve several devices.
+    All shards have one size, so an entry may be held by several: as padding, or when there are
+    fewer KV heads than devices. Exactly one copy is `owned`, and only that one counts in a sum.
     """
 
-    places: np.ndarray  # [shard, entry]
-    owned: np.ndarray
+    places: np.ndarray  # [shard, entry]: the index along the whole axis
+    owned: np.ndarray  # [shard, entry]
 
 
-def _deal(count: int, hands: int, hand: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    each = -(-count // hands)
-    dealt = hand[:, None] * each + np.arange(each)
-    return np.minimum(dealt, count - 1), dealt < count
+def _split_evenly(count: int, parts: int, part: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Splits `range(count)` into equal parts, padded with its last index.
+
+    Returns the indices in each part that `part` names, and which of them are not padding.
+    """
+    size = math.ceil(count / parts)
+    indices = part[:, None] * size + np.arange(size)
+    return np.minimum(indices, count - 1), indices < count
 
 
 @dataclass(frozen=True)
 class TensorParallel:
-    """A model in `degree` shards, which repeat along a replica of `tp_size` devices."""
+    """A model in `degree` shards. If `tp_size` is larger, the shards repeat over the devices."""
 
     degree: int = 1
     tp_size: int = 1
@@ -51,11 +60,19 @@ class TensorParallel:
         return self.degree > 1 and (isinstance(axis, HeadAxis) or axis in _CUT_AXES)
 
     def cut(self, size: int, axis: Axis) -> ShardIndex:
-        groups, unit = axis if isinstance(axis, HeadAxis) else (1, 1)
-        members, sharers = size // (groups * unit), max(self.degree // groups, 1)
+        """Shards an axis of `size` entries.
+
+        The axis consists of groups (the heads that share a KV head), and each group of members
+        (heads) of `unit` entries. Whole groups are spread over the shards. If there are fewer
+        groups than shards, each group's members are spread over several.
+        """
+        groups = axis.kv_heads if isinstance(axis, HeadAxis) else 1
+        unit = axis.dim if isinstance(axis, HeadAxis) else 1
+        members = size // (groups * unit)
+        shards_per_group = max(self.degree // groups, 1)
         shards = np.arange(self.degree)
-        group, own_group = _deal(groups, self.degree, shards // sharers)
-        member, own_member = _deal(members, sharers, shards % sharers)
+        group, own_group = _split_evenly(groups, self.degree, shards // shards_per_group)
+        member, own_member = _split_evenly(members, shards_per_group, shards % shards_per_group)
         units = (group[:, :, None] * members + member[:, None]).reshape(self.degree, -1)
         owned = (own_group[:, :, None] & own_member[:, None]).reshape(self.degree, -1)
         places = (units[..., None] * unit + np.arange(unit)).reshape(self.degree, -1)
@@ -66,15 +83,17 @@ class TensorParallel:
         return self.cut(size, axis).places.shape[1] if self.cuts(axis) else size
 
     def sum(self, x: Array) -> Array:
+        """An all-reduce over the shards."""
         return x if self.degree == 1 else jax.lax.psum(x, MODEL, axis_index_groups=self._groups)
 
     def join(self, x: Array) -> Array:
-        """Along the last axis."""
+        """An all-gather over the shards, along the last axis."""
         groups = self._groups
         return jax.lax.all_gather(x, MODEL, axis_index_groups=groups, axis=x.ndim - 1, tiled=True)
 
     @property
     def _groups(self) -> list[list[int]] | None:
+        """The sets of devices that each hold one copy of the model, or None if there is one set."""
         if self.degree == self.tp_size:
             return None
         return np.arange(self.tp_size).reshape(-1, self.degree).tolist()

@@ -1,4 +1,7 @@
-"""Reads a checkpoint's generation_config.json. What changes the answer is applied or refused."""
+"""Reads a checkpoint's generation_config.json.
+
+Every setting that would change an answer in transformers is either applied or refused.
+"""
 
 import json
 from dataclasses import dataclass
@@ -9,7 +12,7 @@ from specjax.engine.inputs.options import check_options
 from specjax.utils.errors import CheckpointError, OptionError, show
 from specjax.utils.imports import import_transformers
 
-# The settings that are the defaults of options, with those options' names.
+# The settings that give an option its default, each with that option's name.
 OPTION_SETTINGS = {
     **{name: name for name in ("max_new_tokens", "min_new_tokens", "repetition_penalty")},
     **{name: name for name in ("top_k", "top_p", "min_p")},
@@ -29,15 +32,15 @@ _HARMLESS = {
     *("return_dict_in_generate", "renormalize_logits", "remove_invalid_values"),
     *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "low_memory"),
     *("compile_config", "disable_compile", "continuous_batching_config", "prefill_chunk_size"),
-    # These need num_beams, which is refused.
+    # These have an effect only with num_beams, which is refused.
     *("early_stopping", "length_penalty", "diversity_penalty", "num_beam_groups"),
-    # Its own speculative decoding.
+    # transformers' own speculative decoding.
     *("is_assistant", "num_assistant_tokens", "num_assistant_tokens_schedule", "use_mtp"),
     *("assistant_confidence_threshold", "assistant_early_exit", "assistant_ensemble_weight"),
     *("assistant_lookbehind", "target_lookbehind", "speculation_type"),
     *("prompt_lookup_num_tokens", "max_matching_ngram_size"),
 }
-# A setting is off when it is null, false, 0 or empty, but for these.
+# A setting is off when it is null, false, 0 or empty, except for those in the next two sets.
 _OFF_AT_ONE = {
     *("num_beams", "num_return_sequences", "typical_p", "guidance_scale"),
     "encoder_repetition_penalty",
@@ -49,40 +52,42 @@ _ONLY_WHEN_SAMPLING = {"typical_p", "epsilon_cutoff", "eta_cutoff", "top_h"}
 @dataclass(frozen=True)
 class GenerationConfig:
     origin: str
-    defaults: dict[str, Any]  # of options
+    defaults: dict[str, Any]  # the defaults of a request's options
     eos_token_ids: list[int]
     forced_eos_token_id: int | None  # ends an answer that reaches max_new_tokens
     min_length: int  # of the prompt and the answer together
     suppress_tokens: list[int]
     begin_suppress_tokens: list[int]
-    unsupported: dict[str, Any]
+    unsupported: dict[str, Any]  # the settings that are on, but that specjax does not apply
 
     @classmethod
-    def read(cls, stated: HFConfig) -> "GenerationConfig":
-        defaults = {option: stated.get(key) for key, option in OPTION_SETTINGS.items()}
-        if stated.flag("do_sample"):  # as in transformers, only this turns sampling on
-            defaults["temperature"] = stated.get("temperature", 1.0)
+    def read(cls, hf_config: HFConfig) -> "GenerationConfig":
+        defaults = {option: hf_config.get(key) for key, option in OPTION_SETTINGS.items()}
+        if hf_config.flag("do_sample"):  # as in transformers, only this turns sampling on
+            defaults["temperature"] = hf_config.get("temperature", 1.0)
         try:
-            defaults = check_options(defaults, stated.origin)
+            defaults = check_options(defaults, hf_config.origin)
         except OptionError as error:
-            raise CheckpointError(f"In {stated.origin}: {error}") from error
+            raise CheckpointError(f"In {hf_config.origin}: {error}") from error
         return cls(
-            origin=stated.origin,
+            origin=hf_config.origin,
             defaults=defaults,
-            eos_token_ids=stated.token_ids("eos_token_id"),
-            forced_eos_token_id=min(stated.token_ids("forced_eos_token_id"), default=None),
-            min_length=stated.integer("min_length", 0, low=0),
-            suppress_tokens=stated.token_ids("suppress_tokens"),
-            begin_suppress_tokens=stated.token_ids("begin_suppress_tokens"),
-            unsupported=_unsupported(stated),
+            eos_token_ids=hf_config.token_ids("eos_token_id"),
+            forced_eos_token_id=min(hf_config.token_ids("forced_eos_token_id"), default=None),
+            min_length=hf_config.integer("min_length", 0, low=0),
+            suppress_tokens=hf_config.token_ids("suppress_tokens"),
+            begin_suppress_tokens=hf_config.token_ids("begin_suppress_tokens"),
+            unsupported=_unsupported(hf_config),
         )
 
     def refuse_unsupported(self, samples: bool, prompt_length: int) -> None:
         """Raises if an unsupported setting would change this request's answer in transformers."""
-        idle = set() if samples else set(_ONLY_WHEN_SAMPLING)
+        without_effect = set()
+        if not samples:
+            without_effect |= _ONLY_WHEN_SAMPLING
         if prompt_length > 1:
-            idle.add("forced_bos_token_id")
-        if names := [name for name in self.unsupported if name not in idle]:
+            without_effect.add("forced_bos_token_id")
+        if names := [name for name in self.unsupported if name not in without_effect]:
             settings = ", ".join(f"{name}={show(self.unsupported[name])}" for name in names)
             unset = dict.fromkeys(names)
             raise CheckpointError(
@@ -98,18 +103,22 @@ def known_settings() -> set[str]:
 
 
 def _is_off(name: str, value: Any) -> bool:
-    if value is None or name in _NEVER_OFF:
-        return value is None
-    return value == 1 if name in _OFF_AT_ONE else not value
+    if value is None:
+        return True
+    if name in _NEVER_OFF:
+        return False
+    if name in _OFF_AT_ONE:
+        return value == 1
+    return not value
 
 
-def _unsupported(stated: HFConfig) -> dict[str, Any]:
+def _unsupported(hf_config: HFConfig) -> dict[str, Any]:
     others = {
         name: value
-        for name, value in stated.values.items()
+        for name, value in hf_config.values.items()
         if name not in _APPLIED and name not in _HARMLESS and not _is_off(name, value)
     }
-    if not others:
+    if not others:  # the usual case, which need not import transformers
         return {}
     known = known_settings()
     return {name: value for name, value in others.items() if name in known}

@@ -60,7 +60,7 @@ def _known_formats() -> list[str]:
 
 
 def _as_seen(image: Image.Image) -> Image.Image:
-    """Upright, in 8-bit colour, and on white paper."""
+    """Rotates the image as its EXIF data says, converts it to RGB, and makes transparency white."""
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     if not image.width * image.height:
@@ -68,23 +68,29 @@ def _as_seen(image: Image.Image) -> Image.Image:
     _load(image)
     inverted = image.format == "TIFF" and image.getexif().get(_PHOTOMETRIC) == 0
     image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # which Pillow would clip, and not scale
-        image = ImageOps.invert(_in_8_bits(image)) if inverted else _in_8_bits(image)
-    if image.mode == "La":  # which Pillow converts to nothing else
+    if image.mode.startswith(("I", "F")):  # Pillow would clip 16- and 32-bit values, not scale them
+        image = _in_8_bits(image)
+        if inverted:
+            image = ImageOps.invert(image)
+    if image.mode == "La":  # Pillow can convert this mode only to "LA"
         image = image.convert("LA")
     if not image.has_transparency_data:
         return image.convert("RGB")
-    paper = Image.new("RGBA", image.size, "white")
-    return Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB")
+    background = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(background, image.convert("RGBA")).convert("RGB")
 
 
 def _load(image: Any) -> None:
-    """Pillow maps a file whose name it knows, and then scrambles a TIFF that lies on its side."""
+    """Reads the pixels, with the file's name hidden from Pillow.
+
+    Pillow memory-maps a file whose name it knows, and then scrambles a TIFF that is to be rotated.
+    """
     if not getattr(image, "tile", None):
         return
     if image.fp is None:
         raise ValueError("it was closed before its pixels were read")
-    name, image.filename = image.filename, ""
+    name = image.filename
+    image.filename = ""
     try:
         image.load()
     finally:
@@ -92,8 +98,14 @@ def _load(image: Any) -> None:
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Scales a 16- or 32-bit grey image. White is the least usual maximum that its values fit."""
     values = np.nan_to_num(np.asarray(image, np.float32))
-    scales = (65535,) if "16" in image.mode else (1, 255, 65535)[image.mode == "I" :]
+    if "16" in image.mode:
+        scales = [65535]
+    elif image.mode == "I":
+        scales = [255, 65535]
+    else:
+        scales = [1, 255, 65535]
     white = next((scale for scale in scales if values.max() <= scale), values.max())
     grey = np.rint(np.clip(values * (255 / white), 0, 255)).astype(np.uint8)
     grey[values == image.info.get("transparency")] = 255

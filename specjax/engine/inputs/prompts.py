@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from specjax.utils.errors import OptionError, PromptError, is_integer, show
 
 
 class Request:
-    """A prompt with options of its own, which win over those of the call."""
+    """A prompt with options of its own, which override those of the call."""
 
     def __init__(self, prompt: Any, **options: Any) -> None:
         self.prompt = prompt
@@ -31,36 +31,44 @@ class Request:
         return f"Request({show(self.prompt)}{options})"
 
 
-def _plain(prompt: Any) -> Any:
+def _array_to_list(prompt: Any) -> Any:
     return prompt.tolist() if isinstance(prompt, np.ndarray | jax.Array) else prompt
 
 
 def as_requests(prompts: Any) -> tuple[list[Request], bool]:
-    """The requests, and whether they came as a list of prompts."""
-    prompts = _plain(prompts)
+    """Makes a request of each prompt. Also returns whether `prompts` was a list of prompts."""
+    prompts = _array_to_list(prompts)
     several = (
         isinstance(prompts, list | tuple)
         and len(prompts) > 0
-        and isinstance(_plain(prompts[0]), str | list | tuple | Request)
+        and isinstance(_array_to_list(prompts[0]), str | list | tuple | Request)
     )
     listed = prompts if several else [prompts]
-    return [p if isinstance(p, Request) else Request(p) for p in listed], several
+    requests = [each if isinstance(each, Request) else Request(each) for each in listed]
+    return requests, several
 
 
 def deal_images(requests: list[Request], images: tuple[Any, ...]) -> list[Request]:
-    """A call's one image goes with every prompt, and its one prompt with every image."""
+    """Pairs a call's prompts with its images. A single one of either goes with all the others."""
     count = max(len(requests), len(images))
     if not {len(requests), len(images)} <= {1, count}:
         raise OptionError(
             f"There are {len(images)} images for {len(requests)} prompts. Give one for each, or "
             "put each image in a Request with its prompt."
         )
-    pairs = ((requests[n % len(requests)], images[n % len(images)]) for n in range(count))
-    return [Request(each.prompt, **{"images": image} | each.options) for each, image in pairs]
+    paired = []
+    for index in range(count):
+        request = requests[index % len(requests)]
+        options = {"images": images[index % len(images)], **request.options}
+        paired.append(Request(request.prompt, **options))
+    return paired
 
 
 def derive_seed(seed: int, index: int) -> int:
-    """Index 0 keeps the seed. Others get 48 bits, which survive JSON. This never changes."""
+    """The seed of a call's sample number `index`. Seeded answers depend on this never changing.
+
+    Index 0 keeps the seed. The others get 48 bits, which any JSON reader holds exactly.
+    """
     if index == 0:
         return seed
     digest = hashlib.sha256(f"{seed}:{index}".encode()).digest()
@@ -68,7 +76,7 @@ def derive_seed(seed: int, index: int) -> int:
 
 
 def closed(options: Options) -> Options:
-    """With which a chat opens no further turn."""
+    """The options under which a chat template adds no generation prompt."""
     variables = {**options.chat_template_kwargs, "add_generation_prompt": False}
     return replace(options, chat_template_kwargs=variables)
 
@@ -81,10 +89,14 @@ def is_chat(prompt: Any, options: Options) -> bool:
 
 
 def _is_ids(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and not any(isinstance(p, Mapping) for p in prompt)
+    if not isinstance(prompt, list | tuple):
+        return False
+    return not any(isinstance(item, Mapping) for item in prompt)
 
 
 class PromptEncoder:
+    """Turns prompts into token ids, and checks them against the model's and the engine's limits."""
+
     def __init__(
         self,
         tokenizer: Tokenizer | None,
@@ -93,13 +105,18 @@ class PromptEncoder:
         vision: Vision | None = None,
         ahead: AheadOfTime | None = None,
     ) -> None:
-        self._bucketed, self._buckets = ahead is not None, ahead.prompt_buckets if ahead else ()
-        self._tokenizer, self._vision = tokenizer, vision
-        self._vocab_size, self._max_model_len = vocab_size, max_model_len
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._max_model_len = max_model_len
+        self._vision = vision
+        self._bucketed = ahead is not None
+        self._buckets = ahead.prompt_buckets if ahead else ()
 
     def read(self, prompt: Any, options: Options) -> tuple[list[int], ImageInput | None]:
-        """Its tokens, after those that stand for any image."""
-        vision, images, prompt = self._vision, options.images, _plain(prompt)
+        """The prompt's token ids, and its image if any. An image's placeholders come first."""
+        vision = self._vision
+        images = options.images
+        prompt = _array_to_list(prompt)
         if options.tools and isinstance(prompt, str) and not is_chat(prompt, options):
             raise PromptError("Only a chat can have tools. Give messages, or turn chat on.")
         if not images:
@@ -118,14 +135,15 @@ class PromptEncoder:
             raise PromptError(
                 f"An image's prompt is a string or token ids, but got {show(prompt)}."
             )
-        picture = read_image(images[0], vision)
-        if picture.rows + len(prompt) >= self._max_model_len:
-            raise self._too_long(f"{len(prompt)} tokens after the {picture.rows} of its image")
-        self._check_bucket(picture.rows + len(prompt))
-        return [vision.placeholder] * picture.rows + self._checked(prompt), picture
+        image = read_image(images[0], vision)
+        if image.rows + len(prompt) >= self._max_model_len:
+            raise self._too_long(f"{len(prompt)} tokens after the {image.rows} of its image")
+        self._check_bucket(image.rows + len(prompt))
+        return [vision.placeholder] * image.rows + self._checked(prompt), image
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
-        prompt = _plain(prompt)
+        """The token ids of a prompt that has no image."""
+        prompt = _array_to_list(prompt)
         if not isinstance(prompt, str | list | tuple):
             raise PromptError(
                 "A prompt is a string, a list of chat messages, a list of token ids or a Request, "
@@ -157,8 +175,10 @@ class PromptEncoder:
         return self.needs_tokenizer("a text prompt").encode(text, add_special_tokens)
 
     def _check_text(self, text: str) -> None:
-        tokenizer, limit = self.needs_tokenizer("a text prompt"), self._max_model_len
-        # Text that cannot fit is refused without the seconds that tokenizing it would take.
+        tokenizer = self.needs_tokenizer("a text prompt")
+        limit = self._max_model_len
+        # Text that cannot fit is refused without the seconds that tokenizing it would take. The
+        # first test only spares ordinary prompts the search for the longest token.
         if len(text) > 8 * limit and len(text) > tokenizer.longest_token * limit:
             raise self._too_long(f"{len(text)} characters")
         try:
@@ -168,7 +188,7 @@ class PromptEncoder:
                 f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
             ) from error
 
-    def _checked(self, tokens: Any) -> list[int]:
+    def _checked(self, tokens: Sequence[Any]) -> list[int]:
         if not tokens:
             raise PromptError("The prompt is empty. Give at least one token.")
         self._check_bucket(len(tokens))
@@ -183,7 +203,8 @@ class PromptEncoder:
         return list(map(int, tokens))
 
     def _check_bucket(self, length: int) -> None:
-        if length > (largest := max(self._buckets, default=length)):
+        largest = max(self._buckets, default=length)
+        if length > largest:
             raise PromptError(
                 f"The prompt has {length} tokens, but the largest context-length bucket holds "
                 f"{largest}. Shorten it, or start the engine with a larger bucket."

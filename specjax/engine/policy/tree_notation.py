@@ -1,4 +1,4 @@
-"""Reads `num_speculative_tokens` and `tree`, in any of its notations."""
+"""Reads the options that set a draft's shape: `num_speculative_tokens` and `tree`."""
 
 import ast
 import re
@@ -12,6 +12,7 @@ MAX_TREE_CHARACTERS = 100_000
 
 
 def read_shape(num_speculative_tokens: int | None, tree: Any) -> TreeShape | DynamicTree | None:
+    """The shape that the user asks for, or None if the engine is to choose."""
     if tree is None and num_speculative_tokens is None:
         return None
     if tree is None:
@@ -24,12 +25,15 @@ def read_shape(num_speculative_tokens: int | None, tree: Any) -> TreeShape | Dyn
             raise OptionError(
                 f"Write a dynamic tree as dynamic:NODES[:DEPTH[:TOP_K]], not {show(tree)}."
             )
-        return DynamicTree(*map(int, tree.split(":")[1:]))
+        bounds = map(int, tree.split(":")[1:])
+        return DynamicTree(**dict(zip(("nodes", "depth", "top_k"), bounds, strict=False)))
     return tree if isinstance(tree, DynamicTree) else parse_tree(tree)
 
 
 def check_rule_fits(acceptance: str, shape: TreeShape | DynamicTree | None) -> None:
-    if acceptance == "block" and shape and not (isinstance(shape, TreeShape) and shape.is_chain):
+    """Refuses a draft shape that the acceptance rule cannot verify."""
+    is_chain = isinstance(shape, TreeShape) and shape.is_chain
+    if acceptance == "block" and shape is not None and not is_chain:
         raise OptionError(
             "acceptance='block' verifies chains only. Use num_speculative_tokens, or another rule."
         )
@@ -56,6 +60,7 @@ def _check_size(nodes: int) -> None:
 
 
 def parse_tree(tree: Any) -> TreeShape:
+    """Reads a static tree: a list of paths of ranks, a map of children, or the text of either."""
     if isinstance(tree, str):
         if len(tree) > MAX_TREE_CHARACTERS:
             _refuse(f"its text is longer than {MAX_TREE_CHARACTERS} characters")
@@ -96,6 +101,7 @@ def _node_id(node: Any) -> int:
 
 
 def _paths_of_children(tree: Mapping[Any, Any]) -> list[Path]:
+    """Converts a map from each node to its children. Nodes must be numbered level by level."""
     _check_size(len(tree) - 1)
     for listed in tree.values():
         if not isinstance(listed, list | tuple):

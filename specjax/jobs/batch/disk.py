@@ -1,4 +1,7 @@
-"""Output to a file. The file is the truth: its whole lines are the rows that are done."""
+"""Writes a job's output to a local file.
+
+The file's complete lines are the rows that are done, whatever the manifest beside it says.
+"""
 
 import contextlib
 import os
@@ -17,7 +20,9 @@ _CHUNK = 1 << 20
 
 
 class DiskOutput:
-    commit_seconds = 1.0
+    """The output is locked by `claim`, and then written by `begin`, `commit` and `finish`."""
+
+    commit_seconds = 1.0  # the least time between commits
 
     def __init__(self, name: str) -> None:
         path = Path(name).expanduser()
@@ -33,13 +38,13 @@ class DiskOutput:
             self._manifest_path.unlink(missing_ok=True)
         self._file = path.open("a+b", buffering=0)
         self._is_unused = False  # whether this run made the file, and has not begun a job in it
-        # Of the rows that the file should hold.
+        # The size and the CRC of the committed rows, to notice a change by another program.
         self._size = 0
         self._checksum = 0
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[BinaryIO]:
-        """Through the descriptor that has the lock, since SMB lets no other read a locked file."""
+        """Reads through the descriptor that has the lock, since SMB lets no other read the file."""
         with open(self._file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
             yield file
@@ -52,6 +57,7 @@ class DiskOutput:
         return checksum
 
     def claim(self) -> Manifest | None:
+        """Locks the file. Returns the manifest of its job, if any, with the rows recounted."""
         lock(self._file, self._path)
         if not self._manifest_path.exists():
             if self._path.stat().st_size:
@@ -63,8 +69,10 @@ class DiskOutput:
             return None
         manifest = Manifest.read(HFConfig.read(self._manifest_path, limit=None))
         with self._reading() as file:
-            tally = count_rows(file, manifest.identity["shard"], str(self._path))
-        manifest.rows, manifest.failed, self._size = tally
+            counts = count_rows(file, manifest.identity["shard"], str(self._path))
+        manifest.rows = counts.rows
+        manifest.failed = counts.failed
+        self._size = counts.size
         self._checksum = self._read_checksum()
         return manifest
 
@@ -77,16 +85,18 @@ class DiskOutput:
         self.commit(b"", manifest)
 
     def _drop_torn_line(self) -> None:
-        """Truncating a file that has become shorter would fill it with zeros."""
+        """Removes what follows the committed rows. A shorter file is not padded with zeros."""
         if os.fstat(self._file.fileno()).st_size > self._size:
             self._file.truncate(self._size)
 
     def commit(self, lines: bytes, manifest: Manifest) -> None:
+        """Appends the lines and syncs them to disk, and only then replaces the manifest."""
         self._check_in_place()
         try:
-            left = memoryview(lines)
-            while left:
-                left = left[self._file.write(left) :]
+            unwritten = memoryview(lines)
+            while unwritten:
+                written = self._file.write(unwritten)
+                unwritten = unwritten[written:]
             os.fsync(self._file.fileno())
         except OSError:
             with contextlib.suppress(OSError):
@@ -98,13 +108,14 @@ class DiskOutput:
             temporary.write_bytes(manifest.encode())
 
     def finish(self, manifest: Manifest) -> None:
+        """Raises if another program has changed the output."""
         self._drop_torn_line()
         self._check_in_place()
         if self._read_checksum() != self._checksum:
             raise self._changed("edited")
 
     def _check_in_place(self) -> None:
-        """Raises unless the path still leads to the open file, and that has the size it should."""
+        """Raises unless the path still names the open file, and the file has the expected size."""
         if not self._path.exists():
             raise self._changed("deleted or moved")
         opened = os.fstat(self._file.fileno())

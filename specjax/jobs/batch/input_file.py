@@ -1,4 +1,7 @@
-"""The input of a job. It is read to identify it, to answer it, and to see that it is unchanged."""
+"""A job's input file.
+
+It is read three times: to compute its digest, to answer it, and to check that it is unchanged.
+"""
 
 import hashlib
 import itertools
@@ -13,11 +16,12 @@ from specjax.data.fields import FieldRules, refuse_doubtful
 from specjax.data.files import open_prompts, read_rows
 from specjax.data.rows import Row
 from specjax.jobs.batch import openai_requests
-from specjax.jobs.batch.requests import BatchRequest, read_order
+from specjax.jobs.batch.requests import BatchRequest, read_batch_request
 from specjax.utils.errors import OptionError, PromptError, is_integer, show
 
 
 def read_shard(shard: Any) -> tuple[int, int]:
+    """Reads the option `shard`, "I/N" or a pair, as the shard's index and the number of shards."""
     pair = (0, 1) if shard is None else shard
     if isinstance(shard, str) and (found := re.fullmatch(r"(\d{1,9})/(\d{1,9})", shard)):
         pair = int(found[1]), int(found[2])
@@ -43,7 +47,7 @@ class InputFile:
 
 
 def _content(row: Row) -> bytes:
-    """All that an answer depends on. It is the same for a file in another encoding or layout."""
+    """What a row's answer depends on. The file's encoding and layout do not affect it."""
     return ascii((row.value, bool(row.problem))).encode()
 
 
@@ -55,14 +59,15 @@ def digest_rows(rows: Iterator[Row]) -> str:
 
 
 class Source:
-    """Shard I of N has the rows whose index leaves I when divided by N."""
+    """One shard of an input file. Shard I of N has the rows whose index modulo N is I."""
 
     def __init__(self, file: InputFile, shard: tuple[int, int], rules: FieldRules) -> None:
         self._file = file
-        self._shard = shard
+        self._shard_index, self._num_shards = shard
         self._rules = rules
-        self._hashes = array("q")  # of the shard's rows, to notice an edit before it is answered
-        self.for_openai = False
+        # A hash of each of the shard's rows, so that an edited row is noticed and not answered.
+        self._hashes = array("q")
+        self.for_openai = False  # whether any row is an OpenAI batch request
         self.digest = digest_rows(self._surveyed_rows())
 
     @property
@@ -70,6 +75,7 @@ class Source:
         return len(self._hashes)
 
     def _surveyed_rows(self) -> Iterator[Row]:
+        """Yields all rows, while it hashes the shard's and looks for ambiguous fields."""
         doubtful: dict[str, None] = {}
         index = None
         for index, row in enumerate(self._file.rows()):
@@ -77,7 +83,7 @@ class Source:
                 self.for_openai = True
             else:
                 doubtful |= dict.fromkeys(self._rules.doubtful(row.value))
-            if index % self._shard[1] == self._shard[0]:
+            if index % self._num_shards == self._shard_index:
                 self._hashes.append(hash(_content(row)))
             yield row
         if index is None:
@@ -85,17 +91,17 @@ class Source:
         refuse_doubtful(list(doubtful), self._file.name)
 
     def orders(self, done: int, openai_temperature: float) -> Iterator[BatchRequest]:
-        """The shard's rows after the first `done`."""
-        first, step = self._shard
-        rows = itertools.islice(enumerate(self._file.rows()), first + done * step, None, step)
+        """The requests of the shard's rows, without the first `done`."""
+        start = self._shard_index + done * self._num_shards
+        rows = itertools.islice(enumerate(self._file.rows()), start, None, self._num_shards)
         for expected in self._hashes[done:]:
             index, row = next(rows, (0, None))
             if row is None or hash(_content(row)) != expected:
                 raise self._changed()
-            yield read_order(index, row, self._rules, openai_temperature)
+            yield read_batch_request(index, row, self._rules, openai_temperature)
 
     def check_unchanged(self) -> None:
-        """An editor saves a new file under the old name, which `orders` would not notice."""
+        """Reads the file anew, since an editor may have replaced the one that `orders` opened."""
         if digest_rows(self._file.rows()) != self.digest:
             raise self._changed()
 

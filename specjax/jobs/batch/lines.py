@@ -13,44 +13,62 @@ from specjax.jobs.batch import openai_requests, openai_responses
 from specjax.jobs.batch.requests import BatchRequest
 from specjax.utils.errors import OptionError
 
-_OURS = {"index", "error", "text", "token_ids", "finish_reason", "seed", "logprobs", "answers"}
-# JSON allows them, but some readers end a line there, and terminals obey them.
+_OUTPUT_KEYS = {
+    "index",
+    "error",
+    "text",
+    "token_ids",
+    "finish_reason",
+    "seed",
+    "logprobs",
+    "answers",
+}
+# Characters to escape. JSON allows them, but some readers end a line there, or terminals obey them.
 _TROUBLESOME = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class LineWriter:
     model: str
-    for_openai: bool  # the format of rows that could not be read
+    for_openai: bool  # whether a row that could not be read gets its error in OpenAI's format
 
-    def line(self, order: BatchRequest, answers: Sequence[RequestState]) -> bytes:
-        text = json.dumps(self._row(order, answers), ensure_ascii=False)
+    def line(self, batch_request: BatchRequest, answers: Sequence[RequestState]) -> bytes:
+        text = json.dumps(self._row(batch_request, answers), ensure_ascii=False)
         return (_TROUBLESOME.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n").encode()
 
-    def _row(self, order: BatchRequest, answers: Sequence[RequestState]) -> dict[str, Any]:
-        index, fields = order.index, _finite(order.fields)
-        if openai_requests.is_request(fields) or (self.for_openai and order.error):
-            if order.error:
-                return openai_responses.failure(index, fields, order.error)
+    def _row(self, batch_request: BatchRequest, answers: Sequence[RequestState]) -> dict[str, Any]:
+        index = batch_request.index
+        fields = _finite(batch_request.fields)
+        if openai_requests.is_request(fields) or (self.for_openai and batch_request.error):
+            if batch_request.error:
+                return openai_responses.failure(index, fields, batch_request.error)
             return openai_responses.success(index, fields, answers, self.model)
-        if order.error:
-            return {"index": index, "error": order.error, **_apart(fields)}
+        if batch_request.error:
+            return {"index": index, "error": batch_request.error, **_without_clashes(fields)}
         written = [_answer(succeeded(answer.result)) for answer in answers]
-        row = {"index": index, **_apart(fields), **written[0]}
-        return row | {"answers": written} if len(written) > 1 else row
+        row = {"index": index, **_without_clashes(fields), **written[0]}
+        if len(written) > 1:
+            row["answers"] = written
+        return row
 
 
-class Tally(NamedTuple):
-    """Of the rows in an output."""
+class OutputCounts(NamedTuple):
+    """The complete rows that an output holds."""
 
     rows: int
     failed: int
     size: int  # in bytes
 
 
-def count_rows(lines: Iterable[bytes], shard: Sequence[int], name: str) -> Tally:
-    """Stops at a line that a kill or a power cut has torn, and raises at one that was edited."""
-    rows = failed = size = 0
+def count_rows(lines: Iterable[bytes], shard: Sequence[int], name: str) -> OutputCounts:
+    """Counts an output's rows, up to a line that a kill or a power cut has left incomplete.
+
+    Raises at a line that the job cannot have written. `name` is the output's.
+    """
+    shard_index, num_shards = shard
+    rows = 0
+    failed = 0
+    size = 0
     for line in lines:
         if not line.endswith(b"\n") or b"\0" in line:
             break
@@ -58,7 +76,7 @@ def count_rows(lines: Iterable[bytes], shard: Sequence[int], name: str) -> Tally
             row = json.loads(line)
         except (ValueError, RecursionError):
             row = None
-        if not isinstance(row, dict) or row.get("index") != shard[0] + rows * shard[1]:
+        if not isinstance(row, dict) or row.get("index") != shard_index + rows * num_shards:
             raise OptionError(
                 f"Line {rows + 1} of {name} is not as the job wrote it. Delete the lines from "
                 "there on to resume, or choose another output."
@@ -67,7 +85,7 @@ def count_rows(lines: Iterable[bytes], shard: Sequence[int], name: str) -> Tally
         if row.get("error"):
             failed += 1
         size += len(line)
-    return Tally(rows, failed, size)
+    return OutputCounts(rows, failed, size)
 
 
 def _answer(result: Result) -> dict[str, Any]:
@@ -77,17 +95,17 @@ def _answer(result: Result) -> dict[str, Any]:
     return answer
 
 
-def _apart(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Renames those that would take the place of ours."""
+def _without_clashes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Prefixes "input_" to the input's fields that have the name of an output field."""
 
     def free_name(key: str) -> str:
         return free_name(f"input_{key}") if key in fields else key
 
-    return {free_name(key) if key in _OURS else key: value for key, value in fields.items()}
+    return {free_name(key) if key in _OUTPUT_KEYS else key: value for key, value in fields.items()}
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no infinity."""
+    """Replaces infinities and NaN, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""What a job is, and how far it has come."""
+"""A job's manifest: the settings that identify the job, and its progress."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,6 +9,7 @@ from specjax.engine.inputs.chat import dates
 from specjax.utils.errors import OptionError, show
 
 FORMAT_VERSION = 2
+# How an error message describes a change in those entries of the identity that are digests.
 _DIGESTS = {
     "input": "another input",
     "model or lora": "another model (weights, config or tokenizer) or lora",
@@ -17,45 +18,58 @@ _DIGESTS = {
 
 @dataclass
 class Manifest:
-    identity: dict[str, Any]  # all that the answers depend on
-    max_model_len: int | None = None  # as the first engine settled it, from its free memory
-    rows: int = 0  # in the output
+    """The names of these fields are the keys of the stored JSON."""
+
+    identity: dict[str, Any]  # everything that the answers depend on
+    max_model_len: int | None = None  # as the first run's engine chose it, from its free memory
+    rows: int = 0  # the number in the output, including the failed ones
     failed: int = 0
-    begun: dict[str, Any] = field(default_factory=dict)  # answers that are not in it yet
-    parts: dict[str, int] = field(default_factory=dict)  # in a bucket: how many each process wrote
-    joined: bool = False  # whether those have become the output
-    date: str = field(default_factory=dates.now)  # of its start, for chat templates that print one
-    inherited: dict[str, Any] = field(default_factory=dict)  # from version 1; see migration.py
+    # The answers, finished or not, of rows that are not in the output yet.
+    begun: dict[str, Any] = field(default_factory=dict)
+    # For an object store: how many parts each run wrote, and whether they have been joined.
+    parts: dict[str, int] = field(default_factory=dict)
+    joined: bool = False
+    # When the job began, for chat templates that print the date.
+    date: str = field(default_factory=dates.now)
+    # How a job that began under version 1 reads its input. See migration.py.
+    inherited: dict[str, Any] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
     def encode(self) -> bytes:
         return json.dumps(vars(self), separators=(",", ":")).encode()
 
     @classmethod
-    def read(cls, stated: HFConfig) -> "Manifest":
-        stated.check_version(FORMAT_VERSION)
+    def read(cls, stored: HFConfig) -> "Manifest":
+        stored.check_version(FORMAT_VERSION)
         return cls(
-            identity=dict(stated.section("identity").values),
-            max_model_len=stated.integer("max_model_len"),
-            rows=stated.integer("rows", low=0, high=2**62),
-            failed=stated.integer("failed", low=0, high=2**62),
-            begun=dict(stated.section("begun").values),
-            parts=dict(stated.section("parts").values),
-            joined=stated.flag("joined"),
-            date=stated.get("date") or dates.now(),
-            inherited=dict(stated.section("inherited").values),
-            format_version=stated.integer("format_version"),
+            identity=dict(stored.section("identity").values),
+            max_model_len=stored.integer("max_model_len"),
+            rows=stored.integer("rows", low=0, high=2**62),
+            failed=stored.integer("failed", low=0, high=2**62),
+            begun=dict(stored.section("begun").values),
+            parts=dict(stored.section("parts").values),
+            joined=stored.flag("joined"),
+            date=stored.get("date") or dates.now(),
+            inherited=dict(stored.section("inherited").values),
+            format_version=stored.integer("format_version"),
         )
 
     def taken_up(self, identity: dict[str, Any], output: str) -> "Manifest":
-        """A job that has no answer to lose gives way to another."""
-        changed = [n for n in self.identity | identity if self.identity.get(n) != identity.get(n)]
+        """The manifest with which a run of this `identity` goes on.
+
+        If the identity differs from the stored one, the job starts afresh if it has no answers to
+        lose, and is refused otherwise.
+        """
+        names = self.identity | identity
+        changed = [name for name in names if self.identity.get(name) != identity.get(name)]
         if not changed:
             return self
         if self.rows == self.failed and not self.begun:
             return Manifest(identity)
-        name, before, now = changed[0], self.identity.get(changed[0]), identity.get(changed[0])
-        what = _DIGESTS.get(name) or f"{name}={show(before)}, not {show(now)}"
+        name = changed[0]
+        before = show(self.identity.get(name))
+        now = show(identity.get(name))
+        what = _DIGESTS.get(name, f"{name}={before}, not {now}")
         raise OptionError(
             f"{output} was begun with {what}. Give the same again to resume, or choose another "
             "output."

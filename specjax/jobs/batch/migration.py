@@ -1,7 +1,8 @@
-"""Brings a manifest of version 1 to version 2, so that its job resumes with its finished rows.
+"""Upgrades a version 1 manifest to version 2, so that its job resumes with its finished rows.
 
-Such a job found its input's format by looking at the content, took fewer fields for options, and
-applied fewer of the checkpoint's settings. It keeps all three, as the manifest's `inherited`.
+A version 1 job guessed its input's format from the content, read fewer fields as options, and
+applied fewer of the checkpoint's generation settings. It goes on doing all three, by means of the
+manifest's `inherited`.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from specjax.utils.errors import OptionError, PromptError
 
 logger = logging.getLogger("specjax")
 
-# What version 1 had.
+# The formats, generation settings and row options that version 1 knew.
 _FORMATS = "jsonl", "json", "csv", "text"
 _APPLIED_SETTINGS = {*OPTION_SETTINGS, "do_sample", "temperature", "eos_token_id"}
 _ROW_OPTIONS = {
@@ -31,7 +32,7 @@ _ROW_OPTIONS = {
     *("logit_bias", "stop", "stop_token_ids", "ignore_eos", "skip_special_tokens", "seed"),
     *("logprobs", "n", "chat", "chat_template", "chat_template_kwargs", "images"),
 }
-# What it lacked. The changelog's upgrade steps give these, so they may be added when it resumes.
+# Options that version 1 lacked. The changelog's upgrade steps use them, so a job may gain them.
 _LATER_OPTIONS = {
     *("option_fields", "data_fields"),
     *("parse_special_tokens", "generation_config", "template_date"),
@@ -40,15 +41,19 @@ _MOST_WORDS_IN_A_NAME = 4
 
 
 def migrate(manifest: Manifest | None, input: str, format: str | None) -> Manifest | None:
-    """None if there is no answer to keep. `format` is the user's, if they gave one."""
+    """Returns the manifest in version 2, or None if the job has no answer to keep.
+
+    `format` is the user's option, if they gave it.
+    """
     if manifest is None or manifest.format_version == FORMAT_VERSION:
         return manifest
     if manifest.rows == manifest.failed:
         return None
     file = _as_it_was_read(input, manifest.identity["input"])
     if file is None:
-        return replace(manifest, format_version=FORMAT_VERSION)  # refused, as of another input
-    if (file.format, format) == ("csv", "quoted-csv"):
+        # The input has changed. The stored digest is kept, so that `taken_up` refuses the job.
+        return replace(manifest, format_version=FORMAT_VERSION)
+    if file.format == "csv" and format == "quoted-csv":
         file = replace(file, format="quoted-csv")
     keys = {key for row in file.rows() if isinstance(row.value, Mapping) for key in row.value}
     if file.format == "csv" and format is None:
@@ -63,11 +68,12 @@ def migrate(manifest: Manifest | None, input: str, format: str | None) -> Manife
         format_version=FORMAT_VERSION,
         identity=manifest.identity | {"input": digest_rows(file.rows())},
         inherited=inherited | {"option_fields": sorted(options), "data_fields": sorted(data)},
-        begun={},  # their prompts may have been misread
+        begun={},  # unfinished answers are dropped, since their prompts may have been misread
     )
 
 
 def _as_it_was_read(name: str, digest: str) -> InputFile | None:
+    """Finds the format and compression under which the file's rows have the stored digest."""
     for compression, format in itertools.product(("infer", "gzip", None), _FORMATS):
         file = InputFile(name, format, compression, joins_arrays=True)
         with contextlib.suppress(PromptError):
@@ -90,7 +96,7 @@ def _refuse_prose_as_header(names: set[str], input: str) -> None:
 def inherited_source(
     manifest: Manifest, name: str, shard: tuple[int, int], given: FieldRules
 ) -> Source:
-    """What the user says of a field wins over what the job has inherited."""
+    """The input as version 1 read it. The user's `given` rules override the inherited ones."""
     inherited = manifest.inherited
     rules = replace(
         given,
@@ -103,7 +109,7 @@ def inherited_source(
 
 
 def with_later_options(manifest: Manifest, identity: Mapping[str, Any]) -> Manifest:
-    """Those that the job has not had yet become a part of its identity."""
+    """Adds to the job's identity those of `_LATER_OPTIONS` that are given for the first time."""
     later = {name: identity[name] for name in identity.keys() & _LATER_OPTIONS}
     return replace(manifest, identity=later | manifest.identity)
 
@@ -111,7 +117,7 @@ def with_later_options(manifest: Manifest, identity: Mapping[str, Any]) -> Manif
 def version_1_changes(generation_config: HFConfig) -> dict[str, Any]:
     """The changes under which a generation config gives the defaults of version 1."""
     is_own_file = generation_config.origin.endswith("generation_config.json")
-    kept = generation_config.values.keys() & (_APPLIED_SETTINGS if is_own_file else set())
+    kept = _APPLIED_SETTINGS if is_own_file else set()
     changes: dict[str, Any] = dict.fromkeys(generation_config.values.keys() - kept)
-    # OpenAI requests too were greedy unless the checkpoint turned sampling on.
+    # Even OpenAI requests were greedy, unless the checkpoint turned sampling on.
     return changes | {"do_sample": is_own_file and generation_config.flag("do_sample")}

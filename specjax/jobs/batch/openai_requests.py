@@ -1,4 +1,4 @@
-"""Reads the requests of OpenAI's batch format. A parameter is applied, harmless or refused."""
+"""Reads requests in OpenAI's batch format. Each parameter is applied, harmless or refused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,8 @@ from specjax.utils.errors import (
     show,
 )
 
-_CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
+_CHAT = "/v1/chat/completions"
+_TEXT = "/v1/completions"
 _OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES} - {"chat", "generation_config"}
 # No value of these can change the answer.
 _HARMLESS = {
@@ -29,6 +30,7 @@ _HARMLESS = {
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
     *("prediction", "request_id", "priority", "cache_salt"),
 }
+# In a request that has no tools, these values change nothing.
 _NEUTRAL_WITHOUT_TOOLS: dict[str, list[Any]] = {
     "tool_choice": ["auto", "none"],
     "function_call": ["auto", "none"],
@@ -43,11 +45,12 @@ def is_request(row: Any) -> bool:
 def is_chat(request: Mapping[str, Any]) -> bool:
     usual = _CHAT if "messages" in request["body"] else _TEXT
     url = request.get("url") or usual
-    return check_choice("url", f"/v1{url}".replace("/v1/v1", "/v1"), (_CHAT, _TEXT)) == _CHAT
+    url = f"/v1{url}".replace("/v1/v1", "/v1")  # the prefix is optional
+    return check_choice("url", url, (_CHAT, _TEXT)) == _CHAT
 
 
 def default_temperature(generation_config: HFConfig) -> float:
-    """For a job that has none: the checkpoint's, or else OpenAI's default, which is 1."""
+    """The temperature if neither request nor job has one: the checkpoint's, or else OpenAI's 1."""
     if not generation_config.flag("do_sample", True):
         return 0.0
     stated = {"temperature": generation_config.get("temperature", 1.0)}
@@ -101,9 +104,10 @@ def _take_prompt(body: dict[str, Any]) -> Any:
 
 
 def _rename_logprobs(body: dict[str, Any]) -> None:
-    """A chat asks with `logprobs: true`, and has the number of alternatives in `top_logprobs`."""
+    """Turns a chat's `logprobs: true` and `top_logprobs: K` into the option `logprobs=K`."""
     alternatives = body.pop("top_logprobs", 0)
-    if check_flag("logprobs", body.pop("logprobs", False) or False):
+    wanted = body.pop("logprobs", False)
+    if wanted and check_flag("logprobs", wanted):
         body["logprobs"] = alternatives
     elif alternatives:
         raise OptionError("'top_logprobs' needs 'logprobs' to be true.")

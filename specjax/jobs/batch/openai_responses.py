@@ -10,7 +10,7 @@ from specjax.engine.outputs.results import succeeded
 from specjax.jobs.batch.openai_requests import is_chat
 
 
-class _Scored(NamedTuple):
+class _TokenLogprob(NamedTuple):
     token: str
     logprob: float
     bytes: list[int]
@@ -18,15 +18,15 @@ class _Scored(NamedTuple):
 
 def failure(index: int, request: Mapping[str, Any], message: str) -> dict[str, Any]:
     error = {"code": "invalid_request", "message": message}
-    return _envelope(index, request, error, None)
+    return _envelope(index, request, error=error, response=None)
 
 
 def success(
     index: int, request: Mapping[str, Any], answers: Sequence[RequestState], model: str
 ) -> dict[str, Any]:
     chat = is_chat(request)
-    read = len(answers[0].prompt)
-    written = sum(len(answer.tokens) for answer in answers)
+    prompt_tokens = len(answers[0].prompt)
+    completion_tokens = sum(len(answer.tokens) for answer in answers)
     body = {
         "id": f"{'chatcmpl' if chat else 'cmpl'}-{index}",
         "object": "chat.completion" if chat else "text_completion",
@@ -34,16 +34,21 @@ def success(
         "model": model,
         "choices": [_choice(number, answer, chat) for number, answer in enumerate(answers)],
         "usage": {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
         },
     }
     response = {"status_code": 200, "request_id": f"req_{index}", "body": body}
-    return _envelope(index, request, None, response)
+    return _envelope(index, request, error=None, response=response)
 
 
-def _envelope(index: int, request: Mapping[str, Any], error: Any, response: Any) -> dict[str, Any]:
+def _envelope(
+    index: int,
+    request: Mapping[str, Any],
+    error: dict[str, Any] | None,
+    response: dict[str, Any] | None,
+) -> dict[str, Any]:
     names = {"id": f"batch_req_{index}", "custom_id": request.get("custom_id")}
     return {"index": index, "error": error, **names, "response": response}
 
@@ -67,13 +72,13 @@ def _choice(number: int, answer: RequestState, chat: bool) -> dict[str, Any]:
 def _chat_logprobs(answer: RequestState) -> dict[str, Any]:
     content = [
         chosen._asdict() | {"top_logprobs": [each._asdict() for each in top]}
-        for chosen, top in _scored(answer)
+        for chosen, top in _token_logprobs(answer)
     ]
     return {"content": content}
 
 
 def _text_logprobs(answer: RequestState) -> dict[str, Any]:
-    steps = list(_scored(answer))
+    steps = list(_token_logprobs(answer))
     tokens = [chosen.token for chosen, _ in steps]
     return {
         "tokens": tokens,
@@ -83,18 +88,19 @@ def _text_logprobs(answer: RequestState) -> dict[str, Any]:
     }
 
 
-def _scored(answer: RequestState) -> Iterator[tuple[_Scored, list[_Scored]]]:
-    """Each token with its alternatives, which all have different names.
+def _token_logprobs(answer: RequestState) -> Iterator[tuple[_TokenLogprob, list[_TokenLogprob]]]:
+    """Yields each generated token with its top alternatives, whose names are all distinct.
 
-    A chosen token is named by what it adds to the text, so that the names join into the text. A
-    character counts for the token that completes it, and a stop token or stop string for none.
+    A generated token is named by the text that it adds, so that the names concatenate to the
+    answer. A character belongs to the token that completes it. A stop token or stop string belongs
+    to none.
     """
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     shares = answer.text.token_shares()
     logprobs = succeeded(answer.result).logprobs or ()
     for index, (token, share, step) in enumerate(zip(answer.tokens, shares, logprobs, strict=True)):
         name = decoder.decode(share, final=index == len(shares) - 1)
-        chosen = _Scored(name, step.logprob, list(share))
+        chosen = _TokenLogprob(name, step.logprob, list(share))
         taken = {name}
         top = []
         for other, logprob in step.top.items():
@@ -102,14 +108,16 @@ def _scored(answer: RequestState) -> Iterator[tuple[_Scored, list[_Scored]]]:
                 top.append(chosen)
                 continue
             data = answer.text.spelling(other, index)
-            name = _name(data) if _name(data) not in taken else f"token_id:{other}"
+            name = _name(data)
+            if name in taken:
+                name = f"token_id:{other}"
             taken.add(name)
-            top.append(_Scored(name, logprob, list(data)))
+            top.append(_TokenLogprob(name, logprob, list(data)))
         yield chosen, top
 
 
 def _name(data: bytes) -> str:
-    """OpenAI spells out the bytes of a token that is not whole characters."""
+    """A token's text. If that is not whole characters, its bytes are spelt out as OpenAI does."""
     try:
         return data.decode()
     except UnicodeDecodeError:

@@ -1,4 +1,4 @@
-"""What a row of the input asks for."""
+"""The request that one row of a job's input makes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -12,30 +12,37 @@ from specjax.utils.errors import SpecjaxError
 
 @dataclass
 class BatchRequest:
-    index: int
-    place: str
-    fields: Mapping[str, Any] = field(default_factory=dict)  # the input's own
-    turns: list[Any] = field(default_factory=list)
+    index: int  # the row's index in the whole input
+    place: str  # such as "line 3", for error messages
+    fields: Mapping[str, Any] = field(default_factory=dict)  # the row's, to copy to the output
+    turns: list[Any] = field(default_factory=list)  # the prompt, then the user's later messages
     options: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
     def fail(self, reason: object) -> None:
-        self.error = self.error or f"In {self.place}: {reason}"
+        """Records why the row has no answer. The first reason is kept."""
+        if self.error is None:
+            self.error = f"In {self.place}: {reason}"
 
 
-def read_order(index: int, row: Row, rules: FieldRules, openai_temperature: float) -> BatchRequest:
-    """`openai_temperature` is that of an OpenAI request which has none."""
-    order = BatchRequest(index, row.place)
+def read_batch_request(
+    index: int, row: Row, rules: FieldRules, openai_temperature: float
+) -> BatchRequest:
+    """Reads a row. A bad one gives a request with an `error`, and does not raise.
+
+    `openai_temperature` is the default temperature of a request in OpenAI's format.
+    """
+    request = BatchRequest(index, row.place)
     if row.problem:
-        order.fail(row.problem)
-        return order
-    order.fields = rules.carried(row.value)
+        request.fail(row.problem)
+        return request
+    request.fields = rules.carried(row.value)
     try:
-        if openai_requests.is_request(order.fields):
-            order.turns, order.options = openai_requests.read_request(order.fields)
-            order.options.setdefault("temperature", openai_temperature)
+        if openai_requests.is_request(request.fields):
+            request.turns, request.options = openai_requests.read_request(request.fields)
+            request.options.setdefault("temperature", openai_temperature)
         else:
-            order.turns, order.options = rules.read(row.value)
+            request.turns, request.options = rules.read(row.value)
     except SpecjaxError as error:
-        order.fail(error)
-    return order
+        request.fail(error)
+    return request

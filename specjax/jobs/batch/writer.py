@@ -9,81 +9,101 @@ from typing import Any
 from specjax.core.parallel.hosts import Hosts
 from specjax.jobs.batch.disk import DiskOutput
 from specjax.jobs.batch.manifest import Manifest
-from specjax.jobs.batch.object_store import BucketOutput
+from specjax.jobs.batch.object_store import ObjectStoreOutput
 from specjax.utils.errors import SpecjaxError, summary
 from specjax.utils.files import is_url
 
 logger = logging.getLogger("specjax")
 
 _ERRORS_SHOWN = 20
-_COMMIT_SHARE = 0.05  # of the time, at most
-_MOST_HELD_ROWS = 20_000
+_COMMIT_SHARE = 0.05  # commits are spaced so that they take at most this share of the time
+_MOST_HELD_ROWS = 20_000  # but a commit is due as soon as this many rows are waiting
 
 
 class OutputWriter:
-    """Every host keeps one, and calls it alike. Only the first writes."""
+    """Every host has a writer and makes the same calls to it, but only process 0 writes."""
+
+    _output: DiskOutput | ObjectStoreOutput  # set by `claim`, on process 0 only
 
     def __init__(self, name: str, hosts: Hosts) -> None:
-        self._name, self._hosts = name, hosts
-        self._output: Any = None
-        self._lines: list[bytes] = []
-        self._shown, self._next_commit = 0, 0.0
+        self._name = name
+        self._hosts = hosts
+        self._cleanup = contextlib.ExitStack()
+        self._lines: list[bytes] = []  # not yet committed
+        self._errors = 0  # in this run
+        self._next_commit = 0.0
 
     def claim(self) -> Manifest | None:
         """Locks the output, and returns the manifest of the job that it holds."""
 
         def claim() -> dict[str, Any] | None:
-            self._output = (BucketOutput if is_url(self._name) else DiskOutput)(self._name)
+            output_class = ObjectStoreOutput if is_url(self._name) else DiskOutput
+            self._output = output_class(self._name)
+            self._cleanup.callback(self._output.close)
             found = self._output.claim()
-            return found and vars(found)
+            return None if found is None else vars(found)
 
-        values = self._do(claim)
-        return values and Manifest(**values)
+        values = self._on_first_host(claim)
+        return None if values is None else Manifest(**values)
 
     def take_up(self, found: Manifest | None, identity: dict[str, Any]) -> Manifest:
-        """The manifest with which the job goes on. A new one has the first host's date."""
+        """Chooses the manifest to go on with: `found`, or a new one with process 0's date."""
 
-        def settle() -> dict[str, Any]:
-            return vars((found or Manifest(identity)).taken_up(identity, self._name))
+        def choose() -> dict[str, Any]:
+            manifest = Manifest(identity) if found is None else found
+            return vars(manifest.taken_up(identity, self._name))
 
-        self.manifest = Manifest(**self._do(settle))
+        self.manifest = Manifest(**self._on_first_host(choose))
         return self.manifest
 
     def begin(self) -> None:
-        self._do(lambda: self._output.begin(self.manifest))
+        self._on_first_host(lambda: self._output.begin(self.manifest))
 
     def add(self, line: bytes, error: str | None) -> None:
+        """Holds a row's line until the next commit. The first few errors are logged too."""
         self._lines.append(line)
         self.manifest.rows += 1
-        self.manifest.failed += bool(error)
-        self._shown += bool(error)
-        if error and self._shown <= _ERRORS_SHOWN and self._hosts.leads:
-            last = " Further errors are only in the output." * (self._shown == _ERRORS_SHOWN)
-            logger.warning("%s%s", error, last)
+        if not error:
+            return
+        self.manifest.failed += 1
+        self._errors += 1
+        if self._errors == _ERRORS_SHOWN:
+            error += " Further errors are only in the output."
+        if self._errors <= _ERRORS_SHOWN and self._hosts.leads:
+            logger.warning("%s", error)
 
     @property
     def due(self) -> bool:
+        """Whether it is time to commit."""
         return time.monotonic() >= self._next_commit or len(self._lines) >= _MOST_HELD_ROWS
 
     def commit(self, begun: Callable[[], dict[str, Any]]) -> None:
+        """Writes the held lines and the manifest. `begun` gives the manifest's partial answers."""
+
         def write() -> None:
-            began, self.manifest.begun = time.monotonic(), begun()
+            began = time.monotonic()
+            self.manifest.begun = begun()
             self._output.commit(b"".join(self._lines), self.manifest)
             pause = max((time.monotonic() - began) / _COMMIT_SHARE, self._output.commit_seconds)
             self._next_commit = began + pause
 
-        self._do(write)
+        self._on_first_host(write)
         self._lines = []
 
     def finish(self) -> None:
-        self._do(lambda: self._output.finish(self.manifest))
+        self._on_first_host(lambda: self._output.finish(self.manifest))
 
     def close(self) -> None:
-        if self._output:
-            self._output.close()
+        self._cleanup.close()
 
-    def _do(self, work: Callable[[], Any]) -> Any:
-        return self._hosts.decide(self._explained()(work))
+    def _on_first_host(self, work: Callable[[], Any]) -> Any:
+        """Runs `work` on process 0, and gives its result or its error to every host."""
+
+        def explained_work() -> Any:
+            with self._explained():
+                return work()
+
+        return self._hosts.decide(explained_work)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""From the answers of one cell, and of plain decoding beside it, to a row of figures."""
+"""Computes one row of a benchmark's figures, from a cell's answers and plain decoding's."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ class Answer(NamedTuple):
 
 
 def _rate(answers: Sequence[Answer]) -> float:
+    """Tokens per second of decoding."""
     tokens = sum(len(answer.result.token_ids) for answer in answers)
     return tokens / sum(answer.tally.seconds for answer in answers)
 
@@ -22,18 +23,21 @@ def _rate(answers: Sequence[Answer]) -> float:
 def summarise(
     answers: Sequence[Answer], plain: Sequence[Answer], bandwidth: float
 ) -> dict[str, Any]:
-    """docs/bench.md defines each figure."""
-
-    def total(name: str) -> float:
-        return sum(getattr(answer.tally, name) for answer in answers)
-
-    results, pairs = [answer.result for answer in answers], list(zip(answers, plain, strict=True))
-    tokens, rounds = sum(len(r.token_ids) for r in results), sum(r.stats.rounds for r in results)
-    low, high = np.quantile(
-        [_rate([ours]) / _rate([theirs]) for ours, theirs in pairs], (0.25, 0.75)
-    )
-    seconds, staged = total("seconds"), total("staged_seconds")
-    drafting = seconds * total("draft_seconds") / staged if staged else None
+    """`plain` has the answers without a drafter. docs/bench.md defines each figure."""
+    results = [answer.result for answer in answers]
+    tallies = [answer.tally for answer in answers]
+    pairs = list(zip(answers, plain, strict=True))
+    tokens = sum(len(result.token_ids) for result in results)
+    rounds = sum(result.stats.rounds for result in results)
+    speedups = [_rate([answer]) / _rate([baseline]) for answer, baseline in pairs]
+    low, high = np.quantile(speedups, (0.25, 0.75))
+    seconds = sum(tally.seconds for tally in tallies)
+    # Only some rounds are run in stages and timed by stage. Drafting's share of those is applied
+    # to the whole time.
+    staged_seconds = sum(tally.staged_seconds for tally in tallies)
+    drafting = None
+    if staged_seconds:
+        drafting = seconds * sum(tally.draft_seconds for tally in tallies) / staged_seconds
     return {
         "prompts": len(answers),
         "tokens": tokens,
@@ -48,6 +52,8 @@ def summarise(
         "decode_seconds": seconds,
         "draft_seconds": drafting,
         "verify_seconds": None if drafting is None else seconds - drafting,
-        "bandwidth_share": total("bytes_read") / seconds / bandwidth,
-        "same_as_plain": sum(a.result.token_ids == b.result.token_ids for a, b in pairs),
+        "bandwidth_share": sum(tally.bytes_read for tally in tallies) / seconds / bandwidth,
+        "same_as_plain": sum(
+            1 for answer, baseline in pairs if answer.result.token_ids == baseline.result.token_ids
+        ),
     }

@@ -19,7 +19,7 @@ MAX_CELLS = 10_000
 
 
 class Drafting(NamedTuple):
-    """The drafter's label, and options of `Engine`."""
+    """One way of drafting: a label for the drafter, and the options of `Engine`."""
 
     label: str
     drafter: Any
@@ -28,13 +28,15 @@ class Drafting(NamedTuple):
     acceptance: str = "match"
 
     def labels(self) -> dict[str, str]:
-        shape = "auto" if self.tree is None else str(self.tree)
-        if isinstance(tree := self.tree, DynamicTree):
-            bounds = tree.nodes, tree.depth or "", tree.top_k or ""
-            shape = "dynamic:" + ":".join(map(str, bounds)).rstrip(":")
+        return {"drafter": self.label, "shape": self._shape_label(), "acceptance": self.acceptance}
+
+    def _shape_label(self) -> str:
+        tree = self.tree
         if self.num_speculative_tokens is not None:
-            shape = f"chain:{self.num_speculative_tokens}"
-        return {"drafter": self.label, "shape": shape, "acceptance": self.acceptance}
+            return f"chain:{self.num_speculative_tokens}"
+        if isinstance(tree, DynamicTree):
+            return f"dynamic:{tree.nodes}:{tree.depth or ''}:{tree.top_k or ''}".rstrip(":")
+        return "auto" if tree is None else str(tree)
 
 
 PLAIN = Drafting("none", None, num_speculative_tokens=0)
@@ -66,28 +68,35 @@ def _axis(name: str, values: Any) -> list[Any]:
 
 
 def _is_one_tree(trees: Any) -> bool:
+    """Whether `trees` is a single tree, written as a list of paths, and not a list of trees."""
     first = trees[0] if isinstance(trees, list | tuple) and trees else None
     return isinstance(first, list | tuple) and any(map(is_integer, first))
 
 
 def make_grid(axes: Mapping[str, Any]) -> Grid:
-    """`axes` has the grid's arguments of `bench`, by name."""
-    given = {**axes, "trees": [axes["trees"]]} if _is_one_tree(axes["trees"]) else axes
-    values = {name: _axis(name, value) for name, value in given.items()}
-    shapes = [
-        (length, None) for length in values.pop("num_speculative_tokens") if length is not None
-    ]
-    shapes += [(None, tree) for tree in values.pop("trees") if tree is not None]
-    if (cells := math.prod(map(len, values.values())) * max(len(shapes), 1)) > MAX_CELLS:
+    """`axes` has those arguments of `bench` that span the grid, each one value or a list."""
+    if _is_one_tree(axes["trees"]):
+        axes = {**axes, "trees": [axes["trees"]]}
+    values = {name: _axis(name, value) for name, value in axes.items()}
+    # A shape is a pair of the options `num_speculative_tokens` and `tree`.
+    lengths = values.pop("num_speculative_tokens")
+    trees = values.pop("trees")
+    shapes = [(length, None) for length in lengths if length is not None]
+    shapes += [(None, tree) for tree in trees if tree is not None]
+    if not shapes:
+        shapes = [(None, None)]
+    cells = math.prod(map(len, values.values())) * len(shapes)
+    if cells > MAX_CELLS:
         raise OptionError(f"The grid has {cells} cells, but the limit is {MAX_CELLS}. Split it.")
 
-    fitting, misfits = [], []
-    for shape, rule in itertools.product(shapes or [(None, None)], values["acceptances"]):
+    fitting = []
+    misfits = []
+    for (length, tree), rule in itertools.product(shapes, values["acceptances"]):
         check_choice("Each of acceptances", rule, RULES)
-        asked = read_shape(*shape)
+        shape = read_shape(length, tree)
         try:
-            check_rule_fits(rule, asked)
-            fitting.append((*shape, rule))
+            check_rule_fits(rule, shape)
+            fitting.append((length, tree, rule))
         except OptionError as error:
             misfits.append(error)
     if not fitting:
@@ -102,6 +111,14 @@ def make_grid(axes: Mapping[str, Any]) -> Grid:
     sizes = [
         check_integer("Each of batch_sizes", n, 1, MAX_SEQUENCES) for n in values["batch_sizes"]
     ]
-    labelled = zip(_distinct_labels(drafters), drafters, strict=True)
-    draftings = [Drafting(*drafter, *rest) for drafter in labelled for rest in fitting]
-    return Grid(draftings, checked("temperatures", "temperature"), checked("seeds", "seed"), sizes)
+    draftings = [
+        Drafting(label, drafter, num_speculative_tokens=length, tree=tree, acceptance=rule)
+        for label, drafter in zip(_distinct_labels(drafters), drafters, strict=True)
+        for length, tree, rule in fitting
+    ]
+    return Grid(
+        draftings=draftings,
+        temperatures=checked("temperatures", "temperature"),
+        seeds=checked("seeds", "seed"),
+        batch_sizes=sizes,
+    )

@@ -22,12 +22,17 @@ from specjax.utils.version import __version__
 
 FORMAT_VERSION = 1
 _FILES = ("bench.json", "bench.csv", "speedup.png", "acceptance.png")
-_LABELS = ("drafter", "shape", "acceptance", "temperature", "seed", "batch_size", "category")
+_CELL_LABELS = ("drafter", "shape", "acceptance", "temperature", "seed", "batch_size")
+_LABELS = (*_CELL_LABELS, "category")
 
 
 @dataclass(frozen=True)
 class Report:
-    """`setup` has the model, options, versions and hardware; `rows` one per cell and category."""
+    """A benchmark's results.
+
+    `setup` has the model, the options, the versions and the hardware. `rows` has the figures of
+    each cell and category.
+    """
 
     setup: dict[str, Any]
     rows: list[dict[str, Any]]
@@ -35,17 +40,18 @@ class Report:
     def __str__(self) -> str:
         """Leaves out plain decoding's categories, and labels that are the same in every row."""
         rows = [row for row in self.rows if row["drafter"] != "none" or row["category"] == "all"]
-        drafting = [row for row in rows if row["drafter"] != "none"] or rows
-        varying = [n for n in _LABELS if n == "drafter" or len({row[n] for row in drafting}) > 1]
-        cells = [{n: _one_line(row[n]) for n in varying} | _figures(row) for row in rows]
-        lines = [{name: name for name in cells[0]}, *cells]
-        widths = {name: max(len(line[name]) for line in lines) for name in cells[0]}
-        table = ("  ".join(line[n].ljust(widths[n]) for n in widths).rstrip() for line in lines)
-        fixed = [f"{n} {drafting[0][n]}" for n in _LABELS[:-1] if n not in varying]
-        setup = self.setup
-        speed = f"{setup['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s"
-        title = ", ".join([setup["model"], setup["kernels"], speed, *fixed])
-        return "\n".join([_one_line(title), *table])
+        drafted = [row for row in rows if row["drafter"] != "none"]
+        if not drafted:
+            drafted = rows
+        varying = [
+            name for name in _LABELS if name == "drafter" or len({row[name] for row in drafted}) > 1
+        ]
+        records = [{name: _one_line(row[name]) for name in varying} | _figures(row) for row in rows]
+
+        fixed = [f"{name} {drafted[0][name]}" for name in _CELL_LABELS if name not in varying]
+        bandwidth = f"{self.setup['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s"
+        title = ", ".join([self.setup["model"], self.setup["kernels"], bandwidth, *fixed])
+        return "\n".join([_one_line(title), *_table(records)])
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes bench.json, bench.csv, speedup.png and acceptance.png."""
@@ -58,11 +64,11 @@ class Report:
             writer = csv.writer(file)
             writer.writerow([*self.rows[0], *shared])
             writer.writerows(map(_csv_cell, [*row.values(), *shared.values()]) for row in self.rows)
-        save_plots(self.rows, _LABELS[:-1], path)
+        save_plots(self.rows, _CELL_LABELS, path)
 
 
 def prepare_folder(folder: str | os.PathLike[str]) -> Path:
-    """Earlier results are never overwritten."""
+    """Creates the output folder, and refuses one that holds earlier results."""
     path = make_folder("output", folder)
     if taken := [name for name in _FILES if (path / name).exists()]:
         raise OptionError(f"{path} already holds {taken[0]}. Choose another folder, or empty it.")
@@ -70,7 +76,7 @@ def prepare_folder(folder: str | os.PathLike[str]) -> Path:
 
 
 def free_folder(folder: str | os.PathLike[str]) -> Path:
-    """Another run may have taken the folder in the meantime."""
+    """The output folder, or a new one inside it if another run has written there meanwhile."""
     path = make_folder("output", folder)
     if any((path / name).exists() for name in _FILES):
         path = Path(tempfile.mkdtemp(prefix="run-", dir=path))
@@ -100,15 +106,25 @@ def _one_line(value: Any) -> str:
     return " ".join(defuse(str(value)).split())
 
 
+def _table(records: list[dict[str, str]]) -> list[str]:
+    """The lines of a table whose columns are the records' keys."""
+    header = {name: name for name in records[0]}
+    lines = [header, *records]
+    widths = {name: max(len(line[name]) for line in lines) for name in header}
+    return ["  ".join(line[name].ljust(widths[name]) for name in header).rstrip() for line in lines]
+
+
 def _figures(row: dict[str, Any]) -> dict[str, str]:
-    drafting, depths = row["draft_seconds"], row["acceptance_by_depth"]
-    more = " ..." * (len(depths) > 4)
+    drafting = row["draft_seconds"]
+    shares = [f"{100 * share:.0f}" for share in row["acceptance_by_depth"]]
+    if len(shares) > 4:
+        shares = [*shares[:4], "..."]
     return {
         "tokens/s": f"{row['tokens_per_second']:.1f}",
         "speed-up": "{speedup:.2f} ({speedup_low:.2f}-{speedup_high:.2f})".format(**row),
         "per round": f"{row['tokens_per_round']:.2f}",
         "drafts": f"{row['drafts_per_round']:.1f}",
-        "by depth, %": " ".join(f"{100 * share:.0f}" for share in depths[:4]) + more or "-",
+        "by depth, %": " ".join(shares) if shares else "-",
         "drafting": "-" if drafting is None else f"{drafting / row['decode_seconds']:.0%}",
         "bandwidth": f"{row['bandwidth_share']:.0%}",
         "same": f"{row['same_as_plain']}/{row['prompts']}",
@@ -121,5 +137,6 @@ def _csv_cell(value: Any) -> Any:
         return json.dumps(value, default=str)
     if not isinstance(value, str):
         return value
-    # A spreadsheet would run text that starts like a formula.
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + defuse(value)
+    if value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + defuse(value)  # or a spreadsheet would run the text as a formula
+    return defuse(value)

@@ -1,4 +1,4 @@
-"""Accelerators that are only compiled for."""
+"""Describes accelerators, so that programs can be compiled for them without the hardware."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -19,9 +19,9 @@ from specjax.jobs.compile import compilers
 class Chip:
     platform: str
     device_kind: str
-    memory: int  # what JAX may use of it
-    bandwidth: float  # bytes a second, as its maker states
-    model: str  # as its compiler knows it
+    memory: int  # the bytes that JAX may use
+    bandwidth: float  # bytes per second, as the maker states it
+    model: str  # the compiler's name for the chip
     compute_capability: str | None = None
 
 
@@ -39,8 +39,8 @@ MAX_CHIPS = 256
 
 
 @dataclass(eq=False)
-class _StandIn:
-    """Answers what an engine asks of a device."""
+class _FakeDevice:
+    """Has those attributes of a JAX device that an engine reads."""
 
     chip: Chip
     bytes_in_use: int = 0
@@ -54,9 +54,12 @@ class _StandIn:
 
 @dataclass(frozen=True)
 class AbsentDevices(DeviceMesh):
-    """One replica. Its arrays are shapes, and its mesh is abstract unless there is a compiler."""
+    """One replica of chips that are not present. Its arrays are only `ShapeDtypeStruct`s.
 
-    stand_in: _StandIn = field(kw_only=True)
+    Its mesh is abstract, unless the chip's compiler is installed.
+    """
+
+    stand_in: _FakeDevice = field(kw_only=True)
     present = False
 
     @classmethod
@@ -67,14 +70,15 @@ class AbsentDevices(DeviceMesh):
         else:
             kind = AbstractDevice(chip.device_kind, 1, chip.platform)  # type: ignore[call-arg,unused-ignore]
             mesh = AbstractMesh((1, count), (DATA, MODEL), abstract_device=kind)
-        return cls(mesh, stand_in=_StandIn(chip))
+        return cls(mesh, stand_in=_FakeDevice(chip))
 
     @property
     def compiles(self) -> bool:
+        """Whether programs can be compiled, and not only lowered."""
         return isinstance(self.mesh, Mesh)
 
     @property
-    def hosts(self) -> Any:
+    def hosts(self) -> Hosts:
         return Hosts()
 
     @property
@@ -82,16 +86,19 @@ class AbsentDevices(DeviceMesh):
         return [self.stand_in]
 
     def place(self, make_shard: Callable[[int], Any], degree: int) -> Any:
-        def for_all(one: Any) -> jax.ShapeDtypeStruct:
-            shape = (self.tp_size * one.shape[0], *one.shape[1:]) if degree > 1 else one.shape
-            spec = PartitionSpec(MODEL) if degree > 1 else PartitionSpec()
-            return jax.ShapeDtypeStruct(shape, one.dtype, sharding=NamedSharding(self.mesh, spec))
+        def global_shape(local: Any) -> jax.ShapeDtypeStruct:
+            shape = local.shape
+            spec = PartitionSpec()
+            if degree > 1:
+                shape = (self.tp_size * shape[0], *shape[1:])
+                spec = PartitionSpec(MODEL)
+            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(self.mesh, spec))
 
         shard = make_shard(0)
         self.stand_in.bytes_in_use += size_in_bytes(shard)
-        return jax.tree.map(for_all, shard)
+        return jax.tree.map(global_shape, shard)
 
     def _lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
-        platform = {"gpu": "cuda"}.get(self.stand_in.platform, self.stand_in.platform)
+        platform = "cuda" if self.stand_in.platform == "gpu" else self.stand_in.platform
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jitted.trace(*arguments).lower(lowering_platforms=(platform,))

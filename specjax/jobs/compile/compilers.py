@@ -1,4 +1,4 @@
-"""The real compilers of accelerators, which need no chip if they are told which one it is."""
+"""Reaches the TPU and GPU compilers, which need only a description of the chip, not the chip."""
 
 import contextlib
 import importlib.util
@@ -40,6 +40,7 @@ def targets(platform: str, model: str, count: int) -> list[Any]:
         except NotImplementedError:
             logger.warning("JAX started without CUDA's plugin. Compile first, or in a new process.")
     if platform == "tpu" and importlib.util.find_spec("libtpu"):
+        # A TPU slice is a grid of at least four chips, with sides that are powers of two.
         power = max(math.ceil(math.log2(count)), 2)
         grid = f"{2 ** (power // 2)}x{2 ** (power - power // 2)}"
         return topologies.get_topology_desc(f"{model}:{grid}", "tpu").devices
@@ -48,14 +49,18 @@ def targets(platform: str, model: str, count: int) -> list[Any]:
 
 @contextlib.contextmanager
 def without_hardware() -> Iterator[None]:
-    """Otherwise libtpu asks a cloud's metadata server, and CUDA's plugin wants its libraries."""
-    quiet = {
+    """Sets the environment in which the compilers load without their hardware.
+
+    Otherwise libtpu would query a cloud's metadata server, and CUDA's plugin would look for its
+    libraries.
+    """
+    variables = {
         "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1",
         "TPU_SKIP_MDS_QUERY": "1",
         "TPU_WORKER_HOSTNAMES": "localhost",
         "TPU_ACCELERATOR_TYPE": "v5litepod-4",
     }
-    added = {name: value for name, value in quiet.items() if name not in os.environ}
+    added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield

@@ -1,4 +1,4 @@
-"""What compiling found, for one chip."""
+"""The report of `specjax compile`: a model's programs and memory on one kind of chip."""
 
 from dataclasses import dataclass, field
 
@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True)
 class Program:
     name: str
-    scratch_bytes: int | None  # beyond the weights and the cache; None unless it was compiled
-    seconds: tuple[float, float] | None  # a round's estimate, with an empty and a full context
+    scratch_bytes: int | None  # beyond the weights and the KV cache; None unless it was compiled
+    seconds: tuple[float, float] | None  # a round's estimated time, at empty and at full context
     compiled: bool = False
 
 
@@ -19,10 +19,10 @@ class Report:
     cache_bytes: int = 0
     cache_tokens: int = 0
     max_model_len: int = 0
-    compiled: bool = False  # otherwise it was only lowered
-    checked: bool = False  # whether each operation was found on the platform's list
+    compiled: bool = False  # False if the programs were only lowered
+    checked: bool = False  # whether every operation is on the platform's list of supported ones
     programs: list[Program] = field(default_factory=list)
-    problem: str | None = None  # why it does not fit
+    problem: str | None = None  # why the model does not fit
 
     @property
     def scratch_bytes(self) -> int:
@@ -37,12 +37,19 @@ class Report:
         return self.problem is None and self.total_bytes <= self.memory_bytes
 
     def __str__(self) -> str:
-        lines = [self.title, *self._table(), *self._memory()] if self.programs else [self.title]
+        lines = [self.title]
+        if self.programs:
+            lines += self._table()
+            lines += self._memory()
         if self.checked:
             lines += ["", "Every operation is on the platform's documented list."]
-        verdict = "It fits." if self._knows_scratch else "The weights and the cache fit."
+        return "\n".join([*lines, "", self._verdict()])
+
+    def _verdict(self) -> str:
+        if self.fits:
+            return "It fits." if self._knows_scratch else "The weights and the cache fit."
         advice = self.problem or "Lower cache_bytes or max_num_seqs, or use more chips."
-        return "\n".join([*lines, "", verdict if self.fits else f"It does not fit. {advice}"])
+        return f"It does not fit. {advice}"
 
     @property
     def _knows_scratch(self) -> bool:
@@ -63,16 +70,19 @@ class Report:
         ]
 
     def _memory(self) -> list[str]:
-        unknown = "unknown: the programs were lowered, but their compiler is not installed"
-        if self.compiled:
-            unknown = "unknown: the programs were compiled, but their compiler does not say"
-        room = f"{self.cache_tokens:,} tokens, up to {self.max_model_len:,} in a sequence"
+        if self._knows_scratch:
+            scratch = _amount(self.scratch_bytes)
+        elif self.compiled:
+            scratch = "unknown: the programs were compiled, but their compiler does not say"
+        else:
+            scratch = "unknown: the programs were lowered, but their compiler is not installed"
+        capacity = f"{self.cache_tokens:,} tokens, up to {self.max_model_len:,} in a sequence"
         return [
             "",
             "On each chip:",
             f"  weights  {_amount(self.weight_bytes)}",
-            f"  cache    {_amount(self.cache_bytes)} ({room})",
-            f"  scratch  {_amount(self.scratch_bytes) if self._knows_scratch else unknown}",
+            f"  cache    {_amount(self.cache_bytes)} ({capacity})",
+            f"  scratch  {scratch}",
             f"  total    {_amount(self.total_bytes)} of {_amount(self.memory_bytes).strip()}",
         ]
 

@@ -18,8 +18,7 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
-from specjax.jobs.batch import disk, run
-from specjax.jobs.batch import object_store as bucket
+from specjax.jobs.batch import disk, object_store, run
 from specjax.jobs.batch.input_file import Source
 from specjax.jobs.batch.pipeline import Pipeline
 from specjax.jobs.batch.writer import OutputWriter
@@ -64,7 +63,7 @@ def store(monkeypatch):
     fsspec.register_implementation("bucket", Bucket, clobber=True)
     monkeypatch.setattr(Bucket, "objects", {})
     monkeypatch.setattr(Bucket, "changes_left", float("inf"))
-    monkeypatch.setattr(bucket, "_BEAT_SECONDS", 0.02)
+    monkeypatch.setattr(object_store, "_BEAT_SECONDS", 0.02)
     return Bucket.objects
 
 
@@ -294,14 +293,14 @@ def test_a_job_keeps_its_date(job, plain):
 def test_an_interrupted_join_publishes_nothing(job, store, tmp_path, protocol):
     url = f"{protocol}{tmp_path}/run [1]/out [a].jsonl"
     files, path = fsspec.core.url_to_fs(url)
-    real = bucket.BucketOutput._parts
+    real = object_store.ObjectStoreOutput._parts
 
     def interrupted(self, manifest):
         yield next(real(self, manifest))
         raise KeyboardInterrupt
 
     with (
-        mock.patch.object(bucket.BucketOutput, "_parts", interrupted),
+        mock.patch.object(object_store.ObjectStoreOutput, "_parts", interrupted),
         pytest.raises(KeyboardInterrupt),
     ):
         job.run(output=url)
@@ -350,7 +349,7 @@ def test_a_bucket_survives_a_death_at_any_write(job, store):
 
 
 def test_a_bucket_survives_a_death_while_it_joins_the_parts(job, store):
-    real = bucket.BucketOutput.finish
+    real = object_store.ObjectStoreOutput.finish
     for changes in range(5):
 
         def finish(self, manifest, changes=changes):
@@ -358,7 +357,10 @@ def test_a_bucket_survives_a_death_while_it_joins_the_parts(job, store):
             real(self, manifest)
 
         store.clear()
-        with mock.patch.object(bucket.BucketOutput, "finish", finish), pytest.raises(Killed):
+        with (
+            mock.patch.object(object_store.ObjectStoreOutput, "finish", finish),
+            pytest.raises(Killed),
+        ):
             job.run(output=URL)
         Bucket.changes_left = float("inf")
         assert job.run(output=URL).tokens == 0

@@ -1,1 +1,1 @@
-"""Turns a conversation into token ids, so that the model reads all of it and nothing else."""
+"""Turns a conversation into token ids, with none of it dropped and no control token injected."""

@@ -1,7 +1,8 @@
 """Keeps text that spells a control token, such as `<|im_end|>`, from becoming that token.
 
 Before the template runs, each such spelling in the conversation is put between two marks. The
-template's own control tokens have none, so the two can be told apart in what it writes.
+control tokens that the template itself writes have no marks, so the two kinds can be told apart in
+its output.
 """
 
 import functools
@@ -16,9 +17,10 @@ import tokenizers
 from specjax.checkpoints.tokenizer import Tokenizer
 
 # _OPEN and _CLOSE are the marks. _BREAK goes inside a spelling, so that it matches no added token.
-# Letters and digits pass unchanged through a template's filters, and random ones cannot be forged.
+# All three are letters and digits, which a template's filters leave unchanged, and are random, so
+# that a prompt cannot contain them.
 _OPEN, _CLOSE, _BREAK = (f"mark{secrets.token_hex(8)}" for _ in range(3))
-_NEVER = -1e9  # as the score of a Unigram piece
+_NEVER = -1e9  # a Unigram tokenizer never chooses a piece of this score
 
 
 def without_marks(text: str) -> str:
@@ -26,6 +28,7 @@ def without_marks(text: str) -> str:
 
 
 def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for the longest of `spellings` that matches. With none, it matches nothing."""
     longest_first = sorted(spellings, key=len, reverse=True)
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -41,7 +44,9 @@ def _marked(value: Any, pattern: re.Pattern[str]) -> Any:
 
 
 class ControlTokens:
-    """The tokenizer's special tokens, and the other added tokens that `template` writes.
+    """Marks and encodes the control tokens of one tokenizer and template.
+
+    They are the tokenizer's special tokens, and any other added tokens that `template` writes.
 
     DeepSeek's `<｜User｜>` and Qwen's `</tool_response>` are of the second kind.
     """  # noqa: RUF002  (DeepSeek's bars are full-width)
@@ -65,17 +70,18 @@ class ControlTokens:
 
     def encode(self, text: str) -> list[int]:
         """Encodes what a template wrote. Marked control tokens become the tokens of their text."""
-        # A template may have cut a message at a marked token, which leaves a mark on its own.
-        text = without_marks(self._between_marks.sub(lambda found: _BREAK.join(found[1]), text))
+        text = self._between_marks.sub(lambda found: _BREAK.join(found[1]), text)
+        # A template may have cut a message at a marked token, which leaves an unpaired mark.
+        text = without_marks(text)
         if _BREAK not in text:
             return self._tokenizer.encode(text, add_special_tokens=False)
         return self._plain_text_tokenizer.encode(text, add_special_tokens=False).ids
 
     @functools.cached_property
     def _plain_text_tokenizer(self) -> tokenizers.Tokenizer:
-        """A copy that removes the breaks in a spelling, but only after it has sought added tokens.
+        """A copy of the tokenizer that removes each `_BREAK` after it has split out added tokens.
 
-        So a spelling is tokenized together with the text around it, as any other word is.
+        A marked spelling is thus tokenized together with the text around it, like any other word.
         """
         description = self._tokenizer.describe()
         for token in description["added_tokens"]:
@@ -85,7 +91,7 @@ class ControlTokens:
         if description["normalizer"]:
             steps.append(description["normalizer"])
         description["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        if description["model"]["type"] == "Unigram":  # which finds any piece in plain text
+        if description["model"]["type"] == "Unigram":  # its vocabulary holds the control tokens too
             for piece in description["model"]["vocab"]:
                 if piece[0] in self._spellings:
                     piece[1] = _NEVER

@@ -1,4 +1,4 @@
-"""The dates that jobs store, so that a template which prints one gives the same prompt later."""
+"""Dates for jobs to store, so that a template which prints the date renders the same later."""
 
 from datetime import datetime
 from pathlib import Path
@@ -9,5 +9,5 @@ def now() -> str:
 
 
 def written_at(path: Path) -> str:
-    """Stands in for the date of a stored file of version 1, which has none."""
+    """When the file was last written. It serves as the date of a version 1 file, which has none."""
     return datetime.fromtimestamp(path.stat().st_mtime).isoformat(timespec="seconds")

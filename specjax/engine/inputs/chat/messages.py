@@ -9,7 +9,7 @@ from specjax.utils.imports import import_transformers
 
 Message = dict[str, Any]
 
-# Some templates take time that grows with the square of this number.
+# Some templates take a time that is quadratic in the number of messages.
 MAX_MESSAGES = 4096
 # The names that OpenAI's API, ShareGPT and other data sets give to the four usual roles.
 ROLE_ALIASES = {
@@ -23,6 +23,7 @@ _TEXT_PARTS = None, "text", "input_text", "output_text"
 
 
 def usual_role(role: str) -> str:
+    """The standard name of a role. An unknown role keeps its own."""
     lowered = role.strip().lower()
     return lowered if lowered in _USUAL_ROLES else ROLE_ALIASES.get(lowered, role)
 
@@ -37,9 +38,9 @@ def is_finished(prompt: Any) -> bool:
 
 
 def read_messages(messages: Sequence[Any], own_roles: Collection[str]) -> list[Message]:
-    """Gives each message text as its content, and each tool call a dictionary as its arguments.
+    """Checks messages, and makes each content a string and each call's arguments a dictionary.
 
-    `own_roles` are the aliases that the template knows, which keep their names.
+    Roles get their standard names, except for `own_roles`, the aliases that the template knows.
     """
     if len(messages) > MAX_MESSAGES:
         raise PromptError(
@@ -53,7 +54,7 @@ def _read_message(given: Any, own_roles: Collection[str]) -> Message:
         raise PromptError(
             f"A chat message looks like {{'role': 'user', 'content': 'Hi'}}, but got {show(given)}."
         )
-    # Templates ask whether a key is present, so one that is null or has no calls must be absent.
+    # Templates test whether a key is present, so null values and empty lists of calls are removed.
     message = {key: value for key, value in given.items() if value is not None}
     calls = message.pop("tool_calls", None)
     if not calls and "function_call" in message:  # the older spelling of OpenAI's API
@@ -90,7 +91,7 @@ def _names_a_function(value: Any) -> bool:
 
 
 def _in_openais_form(value: Mapping[str, Any]) -> dict[str, Any]:
-    """Data sets often hold the function alone, without the object around it."""
+    """Wraps a tool or a tool call as OpenAI does. Data sets often hold the bare function."""
     if "function" in value:
         return {"type": "function", **value} if "type" not in value else dict(value)
     function = {key: each for key, each in value.items() if key not in ("id", "type")}
@@ -106,7 +107,8 @@ def _read_call(given: Any) -> dict[str, Any]:
         )
     call = _in_openais_form(given)
     # Llama 3 writes its calls with "parameters".
-    stated = call["function"].get("arguments") or call["function"].get("parameters") or {}
+    function = call["function"]
+    stated = function.get("arguments") or function.get("parameters") or {}
     try:
         arguments = json.loads(stated) if isinstance(stated, str) else stated
     except (ValueError, RecursionError):
@@ -115,11 +117,11 @@ def _read_call(given: Any) -> dict[str, Any]:
         raise PromptError(
             f"A tool call's 'arguments' must be a JSON object, or its text, but got {show(stated)}."
         )
-    return call | {"function": {**call["function"], "arguments": dict(arguments)}}
+    return call | {"function": {**function, "arguments": dict(arguments)}}
 
 
 def check_tools(name: str, value: Any) -> tuple[dict[str, Any], ...]:
-    """Each tool's JSON schema. As in transformers, a Python function stands for its own."""
+    """Returns each tool's JSON schema. As in transformers, a tool may be a Python function."""
     if not isinstance(value, list | tuple):
         raise OptionError(f"{name} must be a list of tools, but got {show(value)}.")
     tools = [_schema_of(name, tool) if callable(tool) else tool for tool in value]
@@ -136,11 +138,13 @@ def _schema_of(name: str, function: Any) -> dict[str, Any]:
     get_json_schema = import_transformers().utils.get_json_schema
     try:
         return get_json_schema(function)
-    except Exception as error:  # it has a class of its own for each fault
+    except Exception as error:  # transformers raises a different class for each fault
         raise OptionError(f"In {name}, {show(function)} has no schema: {error}") from error
 
 
 def with_arguments_as_text(messages: list[Message]) -> list[Message]:
+    """Serialises each tool call's arguments to JSON, for templates that expect a string."""
+
     def as_text(call: dict[str, Any]) -> dict[str, Any]:
         text = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
         return call | {"function": call["function"] | {"arguments": text}}
@@ -154,7 +158,7 @@ def with_arguments_as_text(messages: list[Message]) -> list[Message]:
 
 
 def with_one_system_message(messages: list[Message]) -> list[Message]:
-    """Joins the system messages at the start, since many templates have room for only one."""
+    """Joins the leading system messages, since many templates accept only one."""
     count = 0
     while count < len(messages) and usual_role(messages[count]["role"]) == "system":
         count += 1

@@ -1,7 +1,7 @@
-"""Renders a request's own chat template in another process, with limits on time and memory.
+"""Renders a request's own chat template in a worker process, with limits on time and memory.
 
 Jinja's sandbox keeps a template from files and from Python, but not from running for ever or from
-filling the memory. This file is also that process's program.
+filling the memory. The worker runs this file as a script.
 """
 
 import atexit
@@ -15,7 +15,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-MAX_SECONDS = 2  # of the processor's time, so that a busy machine changes nothing
+MAX_SECONDS = 2  # of CPU time, so that a busy machine does not make a template fail
 MAX_BYTES = 1 << 30
 
 
@@ -24,33 +24,38 @@ class TemplateLimitError(Exception):
 
 
 class _Sandbox:
-    """Its process starts with the first template, and again after one that exceeded a limit."""
+    """Owns the worker, which starts on first use, and again after a template exceeded a limit."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
+        """Drops the worker without ending it. A forked child must not share its parent's."""
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
     def ask(self, request: str) -> str:
-        """The reply, which is empty if the process has ended."""
+        """Sends one line to the worker, and returns its reply, which is empty if it has ended."""
         with self._lock:
             reply = ""
             try:
-                process = self._process = self._process or _start()
+                if self._process is None:
+                    self._process = _start()
+                process = self._process
                 assert process.stdin
                 assert process.stdout
                 with contextlib.suppress(BrokenPipeError):
                     print(request, file=process.stdin, flush=True)
                     reply = process.stdout.readline()
             finally:
-                if not reply:  # also after Ctrl-C, whose late reply would go to the next request
+                # Ctrl-C ends the worker too, or its late reply would answer the next call.
+                if not reply:
                     self.close()
             return reply
 
     def close(self) -> None:
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             process.kill()
             process.communicate()
@@ -64,7 +69,7 @@ def _start() -> subprocess.Popen[str]:
         text=True,
         env=os.environ
         | {"PYTHONPATH": os.pathsep.join(sys.path), "TRANSFORMERS_VERBOSITY": "error"},
-        start_new_session=True,  # Ctrl-C is for the parent, which may want to finish its row
+        start_new_session=True,  # so that Ctrl-C reaches only the parent, which may defer it
     )
 
 
@@ -75,9 +80,10 @@ if hasattr(os, "register_at_fork"):  # Windows cannot fork
 
 
 def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-    """Raises `TemplateLimitError`, or a `ValueError` with the template's own complaint."""
+    """Renders a chat. Raises `TemplateLimitError`, or `ValueError` with the template's error."""
     request = {**variables, "conversations": [messages], "chat_template": template}
-    reply = json.loads(_sandbox.ask(json.dumps(request, default=str)) or "{}")
+    line = _sandbox.ask(json.dumps(request, default=str))
+    reply = json.loads(line) if line else {}
     if "error" in reply:
         raise ValueError(reply["error"])
     if "text" not in reply:
@@ -88,17 +94,19 @@ def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str
 
 
 def _serve() -> None:
-    """Answers each line of the standard input, and ends with it."""
+    """The worker's loop: answers each line of standard input, until that is closed."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, slowly
     import resource  # only on Unix
 
     import psutil
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    most = psutil.Process().memory_info().vms + MAX_BYTES
+    memory_limit = psutil.Process().memory_info().vms + MAX_BYTES
     with contextlib.suppress(ValueError):  # the process has a lower limit already
-        resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # which ends the process, even inside C code
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (memory_limit, hard_limit))
+    # The timer's signal then ends the process, even while it is inside C code.
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)
         try:

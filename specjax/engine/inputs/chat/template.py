@@ -30,10 +30,11 @@ class ChatEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        # Makes the `ControlTokens` of a template, and keeps the last few.
         self._control_tokens = functools.lru_cache(4)(functools.partial(ControlTokens, tokenizer))
 
     def render(self, given: Sequence[Any], options: Options) -> str:
-        """The text may hold the marks of control_tokens.py, so only `encode` may tokenize it."""
+        """The chat's text. It may hold `ControlTokens`' marks, so only `encode` may tokenize it."""
         template = self._template(options)
         messages = read_messages(given, _own_roles(template))
         variables = _variables(options)
@@ -72,12 +73,16 @@ class ChatEncoder:
 
 
 def _own_roles(template: str) -> set[str]:
-    """The aliases of roles that a template names. All that take tools name "function" as a key."""
+    """The role aliases that a template names, and so handles itself.
+
+    "function" never counts, since every template with tools names it as a key.
+    """
     aliases = ROLE_ALIASES.keys() - {"function"}
     return {role for role in aliases if f"'{role}'" in template or f'"{role}"' in template}
 
 
 def _variables(options: Options) -> dict[str, Any]:
+    """The variables for the template: `chat_template_kwargs`, and the tools."""
     variables = dict(options.chat_template_kwargs)
     variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
     if other_tools := variables.pop("tools", None):
@@ -90,16 +95,19 @@ def _variables(options: Options) -> dict[str, Any]:
 
 
 def _forms(messages: list[Message]) -> Iterator[list[Message]]:
-    """The ways to give one conversation, from the one that most templates want."""
+    """Equivalent forms of a conversation to try, starting with the one that most templates want."""
+    forms = [messages]
     joined = with_one_system_message(messages)
-    for form in [messages] if joined is messages else [messages, joined]:
+    if joined is not messages:
+        forms.append(joined)
+    for form in forms:
         yield form
         if any("tool_calls" in message for message in form):
             yield with_arguments_as_text(form)
 
 
 class _Renderer:
-    """A template that came with the model is `trusted` to end, and runs in this process."""
+    """Renders a `trusted` template, the model's own, in this process, and others in the sandbox."""
 
     def __init__(self, tokenizer: Tokenizer, template: str, trusted: bool) -> None:
         self._tokenizer = tokenizer
@@ -107,7 +115,10 @@ class _Renderer:
         self._trusted = trusted
 
     def render_whole(self, messages: list[Message], variables: dict[str, Any]) -> str:
-        """Renders twice. The second time each part has a tag, which shows whether it is written."""
+        """Renders the chat, and raises if the template leaves out any part of it.
+
+        To find that out, the chat is rendered a second time with a unique tag in each part.
+        """
         text = self._render(messages, variables)
         tagger = _Tagger()
         tagged_messages = [tagger.message(each, number) for number, each in enumerate(messages)]
@@ -174,9 +185,9 @@ class _Tagger:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def document(self, document: Any) -> Any:
-        """Every text of it gets the one tag, since a template need not print its title."""
+        """Adds one tag to every string of the document, since a template may print only some."""
         if not isinstance(document, dict):
-            return document  # and transformers refuses it
+            return document  # transformers will refuse it
         tag = self._tag(f"the document {show(document)}")
         return {
             key: each + tag if isinstance(each, str) else each for key, each in document.items()
