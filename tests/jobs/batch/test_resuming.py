@@ -11,6 +11,7 @@ import shutil
 import signal
 import time
 from pathlib import Path
+from typing import ClassVar
 from unittest import mock
 
 import fsspec
@@ -37,11 +38,16 @@ URL = "bucket://jobs/out.jsonl"
 
 
 class Job:
+    unbroken_runs: ClassVar = {}  # each is run once, and shared by the tests
+
     def __init__(self, model, folder, rows):
-        self.model, self.output = model, folder / "out.jsonl"
+        self.model = model
         self.input = write_rows(folder / "in.jsonl", varied_rows(rows))
-        self.whole = self.run(output=folder / "whole.jsonl")
-        self.expected = (folder / "whole.jsonl").read_bytes()
+        self.output = folder / "out.jsonl"
+        if (model, rows) not in self.unbroken_runs:
+            summary = self.run(output=folder / "whole.jsonl")
+            self.unbroken_runs[model, rows] = summary, (folder / "whole.jsonl").read_bytes()
+        self.whole, self.expected = self.unbroken_runs[model, rows]
 
     def run(self, **changes):
         return specjax.batch(**{k: vars(self)[k] for k in ("model", "input", "output")} | changes)
@@ -53,8 +59,9 @@ class Job:
 
 @pytest.fixture
 def job(tiny, shared_engine, tmp_path, monkeypatch):
-    """It commits after every step."""
+    """It commits after every step, and does not wait for the disk, since no power is cut."""
     monkeypatch.setattr(OutputWriter, "due", True)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     return Job(tiny, tmp_path, 14)
 
 
