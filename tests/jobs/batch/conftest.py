@@ -12,14 +12,14 @@ def shared_engine(engine, monkeypatch):
     """So that a job starts at once."""
 
     @contextlib.contextmanager
-    def draft_context(*_, **__):
+    def borrow_engine(*_, **__):
         scheduler = engine._scheduler
         try:
             yield engine
         finally:
             scheduler.cancel([*scheduler.waiting, *(each.generation for each in scheduler.running)])
 
-    monkeypatch.setattr(run, "Engine", draft_context)
+    monkeypatch.setattr(run, "Engine", borrow_engine)
 
 
 @pytest.fixture
