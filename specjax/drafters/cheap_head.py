@@ -105,11 +105,11 @@ def attach(
     (size, width), cap = head.shape, abstract_model(target.config)[0].logit_cap
     tokens = None if head_tokens is None else _read_tokens(head_tokens, target, size)
 
-    def build(parts: BuildContext) -> Vocabulary:
-        return Vocabulary(parts, size, width, (False, True), tokens, cap=cap)
+    def make_copy(build: BuildContext) -> Vocabulary:
+        return Vocabulary(build, size, width, (False, True), tokens, cap=cap)
 
     tensors = {HEAD: head if tokens is None else head.rows(tokens)}
-    copy = build_from_tensors(build, target, tensors, platform, precision, "head")
+    copy = build_from_tensors(make_copy, target, tensors, platform, precision, "head")
     title = f"a copy of {tensors[HEAD].shape[0]} tokens{', in int8' * precision.quantize}"
     return WithCheapHead(drafter, copy, title)
 

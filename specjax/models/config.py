@@ -63,61 +63,64 @@ class DecoderConfig:
 
 
 def read_decoder_config(
-    config: HFConfig,
+    hf_config: HFConfig,
     default_context: int,
     default_head_dim: int | None = None,
     activations: tuple[str, ...] = ("silu", "swish"),
     rotary_share: float | None = None,
 ) -> DecoderConfig:
-    config.choice("hidden_act", activations, "silu")
-    hidden_size, heads = config.integer("hidden_size"), config.integer("num_attention_heads")
-    kv_heads = config.integer("num_key_value_heads", heads)
+    hf_config.choice("hidden_act", activations, "silu")
+    hidden_size, heads = hf_config.integer("hidden_size"), hf_config.integer("num_attention_heads")
+    kv_heads = hf_config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
-        config.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    head_dim = config.integer("head_dim", default_head_dim or hidden_size // heads, 2, 4096)
+        hf_config.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
+    head_dim = hf_config.integer("head_dim", default_head_dim or hidden_size // heads, 2, 4096)
     if head_dim % 2:
-        config.with_values(head_dim=head_dim).refuse("head_dim", "even")
-    context = config.integer("max_position_embeddings", default_context, low=2)
+        hf_config.with_values(head_dim=head_dim).refuse("head_dim", "even")
+    context = hf_config.integer("max_position_embeddings", default_context, low=2)
     return DecoderConfig(
-        vocab_size=config.integer("vocab_size"),
+        vocab_size=hf_config.integer("vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=config.integer("intermediate_size"),
+        intermediate_size=hf_config.integer("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        norm_epsilon=config.number("rms_norm_eps", 1e-6),
-        rope=read_rope(config, head_dim, context, rotary_share),
-        tied_head=config.flag("tie_word_embeddings"),
-        windows=(None,) * config.integer("num_hidden_layers", high=MAX_LAYERS),
+        norm_epsilon=hf_config.number("rms_norm_eps", 1e-6),
+        rope=read_rope(hf_config, head_dim, context, rotary_share),
+        tied_head=hf_config.flag("tie_word_embeddings"),
+        windows=(None,) * hf_config.integer("num_hidden_layers", high=MAX_LAYERS),
     )
 
 
-def read_window(config: HFConfig) -> int | None:
+def read_window(hf_config: HFConfig) -> int | None:
     """An absent `sliding_window` is transformers' default; a null one is no window."""
-    if config.values.get("sliding_window", 4096) is None:
+    if hf_config.values.get("sliding_window", 4096) is None:
         return None
-    return config.integer("sliding_window", 4096)
+    return hf_config.integer("sliding_window", 4096)
 
 
 def read_layer_windows(
-    config: HFConfig, window: int | None, first_sliding: int
+    hf_config: HFConfig, window: int | None, first_sliding: int
 ) -> tuple[int | None, ...]:
     """Follows `layer_types`; without it, the layers from `first_sliding` on have the window."""
-    sliding = find_layers(config, "sliding_attention", lambda layer: layer >= first_sliding)
+    sliding = find_layers(hf_config, "sliding_attention", lambda layer: layer >= first_sliding)
     return tuple(window if slides else None for slides in sliding)
 
 
-def find_layers(config: HFConfig, kind: str, usually: Callable[[int], bool]) -> tuple[bool, ...]:
+def find_layers(hf_config: HFConfig, kind: str, usually: Callable[[int], bool]) -> tuple[bool, ...]:
     """Whether each layer is of that kind, and not of full attention."""
-    layers, kinds = config.integer("num_hidden_layers", high=MAX_LAYERS), config.get("layer_types")
+    layers, kinds = (
+        hf_config.integer("num_hidden_layers", high=MAX_LAYERS),
+        hf_config.get("layer_types"),
+    )
     if kinds is None:
         return tuple(map(usually, range(layers)))
     known = "full_attention", kind
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in known for k in kinds):
-        config.refuse("layer_types", f"a list of {layers} of {known[0]!r} or {known[1]!r}")
+        hf_config.refuse("layer_types", f"a list of {layers} of {known[0]!r} or {known[1]!r}")
     return tuple(each == kind for each in kinds)
 
 
-def read_qwen_windows(config: HFConfig) -> tuple[int | None, ...]:
-    window = read_window(config) if config.flag("use_sliding_window") else None
-    return read_layer_windows(config, window, config.integer("max_window_layers", 28, low=0))
+def read_qwen_windows(hf_config: HFConfig) -> tuple[int | None, ...]:
+    window = read_window(hf_config) if hf_config.flag("use_sliding_window") else None
+    return read_layer_windows(hf_config, window, hf_config.integer("max_window_layers", 28, low=0))

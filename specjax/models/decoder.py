@@ -28,7 +28,7 @@ KVCaches = tuple[KVCache, ...]
 class DecoderLayer(nnx.Module):
     def __init__(
         self,
-        parts: BuildContext,
+        build: BuildContext,
         name: str,
         config: DecoderConfig,
         window: int | None,
@@ -36,18 +36,18 @@ class DecoderLayer(nnx.Module):
         mixer: Any = None,
     ) -> None:
         """A `mixer` takes the place of attention."""
-        norm = RMSNorm.of(parts, f"{name}.input_layernorm", config) if normed else None
+        norm = RMSNorm.of(build, f"{name}.input_layernorm", config) if normed else None
         self.input_layernorm: Any = nnx.data(norm)
-        self.self_attn = mixer or Attention(parts, f"{name}.self_attn", config, window)
-        self.mlp_layernorm: Any = RMSNorm.of(parts, f"{name}.post_attention_layernorm", config)
-        self.mlp: Any = (Experts if config.experts else GatedMLP)(parts, f"{name}.mlp", config)
+        self.self_attn = mixer or Attention(build, f"{name}.self_attn", config, window)
+        self.mlp_layernorm: Any = RMSNorm.of(build, f"{name}.post_attention_layernorm", config)
+        self.mlp: Any = (Experts if config.experts else GatedMLP)(build, f"{name}.mlp", config)
 
     def __call__(
-        self, x: States, metadata: Metadata, angles: Angles, pool: KVCache
+        self, x: States, metadata: Metadata, angles: Angles, kv_cache: KVCache
     ) -> tuple[States, KVCache]:
         normed = self.input_layernorm(x, metadata.live) if self.input_layernorm else x
-        x, pool = self.self_attn(normed, metadata, angles, pool, residual=x)
-        return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), pool
+        x, kv_cache = self.self_attn(normed, metadata, angles, kv_cache, residual=x)
+        return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), kv_cache
 
 
 @jax.jit
@@ -62,32 +62,32 @@ class Decoder(nnx.Module):
     recurrent = False
     vision: Any = None
 
-    def __init__(self, parts: BuildContext, config: DecoderConfig) -> None:
+    def __init__(self, build: BuildContext, config: DecoderConfig) -> None:
         self.config, self.logit_cap = config, config.logit_cap
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.depth, self.context_length = len(config.windows), config.rope.context_length
 
         def table(name: str) -> Embedding:
-            return Embedding(parts, name, config.vocab_size, config.hidden_size)
+            return Embedding(build, name, config.vocab_size, config.hidden_size)
 
         # The largest tensors are read first, while most memory is still free.
         self.embed_tokens = table("model.embed_tokens")
         self.lm_head = nnx.data(None if config.tied_head else table("lm_head"))
-        self.layers = nnx.List(self.make_layer(parts, index) for index in range(self.depth))
-        self.norm = self.make_norm(parts)
+        self.layers = nnx.List(self.make_layer(build, index) for index in range(self.depth))
+        self.norm = self.make_norm(build)
 
-    def make_layer(self, parts: BuildContext, index: int) -> Any:
+    def make_layer(self, build: BuildContext, index: int) -> Any:
         config = self.config
         own = replace(config, experts=0) if index < config.dense_layers else config
-        return DecoderLayer(parts, f"model.layers.{index}", own, config.windows[index])
+        return DecoderLayer(build, f"model.layers.{index}", own, config.windows[index])
 
-    def make_norm(self, parts: BuildContext) -> Any:
-        return RMSNorm.of(parts, "model.norm", self.config)
+    def make_norm(self, build: BuildContext) -> Any:
+        return RMSNorm.of(build, "model.norm", self.config)
 
     @property
     def bytes_per_pass(self) -> int:
-        parts = jax.tree.leaves(self.layers, is_leaf=lambda part: isinstance(part, ExpertStack))
-        idle = sum(part.idle_bytes for part in parts if isinstance(part, ExpertStack))
+        leaves = jax.tree.leaves(self.layers, is_leaf=lambda part: isinstance(part, ExpertStack))
+        idle = sum(part.idle_bytes for part in leaves if isinstance(part, ExpertStack))
         return size_in_bytes((self.layers, self.norm, self.head)) - idle
 
     @property

@@ -15,8 +15,8 @@ from specjax.models.target import Target
 from specjax.utils.errors import CheckpointError, show
 
 
-def _as_stored(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
-    return settings, single_experts(stored)
+def _as_stored(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
+    return hf_config, single_experts(stored)
 
 
 class Family(NamedTuple):
@@ -40,13 +40,13 @@ _GEMMA4 = gemma4.Gemma4, None, gemma4.regroup, True
 FAMILIES = (
     Family("Gemma4", "gemma4", *_GEMMA4),
     Family("Gemma4Unified", "gemma4_unified", *_GEMMA4),
-    Family("Glm4Moe", "glm4_moe", glm4_moe.build, mtp_layouts.DEEPSEEK),
-    Family("Llama", "llama", llama.build),
-    Family("MiMo", "mimo", qwen2.build, mtp_layouts.MIMO),
-    Family("MiniCPM", "minicpm", minicpm.build),
-    Family("Mistral", "mistral", mistral.build),
-    Family("Qwen2", "qwen2", qwen2.build),
-    Family("Qwen3", "qwen3", qwen3.build),
+    Family("Glm4Moe", "glm4_moe", glm4_moe.build_model, mtp_layouts.DEEPSEEK),
+    Family("Llama", "llama", llama.build_model),
+    Family("MiMo", "mimo", qwen2.build_model, mtp_layouts.MIMO),
+    Family("MiniCPM", "minicpm", minicpm.build_model),
+    Family("Mistral", "mistral", mistral.build_model),
+    Family("Qwen2", "qwen2", qwen2.build_model),
+    Family("Qwen3", "qwen3", qwen3.build_model),
     Family("Qwen3_5", "qwen3_5", *_QWEN3_5),
     Family("Qwen3_5Moe", "qwen3_5_moe", *_QWEN3_5),
     Family(

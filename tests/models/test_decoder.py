@@ -58,8 +58,8 @@ def test_fewer_bits_stay_near_float32(folder, platform):
         assert np.linalg.norm(error) < tolerance * np.linalg.norm(exact), name
 
 
-def test_a_model_can_be_outlined_without_weights(folder):
+def test_a_model_can_be_built_without_weights(folder):
     checkpoint = Checkpoint(folder)
-    _, blueprint = abstract_model(checkpoint.config)
-    assert blueprint.shapes == {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-    assert blueprint.axes["model.layers.0.mlp.down_proj.weight"] == ("embed", "mlp")
+    _, specs = abstract_model(checkpoint.config)
+    assert specs.shapes == {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    assert specs.axes["model.layers.0.mlp.down_proj.weight"] == ("embed", "mlp")

@@ -32,11 +32,11 @@ Finish = Callable[[States], States]
 class Convolution(nnx.Module):
     """Mixes each row with those before it, around a sublayer, by weights that the row chooses."""
 
-    def __init__(self, parts: BuildContext, name: str, width: int, length: int, group: int) -> None:
+    def __init__(self, build: BuildContext, name: str, width: int, length: int, group: int) -> None:
         self.length, self.group = length, group
-        self.base_kernel = nnx.data(parts.weights.array(f"{name}.base_kernel", (2, length, width)))
+        self.base_kernel = nnx.data(build.weights.array(f"{name}.base_kernel", (2, length, width)))
         outputs = {f"{name}.kernel_projection": 2 * length * width // group}
-        self.kernel_projection = Linear(parts, outputs, width, ("kernels", "embed"))
+        self.kernel_projection = Linear(build, outputs, width, ("kernels", "embed"))
 
     def __call__(self, x: States, live: Live) -> tuple[States, Finish]:
         changes = self.kernel_projection(x, live).reshape(*live.shape, 2, self.length, -1)
@@ -61,24 +61,24 @@ class BlockAttention(nnx.Module):
     """Rows of the context have no queries, so those are a product of their own."""
 
     def __init__(
-        self, parts: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
+        self, build: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
     ) -> None:
         name, width, dim = f"layers.{index}.self_attn", config.hidden_size, config.head_dim
         wide, narrow = config.heads * dim, config.kv_heads * dim
         axis, bias = HeadAxis(config.kv_heads, dim), config.qkv_bias
-        self.kernels, self.cache_dtype, self.dim = parts.kernels, parts.cache_dtype, dim
+        self.kernels, self.cache_dtype, self.dim = build.kernels, build.cache_dtype, dim
         self.window, self.turned = config.windows[index], layout.turned[index]
-        self.kv_heads, self.value_scale = parts.tp.share(narrow, axis) // dim, layout.value_scale
+        self.kv_heads, self.value_scale = build.tp.share(narrow, axis) // dim, layout.value_scale
 
-        self.q_proj = Linear(parts, {f"{name}.q_proj": wide}, width, (axis, "embed"), bias)
+        self.q_proj = Linear(build, {f"{name}.q_proj": wide}, width, (axis, "embed"), bias)
         both = {f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self.kv_proj = Linear(parts, both, width, (axis, "embed"), bias)
-        self.o_proj = Linear(parts, {f"{name}.o_proj": width}, wide, ("embed", axis), bias)
+        self.kv_proj = Linear(build, both, width, (axis, "embed"), bias)
+        self.o_proj = Linear(build, {f"{name}.o_proj": width}, wide, ("embed", axis), bias)
         self.q_norm, self.k_norm = (
-            RMSNorm.of(parts, f"{name}.{n}_norm", config, dim) for n in "qk"
+            RMSNorm.of(build, f"{name}.{n}_norm", config, dim) for n in "qk"
         )
         sinks, by_head = {f"{name}.attention_sink_bias": config.heads}, HeadAxis(config.kv_heads, 1)
-        self.sinks = nnx.data(parts.weights.vector(sinks, by_head) if layout.sinks[index] else None)
+        self.sinks = nnx.data(build.weights.vector(sinks, by_head) if layout.sinks[index] else None)
 
     def init_kv_cache(self, capacity: Capacity) -> KVCache:
         geometry = capacity.pages, capacity.page_size, self.kv_heads, self.dim
@@ -110,20 +110,20 @@ class BlockAttention(nnx.Module):
 
 class BlockLayer(nnx.Module):
     def __init__(
-        self, parts: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
+        self, build: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
     ) -> None:
         name = f"layers.{index}"
 
         def convolution(of: str) -> Any:
             if layout.convolution is None:
                 return _unconvolved
-            return Convolution(parts, f"{name}.{of}_conv", config.hidden_size, *layout.convolution)
+            return Convolution(build, f"{name}.{of}_conv", config.hidden_size, *layout.convolution)
 
         self.causal, self.window = layout.causal[index], config.windows[index]
-        self.input_layernorm = RMSNorm.of(parts, f"{name}.input_layernorm", config)
-        self.self_attn = BlockAttention(parts, index, config, layout)
-        self.mlp_layernorm = RMSNorm.of(parts, f"{name}.post_attention_layernorm", config)
-        self.mlp = GatedMLP(parts, f"{name}.mlp", config)
+        self.input_layernorm = RMSNorm.of(build, f"{name}.input_layernorm", config)
+        self.self_attn = BlockAttention(build, index, config, layout)
+        self.mlp_layernorm = RMSNorm.of(build, f"{name}.post_attention_layernorm", config)
+        self.mlp = GatedMLP(build, f"{name}.mlp", config)
         self.attention_conv, self.mlp_conv = convolution("attention"), convolution("mlp")
 
     def _mask(self, batch: int, rows: int) -> Bool[Array, "batch rows rows"]:
@@ -145,15 +145,15 @@ class BlockLayer(nnx.Module):
 
 class Backbone(nnx.Module):
     def __init__(
-        self, parts: BuildContext, config: DecoderConfig, layout: BlockLayout, tap_width: int
+        self, build: BuildContext, config: DecoderConfig, layout: BlockLayout, tap_width: int
     ) -> None:
         joined, self.rope = len(layout.taps) * tap_width, config.rope
-        self.fc = Linear(parts, {"fc": config.hidden_size}, joined, ("embed", STREAMS))
-        self.hidden_norm = RMSNorm.of(parts, "hidden_norm", config)
+        self.fc = Linear(build, {"fc": config.hidden_size}, joined, ("embed", STREAMS))
+        self.hidden_norm = RMSNorm.of(build, "hidden_norm", config)
         self.layers = nnx.List(
-            BlockLayer(parts, n, config, layout) for n in range(len(config.windows))
+            BlockLayer(build, n, config, layout) for n in range(len(config.windows))
         )
-        self.norm = RMSNorm.of(parts, "norm", config)
+        self.norm = RMSNorm.of(build, "norm", config)
 
     def empty_cache(self, capacity: Capacity) -> KVCaches:
         return tuple(layer.self_attn.init_kv_cache(capacity) for layer in self.layers)

@@ -32,16 +32,16 @@ from specjax.ops.api import KVCache, Live, Picks
 class ExpertBranch(nnx.Module):
     """It runs beside the dense MLP, and the two are normed before they are added."""
 
-    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
-        self.kernels, self.config, vector = parts.kernels, config, parts.weights.vector
+    def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
+        self.kernels, self.config, vector = build.kernels, config, build.weights.vector
         outputs = {f"{name}.router.proj": config.experts}
-        self.router = Linear(parts, outputs, config.hidden_size, ("experts", "embed"))
+        self.router = Linear(build, outputs, config.hidden_size, ("experts", "embed"))
         self.router_scale = nnx.data(vector({f"{name}.router.scale": config.hidden_size}))
         self.expert_scales = nnx.data(vector({f"{name}.router.per_expert_scale": config.experts}))
-        self.stack = ExpertStack(parts, f"{name}.experts", config)
-        self.before = RMSNorm.of(parts, f"{name}.pre_feedforward_layernorm_2", config)
+        self.stack = ExpertStack(build, f"{name}.experts", config)
+        self.before = RMSNorm.of(build, f"{name}.pre_feedforward_layernorm_2", config)
         self.after_dense, self.after = (
-            RMSNorm.of(parts, f"{name}.post_feedforward_layernorm_{n}", config) for n in (1, 2)
+            RMSNorm.of(build, f"{name}.post_feedforward_layernorm_{n}", config) for n in (1, 2)
         )
 
     def __call__(self, x: States, dense: States, live: Live) -> States:
@@ -54,11 +54,11 @@ class ExpertBranch(nnx.Module):
 
 
 class InputBranch(nnx.Module):
-    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig, width: int) -> None:
+    def __init__(self, build: BuildContext, name: str, config: DecoderConfig, width: int) -> None:
         embed, axes = config.hidden_size, ("embed", "embed")
-        self.gate = Linear(parts, {f"{name}.per_layer_input_gate": width}, embed, axes)
-        self.projection = Linear(parts, {f"{name}.per_layer_projection": embed}, width, axes)
-        self.norm = RMSNorm.of(parts, f"{name}.post_per_layer_input_norm", config)
+        self.gate = Linear(build, {f"{name}.per_layer_input_gate": width}, embed, axes)
+        self.projection = Linear(build, {f"{name}.per_layer_projection": embed}, width, axes)
+        self.norm = RMSNorm.of(build, f"{name}.post_per_layer_input_norm", config)
 
     def __call__(self, x: States, own_input: Array, live: Live) -> States:
         return self.norm(self.projection(jax.nn.gelu(self.gate(x, live)) * own_input, live), live)
@@ -67,7 +67,7 @@ class InputBranch(nnx.Module):
 class GemmaLayer(nnx.Module):
     def __init__(
         self,
-        parts: BuildContext,
+        build: BuildContext,
         name: str,
         config: DecoderConfig,
         projections: Projections,
@@ -75,13 +75,13 @@ class GemmaLayer(nnx.Module):
     ) -> None:
         """`inputs` is the width of its own input, if it has one."""
         self.rope, self.window = config.rope, config.windows[0]
-        self.self_attn = Attention(parts, f"{name}.self_attn", config, self.window, 0, projections)
-        self.mlp = GatedMLP(parts, f"{name}.mlp", config)
+        self.self_attn = Attention(build, f"{name}.self_attn", config, self.window, 0, projections)
+        self.mlp = GatedMLP(build, f"{name}.mlp", config)
         places = "input", "post_attention", "pre_feedforward", "post_feedforward"
-        self.norms = nnx.List(RMSNorm.of(parts, f"{name}.{n}_layernorm", config) for n in places)
-        self.experts = nnx.data(ExpertBranch(parts, name, config) if config.experts else None)
-        self.inputs = nnx.data(InputBranch(parts, name, config, inputs) if inputs else None)
-        self.scalar = nnx.data(parts.weights.vector({f"{name}.layer_scalar": 1}))
+        self.norms = nnx.List(RMSNorm.of(build, f"{name}.{n}_layernorm", config) for n in places)
+        self.experts = nnx.data(ExpertBranch(build, name, config) if config.experts else None)
+        self.inputs = nnx.data(InputBranch(build, name, config, inputs) if inputs else None)
+        self.scalar = nnx.data(build.weights.vector({f"{name}.layer_scalar": 1}))
 
     def __call__(
         self,
@@ -104,13 +104,13 @@ class GemmaLayer(nnx.Module):
 class LayerInputs(nnx.Module):
     """Each layer's own input: an embedding of the token, and a projection of the usual one."""
 
-    def __init__(self, parts: BuildContext, config: DecoderConfig, tokens: int, width: int) -> None:
+    def __init__(self, build: BuildContext, config: DecoderConfig, tokens: int, width: int) -> None:
         self.width, self.embed = width, config.hidden_size
-        self.scale, all_widths = _root(width, parts), width * len(config.windows)
-        self.table = Embedding(parts, "model.embed_tokens_per_layer", tokens, all_widths)
+        self.scale, all_widths = _root(width, build), width * len(config.windows)
+        self.table = Embedding(build, "model.embed_tokens_per_layer", tokens, all_widths)
         outputs = {"model.per_layer_model_projection": all_widths}
-        self.projection = Linear(parts, outputs, self.embed, ("embed", "embed"))
-        self.norm = RMSNorm.of(parts, "model.per_layer_projection_norm", config, width)
+        self.projection = Linear(build, outputs, self.embed, ("embed", "embed"))
+        self.norm = RMSNorm.of(build, "model.per_layer_projection_norm", config, width)
 
     def __call__(self, tokens: Array, x: States, live: Live) -> tuple[Array, ...]:
         shape = *live.shape, -1, self.width
@@ -119,41 +119,41 @@ class LayerInputs(nnx.Module):
         return jnp.unstack(rounded((projected + embedded) * 0.5**0.5), axis=2)
 
 
-def _root(size: int, parts: BuildContext) -> float:
+def _root(size: int, build: BuildContext) -> float:
     """Rounded to the weights' type, as it was in training."""
-    return float(np.array(size**0.5).astype(parts.weights.dtype))
+    return float(np.array(size**0.5).astype(build.weights.dtype))
 
 
-def _count_own_pools(settings: HFConfig) -> int:
-    layers = settings.integer("num_hidden_layers")
-    return layers - settings.integer("num_kv_shared_layers", 0, 0, layers - 1)
+def _count_kv_owners(hf_config: HFConfig) -> int:
+    layers = hf_config.integer("num_hidden_layers")
+    return layers - hf_config.integer("num_kv_shared_layers", 0, 0, layers - 1)
 
 
 class Gemma4(Decoder):
-    def __init__(self, settings: HFConfig, parts: BuildContext) -> None:
-        self.configs, self.own_pools = read_layers(settings), _count_own_pools(settings)
-        usual = 0 if "unified" in str(settings.get("model_type")) else 256
-        self.input_width = settings.integer("hidden_size_per_layer_input", usual, low=0)
-        self.keys_are_values = settings.flag("attention_k_eq_v")
-        self.doubles = settings.flag("use_double_wide_mlp")
+    def __init__(self, hf_config: HFConfig, build: BuildContext) -> None:
+        self.configs, self.num_kv_owners = read_layers(hf_config), _count_kv_owners(hf_config)
+        usual = 0 if "unified" in str(hf_config.get("model_type")) else 256
+        self.input_width = hf_config.integer("hidden_size_per_layer_input", usual, low=0)
+        self.keys_are_values = hf_config.flag("attention_k_eq_v")
+        self.doubles = hf_config.flag("use_double_wide_mlp")
         last, windows = self.configs[-1], tuple(config.windows[0] for config in self.configs)
-        if set(windows) != set(windows[: self.own_pools]):
-            settings.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind")
+        if set(windows) != set(windows[: self.num_kv_owners]):
+            hf_config.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind")
         super().__init__(
-            parts, replace(last, windows=windows, embed_scale=_root(last.hidden_size, parts))
+            build, replace(last, windows=windows, embed_scale=_root(last.hidden_size, build))
         )
 
-        tokens = settings.integer("vocab_size_per_layer_input", 262144, low=0)
-        inputs = self.input_width and LayerInputs(parts, self.config, tokens, self.input_width)
+        tokens = hf_config.integer("vocab_size_per_layer_input", 262144, low=0)
+        inputs = self.input_width and LayerInputs(build, self.config, tokens, self.input_width)
         self.inputs = nnx.data(inputs or None)
 
-    def make_layer(self, parts: BuildContext, index: int) -> GemmaLayer:
+    def make_layer(self, build: BuildContext, index: int) -> GemmaLayer:
         config = self.configs[index]
         projections: Projections = "qk" if self.keys_are_values and not config.windows[0] else "qkv"
-        if index >= self.own_pools:
+        if index >= self.num_kv_owners:
             wider = config.intermediate_size * (1 + self.doubles)
             config, projections = replace(config, intermediate_size=wider), "q"
-        return GemmaLayer(parts, f"model.layers.{index}", config, projections, self.input_width)
+        return GemmaLayer(build, f"model.layers.{index}", config, projections, self.input_width)
 
     @property
     def rope_switches(self) -> tuple[int, ...]:
@@ -161,7 +161,7 @@ class Gemma4(Decoder):
 
     def lender(self, window: int | None) -> int | None:
         """The layer whose pool is read by those of its kind that have none."""
-        own = enumerate(self.config.windows[: self.own_pools])
+        own = enumerate(self.config.windows[: self.num_kv_owners])
         return max((index for index, each in own if bool(each) == bool(window)), default=None)
 
     def layer_inputs(self, tokens: Array, x: States, live: Live) -> tuple[Array, ...] | None:
@@ -190,12 +190,12 @@ class Gemma4(Decoder):
         return outputs, tuple(kv_caches)
 
 
-def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
+def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     """Layers that borrow a pool may still store the weights that would fill one."""
 
     def is_idle(name: str) -> bool:
         found = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_", name)
-        return found is not None and int(found[1]) >= _count_own_pools(settings)
+        return found is not None and int(found[1]) >= _count_kv_owners(hf_config)
 
     used = {name: tensor for name, tensor in stored.items() if not is_idle(name)}
-    return settings, single_experts(used)
+    return hf_config, single_experts(used)

@@ -21,35 +21,37 @@ _USUAL_ROPE = {
 }
 
 
-def read_layers(settings: HFConfig) -> tuple[DecoderConfig, ...]:
+def read_layers(hf_config: HFConfig) -> tuple[DecoderConfig, ...]:
     """A config for each layer. Its `windows` has the layer's own alone."""
-    settings.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
-    if settings.get("use_bidirectional_attention") == "all":
-        settings.refuse("use_bidirectional_attention", "'vision' or null in a model that generates")
-    sliding = find_layers(settings, "sliding_attention", lambda index: (index + 1) % 6 > 0)
+    hf_config.choice("hidden_activation", ("gelu_pytorch_tanh",), "gelu_pytorch_tanh")
+    if hf_config.get("use_bidirectional_attention") == "all":
+        hf_config.refuse(
+            "use_bidirectional_attention", "'vision' or null in a model that generates"
+        )
+    sliding = find_layers(hf_config, "sliding_attention", lambda index: (index + 1) % 6 > 0)
     sliding = (*sliding[:-1], False)  # as transformers forces it
-    return tuple(_read_layer(settings, index, slides) for index, slides in enumerate(sliding))
+    return tuple(_read_layer(hf_config, index, slides) for index, slides in enumerate(sliding))
 
 
-def _own_settings(settings: HFConfig, index: int, slides: bool) -> HFConfig:
+def _layer_hf_config(hf_config: HFConfig, index: int, slides: bool) -> HFConfig:
     """Newer configs list what differs by layer. Older ones have keys for the full layers."""
     kind = "sliding_attention" if slides else "full_attention"
-    own = {"rope_parameters": settings.section("rope_parameters").get(kind, _USUAL_ROPE[kind])}
-    if listed := settings.section("per_layer_config").values:
+    own = {"rope_parameters": hf_config.section("rope_parameters").get(kind, _USUAL_ROPE[kind])}
+    if listed := hf_config.section("per_layer_config").values:
         key = next((key for key in listed if key.lstrip("0") == str(index).lstrip("0")), "")
-        return settings.with_values(
-            **settings.section("per_layer_config").section(key).values, **own
+        return hf_config.with_values(
+            **hf_config.section("per_layer_config").section(key).values, **own
         )
     if slides:
-        return settings.with_values(**own)
-    own["head_dim"] = settings.integer("global_head_dim", 512)
-    if settings.flag("attention_k_eq_v") and settings.get("num_global_key_value_heads"):
-        own["num_key_value_heads"] = settings.integer("num_global_key_value_heads")
-    return settings.with_values(**own)
+        return hf_config.with_values(**own)
+    own["head_dim"] = hf_config.integer("global_head_dim", 512)
+    if hf_config.flag("attention_k_eq_v") and hf_config.get("num_global_key_value_heads"):
+        own["num_key_value_heads"] = hf_config.integer("num_global_key_value_heads")
+    return hf_config.with_values(**own)
 
 
-def _read_layer(settings: HFConfig, index: int, slides: bool) -> DecoderConfig:
-    own = _own_settings(settings, index, slides).with_values(hidden_act=None)
+def _read_layer(hf_config: HFConfig, index: int, slides: bool) -> DecoderConfig:
+    own = _layer_hf_config(hf_config, index, slides).with_values(hidden_act=None)
     experts = own.integer("num_experts", high=MAX_EXPERTS) if own.flag("enable_moe_block") else 0
     cap = "final_logit_softcapping"
     return replace(

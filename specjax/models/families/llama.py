@@ -8,10 +8,10 @@ from specjax.models.decoder import Decoder
 from specjax.models.layers.build_context import BuildContext
 
 
-def build(settings: HFConfig, parts: BuildContext) -> Decoder:
-    config = read_decoder_config(settings, default_context=2048)
-    attention_bias, mlp_bias = settings.flag("attention_bias"), settings.flag("mlp_bias")
+def build_model(hf_config: HFConfig, build: BuildContext) -> Decoder:
+    config = read_decoder_config(hf_config, default_context=2048)
+    attention_bias, mlp_bias = hf_config.flag("attention_bias"), hf_config.flag("mlp_bias")
     return Decoder(
-        parts,
+        build,
         replace(config, qkv_bias=attention_bias, output_bias=attention_bias, mlp_bias=mlp_bias),
     )

@@ -9,24 +9,26 @@ from specjax.models.decoder import Decoder
 from specjax.models.layers.build_context import BuildContext
 
 
-def read_config(settings: HFConfig, depth: float) -> DecoderConfig:
+def read_config(hf_config: HFConfig, depth: float) -> DecoderConfig:
     """Each branch is scaled down by the square root of `depth`."""
-    config = read_decoder_config(settings, default_context=4096, activations=("silu", "fatrelu"))
+    config = read_decoder_config(hf_config, default_context=4096, activations=("silu", "fatrelu"))
     threshold = None
-    if settings.get("hidden_act") == "fatrelu":
-        threshold = settings.number("hidden_act_param") if settings.get("hidden_act_param") else 0.0
-    experts = settings.integer("num_experts", 0, low=0, high=MAX_EXPERTS)
+    if hf_config.get("hidden_act") == "fatrelu":
+        threshold = (
+            hf_config.number("hidden_act_param") if hf_config.get("hidden_act_param") else 0.0
+        )
+    experts = hf_config.integer("num_experts", 0, low=0, high=MAX_EXPERTS)
     return replace(
         config,
-        tied_head=settings.flag("tie_word_embeddings", True),
-        embed_scale=settings.number("scale_emb", 1),
-        residual_scale=settings.number("scale_depth", 1) / math.sqrt(depth),
-        final_scale=settings.number("dim_model_base", 1) / config.hidden_size,
+        tied_head=hf_config.flag("tie_word_embeddings", True),
+        embed_scale=hf_config.number("scale_emb", 1),
+        residual_scale=hf_config.number("scale_depth", 1) / math.sqrt(depth),
+        final_scale=hf_config.number("dim_model_base", 1) / config.hidden_size,
         gate_threshold=threshold,
         experts=experts,
-        experts_per_token=experts and settings.integer("num_experts_per_tok", high=experts),
+        experts_per_token=experts and hf_config.integer("num_experts_per_tok", high=experts),
     )
 
 
-def build(settings: HFConfig, parts: BuildContext) -> Decoder:
-    return Decoder(parts, read_config(settings, settings.integer("num_hidden_layers")))
+def build_model(hf_config: HFConfig, build: BuildContext) -> Decoder:
+    return Decoder(build, read_config(hf_config, hf_config.integer("num_hidden_layers")))

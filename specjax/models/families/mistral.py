@@ -8,7 +8,7 @@ from specjax.models.decoder import Decoder
 from specjax.models.layers.build_context import BuildContext
 
 
-def build(settings: HFConfig, parts: BuildContext) -> Decoder:
-    config = read_decoder_config(settings, default_context=131072)
-    windows = read_layer_windows(settings, read_window(settings), first_sliding=0)
-    return Decoder(parts, replace(config, windows=windows))
+def build_model(hf_config: HFConfig, build: BuildContext) -> Decoder:
+    config = read_decoder_config(hf_config, default_context=131072)
+    windows = read_layer_windows(hf_config, read_window(hf_config), first_sliding=0)
+    return Decoder(build, replace(config, windows=windows))

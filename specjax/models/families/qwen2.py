@@ -8,6 +8,6 @@ from specjax.models.decoder import Decoder
 from specjax.models.layers.build_context import BuildContext
 
 
-def build(settings: HFConfig, parts: BuildContext) -> Decoder:
-    config = read_decoder_config(settings, default_context=32768)
-    return Decoder(parts, replace(config, qkv_bias=True, windows=read_qwen_windows(settings)))
+def build_model(hf_config: HFConfig, build: BuildContext) -> Decoder:
+    config = read_decoder_config(hf_config, default_context=32768)
+    return Decoder(build, replace(config, qkv_bias=True, windows=read_qwen_windows(hf_config)))

@@ -18,65 +18,65 @@ from specjax.models.layers.delta_net import DeltaConfig, DeltaNet
 
 
 class Qwen35(Decoder):
-    def __init__(self, settings: HFConfig, parts: BuildContext) -> None:
-        period = settings.integer("full_attention_interval", 4)
-        self.is_linear = find_layers(settings, "linear_attention", lambda i: (i + 1) % period > 0)
-        self.recurrent, self.delta = any(self.is_linear), _read_delta_config(settings)
-        super().__init__(parts, _read_config(settings))
+    def __init__(self, hf_config: HFConfig, build: BuildContext) -> None:
+        period = hf_config.integer("full_attention_interval", 4)
+        self.is_linear = find_layers(hf_config, "linear_attention", lambda i: (i + 1) % period > 0)
+        self.recurrent, self.delta = any(self.is_linear), _read_delta_config(hf_config)
+        super().__init__(build, _read_config(hf_config))
 
-    def make_layer(self, parts: BuildContext, index: int) -> DecoderLayer:
+    def make_layer(self, build: BuildContext, index: int) -> DecoderLayer:
         name, mixer = f"model.layers.{index}", None
         if self.is_linear[index]:
-            mixer = DeltaNet(parts, f"{name}.linear_attn", self.config, self.delta)
-        return DecoderLayer(parts, name, self.config, window=None, mixer=mixer)
+            mixer = DeltaNet(build, f"{name}.linear_attn", self.config, self.delta)
+        return DecoderLayer(build, name, self.config, window=None, mixer=mixer)
 
 
-def _read_config(settings: HFConfig) -> DecoderConfig:
-    experts, routing = settings.integer("num_experts", 0, 0, MAX_EXPERTS), None
+def _read_config(hf_config: HFConfig) -> DecoderConfig:
+    experts, routing = hf_config.integer("num_experts", 0, 0, MAX_EXPERTS), None
     if experts:
         sizes = "moe_intermediate_size", "shared_expert_intermediate_size"
-        routing = Routing(settings.integer(sizes[0]), settings.integer(sizes[1]))
-        settings = settings.with_values(intermediate_size=routing.shared_size)
+        routing = Routing(hf_config.integer(sizes[0]), hf_config.integer(sizes[1]))
+        hf_config = hf_config.with_values(intermediate_size=routing.shared_size)
     return replace(
-        read_decoder_config(settings, 32768, default_head_dim=256, rotary_share=0.25),
-        qkv_bias=settings.flag("attention_bias"),
-        output_bias=settings.flag("attention_bias"),
+        read_decoder_config(hf_config, 32768, default_head_dim=256, rotary_share=0.25),
+        qkv_bias=hf_config.flag("attention_bias"),
+        output_bias=hf_config.flag("attention_bias"),
         qk_norm=True,
         norm_offset=1.0,
         gated_attention=True,
         experts=experts,
-        experts_per_token=experts and settings.integer("num_experts_per_tok", 8, high=experts),
+        experts_per_token=experts and hf_config.integer("num_experts_per_tok", 8, high=experts),
         routing=routing,
     )
 
 
-def _read_delta_config(settings: HFConfig) -> DeltaConfig:
+def _read_delta_config(hf_config: HFConfig) -> DeltaConfig:
     config = DeltaConfig(
-        key_heads=settings.integer("linear_num_key_heads", 16),
-        heads=settings.integer("linear_num_value_heads", 32),
-        key_dim=settings.integer("linear_key_head_dim", 128, high=4096),
-        value_dim=settings.integer("linear_value_head_dim", 128, high=4096),
-        taps=settings.integer("linear_conv_kernel_dim", 4, 2, 16),
+        key_heads=hf_config.integer("linear_num_key_heads", 16),
+        heads=hf_config.integer("linear_num_value_heads", 32),
+        key_dim=hf_config.integer("linear_key_head_dim", 128, high=4096),
+        value_dim=hf_config.integer("linear_value_head_dim", 128, high=4096),
+        taps=hf_config.integer("linear_conv_kernel_dim", 4, 2, 16),
     )
     if config.heads % config.key_heads:
-        settings.refuse("linear_num_key_heads", f"a divisor of the {config.heads} value heads")
+        hf_config.refuse("linear_num_key_heads", f"a divisor of the {config.heads} value heads")
     return config
 
 
-def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
+def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     """Queries, keys and values come apart, so that each can be cut among devices by its heads."""
-    config, tensors = _read_delta_config(settings), single_experts(stored)
+    config, tensors = _read_delta_config(hf_config), single_experts(stored)
     for name, tensor in list(tensors.items()):
         owner, _, part = name.rpartition(".linear_attn.")
         is_filter = part == "conv1d.weight" and tensor.shape[1:] == (1, config.taps)
         if is_filter or part == "in_proj_qkv.weight":
             stem = f"{owner}.linear_attn.{'conv1d' if is_filter else 'in_proj'}"
-            if parts := cut_rows(
+            if pieces := cut_rows(
                 tensor, {f"{stem}_{n}.weight": w for n, w in config.widths.items()}
             ):
                 del tensors[name]
                 tensors |= {
                     n: t.reshaped(t.shape[0] * config.taps) if is_filter else t
-                    for n, t in parts.items()
+                    for n, t in pieces.items()
                 }
-    return settings, tensors
+    return hf_config, tensors

@@ -25,7 +25,7 @@ Projections = Literal["qkv", "qk", "q"]
 class Attention(nnx.Module):
     def __init__(
         self,
-        parts: BuildContext,
+        build: BuildContext,
         name: str,
         config: DecoderConfig,
         window: int | None,
@@ -33,7 +33,7 @@ class Attention(nnx.Module):
         projections: Projections = "qkv",
     ) -> None:
         """`inputs` is the width that it reads, if not the model's."""
-        self.kernels, self.cache_dtype, self.window = parts.kernels, parts.cache_dtype, window
+        self.kernels, self.cache_dtype, self.window = build.kernels, build.cache_dtype, window
         self.config, self.writes = config, "k" in projections
         embed, dim, bias = config.hidden_size, config.head_dim, config.qkv_bias
         wide, narrow, axis = (
@@ -41,21 +41,21 @@ class Attention(nnx.Module):
             config.kv_heads * dim,
             HeadAxis(config.kv_heads, dim),
         )
-        self.heads, self.kv_heads = (parts.tp.share(n, axis) // dim for n in (wide, narrow))
+        self.heads, self.kv_heads = (build.tp.share(n, axis) // dim for n in (wide, narrow))
 
         sizes = {f"{name}.{n}_proj": wide if n == "q" else narrow for n in projections}
         self.gated_q_proj = nnx.data(None)
         if config.gated_attention:  # each head's query lies beside its gate
             paired = {f"{name}.q_proj": 2 * sizes.pop(f"{name}.q_proj")}
             axes = HeadAxis(config.kv_heads, 2 * dim), "embed"
-            self.gated_q_proj = Linear(parts, paired, embed, axes, bias)
-        self.qkv_proj = Linear(parts, sizes, inputs or embed, (axis, "embed"), bias)
+            self.gated_q_proj = Linear(build, paired, embed, axes, bias)
+        self.qkv_proj = Linear(build, sizes, inputs or embed, (axis, "embed"), bias)
         self.o_proj = Linear(
-            parts, {f"{name}.o_proj": embed}, wide, ("embed", axis), config.output_bias
+            build, {f"{name}.o_proj": embed}, wide, ("embed", axis), config.output_bias
         )
         self.q_norm, self.k_norm = (
             nnx.data(
-                RMSNorm.of(parts, f"{name}.{n}_norm", config, dim)
+                RMSNorm.of(build, f"{name}.{n}_norm", config, dim)
                 if config.qk_norm and n in projections
                 else None
             )

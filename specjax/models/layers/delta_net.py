@@ -83,24 +83,24 @@ class _ConvInputs(NamedTuple):
 
 class DeltaNet(nnx.Module):
     def __init__(
-        self, parts: BuildContext, name: str, config: DecoderConfig, own: DeltaConfig
+        self, build: BuildContext, name: str, config: DecoderConfig, own: DeltaConfig
     ) -> None:
-        self.kernels, self.own, embed, widths = parts.kernels, own, config.hidden_size, own.widths
+        self.kernels, self.own, embed, widths = build.kernels, own, config.hidden_size, own.widths
         by_key, by_value, by_head = (
             HeadAxis(own.key_heads, n) for n in (own.key_dim, own.value_dim, 1)
         )
         self.heads, self.key_heads = (
-            parts.tp.share(n, by_head) for n in (own.heads, own.key_heads)
+            build.tp.share(n, by_head) for n in (own.heads, own.key_heads)
         )
 
         def project(members: str, size: int, axis: HeadAxis) -> Linear:
             return Linear(
-                parts, {f"{name}.in_proj_{n}": size for n in members}, embed, (axis, "embed")
+                build, {f"{name}.in_proj_{n}": size for n in members}, embed, (axis, "embed")
             )
 
         def filters(members: str, axis: HeadAxis) -> Array:
             sizes = {f"{name}.conv1d_{n}.weight": widths[n] * own.taps for n in members}
-            return nnx.data(parts.weights.vector(sizes, axis._replace(dim=axis.dim * own.taps)))
+            return nnx.data(build.weights.vector(sizes, axis._replace(dim=axis.dim * own.taps)))
 
         self.qk_proj, self.vz_proj = (
             project("qk", widths["k"], by_key),
@@ -108,10 +108,10 @@ class DeltaNet(nnx.Module):
         )
         self.ab_proj = project("ab", own.heads, by_head)
         self.qk_filters, self.v_filters = filters("qk", by_key), filters("v", by_value)
-        self.log_speeds = nnx.data(parts.weights.vector({f"{name}.A_log": own.heads}, by_head))
-        self.step_bias = nnx.data(parts.weights.vector({f"{name}.dt_bias": own.heads}, by_head))
-        self.norm = RMSNorm(parts, f"{name}.norm", own.value_dim, config.norm_epsilon)
-        self.out_proj = Linear(parts, {f"{name}.out_proj": embed}, widths["v"], ("embed", by_value))
+        self.log_speeds = nnx.data(build.weights.vector({f"{name}.A_log": own.heads}, by_head))
+        self.step_bias = nnx.data(build.weights.vector({f"{name}.dt_bias": own.heads}, by_head))
+        self.norm = RMSNorm(build, f"{name}.norm", own.value_dim, config.norm_epsilon)
+        self.out_proj = Linear(build, {f"{name}.out_proj": embed}, widths["v"], ("embed", by_value))
 
     def init_kv_cache(self, capacity: Capacity) -> Recurrence:
         own = self.own

@@ -16,12 +16,12 @@ def capped(logits: Logits, cap: float | None) -> Logits:
 class Embedding(nnx.Module):
     """A row for each token: an embedding, a head, or both."""
 
-    def __init__(self, parts: BuildContext, name: str, tokens: int, width: int) -> None:
-        self.kernels, self.tp = parts.kernels, parts.tp
-        self.tokens, self.held = tokens, parts.tp.share(tokens, "vocab")
+    def __init__(self, build: BuildContext, name: str, tokens: int, width: int) -> None:
+        self.kernels, self.tp = build.kernels, build.tp
+        self.tokens, self.held = tokens, build.tp.share(tokens, "vocab")
         rows = {f"{name}.weight": tokens}
-        self.weight = nnx.data(parts.weights.matrix(rows, width, ("vocab", "embed")))
-        self.shard = nnx.data(parts.shard)
+        self.weight = nnx.data(build.weights.matrix(rows, width, ("vocab", "embed")))
+        self.shard = nnx.data(build.shard)
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         if self.tp.degree == 1:

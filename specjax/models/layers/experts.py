@@ -55,9 +55,9 @@ def route_in_groups(
 class ExpertStack(nnx.Module):
     """Each token runs through its own few experts only."""
 
-    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
+    def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, experts, routing = config.hidden_size, config.experts, config.routing
-        self.kernels, self.tp, self.gate = parts.kernels, parts.tp, Gate(parts, config)
+        self.kernels, self.tp, self.gate = build.kernels, build.tp, Gate(build, config)
         self.experts, self.per_token = experts, config.experts_per_token
         inner = routing.expert_size if routing else config.intermediate_size
         gate, up, down = ("gate_proj", "up_proj", "down_proj") if routing else ("w1", "w3", "w2")
@@ -65,7 +65,7 @@ class ExpertStack(nnx.Module):
         def named(size: int, *members: str) -> dict[str, int]:
             return {f"{name}.{e}.{m}.weight": size for e in range(experts) for m in members}
 
-        matrix = parts.weights.matrix
+        matrix = build.weights.matrix
         self.gate_up = nnx.data(matrix(named(inner, gate, up), embed, ("mlp", "embed"), experts))
         self.down = nnx.data(matrix(named(embed, down), inner, ("embed", "mlp"), experts))
 
@@ -87,22 +87,22 @@ class ExpertStack(nnx.Module):
 class Experts(nnx.Module):
     """With their router, and any shared expert."""
 
-    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
+    def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, experts, routing = config.hidden_size, config.experts, config.routing
         self.scale, self.groups = config.residual_scale, routing.groups if routing else None
-        self.router = Linear(parts, {f"{name}.gate": experts}, embed, ("experts", "embed"))
-        self.stack = ExpertStack(parts, f"{name}.experts", config)
+        self.router = Linear(build, {f"{name}.gate": experts}, embed, ("experts", "embed"))
+        self.stack = ExpertStack(build, f"{name}.experts", config)
         self.bias: Any = nnx.data(None)
         self.shared, self.shared_gate = nnx.data(None), nnx.data(None)
         if self.groups:
-            self.bias = parts.weights.vector({f"{name}.gate.e_score_correction_bias": experts})
+            self.bias = build.weights.vector({f"{name}.gate.e_score_correction_bias": experts})
         if routing and routing.shared_size:
             owner = f"{name}.shared_experts" if self.groups else f"{name}.shared_expert"
             self.shared = GatedMLP(
-                parts, owner, replace(config, intermediate_size=routing.shared_size)
+                build, owner, replace(config, intermediate_size=routing.shared_size)
             )
             if not self.groups:
-                self.shared_gate = Linear(parts, {f"{owner}_gate": 1}, embed, ("experts", "embed"))
+                self.shared_gate = Linear(build, {f"{owner}_gate": 1}, embed, ("experts", "embed"))
 
     def __call__(self, x: States, live: Live, residual: States) -> States:
         logits, count = self.router(x, live), self.stack.per_token

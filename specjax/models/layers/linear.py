@@ -25,7 +25,7 @@ class Linear(nnx.Module):
 
     def __init__(
         self,
-        parts: BuildContext,
+        build: BuildContext,
         outputs: Mapping[str, int],
         inputs: int,
         axes: Axes,
@@ -34,9 +34,9 @@ class Linear(nnx.Module):
         def named(suffix: str) -> dict[str, int]:
             return {f"{name}.{suffix}": size for name, size in outputs.items()}
 
-        self.kernels, self.tp, self.sums = parts.kernels, parts.tp, parts.tp.cuts(axes[1])
-        self.weight = nnx.data(parts.weights.matrix(named("weight"), inputs, axes))
-        self.bias = nnx.data(parts.weights.vector(named("bias"), axes[0]) if bias else None)
+        self.kernels, self.tp, self.sums = build.kernels, build.tp, build.tp.cuts(axes[1])
+        self.weight = nnx.data(build.weights.matrix(named("weight"), inputs, axes))
+        self.bias = nnx.data(build.weights.vector(named("bias"), axes[0]) if bias else None)
 
     def __call__(self, x: Rows, live: Live, residual: Rows | None = None) -> Rows:
         if not self.sums:

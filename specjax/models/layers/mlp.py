@@ -15,8 +15,8 @@ from specjax.ops.api import Live, Rows
 class Gate(nnx.Module):
     """The activation of a row's first half, times its second."""
 
-    def __init__(self, parts: BuildContext, config: DecoderConfig) -> None:
-        self.kernels, self.threshold, self.gelu = parts.kernels, config.gate_threshold, config.gelu
+    def __init__(self, build: BuildContext, config: DecoderConfig) -> None:
+        self.kernels, self.threshold, self.gelu = build.kernels, config.gate_threshold, config.gelu
 
     def __call__(self, both: Rows, live: Live) -> Rows:
         gate, values = jnp.split(both, 2, axis=-1)
@@ -28,12 +28,12 @@ class Gate(nnx.Module):
 
 
 class GatedMLP(nnx.Module):
-    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
+    def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
         embed, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-        self.gate, self.scale = Gate(parts, config), config.residual_scale
+        self.gate, self.scale = Gate(build, config), config.residual_scale
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up_proj = Linear(parts, gate_up, embed, ("mlp", "embed"), bias)
-        self.down_proj = Linear(parts, {f"{name}.down_proj": embed}, inner, ("embed", "mlp"), bias)
+        self.gate_up_proj = Linear(build, gate_up, embed, ("mlp", "embed"), bias)
+        self.down_proj = Linear(build, {f"{name}.down_proj": embed}, inner, ("embed", "mlp"), bias)
 
     def __call__(self, x: States, live: Live, residual: States | None = None) -> States:
         gated = self.gate(self.gate_up_proj(x, live), live)
@@ -43,9 +43,9 @@ class GatedMLP(nnx.Module):
 class PlainMLP(nnx.Module):
     """Two biased products around an exact GELU."""
 
-    def __init__(self, parts: BuildContext, name: str, width: int, inner: int) -> None:
-        self.fc1 = Linear(parts, {f"{name}.fc1": inner}, width, ("mlp", "embed"), bias=True)
-        self.fc2 = Linear(parts, {f"{name}.fc2": width}, inner, ("embed", "mlp"), bias=True)
+    def __init__(self, build: BuildContext, name: str, width: int, inner: int) -> None:
+        self.fc1 = Linear(build, {f"{name}.fc1": inner}, width, ("mlp", "embed"), bias=True)
+        self.fc2 = Linear(build, {f"{name}.fc2": width}, inner, ("embed", "mlp"), bias=True)
 
     def __call__(self, x: States, live: Live, residual: States) -> States:
         x = self.fc1(x, live)

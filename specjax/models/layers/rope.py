@@ -66,11 +66,11 @@ def _sequence_lengths(metadata: AttentionMetadata, offset: int) -> Int[Array, "b
     return jnp.broadcast_to(lengths[:, None], metadata.live.shape)
 
 
-def one_rope(config: HFConfig) -> HFConfig:
+def one_rope(hf_config: HFConfig) -> HFConfig:
     """Of one for each type of layer, a drafter takes the sliding layers', as speculators does."""
-    by_type = config.section("rope_parameters")
+    by_type = hf_config.section("rope_parameters")
     chosen = by_type.get("sliding_attention", by_type.get("full_attention"))
-    return config if chosen is None else config.with_values(rope_parameters=chosen)
+    return hf_config if chosen is None else hf_config.with_values(rope_parameters=chosen)
 
 
 def borrowed_rope(target: HFConfig) -> dict[str, Any]:
@@ -83,59 +83,61 @@ def borrowed_rope(target: HFConfig) -> dict[str, Any]:
     return rope
 
 
-def _scaling_of(config: HFConfig) -> tuple[HFConfig, str]:
+def _scaling_of(hf_config: HFConfig) -> tuple[HFConfig, str]:
     """The section that describes the scaling, and its key for the kind."""
-    rope = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    rope = hf_config.section("rope_scaling" if hf_config.get("rope_scaling") else "rope_parameters")
     return rope, "rope_type" if rope.get("rope_type") else "type"
 
 
-def _is_proportional(config: HFConfig) -> bool:
-    rope, key = _scaling_of(config)
+def _is_proportional(hf_config: HFConfig) -> bool:
+    rope, key = _scaling_of(hf_config)
     return rope.get(key) == "proportional"
 
 
-def _place_of_share(config: HFConfig) -> HFConfig:
-    places = config.section("rope_parameters"), _scaling_of(config)[0]
-    return next((each for each in places if each.get(_SHARE) is not None), config)
+def _place_of_share(hf_config: HFConfig) -> HFConfig:
+    places = hf_config.section("rope_parameters"), _scaling_of(hf_config)[0]
+    return next((each for each in places if each.get(_SHARE) is not None), hf_config)
 
 
-def stated_rotary_share(config: HFConfig) -> float:
+def stated_rotary_share(hf_config: HFConfig) -> float:
     """The share of each head that RoPE turns. A proportional RoPE pairs up the whole head."""
-    if _is_proportional(config):
+    if _is_proportional(hf_config):
         return 1.0
-    return _place_of_share(config).number(_SHARE, 1)
+    return _place_of_share(hf_config).number(_SHARE, 1)
 
 
-def with_rotary_share(config: HFConfig, share: float) -> HFConfig:
+def with_rotary_share(hf_config: HFConfig, share: float) -> HFConfig:
     """Replaces the share wherever the config states one."""
-    if _is_proportional(config):
-        return config
+    if _is_proportional(hf_config):
+        return hf_config
     sections = {
-        key: {**config.section(key).values, _SHARE: share}
+        key: {**hf_config.section(key).values, _SHARE: share}
         for key in ("rope_scaling", "rope_parameters")
-        if config.get(key)
+        if hf_config.get(key)
     }
-    return config.with_values(**sections, partial_rotary_factor=share)
+    return hf_config.with_values(**sections, partial_rotary_factor=share)
 
 
 def read_rope(
-    config: HFConfig, head_dim: int, context_length: int, usual_share: float | None = None
+    hf_config: HFConfig, head_dim: int, context_length: int, usual_share: float | None = None
 ) -> Rope:
     """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
 
     With a `usual_share`, the family turns only a part of each head.
     """
-    rope, kind_key = _scaling_of(config)
-    newer = config.section("rope_parameters")
-    if one_rope(config) is not config:
-        config.refuse("rope_parameters", "the same for all layers of this family")
-    base = rope.number("rope_theta", newer.number("rope_theta", config.number("rope_theta", 1e4)))
+    rope, kind_key = _scaling_of(hf_config)
+    newer = hf_config.section("rope_parameters")
+    if one_rope(hf_config) is not hf_config:
+        hf_config.refuse("rope_parameters", "the same for all layers of this family")
+    base = rope.number(
+        "rope_theta", newer.number("rope_theta", hf_config.number("rope_theta", 1e4))
+    )
     if base <= 1:
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
     kind = rope.choice(kind_key, _KINDS, "default")
     if kind != "proportional":
-        head_dim = _turned_size(_place_of_share(config), head_dim, usual_share)
-    original = config.integer(
+        head_dim = _turned_size(_place_of_share(hf_config), head_dim, usual_share)
+    original = hf_config.integer(
         "original_max_position_embeddings",
         rope.integer("original_max_position_embeddings", context_length),
     )

@@ -78,12 +78,15 @@ class Renamed:
         return {self.spell(name): size for name, size in parts.items()}
 
 
-def outline(
+def build_abstract(
     build: Callable[[BuildContext], Module], dtype: Any = jnp.float32
 ) -> tuple[Module, WeightSpecs]:
     """A module of shapes alone, which can be traced and compiled but not run."""
-    blueprint = WeightSpecs(dtype)
-    return build(BuildContext(blueprint, reference, blueprint.dtype)), blueprint
+    specs = WeightSpecs(dtype)
+    return build(BuildContext(specs, reference, specs.dtype)), specs
+
+
+outline = build_abstract
 
 
 def build_from_tensors(
@@ -95,11 +98,11 @@ def build_from_tensors(
     part: str = "",
 ) -> Module:
     """Each of `tensors` must be used. `part` names them, if the checkpoint has others too."""
-    _, blueprint = outline(build)
-    check_tensors(checkpoint, tensors, blueprint)
+    _, specs = build_abstract(build)
+    check_tensors(checkpoint, tensors, specs)
 
-    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(blueprint.axes))].dtype])
-    needed = sum(map(math.prod, blueprint.shapes.values())) * (precision.quantize or dtype.itemsize)
+    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(specs.axes))].dtype])
+    needed = sum(map(math.prod, specs.shapes.values())) * (precision.quantize or dtype.itemsize)
     needed //= platform.tp.degree
     if needed > (free := free_memory(platform.devices.local)):
         raise NoRoomError(
@@ -119,7 +122,7 @@ def build_from_tensors(
 
 
 def check_tensors(
-    checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], blueprint: WeightSpecs
+    checkpoint: Checkpoint, tensors: Mapping[str, StoredTensor], specs: WeightSpecs
 ) -> None:
     for key, tensor in tensors.items():
         if tensor.dtype == "F64":
@@ -128,7 +131,7 @@ def check_tensors(
             )
         if tensor.dtype not in FLOAT_TYPES:
             raise checkpoint.already_quantised(f"{show(key)} has type {tensor.dtype}")
-    check_shapes(checkpoint, tensors, blueprint.shapes)
+    check_shapes(checkpoint, tensors, specs.shapes)
 
 
 def check_shapes(

@@ -13,7 +13,7 @@ from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 _PERIOD = 1_000_003  # a prime, so that no two rows repeat each other
 
 
-class _Imagined(StoredTensor):
+class _DummyTensor(StoredTensor):
     def same_values(self, other: StoredTensor) -> bool:
         return self is other
 
@@ -25,7 +25,7 @@ def dummy_tensors(
     stated = config.get("dtype") or config.get("torch_dtype")
     dtype = next((code for code, name in FLOAT_TYPES.items() if name == stated), "BF16")
     return {
-        name: _Imagined(shape, dtype, partial(_random, name, shape, FLOAT_TYPES[dtype]))
+        name: _DummyTensor(shape, dtype, partial(_random, name, shape, FLOAT_TYPES[dtype]))
         for name, shape in shapes.items()
     }
 

@@ -8,7 +8,12 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensor_names import fuses
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
-from specjax.models.loading.build import WeightSpecs, build_from_tensors, check_tensors, outline
+from specjax.models.loading.build import (
+    WeightSpecs,
+    build_abstract,
+    build_from_tensors,
+    check_tensors,
+)
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import family_of
@@ -18,7 +23,7 @@ from specjax.utils.errors import CheckpointError, show
 
 
 def abstract_model(config: HFConfig) -> tuple[Target, WeightSpecs]:
-    return outline(partial(family_of(config).build, config))
+    return build_abstract(partial(family_of(config).build, config))
 
 
 def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
@@ -36,7 +41,7 @@ def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision)
     key = platform.description, platform.tp, precision
     if key not in checkpoint.models:
         abstract_model(checkpoint.config)  # refuses a bad config before the download
-        config, tensors = _settle_tied_head(checkpoint)
+        config, tensors = _resolve_tied_head(checkpoint)
         build = partial(family_of(config).build, config)
         checkpoint.models[key] = build_from_tensors(build, checkpoint, tensors, platform, precision)
     return checkpoint.models[key]
@@ -44,15 +49,15 @@ def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision)
 
 def stored_tables(checkpoint: Checkpoint) -> tuple[StoredTensor, StoredTensor]:
     """The embedding and the head, which may be one tensor."""
-    config, tensors = _settle_tied_head(checkpoint)
+    config, tensors = _resolve_tied_head(checkpoint)
     check_tensors(checkpoint, tensors, abstract_model(config)[1])
     return tensors[EMBEDDING], tensors.get(HEAD, tensors[EMBEDDING])
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Tells models apart, fine-tunes too, from their shapes and their last layer's tensors."""
-    model, blueprint = abstract_model(checkpoint.config)
-    digest = hashlib.sha256(repr(sorted(blueprint.shapes.items())).encode())
+    model, specs = abstract_model(checkpoint.config)
+    digest = hashlib.sha256(repr(sorted(specs.shapes.items())).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
         if re.search(rf"\.{model.depth - 1}\.(self|linear)_attn\.", name):
             digest.update(tensor.digest())
@@ -61,7 +66,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     return digest.hexdigest()[:32]
 
 
-def _settle_tied_head(checkpoint: Checkpoint) -> tuple[HFConfig, dict[str, StoredTensor]]:
+def _resolve_tied_head(checkpoint: Checkpoint) -> tuple[HFConfig, dict[str, StoredTensor]]:
     """A tied matrix may be stored under either name or both. If the two differ, both are used."""
     family = family_of(checkpoint.config)
     refuse_as_model(checkpoint)

@@ -57,37 +57,39 @@ class PallasKernels:
     def init_kv_cache(
         self, pages: int, page_size: int, heads: int, dim: int, dtype: Any
     ) -> KVCache:
-        pool = reference.init_kv_cache(pages, page_size, heads, dim, dtype)
+        kv_cache = reference.init_kv_cache(pages, page_size, heads, dim, dtype)
         if not self._serves(heads, dim, jnp.dtype(dtype)):
-            return pool
-        return KVCache(jnp.zeros(pool.entries.shape, dtype), None)
+            return kv_cache
+        return KVCache(jnp.zeros(kv_cache.entries.shape, dtype), None)
 
     def attend(
         self,
         queries: Heads,
-        pool: KVCache,
+        kv_cache: KVCache,
         metadata: AttentionMetadata,
         scale: float,
         window: int | None,
         sinks: Sinks = None,
     ) -> Heads:
-        entries, dim, nodes = pool.entries, queries.shape[-1], metadata.positions.shape[1]
+        entries, dim, nodes = kv_cache.entries, queries.shape[-1], metadata.positions.shape[1]
         declined = jnp.issubdtype(entries.dtype, jnp.integer)
         if declined or not self._serves(entries.shape[2] // (2 * dim), dim, entries.dtype, nodes):
-            return reference.attend(queries, pool, metadata, scale, window, sinks)
-        return self.run_kernel(queries, pool, metadata, scale, window, sinks)
+            return reference.attend(queries, kv_cache, metadata, scale, window, sinks)
+        return self.run_kernel(queries, kv_cache, metadata, scale, window, sinks)
 
     def run_kernel(
         self,
         queries: Heads,
-        pool: KVCache,
+        kv_cache: KVCache,
         metadata: AttentionMetadata,
         scale: float,
         window: int | None,
         sinks: Sinks = None,
     ) -> Heads:
         own = KernelSpan(*(getattr(metadata, name) for name in KernelSpan._fields))
-        return self.kernel.attend(queries, pool.entries, own, scale, window, sinks, self.interpret)
+        return self.kernel.attend(
+            queries, kv_cache.entries, own, scale, window, sinks, self.interpret
+        )
 
 
 @functools.cache

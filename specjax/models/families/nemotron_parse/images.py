@@ -13,7 +13,7 @@ MERGED = 4  # neighbours in a line that become one row of the prompt
 _LONGEST_SIDE = 8192
 
 
-class Page(NamedTuple):
+class Patches(NamedTuple):
     patches: UInt8[Any, "bucket 3 pixels"]
     count: Int[Any, "1"]
     places: Int[Any, "bucket 2"]  # each patch's line and column
@@ -29,15 +29,15 @@ class PageFormat:
     field: int
 
     @classmethod
-    def read(cls, settings: HFConfig, field: int) -> "PageFormat":
+    def read(cls, hf_config: HFConfig, field: int) -> "PageFormat":
         expected = f"a height and a width of at most {_LONGEST_SIDE}"
-        size = settings.listed(
+        size = hf_config.listed(
             "image_size", expected, lambda n: is_integer(n) and 0 < n <= _LONGEST_SIDE
         )
         if len(size) != 2:
-            settings.refuse("image_size", f"a list of {expected}")
+            hf_config.refuse("image_size", f"a list of {expected}")
         return cls(
-            size[0], size[1], settings.section("encoder").integer("patch_size", 16, 2, 256), field
+            size[0], size[1], hf_config.section("encoder").integer("patch_size", 16, 2, 256), field
         )
 
     @property
@@ -59,7 +59,7 @@ class PageFormat:
         """The lines and columns of patches."""
         return -(-height // self.patch), MERGED * -(-width // (MERGED * self.patch))
 
-    def arrange(self, pixels: np.ndarray, bucket: int) -> Page:
+    def arrange(self, pixels: np.ndarray, bucket: int) -> Patches:
         (height, width), patch = pixels.shape[:2], self.patch
         lines, columns = self.grid(width, height)
         margins = (0, lines * patch - height), (0, columns * patch - width), (0, 0)
@@ -72,7 +72,7 @@ class PageFormat:
 
         pooled, most = min(height, width) <= patch, self.grid(self.width, self.height)
         down, across = self._mixing(height, most[0], pooled), self._mixing(width, most[1], pooled)
-        return Page(patches, np.array([count], np.int32), places, down, across)
+        return Patches(patches, np.array([count], np.int32), places, down, across)
 
     def _mixing(self, length: int, patches: int, pooled: bool) -> np.ndarray:
         """The field is resized to the content, and then sampled at the middle of each patch."""

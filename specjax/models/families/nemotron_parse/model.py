@@ -29,27 +29,27 @@ _SO400M = "vit_so400m_patch16_224"
 
 
 class ParseLayer(DecoderLayer):
-    def __init__(self, parts: BuildContext, name: str, config: DecoderConfig) -> None:
+    def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
         width = config.hidden_size
-        self.input_layernorm = LayerNorm(parts, f"{name}.self_attn_layer_norm", width, _EPSILON)
-        self.self_attn = Attention(parts, f"{name}.self_attn", config, window=None)
-        self.mlp_layernorm = LayerNorm(parts, f"{name}.final_layer_norm", width, _EPSILON)
-        self.mlp = PlainMLP(parts, name, width, config.intermediate_size)
+        self.input_layernorm = LayerNorm(build, f"{name}.self_attn_layer_norm", width, _EPSILON)
+        self.self_attn = Attention(build, f"{name}.self_attn", config, window=None)
+        self.mlp_layernorm = LayerNorm(build, f"{name}.final_layer_norm", width, _EPSILON)
+        self.mlp = PlainMLP(build, name, width, config.intermediate_size)
 
 
 class Parse(Decoder):
-    def __init__(self, settings: HFConfig, parts: BuildContext) -> None:
-        super().__init__(parts, _read_config(settings))
-        self.first_norm = LayerNorm(parts, "model.layernorm_embedding", self.hidden_size, _EPSILON)
+    def __init__(self, hf_config: HFConfig, build: BuildContext) -> None:
+        super().__init__(build, _read_config(hf_config))
+        self.first_norm = LayerNorm(build, "model.layernorm_embedding", self.hidden_size, _EPSILON)
         self.vision = nnx.data(
-            ParseVision(parts, settings, _read_tower(settings), self.hidden_size)
+            ParseVision(build, hf_config, _read_tower(hf_config), self.hidden_size)
         )
 
-    def make_layer(self, parts: BuildContext, index: int) -> ParseLayer:
-        return ParseLayer(parts, f"model.layers.{index}", self.config)
+    def make_layer(self, build: BuildContext, index: int) -> ParseLayer:
+        return ParseLayer(build, f"model.layers.{index}", self.config)
 
-    def make_norm(self, parts: BuildContext) -> LayerNorm:
-        return LayerNorm(parts, "model.layer_norm", self.hidden_size, _EPSILON)
+    def make_norm(self, build: BuildContext) -> LayerNorm:
+        return LayerNorm(build, "model.layer_norm", self.hidden_size, _EPSILON)
 
     def embed_inputs(
         self, tokens: Array, live: Live, images: ImageEmbeddings | None = None
@@ -57,8 +57,8 @@ class Parse(Decoder):
         return self.first_norm(super().embed_inputs(tokens, live, images), live)
 
 
-def _read_config(settings: HFConfig) -> DecoderConfig:
-    decoder = settings.section("decoder")
+def _read_config(hf_config: HFConfig) -> DecoderConfig:
+    decoder = hf_config.section("decoder")
     if not decoder.flag("causal_vision_prefix"):
         decoder.refuse(
             "causal_vision_prefix", "true, as the encoder-decoders before Parse 3.5 are not read"
@@ -78,24 +78,24 @@ def _read_config(settings: HFConfig) -> DecoderConfig:
         kv_heads=kv_heads,
         head_dim=width // heads,
         norm_epsilon=_EPSILON,
-        rope=Rope((), 1.0, settings.integer("max_sequence_length", 16384, low=2), 0.0, "none"),
-        tied_head=settings.flag("tie_word_embeddings", True),
+        rope=Rope((), 1.0, hf_config.integer("max_sequence_length", 16384, low=2), 0.0, "none"),
+        tied_head=hf_config.flag("tie_word_embeddings", True),
         windows=(None,) * decoder.integer("decoder_layers", high=MAX_LAYERS),
     )
     scale = math.sqrt(width) if decoder.flag("scale_embedding", True) else 1.0
     return replace(config, qkv_bias=True, output_bias=True, embed_scale=scale)
 
 
-def _read_tower(settings: HFConfig) -> Tower:
+def _read_tower(hf_config: HFConfig) -> Tower:
     """The config only names the tower. Its sizes serve until the tensors are at hand."""
-    encoder = settings.section("encoder")
+    encoder = hf_config.section("encoder")
     encoder.section("args").choice("model", (_SO400M,), _SO400M)
     width, heads = (
-        settings.integer("vision_spatial_dim", 1152),
+        hf_config.integer("vision_spatial_dim", 1152),
         encoder.integer("num_attention_heads", 16),
     )
     if width % heads:
-        settings.refuse("vision_spatial_dim", f"a multiple of the {heads} heads")
+        hf_config.refuse("vision_spatial_dim", f"a multiple of the {heads} heads")
     prepended = encoder.integer("num_prefix_tokens", 10, high=1024)
     summarised = encoder.listed(
         "summary_idxs", f"rows below {prepended}", lambda n: is_integer(n) and 0 <= n < prepended
@@ -109,14 +109,14 @@ def _read_tower(settings: HFConfig) -> Tower:
         prepended=prepended,
         summarised=tuple(
             summarised
-            or range(min(settings.integer("vision_summary_dim", 2 * width) // width, prepended))
+            or range(min(hf_config.integer("vision_summary_dim", 2 * width) // width, prepended))
         ),
     )
 
 
-def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
+def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     tensors: Tensors = {}
-    width = _read_tower(settings).width
+    width = _read_tower(hf_config).width
     for name, tensor in stored.items():
         if name.startswith(
             (*HEAD_PREFIXES, f"{RADIO}.input_conditioner.", f"{RADIO}.summary_idxs")
@@ -127,10 +127,10 @@ def regroup(settings: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
         name = re.sub(r"^decoder\.", "model.", name).replace(".out_proj.", ".o_proj.")
         thirds = {name.replace(".qkv.", f".{n}."): width for n in "qkv"}
         tensors |= (".qkv." in name and cut_rows(tensor, thirds)) or {name: tensor}
-    return _complete(settings, stored), tensors
+    return _complete(hf_config, stored), tensors
 
 
-def _complete(settings: HFConfig, stored: Tensors) -> HFConfig:
+def _complete(hf_config: HFConfig, stored: Tensors) -> HFConfig:
     """With the sizes that only the tensors tell."""
     found: dict[str, Any] = {}
     numbers = (re.match(rf"{RADIO}\.model\.blocks\.(\d{{1,4}})\.", name) for name in stored)
@@ -147,7 +147,7 @@ def _complete(settings: HFConfig, stored: Tensors) -> HFConfig:
     if rows := stored.get(f"{RADIO}.summary_idxs"):
         if rows.dtype not in INTEGER_TYPES or len(rows.shape) != 1 or rows.shape[0] > 1024:
             raise CheckpointError(
-                f"Beside {settings.origin}, 'summary_idxs' must be a few integers."
+                f"Beside {hf_config.origin}, 'summary_idxs' must be a few integers."
             )
         found["summary_idxs"] = rows.read().tolist()
-    return settings.with_values(encoder={**settings.section("encoder").values, **found})
+    return hf_config.with_values(encoder={**hf_config.section("encoder").values, **found})

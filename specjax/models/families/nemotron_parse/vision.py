@@ -12,7 +12,7 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.core.arrays import MASKED, softmax
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.decoder import run_layer
-from specjax.models.families.nemotron_parse.images import MERGED, Page, PageFormat
+from specjax.models.families.nemotron_parse.images import MERGED, PageFormat, Patches
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import PlainMLP
@@ -38,16 +38,16 @@ class Tower(NamedTuple):
     summarised: tuple[int, ...]  # the prepended rows that make the summary
 
 
-class Block(nnx.Module):
-    def __init__(self, parts: BuildContext, name: str, tower: Tower) -> None:
-        width, self.dim, self.dtype = tower.width, tower.width // tower.heads, parts.weights.dtype
+class VisionBlock(nnx.Module):
+    def __init__(self, build: BuildContext, name: str, tower: Tower) -> None:
+        width, self.dim, self.dtype = tower.width, tower.width // tower.heads, build.weights.dtype
         axis, outputs = HeadAxis(tower.heads, self.dim), {f"{name}.attn.{n}": width for n in "qkv"}
         self.norm1, self.norm2 = (
-            LayerNorm(parts, f"{name}.norm{n}", width, EPSILON) for n in (1, 2)
+            LayerNorm(build, f"{name}.norm{n}", width, EPSILON) for n in (1, 2)
         )
-        self.qkv = Linear(parts, outputs, width, (axis, "embed"), bias=True)
-        self.proj = Linear(parts, {f"{name}.attn.proj": width}, width, ("embed", axis), bias=True)
-        self.mlp = PlainMLP(parts, f"{name}.mlp", width, tower.inner)
+        self.qkv = Linear(build, outputs, width, (axis, "embed"), bias=True)
+        self.proj = Linear(build, {f"{name}.attn.proj": width}, width, ("embed", axis), bias=True)
+        self.mlp = PlainMLP(build, f"{name}.mlp", width, tower.inner)
 
     def __call__(self, x: States, live: Live) -> States:
         heads = jnp.where(live[..., None], self.qkv(self.norm1(x, live), live), 0)
@@ -68,30 +68,30 @@ class Block(nnx.Module):
 class ParseVision(nnx.Module):
     prompt = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 
-    def __init__(self, parts: BuildContext, settings: HFConfig, tower: Tower, embed: int) -> None:
-        self.format, self.tower = PageFormat.read(settings, tower.field), nnx.static(tower)
+    def __init__(self, build: BuildContext, hf_config: HFConfig, tower: Tower, embed: int) -> None:
+        self.format, self.tower = PageFormat.read(hf_config, tower.field), nnx.static(tower)
         self.placeholder, self.buckets = (
-            settings.integer("pad_token_id", 1, low=0),
+            hf_config.integer("pad_token_id", 1, low=0),
             self.format.buckets,
         )
         width, stem = tower.width, f"{RADIO}.model.patch_generator"
 
         def linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
-            return Linear(parts, {name: outputs}, inputs, ("embed", "embed"), bias)
+            return Linear(build, {name: outputs}, inputs, ("embed", "embed"), bias)
 
         self.embedder = linear(f"{stem}.embedder", width, 3 * self.format.patch**2, False)
-        self.field = nnx.data(parts.weights.array(f"{stem}.pos_embed", (1, tower.field**2, width)))
+        self.field = nnx.data(build.weights.array(f"{stem}.pos_embed", (1, tower.field**2, width)))
         self.prepended = nnx.data(
-            parts.weights.array(f"{stem}.cls_token.token", (tower.prepended, width))
+            build.weights.array(f"{stem}.cls_token.token", (tower.prepended, width))
         )
         self.blocks = nnx.List(
-            Block(parts, f"{RADIO}.model.blocks.{n}", tower) for n in range(tower.depth)
+            VisionBlock(build, f"{RADIO}.model.blocks.{n}", tower) for n in range(tower.depth)
         )
         self.narrow = linear("encoder.conv1", embed, width, True)
         self.merge = linear("encoder.conv2", embed, embed * MERGED, False)
         self.summarise = linear("encoder.sum_proj", embed, width * len(tower.summarised), True)
         self.norms = nnx.List(
-            LayerNorm(parts, f"encoder.layer_norm{n}", embed, EPSILON) for n in (1, 2, 3)
+            LayerNorm(build, f"encoder.layer_norm{n}", embed, EPSILON) for n in (1, 2, 3)
         )
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
@@ -101,13 +101,13 @@ class ParseVision(nnx.Module):
         patches = int(np.prod(self.format.grid(width, height)))
         return patches // MERGED + 1, next(size for size in self.buckets if size >= patches)
 
-    def arrange(self, pixels: np.ndarray, bucket: int) -> Page:
+    def arrange(self, pixels: np.ndarray, bucket: int) -> Patches:
         return self.format.arrange(pixels, bucket)
 
-    def __call__(self, page: Page) -> Float[Array, "rows embed"]:
-        size, extra = len(page.patches), self.tower.prepended
-        live = jnp.arange(-extra, size)[None] < page.count
-        x = jnp.hstack([self.prepended[None], self._embed(page, live[:, extra:])])
+    def __call__(self, image: Patches) -> Float[Array, "rows embed"]:
+        size, extra = len(image.patches), self.tower.prepended
+        live = jnp.arange(-extra, size)[None] < image.count
+        x = jnp.hstack([self.prepended[None], self._embed(image, live[:, extra:])])
         for block in self.blocks:
             x = run_layer(block, x, live)
 
@@ -120,9 +120,9 @@ class ParseVision(nnx.Module):
         # The summary follows the last live row.
         return jnp.hstack([jnp.where(live[..., None], merged, summary), summary])[0]
 
-    def _embed(self, page: Page, live: Live) -> States:
-        pixels = (page.patches / 255 - _MEAN[:, None]) / _DEVIATION[:, None]
+    def _embed(self, image: Patches, live: Live) -> States:
+        pixels = (image.patches / 255 - _MEAN[:, None]) / _DEVIATION[:, None]
         field = self.field.reshape(self.tower.field, self.tower.field, -1).astype(jnp.float32)
-        sampled = jnp.einsum("ry,yxe,cx->rce", page.down, field, page.across, precision="highest")
-        positions = sampled[page.places[:, 0], page.places[:, 1]]
+        sampled = jnp.einsum("ry,yxe,cx->rce", image.down, field, image.across, precision="highest")
+        positions = sampled[image.places[:, 0], image.places[:, 1]]
         return self.embedder(pixels.reshape(*live.shape, -1), live, positions[None])
