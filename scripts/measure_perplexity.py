@@ -22,9 +22,9 @@ WINDOW = 512
 PRECISIONS = {
     "float32": Precision("float32"),
     "bfloat16": Precision("bfloat16"),
-    "int8": Precision("bfloat16", quantize=True),
+    "int8": Precision("bfloat16", quantize="int8"),
     "bfloat16, int8 cache": Precision("bfloat16", kv_dtype="int8"),
-    "int8, int8 cache": Precision("bfloat16", quantize=True, kv_dtype="int8"),
+    "int8, int8 cache": Precision("bfloat16", quantize="int8", kv_dtype="int8"),
 }
 
 

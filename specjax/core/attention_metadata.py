@@ -38,8 +38,13 @@ class AttentionMetadata(struct.PyTreeNode):
         return cls(page_table, start, start[:, None] + offsets, mask, offsets < count[:, None])
 
     @property
+    def nodes(self) -> int:
+        return self.positions.shape[1]
+
+    @property
     def first_node(self) -> int:
-        return self.positions.shape[1] - self.live.shape[1]
+        """The node that the first row computes."""
+        return self.nodes - self.live.shape[1]
 
     @property
     def row_positions(self) -> Int[Array, "batch rows"]:

@@ -8,7 +8,6 @@ layers need the groups apart.
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
@@ -110,15 +109,8 @@ def groups_of(metadata: Metadata) -> tuple[Group, ...]:
     return (Group(metadata, 0, metadata.live.size),)
 
 
-def split_by_group(metadata: Metadata, activations: Any) -> list[tuple[AttentionMetadata, Any]]:
-    """Each group's metadata, with its rectangle of every array in the pytree `activations`."""
-    if isinstance(metadata, AttentionMetadata):
-        return [(metadata, activations)]
-    return [(group.metadata, jax.tree.map(group.unpack, activations)) for group in metadata.groups]
-
-
 def join_groups(metadata: Metadata, rectangles: Sequence[Array]) -> Array:
-    """The inverse of `split_by_group`, for one array."""
+    """An array laid out as the pass's activations are, from one rectangle for each group."""
     if isinstance(metadata, AttentionMetadata):
         (rectangle,) = rectangles
         return rectangle

@@ -100,7 +100,7 @@ def attach(
         )
     if head_quantize is not None:
         check_choice("head_quantize", head_quantize, ("int8",))
-        precision = dataclasses.replace(precision, quantize=True)
+        precision = dataclasses.replace(precision, quantize=head_quantize)
     head = stored_tables(target)[1]
     (size, width), cap = head.shape, abstract_model(target.config)[0].logit_cap
     tokens = None if head_tokens is None else _read_tokens(head_tokens, target, size)
@@ -110,7 +110,9 @@ def attach(
 
     tensors = {HEAD: head if tokens is None else head.rows(tokens)}
     copy = build_from_tensors(make_copy, target, tensors, platform, precision, "head")
-    title = f"a copy of {tensors[HEAD].shape[0]} tokens{', in int8' * precision.quantize}"
+    title = f"a copy of {tensors[HEAD].shape[0]} tokens"
+    if precision.quant:
+        title += f", in {precision.quant.name}"
     return WithCheapHead(drafter, copy, title)
 
 

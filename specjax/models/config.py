@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import MAX_EXPERTS as MAX_EXPERTS
 from specjax.models.layers.rope import Rope, read_rope
+from specjax.ops.specs import GELU_TANH, SILU, Activation
 
 MAX_LAYERS = 1024
 
@@ -60,6 +61,15 @@ class DecoderConfig:
     routing: Routing | None = None  # otherwise experts are Mixtral's
     dense_layers: int = 0  # the first ones, which have no experts
     query_growth: tuple[float, int] | None = None  # Llama 4's beta and original context
+
+    @property
+    def activation(self) -> Activation:
+        """The function on each MLP's gate."""
+        if self.gelu:
+            return GELU_TANH
+        if self.gate_threshold is not None:
+            return Activation("fatrelu", self.gate_threshold)
+        return SILU
 
 
 def read_decoder_config(

@@ -15,12 +15,12 @@ from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.embedding import Embedding, capped
 from specjax.models.layers.experts import Experts, ExpertStack
-from specjax.models.layers.linear import scaled
 from specjax.models.layers.mlp import GatedMLP
-from specjax.models.layers.norms import RMSNorm
+from specjax.models.layers.norms import RMSNorm, spec_of
 from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, GroupPaths, ImageEmbeddings, Output, Path, States
 from specjax.ops.api import KVCache, Live, Logits
+from specjax.ops.kernels import cast, scaled
 
 KVCaches = tuple[KVCache, ...]
 
@@ -45,9 +45,9 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: States, metadata: Metadata, angles: Angles, kv_cache: KVCache
     ) -> tuple[States, KVCache]:
-        normed = self.input_layernorm(x, metadata.live) if self.input_layernorm else x
-        x, kv_cache = self.self_attn(normed, metadata, angles, kv_cache, residual=x)
-        return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), kv_cache
+        norm = spec_of(self.input_layernorm)
+        x, kv_cache = self.self_attn(x, metadata, angles, kv_cache, residual=x, norm=norm)
+        return self.mlp(x, metadata.live, residual=x, norm=self.mlp_layernorm.spec), kv_cache
 
 
 @jax.jit
@@ -63,6 +63,7 @@ class Decoder(nnx.Module):
     vision: Any = None
 
     def __init__(self, build: BuildContext, config: DecoderConfig) -> None:
+        self.kernels = build.kernels
         self.config, self.logit_cap = config, config.logit_cap
         self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
         self.depth, self.context_length = len(config.windows), config.rope.context_length
@@ -117,7 +118,7 @@ class Decoder(nnx.Module):
         outputs, cache = self.run_layers(range(self.depth), x, metadata, cache, layer_inputs)
         stream = [x, *outputs]
         final = self.finish(stream[-1], metadata.live)
-        return Output(final, tuple(stream[tap] for tap in taps), cache)
+        return Output(final, tuple(cast(stream[tap], jnp.float32) for tap in taps), cache)
 
     def embed_inputs(
         self, tokens: Int[Array, "batch rows"], live: Live, images: ImageEmbeddings | None = None
@@ -126,7 +127,7 @@ class Decoder(nnx.Module):
         x = scaled(self.embed(tokens), self.config.embed_scale)
         if images is not None:
             x = jnp.where(images.where[..., None], images.states, x)
-        return x
+        return self.kernels.as_activation(x)
 
     def layer_inputs(self, tokens: Int[Array, "batch rows"], x: States, live: Live) -> Any:
         """What a family's layers read besides the residual stream, made from the embeddings."""
@@ -152,7 +153,7 @@ class Decoder(nnx.Module):
 
     def finish(self, x: States, live: Live) -> States:
         """The states that the head reads, from the residual stream that leaves the last layer."""
-        return scaled(self.norm(x, live), self.config.final_scale)
+        return scaled(cast(self.norm(x, live), jnp.float32), self.config.final_scale)
 
     def logits(self, final: States, live: Live) -> Logits:
         return capped(self.head(final, live), self.logit_cap)

@@ -9,7 +9,7 @@ from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import PLATFORMS, Model, lineage, make_tree, random_text, run_pass
 
 PRECISIONS = {name: {"dtype": name} for name in ("float32", "bfloat16", "float16")}
-PRECISIONS["int8"] = {"dtype": "bfloat16", "quantize": True}
+PRECISIONS["int8"] = {"dtype": "bfloat16", "quantize": "int8"}
 TEXT = random_text(75)
 
 

@@ -8,6 +8,7 @@ from scipy import special
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.platforms.select import choose_platform
+from specjax.ops.specs import KVCacheSpec
 from tests.support.passes import lineage, make_tree
 
 PREFIXES, PARENTS, PATH = np.array([0, 30, 150]), (0, 0, 0, 1, 2, 2, 5), [0, 2, 5, 6]
@@ -55,7 +56,7 @@ class Scene:
         @jax.jit
         def passes():
             kv_cache = kernels.init_kv_cache(
-                BATCH * each + 1, platform.page_size, 2, self.dim, self.dtype
+                BATCH * each + 1, platform.page_size, KVCacheSpec(2, self.dim, self.dim, self.dtype)
             )
             kv_cache, _ = step(
                 kv_cache,

@@ -4,12 +4,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax.ops import reference
-from specjax.ops.cpu import kernels
+from specjax.ops.cpu.kernels import CpuKernels
+from specjax.ops.reference import ReferenceKernels
+from specjax.ops.specs import INT8
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
-FORMATS = {name: (name, False) for name in ("float32", "bfloat16", "float16")}
-FORMATS["int8"] = "float32", True
+kernels = CpuKernels()
+reference = ReferenceKernels()
+FORMATS = {name: (name, None) for name in ("float32", "bfloat16", "float16")}
+FORMATS["int8"] = "float32", INT8
 
 
 def normal(*shape, seed=0):
@@ -17,8 +20,8 @@ def normal(*shape, seed=0):
 
 
 def packed(values, name):
-    dtype, quantize = FORMATS[name]
-    return kernels.pack(np.asarray(values).astype(dtype), quantize)
+    dtype, quant = FORMATS[name]
+    return kernels.pack(np.asarray(values).astype(dtype), quant)
 
 
 def all_live(x):
@@ -94,8 +97,8 @@ def test_rowwise_kernels_agree_with_the_reference(width):
         ("rms_norm", x, normal(width), 1e-5, live),
         ("rms_norm", heads / 1e3, normal(width), 1e-5, live),
         ("swiglu", x, live),
-        ("apply_rope", heads, jnp.cos(angles), jnp.sin(angles), live, range(1, 3)),
-        ("apply_rope", heads, angles[..., :0], angles[..., :0], live, range(3, 4)),
+        ("apply_rope", heads, (jnp.cos(angles), jnp.sin(angles)), live, range(1, 3)),
+        ("apply_rope", heads, None, live, range(3, 4)),
     ]
     for name, *arguments in calls:
         found, expected = (getattr(k, name)(*arguments) for k in (kernels, reference))

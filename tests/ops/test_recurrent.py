@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops import reference
-from specjax.ops.api import Deltas
-from specjax.ops.cpu import kernels as cpu
+from specjax.ops.cpu.kernels import CpuKernels
+from specjax.ops.reference import ReferenceKernels
+from specjax.ops.specs import Deltas
 from tests.support.passes import lineage
 
-PARENTS, KEPT, SEATS, COUNTS = (0, 0, 0, 1, 2, 4, 5), [0, 2, 4], np.array([3, 1, 0]), [7, 5, 0]
+cpu = CpuKernels()
+reference = ReferenceKernels()
+PARENTS = (0, 0, 0, 1, 2, 4, 5)
+KEPT = [0, 2, 4]
+SEATS = np.array([3, 1, 0])
+COUNTS = [7, 5, 0]
 
 
 def by_definition(memory, deltas, sequence, rows):

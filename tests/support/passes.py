@@ -39,8 +39,9 @@ def run_pass(model, tokens, metadata, cache, taps=()):
 
 class Model:
     def __init__(
-        self, source, platform="cpu", dtype="float32", quantize=False, lora=None, kv_dtype=None
+        self, source, platform="cpu", dtype="float32", quantize=None, lora=None, kv_dtype=None
     ):
+        """`platform` is a name or a `Platform`."""
         self.platform = choose_platform(platform)
         self.target = load_model(
             Checkpoint(source).with_adapter(lora),

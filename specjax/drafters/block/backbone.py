@@ -5,6 +5,7 @@ them for one pass, and the next round overwrites them.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -19,12 +20,11 @@ from specjax.drafters.block.layout import BlockLayout
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import KVCaches
 from specjax.models.layers.build_context import BuildContext
-from specjax.models.layers.linear import Linear, scaled
+from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, States
-from specjax.ops.api import Heads, KVCache, Live
+from specjax.ops.specs import Angles, AttentionSpec, AttentionWeights, KVCache, KVCacheSpec, Live
 
 Finish = Callable[[States], States]
 
@@ -58,54 +58,70 @@ def _unconvolved(x: States, live: Live) -> tuple[States, Finish]:
 
 
 class BlockAttention(nnx.Module):
-    """Rows of the context have no queries, so those are a product of their own."""
+    """The context has keys and values but no queries, so the queries have their own product."""
 
     def __init__(
         self, build: BuildContext, index: int, config: DecoderConfig, layout: BlockLayout
     ) -> None:
-        name, width, dim = f"layers.{index}.self_attn", config.hidden_size, config.head_dim
-        wide, narrow = config.heads * dim, config.kv_heads * dim
-        axis, bias = HeadAxis(config.kv_heads, dim), config.qkv_bias
-        self.kernels, self.cache_dtype, self.dim = build.kernels, build.cache_dtype, dim
-        self.window, self.turned = config.windows[index], layout.turned[index]
-        self.kv_heads, self.value_scale = build.tp.share(narrow, axis) // dim, layout.value_scale
+        name = f"layers.{index}.self_attn"
+        width = config.hidden_size
+        dim = config.head_dim
+        q_size = config.heads * dim
+        kv_size = config.kv_heads * dim
+        axis = HeadAxis(config.kv_heads, dim)
+        bias = config.qkv_bias
 
-        self.q_proj = Linear(build, {f"{name}.q_proj": wide}, width, (axis, "embed"), bias)
-        both = {f"{name}.k_proj": narrow, f"{name}.v_proj": narrow}
-        self.kv_proj = Linear(build, both, width, (axis, "embed"), bias)
-        self.o_proj = Linear(build, {f"{name}.o_proj": width}, wide, ("embed", axis), bias)
-        self.q_norm, self.k_norm = (
-            RMSNorm.of(build, f"{name}.{n}_norm", config, dim) for n in "qk"
+        self.kernels = build.kernels
+        self.uses_rope = layout.turned[index]
+        kv_heads = build.tp.share(kv_size, axis) // dim
+        self.spec = AttentionSpec(
+            heads=build.tp.share(q_size, axis) // dim,
+            cache=KVCacheSpec(kv_heads, key_dim=dim, value_dim=dim, dtype=build.cache_dtype),
+            scale=dim**-0.5,
+            window=config.windows[index],
+            projections="q",
+            output_scale=layout.value_scale,
         )
-        sinks, by_head = {f"{name}.attention_sink_bias": config.heads}, HeadAxis(config.kv_heads, 1)
-        self.sinks = nnx.data(build.weights.vector(sinks, by_head) if layout.sinks[index] else None)
+
+        self.q_proj = Linear(build, {f"{name}.q_proj": q_size}, width, (axis, "embed"), bias)
+        keys_and_values = {f"{name}.k_proj": kv_size, f"{name}.v_proj": kv_size}
+        self.kv_proj = Linear(build, keys_and_values, width, (axis, "embed"), bias)
+        self.o_proj = Linear(build, {f"{name}.o_proj": width}, q_size, ("embed", axis), bias)
+        self.q_norm = RMSNorm.of(build, f"{name}.q_norm", config, dim)
+        self.k_norm = RMSNorm.of(build, f"{name}.k_norm", config, dim)
+        self.sinks: Any = nnx.data(None)
+        if layout.sinks[index]:
+            sinks = {f"{name}.attention_sink_bias": config.heads}
+            self.sinks = build.weights.vector(sinks, HeadAxis(config.kv_heads, 1))
 
     def init_kv_cache(self, capacity: Capacity) -> KVCache:
-        geometry = capacity.pages, capacity.page_size, self.kv_heads, self.dim
-        return self.kernels.init_kv_cache(*geometry, self.cache_dtype)
-
-    def _turn(self, heads: Heads, angles: Angles, live: Live) -> Heads:
-        every = range(heads.shape[2])
-        return self.kernels.apply_rope(heads, *angles, live, every) if self.turned else heads
+        return self.kernels.init_kv_cache(capacity.pages, capacity.page_size, self.spec.cache)
 
     def write(
         self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
     ) -> KVCache:
-        both = self.kv_proj(x, metadata.live).reshape(*metadata.live.shape, -1, self.dim)
-        keys, values = jnp.split(both, 2, axis=2)
-        keys = self._turn(self.k_norm(keys, metadata.live), angles, metadata.live)
-        return self.kernels.write(kv_cache, keys, values, metadata)
+        """Caches the keys and values of `x`."""
+        return self.kernels.cache_projections(
+            self.kv_proj(x, metadata.live),
+            kv_cache,
+            metadata,
+            replace(self.spec, heads=0, projections="qkv"),
+            AttentionWeights(k_norm=self.k_norm.spec),
+            angles if self.uses_rope else None,
+        )
 
     def __call__(
         self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
     ) -> tuple[States, KVCache]:
-        live, kv_cache = metadata.live, self.write(x, metadata, angles, kv_cache)
-        queries = self.q_proj(x, live).reshape(*live.shape, -1, self.dim)
-        queries = self._turn(self.q_norm(queries, live), angles, live)
-        mixed = self.kernels.attend(
-            queries, kv_cache, metadata, self.dim**-0.5, self.window, self.sinks
+        output, kv_cache = self.kernels.attention(
+            self.q_proj(x, metadata.live),
+            self.write(x, metadata, angles, kv_cache),
+            metadata,
+            self.spec,
+            AttentionWeights(q_norm=self.q_norm.spec, sinks=self.sinks),
+            angles if self.uses_rope else None,
         )
-        return self.o_proj(scaled(mixed.reshape(*live.shape, -1), self.value_scale), live), kv_cache
+        return self.o_proj(output, metadata.live), kv_cache
 
 
 class BlockLayer(nnx.Module):

@@ -3,7 +3,6 @@
 import re
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -17,54 +16,61 @@ from specjax.core.packing import Metadata
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import Decoder, KVCaches, run_layer
 from specjax.models.families.gemma4_config import read_layers
-from specjax.models.layers.attention import Attention, Projections
+from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.embedding import Embedding
 from specjax.models.layers.experts import ExpertStack, route
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.layers.rope import Angles
 from specjax.models.target import States
-from specjax.ops.api import KVCache, Live, Picks
+from specjax.ops.specs import GELU_TANH, Angles, KVCache, Live, Norm, Projections, Routes
 
 
 class ExpertBranch(nnx.Module):
-    """It runs beside the dense MLP, and the two are normed before they are added."""
+    """Routed experts that run beside the dense MLP. Each output is normed before they are added."""
 
     def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
-        self.kernels, self.config, vector = build.kernels, config, build.weights.vector
+        self.config = config
         outputs = {f"{name}.router.proj": config.experts}
         self.router = Linear(build, outputs, config.hidden_size, ("experts", "embed"))
+        vector = build.weights.vector
         self.router_scale = nnx.data(vector({f"{name}.router.scale": config.hidden_size}))
         self.expert_scales = nnx.data(vector({f"{name}.router.per_expert_scale": config.experts}))
         self.stack = ExpertStack(build, f"{name}.experts", config)
-        self.before = RMSNorm.of(build, f"{name}.pre_feedforward_layernorm_2", config)
-        self.after_dense, self.after = (
-            RMSNorm.of(build, f"{name}.post_feedforward_layernorm_{n}", config) for n in (1, 2)
-        )
+        self.pre_norm = RMSNorm.of(build, f"{name}.pre_feedforward_layernorm_2", config)
+        self.dense_norm = RMSNorm.of(build, f"{name}.post_feedforward_layernorm_1", config)
+        self.post_norm = RMSNorm.of(build, f"{name}.post_feedforward_layernorm_2", config)
 
     def __call__(self, x: States, dense: States, live: Live) -> States:
-        config, scale = self.config, self.router_scale * self.config.hidden_size**-0.5
-        logits = self.router(self.kernels.rms_norm(x, scale, config.norm_epsilon, live), live)
-        experts, weights = route(logits, config.experts_per_token)
-        routes = Picks(experts, weights * self.expert_scales[experts])
-        routed = self.stack(self.before(x, live), routes, live)
-        return self.after_dense(dense, live) + self.after(routed, live)
+        config = self.config
+        router_norm = Norm(self.router_scale * config.hidden_size**-0.5, config.norm_epsilon)
+        experts, weights = route(self.router(x, live, norm=router_norm), config.experts_per_token)
+        routes = Routes(experts, weights * self.expert_scales[experts])
+        routed = self.stack(self.pre_norm(x, live), routes, live)
+        return self.dense_norm(dense, live) + self.post_norm(routed, live)
 
 
 class InputBranch(nnx.Module):
+    """Brings a layer's own input into the residual stream, through a gate that the stream sets."""
+
     def __init__(self, build: BuildContext, name: str, config: DecoderConfig, width: int) -> None:
-        embed, axes = config.hidden_size, ("embed", "embed")
+        embed = config.hidden_size
+        axes = ("embed", "embed")
+        self.kernels = build.kernels
         self.gate = Linear(build, {f"{name}.per_layer_input_gate": width}, embed, axes)
         self.projection = Linear(build, {f"{name}.per_layer_projection": embed}, width, axes)
         self.norm = RMSNorm.of(build, f"{name}.post_per_layer_input_norm", config)
 
-    def __call__(self, x: States, own_input: Array, live: Live) -> States:
-        return self.norm(self.projection(jax.nn.gelu(self.gate(x, live)) * own_input, live), live)
+    def __call__(self, x: States, layer_input: Array, live: Live) -> States:
+        gate_and_input = jnp.concatenate([self.gate(x, live), layer_input], axis=-1)
+        gated = self.kernels.activate(gate_and_input, GELU_TANH, live)
+        return self.norm(self.projection(gated, live), live)
 
 
 class GemmaLayer(nnx.Module):
+    """Attention and the MLP each have a norm before and after them."""
+
     def __init__(
         self,
         build: BuildContext,
@@ -73,11 +79,15 @@ class GemmaLayer(nnx.Module):
         projections: Projections,
         inputs: int = 0,
     ) -> None:
-        """`inputs` is the width of its own input, if it has one."""
-        self.rope, self.window = config.rope, config.windows[0]
-        self.self_attn = Attention(build, f"{name}.self_attn", config, self.window, 0, projections)
+        """`inputs` is the width of its per-layer input, if it has one."""
+        self.kernels = build.kernels
+        self.rope = config.rope
+        self.window = config.windows[0]
+        self.self_attn = Attention(
+            build, f"{name}.self_attn", config, self.window, projections=projections
+        )
         self.mlp = GatedMLP(build, f"{name}.mlp", config)
-        places = "input", "post_attention", "pre_feedforward", "post_feedforward"
+        places = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         self.norms = nnx.List(RMSNorm.of(build, f"{name}.{n}_layernorm", config) for n in places)
         self.experts = nnx.data(ExpertBranch(build, name, config) if config.experts else None)
         self.inputs = nnx.data(InputBranch(build, name, config, inputs) if inputs else None)
@@ -89,16 +99,19 @@ class GemmaLayer(nnx.Module):
         metadata: Metadata,
         angles: Angles,
         kv_cache: KVCache,
-        own_input: Array | None = None,
+        layer_input: Array | None = None,
     ) -> tuple[States, KVCache]:
-        live, (before_attention, after_attention, before_mlp, after_mlp) = metadata.live, self.norms
-        mixed, kv_cache = self.self_attn(before_attention(x, live), metadata, angles, kv_cache)
-        x += after_attention(mixed, live)
-        fed = self.mlp(before_mlp(x, live), live)
-        x += after_mlp(self.experts(x, fed, live) if self.experts else fed, live)
-        if self.inputs and own_input is not None:
-            x += self.inputs(x, own_input, live)
-        return rounded(x * self.scalar), kv_cache
+        live = metadata.live
+        pre_attention, post_attention, pre_mlp, post_mlp = self.norms
+        attended, kv_cache = self.self_attn(x, metadata, angles, kv_cache, norm=pre_attention.spec)
+        x += post_attention(attended, live)
+        branch = self.mlp(x, live, norm=pre_mlp.spec)
+        if self.experts:
+            branch = self.experts(x, branch, live)
+        x += post_mlp(branch, live)
+        if self.inputs and layer_input is not None:
+            x += self.inputs(x, layer_input, live)
+        return self.kernels.as_activation(rounded(x * self.scalar)), kv_cache
 
 
 class LayerInputs(nnx.Module):
@@ -182,9 +195,9 @@ class Gemma4(Decoder):
         for index in layers:
             layer = self.layers[index]
             owner = min(index, self.lender(layer.window) or 0)
-            own_input = layer_inputs[index] if layer_inputs else None
+            layer_input = layer_inputs[index] if layer_inputs else None
             x, kv_caches[owner] = run_layer(
-                layer, x, metadata, angles[layer.rope], kv_caches[owner], own_input
+                layer, x, metadata, angles[layer.rope], kv_caches[owner], layer_input
             )
             outputs.append(x)
         return outputs, tuple(kv_caches)

@@ -13,14 +13,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.arrays import put, rounded, sum_in_order
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.core.packing import Metadata, groups_of, join_groups, split_by_group
+from specjax.core.packing import Metadata, PackedMetadata, groups_of, join_groups
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.target import Capacity, GroupPaths, States
-from specjax.ops.api import Deltas, Memories
+from specjax.ops.kernels import cast
+from specjax.ops.specs import SILU, Deltas, Memories, Norm
 
 _UNIT_EPSILON = 1e-6
 
@@ -122,29 +123,34 @@ class DeltaNet(nnx.Module):
         )
 
     def __call__(
-        self, x: States, metadata: Metadata, angles: Any, state: Recurrence, residual: States
+        self,
+        x: States,
+        metadata: Metadata,
+        angles: Any,
+        state: Recurrence,
+        residual: States,
+        norm: Norm | None = None,
     ) -> tuple[States, Recurrence]:
+        """Called as `Attention` is. It has no use for `angles`."""
         live = metadata.live
+        x = self.kernels.normalize(x, norm, live)
         values, gates = jnp.split(self.vz_proj(x, live), 2, axis=-1)
         inputs = jnp.concatenate([self.qk_proj(x, live), values], axis=-1)
         prefixes = [_prefix_inputs(state, group.metadata) for group in groups_of(metadata)]
         convolved = self._convolve(self._conv_inputs(inputs, prefixes), metadata)
-        deltas = self._deltas(convolved, self.ab_proj(x, live), live)
+        deltas = self._deltas(convolved, cast(self.ab_proj(x, live), jnp.float32), live)
 
-        rectangles, traces = zip(
-            *(
-                self.kernels.gated_delta_rule(state.memories, own, group)
-                for group, own in split_by_group(metadata, deltas)
-            ),
-            strict=True,
-        )
-        mixed = join_groups(metadata, rectangles)
+        if isinstance(metadata, PackedMetadata):
+            output, traces = self.kernels.gated_delta_rule_packed(state.memories, deltas, metadata)
+        else:
+            output, trace = self.kernels.gated_delta_rule(state.memories, deltas, metadata)
+            traces = [trace]
         # This makes the commit's write of `state.latest` depend on the read above. Otherwise XLA
         # would copy the inputs of every seat. The inputs of a row that has failed do not matter.
-        inputs = jnp.where(jnp.isnan(mixed[:, :, 0, :1]), 0, inputs)
-        mixed = self.norm(mixed, live).reshape(*live.shape, self.heads * self.own.value_dim)
-        gated = self.kernels.swiglu(jnp.concatenate([gates, mixed], axis=-1), live)
-        pending = inputs, prefixes, traces
+        inputs = jnp.where(jnp.isnan(output[:, :, 0, :1]), 0, inputs)
+        output = self.norm(output, live).reshape(*live.shape, self.heads * self.own.value_dim)
+        gated = self.kernels.activate(jnp.concatenate([gates, output], axis=-1), SILU, live)
+        pending = (inputs, prefixes, traces)
         return self.out_proj(gated, live, residual), state._replace(pending=pending)
 
     def _conv_inputs(self, inputs: Array, prefixes: list[Array]) -> _ConvInputs:

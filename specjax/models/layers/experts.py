@@ -12,19 +12,23 @@ from specjax.core.arrays import MASKED, first_max, rounded, size_in_bytes, sum_i
 from specjax.core.ranking import ranks
 from specjax.models.config import DecoderConfig, Groups
 from specjax.models.layers.build_context import BuildContext
-from specjax.models.layers.linear import Linear, scaled
-from specjax.models.layers.mlp import Gate, GatedMLP
+from specjax.models.layers.linear import Linear
+from specjax.models.layers.mlp import GatedMLP
 from specjax.models.target import States
-from specjax.ops.api import Live, Picks
+from specjax.ops.kernels import cast, scaled
+from specjax.ops.specs import Live, Norm, Routes
 
 
-def _best(scores: Float[Array, "*lead experts"], count: int) -> Picks:
-    experts, found = [], []
+def _top_k(scores: Float[Array, "*lead experts"], count: int) -> tuple[Array, Array]:
+    """The indices and values of the best scores, by repeated maxima: not every platform sorts."""
+    indices = []
+    values = []
     for _ in range(count):
-        experts.append(first_max(scores))
-        found.append(scores.max(axis=-1))
-        scores = jnp.where(jnp.arange(scores.shape[-1]) == experts[-1][..., None], MASKED, scores)
-    return Picks(jnp.stack(experts, axis=-1), jnp.stack(found, axis=-1))
+        best = first_max(scores)
+        indices.append(best)
+        values.append(scores.max(axis=-1))
+        scores = jnp.where(jnp.arange(scores.shape[-1]) == best[..., None], MASKED, scores)
+    return jnp.stack(indices, axis=-1), jnp.stack(values, axis=-1)
 
 
 def _normalised(weights: Array) -> Array:
@@ -32,87 +36,108 @@ def _normalised(weights: Array) -> Array:
     return weights / (sum_in_order(weights, -1)[..., None] + 1e-20)
 
 
-def route(logits: Float[Array, "batch rows experts"], count: int) -> Picks:
-    """The best experts, with the softmax of their logits alone."""
-    experts, scores = _best(logits, count)
-    return Picks(experts, _normalised(jnp.exp(scores - scores[..., :1])))
+def route(logits: Float[Array, "batch rows experts"], count: int) -> Routes:
+    """The top `count` experts, weighted by the softmax of their logits alone."""
+    experts, scores = _top_k(cast(logits, jnp.float32), count)
+    return Routes(experts, _normalised(jnp.exp(scores - scores[..., :1])))
 
 
 def route_in_groups(
     logits: Float[Array, "batch rows experts"], bias: Array, count: int, groups: Groups
-) -> Picks:
-    """The bias only chooses; it is no part of an expert's weight."""
-    chances = rounded(jax.nn.sigmoid(logits))
-    grouped = (chances + bias).reshape(*logits.shape[:2], groups.count, -1)
+) -> Routes:
+    """DeepSeek-V3's routing. The bias sways the choice of experts, but not their weights."""
+    scores = rounded(jax.nn.sigmoid(cast(logits, jnp.float32)))
+    grouped = (scores + bias).reshape(*logits.shape[:2], groups.count, -1)
     if groups.kept < groups.count:
-        is_kept = ranks(sum_in_order(_best(grouped, 2).chances, -1)) < groups.kept
+        _, best_two = _top_k(grouped, 2)
+        is_kept = ranks(sum_in_order(best_two, -1)) < groups.kept
         grouped = jnp.where(is_kept[..., None], grouped, MASKED / 2)
-    experts = _best(grouped.reshape(logits.shape), count).tokens
-    weights = jnp.take_along_axis(chances, experts, axis=-1, mode="clip")
-    return Picks(experts, (_normalised(weights) if groups.normalised else weights) * groups.scale)
+    experts, _ = _top_k(grouped.reshape(logits.shape), count)
+    weights = jnp.take_along_axis(scores, experts, axis=-1, mode="clip")
+    if groups.normalised:
+        weights = _normalised(weights)
+    return Routes(experts, weights * groups.scale)
 
 
 class ExpertStack(nnx.Module):
-    """Each token runs through its own few experts only."""
+    """The routed experts. Each token runs through only those that its router chose."""
 
     def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
-        embed, experts, routing = config.hidden_size, config.experts, config.routing
-        self.kernels, self.tp, self.gate = build.kernels, build.tp, Gate(build, config)
-        self.experts, self.per_token = experts, config.experts_per_token
-        inner = routing.expert_size if routing else config.intermediate_size
-        gate, up, down = ("gate_proj", "up_proj", "down_proj") if routing else ("w1", "w3", "w2")
+        self.kernels = build.kernels
+        self.tp = build.tp
+        self.activation = config.activation
+        self.experts = config.experts
+        self.per_token = config.experts_per_token
 
-        def named(size: int, *members: str) -> dict[str, int]:
-            return {f"{name}.{e}.{m}.weight": size for e in range(experts) for m in members}
+        embed = config.hidden_size
+        if config.routing:
+            inner = config.routing.expert_size
+            gate, up, down = "gate_proj", "up_proj", "down_proj"
+        else:  # Mixtral's layout
+            inner = config.intermediate_size
+            gate, up, down = "w1", "w3", "w2"
 
-        matrix = build.weights.matrix
-        self.gate_up = nnx.data(matrix(named(inner, gate, up), embed, ("mlp", "embed"), experts))
-        self.down = nnx.data(matrix(named(embed, down), inner, ("embed", "mlp"), experts))
+        def tensors(size: int, *members: str) -> dict[str, int]:
+            return {f"{name}.{e}.{m}.weight": size for e in range(self.experts) for m in members}
+
+        self.gate_up = nnx.data(
+            build.weights.matrix(tensors(inner, gate, up), embed, ("mlp", "embed"), self.experts)
+        )
+        self.down = nnx.data(
+            build.weights.matrix(tensors(embed, down), inner, ("embed", "mlp"), self.experts)
+        )
 
     @property
     def idle_bytes(self) -> int:
-        """The weights that one token leaves unread."""
-        held = size_in_bytes((self.gate_up, self.down))
-        return held // self.experts * (self.experts - self.per_token)
+        """The size of the weights that one token leaves unread."""
+        bytes_per_expert = size_in_bytes((self.gate_up, self.down)) // self.experts
+        return bytes_per_expert * (self.experts - self.per_token)
 
-    def __call__(self, x: States, routes: Picks, live: Live) -> States:
-        kernels, (batch, rows) = self.kernels, live.shape
-        experts, weights = (each.reshape(batch, -1) for each in routes)
-        x, live = (each.repeat(self.per_token, axis=1) for each in (x, live))
-        gated = self.gate(kernels.linear_by_expert(x, self.gate_up, experts, live), live)
-        outputs = kernels.linear_by_expert(gated * weights[..., None], self.down, experts, live)
-        return self.tp.sum(sum_in_order(outputs.reshape(batch, rows, self.per_token, -1), 2))
+    def __call__(self, x: States, routes: Routes, live: Live) -> States:
+        output = self.kernels.routed_experts(
+            x, self.gate_up, self.down, self.activation, routes, live
+        )
+        return self.tp.sum(output)
 
 
 class Experts(nnx.Module):
-    """With their router, and any shared expert."""
+    """A router, the routed experts and any shared expert."""
 
     def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
-        embed, experts, routing = config.hidden_size, config.experts, config.routing
-        self.scale, self.groups = config.residual_scale, routing.groups if routing else None
-        self.router = Linear(build, {f"{name}.gate": experts}, embed, ("experts", "embed"))
+        embed = config.hidden_size
+        routing = config.routing
+        self.kernels = build.kernels
+        self.scale = config.residual_scale
+        self.groups = routing.groups if routing else None
+        self.router = Linear(build, {f"{name}.gate": config.experts}, embed, ("experts", "embed"))
         self.stack = ExpertStack(build, f"{name}.experts", config)
-        self.bias: Any = nnx.data(None)
-        self.shared, self.shared_gate = nnx.data(None), nnx.data(None)
-        if self.groups:
-            self.bias = build.weights.vector({f"{name}.gate.e_score_correction_bias": experts})
-        if routing and routing.shared_size:
-            owner = f"{name}.shared_experts" if self.groups else f"{name}.shared_expert"
-            self.shared = GatedMLP(
-                build, owner, replace(config, intermediate_size=routing.shared_size)
-            )
-            if not self.groups:
-                self.shared_gate = Linear(build, {f"{owner}_gate": 1}, embed, ("experts", "embed"))
 
-    def __call__(self, x: States, live: Live, residual: States) -> States:
-        logits, count = self.router(x, live), self.stack.per_token
-        experts, weights = (
-            route_in_groups(logits, self.bias, count, self.groups)
-            if self.groups
-            else route(logits, count)
-        )
+        self.bias: Any = nnx.data(None)
+        if self.groups:
+            bias = {f"{name}.gate.e_score_correction_bias": config.experts}
+            self.bias = build.weights.vector(bias)
+
+        self.shared = nnx.data(None)
+        self.shared_gate = nnx.data(None)
+        if routing and routing.shared_size:
+            shared = f"{name}.shared_experts" if self.groups else f"{name}.shared_expert"
+            shared_config = replace(config, intermediate_size=routing.shared_size)
+            self.shared = GatedMLP(build, shared, shared_config)
+            if not self.groups:
+                self.shared_gate = Linear(build, {f"{shared}_gate": 1}, embed, ("experts", "embed"))
+
+    def __call__(self, x: States, live: Live, residual: States, norm: Norm | None = None) -> States:
+        """residual + experts(norm(x))."""
+        x = self.kernels.normalize(x, norm, live)
+        logits = self.router(x, live)
+        if self.groups:
+            routes = route_in_groups(logits, self.bias, self.stack.per_token, self.groups)
+        else:
+            routes = route(logits, self.stack.per_token)
+        routes = routes._replace(weights=scaled(routes.weights, self.scale))
+
         if self.shared and self.shared_gate:
             residual += rounded(jax.nn.sigmoid(self.shared_gate(x, live)) * self.shared(x, live))
         elif self.shared:
             residual = self.shared(x, live, residual)
-        return residual + self.stack(x, Picks(experts, scaled(weights, self.scale)), live)
+        return residual + self.stack(x, routes, live)

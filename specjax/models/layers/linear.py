@@ -1,26 +1,19 @@
-"""Matrix products. Every reduction goes through the platform's kernels."""
+"""Matrix products, which tensor parallelism may shard."""
 
 from collections.abc import Mapping
 
 from flax import nnx
-from jaxtyping import Array
 
 from specjax.core.weights import Axes
 from specjax.models.layers.build_context import BuildContext
-from specjax.ops.api import Live, Rows
-
-
-def scaled(x: Array, factor: float) -> Array:
-    """A branch is scaled before its last product. After it, XLA might fuse the multiplication
-    with the residual's addition for some rows only, which would round them differently.
-    """
-    return x if factor == 1 else x * factor
+from specjax.ops.kernels import scaled as scaled
+from specjax.ops.specs import Live, Norm, Projection, Rows
 
 
 class Linear(nnx.Module):
-    """One product for all of `outputs`, a map from the checkpoint's modules to their widths.
+    """One fused product for all of `outputs`, a map from the checkpoint's modules to their widths.
 
-    If its inputs are cut among devices, their shares of the product are added up.
+    If its inputs are sharded among devices (row parallelism), their partial products are summed.
     """
 
     def __init__(
@@ -31,15 +24,39 @@ class Linear(nnx.Module):
         axes: Axes,
         bias: bool = False,
     ) -> None:
-        def named(suffix: str) -> dict[str, int]:
+        def tensors(suffix: str) -> dict[str, int]:
             return {f"{name}.{suffix}": size for name, size in outputs.items()}
 
-        self.kernels, self.tp, self.sums = build.kernels, build.tp, build.tp.cuts(axes[1])
-        self.weight = nnx.data(build.weights.matrix(named("weight"), inputs, axes))
-        self.bias = nnx.data(build.weights.vector(named("bias"), axes[0]) if bias else None)
+        self.kernels = build.kernels
+        self.tp = build.tp
+        self.is_row_parallel = build.tp.cuts(axes[1])
+        self.weight = nnx.data(build.weights.matrix(tensors("weight"), inputs, axes))
+        self.bias = nnx.data(build.weights.vector(tensors("bias"), axes[0]) if bias else None)
 
-    def __call__(self, x: Rows, live: Live, residual: Rows | None = None) -> Rows:
-        if not self.sums:
-            return self.kernels.linear(x, self.weight, live, self.bias, residual)
-        product = self.tp.sum(self.kernels.linear(x, self.weight, live, None, None))
-        return sum((term for term in (self.bias, residual) if term is not None), product)
+    def __call__(
+        self, x: Rows, live: Live, residual: Rows | None = None, norm: Norm | None = None
+    ) -> Rows:
+        """residual + self(norm(x))."""
+        own_residual = self.local_residual(residual)
+        product = self.kernels.norm_linear(x, norm, self.projection, live, own_residual)
+        return self.all_reduce(product, residual)
+
+    # A fused step that ends in this product takes `projection` and `local_residual`, and its
+    # result goes through `all_reduce`. So the bias and the residual are added exactly once.
+
+    @property
+    def projection(self) -> Projection:
+        return Projection(self.weight, None if self.is_row_parallel else self.bias)
+
+    def local_residual(self, residual: Rows | None) -> Rows | None:
+        return None if self.is_row_parallel else residual
+
+    def all_reduce(self, product: Rows, residual: Rows | None) -> Rows:
+        if not self.is_row_parallel:
+            return product
+        total = self.tp.sum(product)
+        if self.bias is not None:
+            total += self.bias
+        if residual is not None:
+            total += residual
+        return self.kernels.as_activation(total)

@@ -1,35 +1,51 @@
-"""Normalisation layers."""
+"""Normalisation layers. Each can be called, or hand its `spec` to a step that fuses it."""
 
 from flax import nnx
 from jaxtyping import Array
 
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
-from specjax.ops.api import Live, Rows
+from specjax.ops.specs import Live, Norm, Rows
 
 
 class RMSNorm(nnx.Module):
     def __init__(
         self, build: BuildContext, name: str, size: int, epsilon: float, offset: float = 0
     ) -> None:
-        self.kernels, self.epsilon, self.offset = build.kernels, epsilon, offset
+        """`offset` is added to the stored weights, for checkpoints that centre them on 0."""
+        self.kernels = build.kernels
+        self.epsilon = epsilon
+        self.offset = offset
         self.weight = nnx.data(build.weights.vector({f"{name}.weight": size}))
 
     @classmethod
     def of(cls, build: BuildContext, name: str, config: DecoderConfig, size: int = 0) -> "RMSNorm":
-        """As wide as the model, unless a `size` is given."""
+        """A norm with the config's constants, as wide as the model unless a `size` is given."""
         return cls(build, name, size or config.hidden_size, config.norm_epsilon, config.norm_offset)
 
-    def __call__(self, x: Array, live: Live) -> Array:
+    @property
+    def spec(self) -> Norm:
         weight = self.weight + self.offset if self.offset else self.weight
-        return self.kernels.rms_norm(x, weight, self.epsilon, live)
+        return Norm(weight, self.epsilon)
+
+    def __call__(self, x: Array, live: Live) -> Array:
+        return self.kernels.normalize(x, self.spec, live)
 
 
 class LayerNorm(nnx.Module):
     def __init__(self, build: BuildContext, name: str, size: int, epsilon: float) -> None:
-        self.kernels, self.epsilon = build.kernels, epsilon
+        self.kernels = build.kernels
+        self.epsilon = epsilon
         self.weight = nnx.data(build.weights.vector({f"{name}.weight": size}))
         self.bias = nnx.data(build.weights.vector({f"{name}.bias": size}))
 
+    @property
+    def spec(self) -> Norm:
+        return Norm(self.weight, self.epsilon, self.bias)
+
     def __call__(self, x: Rows, live: Live) -> Rows:
-        return self.kernels.layer_norm(x, self.weight, self.bias, self.epsilon, live)
+        return self.kernels.normalize(x, self.spec, live)
+
+
+def spec_of(norm: RMSNorm | LayerNorm | None) -> Norm | None:
+    return None if norm is None else norm.spec

@@ -6,11 +6,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Metadata, groups_of, join_groups
+from specjax.ops.specs import Angles as Angles
 from specjax.utils.errors import is_number
 
 _KEYS = (
@@ -21,8 +22,6 @@ _KEYS = (
 # where a sequence ends, and "mrope" differs only for the rows of an image.
 _KINDS = "default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"
 _SHARE = "partial_rotary_factor"
-
-Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]
 
 
 @dataclass(frozen=True)

@@ -11,20 +11,24 @@ from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import STREAMS, Axes, Matrix
 from specjax.ops.api import Platform
 from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.specs import QuantSpec
 
 
 @dataclass(frozen=True)
 class AbstractWeights:
     platform: Platform
     dtype: np.dtype
-    quantize: bool
+    quant: QuantSpec | None
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        outputs, inputs = self._share(parts, axes[0]), self.platform.tp.share(inputs, axes[1])
-        rows = (experts, outputs // experts) if experts else (outputs,)
-        quantize = self.quantize and STREAMS not in axes
-        values = ShapeDtypeStruct((*rows, inputs), np.int8 if quantize else self.dtype)
-        scales: Any = ShapeDtypeStruct(rows, np.float32) if quantize else None
+        outputs = self._share(parts, axes[0])
+        inputs = self.platform.tp.share(inputs, axes[1])
+        shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        values = ShapeDtypeStruct(shape, self.dtype)
+        scales: Any = None
+        if self.quant and STREAMS not in axes:
+            values = ShapeDtypeStruct(shape, self.quant.dtype)
+            scales = ShapeDtypeStruct(self.quant.scales_shape(shape), np.float32)
         return self._place(DenseMatrix(values, scales, self.dtype), *axes)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:

@@ -18,8 +18,8 @@ from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.abstract_weights import AbstractWeights
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
-from specjax.ops import reference
 from specjax.ops.api import Platform
+from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.dense import DenseMatrix
 from specjax.utils.errors import CheckpointError, NoRoomError, show, show_some
 from specjax.utils.system import free_memory
@@ -83,7 +83,7 @@ def build_abstract(
 ) -> tuple[Module, WeightSpecs]:
     """A module of shapes alone, which can be traced and compiled but not run."""
     specs = WeightSpecs(dtype)
-    return build(BuildContext(specs, reference, specs.dtype)), specs
+    return build(BuildContext(specs, ReferenceKernels(), specs.dtype)), specs
 
 
 outline = build_abstract
@@ -101,20 +101,22 @@ def build_from_tensors(
     _, specs = build_abstract(build)
     check_tensors(checkpoint, tensors, specs)
 
-    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[tensors[next(iter(specs.axes))].dtype])
-    needed = sum(map(math.prod, specs.shapes.values())) * (precision.quantize or dtype.itemsize)
-    needed //= platform.tp.degree
+    first_matrix = tensors[next(iter(specs.axes))]
+    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[first_matrix.dtype])
+    quant = precision.quant
+    bytes_per_weight = (quant.dtype if quant else dtype).itemsize
+    needed = sum(map(math.prod, specs.shapes.values())) * bytes_per_weight // platform.tp.degree
     if needed > (free := free_memory(platform.devices.local)):
         raise NoRoomError(
             f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
             f"but only {free / 1e9:.1f} GB is free. Use quantize='int8', a larger tensor_parallel "
             "or a smaller model."
         )
-    weights: Weights = AbstractWeights(platform, dtype, precision.quantize)
+    weights: Weights = AbstractWeights(platform, dtype, quant)
     if platform.devices.present:
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
-        logger.info("Loading %s (%s)", title, "int8" if precision.quantize else dtype.name)
-        weights = StoredWeights(tensors, platform, dtype, precision.quantize)
+        logger.info("Loading %s (%s)", title, quant.name if quant else dtype.name)
+        weights = StoredWeights(tensors, platform, dtype, quant)
     cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.tp, None
     if split.degree > 1:
         shard = platform.devices.place(lambda number: np.array([number], np.int32), split.degree)

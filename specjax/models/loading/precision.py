@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.tensors import FLOAT_TYPES
+from specjax.ops.specs import INT8, QuantSpec
 from specjax.utils.errors import check_choice
 
 _ALIASES = {"auto": None, "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
@@ -25,18 +26,25 @@ def type_name(name: str, value: Any, *others: str) -> str | None:
 
 @dataclass(frozen=True)
 class Precision:
+    """The engine's options `dtype`, `quantize` and `kv_dtype`, checked."""
+
     dtype: str | None = None  # None is the checkpoint's own
-    quantize: bool = False
+    quantize: str | None = None  # the name of a `QuantSpec`
     kv_dtype: str | None = None  # None is `dtype`
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Precision":
-        dtype, quantize = type_name("dtype", options.get("dtype")), options.get("quantize")
+        dtype = type_name("dtype", options.get("dtype"))
+        quantize = options.get("quantize")
         if quantize is not None:
-            check_choice("quantize", quantize, ("int8",))
-        kv_dtype = type_name("kv_dtype", options.get("kv_dtype"), "int8")
-        return cls(dtype, quantize is not None, kv_dtype)
+            check_choice("quantize", quantize, (INT8.name,))
+        return cls(dtype, quantize, type_name("kv_dtype", options.get("kv_dtype"), "int8"))
+
+    @property
+    def quant(self) -> QuantSpec | None:
+        """The format to which matrices are quantised as they are loaded."""
+        return INT8 if self.quantize else None
 
     def as_options(self) -> dict[str, Any]:
-        quantize = "int8" if self.quantize else None
+        quantize = self.quant.name if self.quant else None
         return {"dtype": self.dtype, "quantize": quantize, "kv_dtype": self.kv_dtype}

@@ -11,7 +11,8 @@ from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import STREAMS, Axes, Matrix
 from specjax.ops.api import Platform
-from specjax.ops.reference.dense import int8_scales
+from specjax.ops.reference.dense import quantization_scales
+from specjax.ops.specs import QuantSpec
 
 
 @dataclass(frozen=True)
@@ -19,34 +20,34 @@ class StoredWeights:
     tensors: Mapping[str, StoredTensor]
     platform: Platform
     dtype: np.dtype
-    quantize: bool
+    quant: QuantSpec | None
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        whole, split, devices = (
-            self._joined(parts, self.dtype),
-            self.platform.tp,
-            self.platform.devices,
-        )
+        whole = self._joined(parts, self.dtype)
+        tp = self.platform.tp
+        devices = self.platform.devices
+        quant = None if STREAMS in axes else self.quant
 
         def pack(values: np.ndarray, scales: np.ndarray | None = None) -> Matrix:
             stacked = values.reshape(experts, -1, values.shape[1]) if experts else values
-            return self.platform.kernels.pack(
-                stacked, self.quantize and STREAMS not in axes, scales
-            )
+            return self.platform.kernels.pack(stacked, quant, scales)
 
-        if split.cuts(axes[0]):
+        if tp.cuts(axes[0]):
             rows = self._rows(parts, axes[0])
-            return devices.place(lambda shard: pack(whole[rows[shard]]), split.degree)
-        if not split.cuts(axes[1]):
+            return devices.place(lambda shard: pack(whole[rows[shard]]), tp.degree)
+        if not tp.cuts(axes[1]):
             return devices.place(lambda _: pack(whole), 1)
-        cut, scales = split.cut(inputs, axes[1]), int8_scales(whole) if self.quantize else None
+
+        # Shards of the inputs share the whole matrix's scales, so sharding changes no weight.
+        scales = quantization_scales(whole, quant) if quant else None
+        shards = tp.cut(inputs, axes[1])
 
         def pack_columns(shard: int) -> Matrix:
-            columns = whole.take(cut.places[shard], axis=1)
-            columns[:, ~cut.owned[shard]] = 0
+            columns = whole.take(shards.places[shard], axis=1)
+            columns[:, ~shards.owned[shard]] = 0
             return pack(columns, scales)
 
-        return devices.place(pack_columns, split.degree)
+        return devices.place(pack_columns, tp.degree)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
         whole = self._joined(parts, np.dtype(np.float32))

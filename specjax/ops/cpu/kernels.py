@@ -1,28 +1,40 @@
-"""`Kernels` on the CPU. Each row's result is independent of the others, and dead rows are free."""
+"""`Kernels` on the CPU. Each row's result is independent of the others, and padding is free."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops.api import Deltas, Heads, Live, Memories, Rows, Sinks
+from specjax.core.packing import Group, PackedMetadata
+from specjax.ops.cpu import panels
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
-from specjax.ops.cpu.panels import pack as pack
+from specjax.ops.kernels import Kernels, cast
+from specjax.ops.specs import (
+    Angles,
+    AttentionSpec,
+    Deltas,
+    Heads,
+    KVCacheSpec,
+    Live,
+    Memories,
+    Rows,
+    Sinks,
+)
+from specjax.utils.errors import OptionError
+
+_SCALE_BYTES = 4  # of the float32 scale of each key and value in an int8 cache
 
 
-def _optional(array: Array | None) -> Array | np.ndarray:
-    return np.zeros(0, np.float32) if array is None else _floats(array)
+def _floats(array: Any) -> Any:
+    """An operand in float32. The kernels take an empty one for None."""
+    return np.zeros(0, np.float32) if array is None else cast(array, jnp.float32)
 
 
-def _floats(array: Array) -> Array:
-    return array.astype(jnp.float32)
-
-
-def _ints(*arrays: Array) -> list[Array]:
-    return [array.astype(jnp.int32) for array in arrays]
+def _ints(array: Any) -> Any:
+    return np.zeros(0, np.int32) if array is None else cast(array, jnp.int32)
 
 
 def _check_rows(x: Array, live: Live, width: int) -> None:
@@ -31,120 +43,243 @@ def _check_rows(x: Array, live: Live, width: int) -> None:
         raise ValueError(f"Expected rows of shape {(*live.shape, width)}, but got {x.shape}.")
 
 
-def embed(matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
-    return kernel("embed", (*tokens.shape, matrix.inputs))(
-        matrix.panels,
-        _optional(matrix.scales),
-        *_ints(tokens),
-        outputs=np.int64(matrix.outputs),
-        inputs=np.int64(matrix.inputs),
-    )
+class _Sequences(NamedTuple):
+    """The sequences of one call, and where their rows lie in the activations.
+
+    The kernels read a group's rows where they lie among the flat tokens, so nothing is gathered.
+    """
+
+    metadata: AttentionMetadata
+    shape: tuple[int, ...]  # the leading axes of the call's result
+    offsets: Array | None = None  # of each sequence's first row; None in a rectangle
+
+    @classmethod
+    def of_rectangle(cls, metadata: AttentionMetadata) -> "_Sequences":
+        return cls(metadata, metadata.live.shape)
+
+    @classmethod
+    def of_group(cls, group: Group) -> "_Sequences":
+        metadata = group.metadata
+        offsets = group.offsets
+        if not group.is_dense:  # too many live rows must not lead a kernel outside its arrays
+            flat_index = offsets[:, None] + jnp.arange(metadata.live.shape[1])
+            fits = flat_index < group.start + group.size
+            metadata = metadata.replace(live=metadata.live & fits)
+        return cls(metadata, (1, group.size), offsets)
 
 
-def linear(
-    x: Rows, matrix: PanelMatrix, live: Live, bias: Array | None, residual: Rows | None
-) -> Rows:
-    _check_rows(x, live, matrix.inputs)
-    return kernel("linear", (*live.shape, matrix.outputs))(
-        *(matrix.panels, _optional(matrix.scales)),
-        *(_floats(x), live, _optional(bias), _optional(residual)),
-        outputs=np.int64(matrix.outputs),
-        inputs=np.int64(matrix.inputs),
-    )
+class _Trace(NamedTuple):
+    """What `update_state` needs of a pass of the gated delta rule."""
+
+    deltas: Deltas
+    offsets: Array | None
+    outputs: Array  # not read, but it orders the update after the pass, which spares a copy
 
 
-def linear_by_expert(
-    x: Rows, stack: PanelMatrix, experts: Int[Array, "batch rows"], live: Live
-) -> Rows:
-    _check_rows(x, live, stack.inputs)
-    return kernel("linear_by_expert", (*live.shape, stack.outputs))(
-        *(stack.panels, _optional(stack.scales), _floats(x), *_ints(jnp.where(live, experts, -1))),
-        outputs=np.int64(stack.outputs),
-        inputs=np.int64(stack.inputs),
-    )
+class CpuKernels(Kernels):
+    """Each method passes its operands in the order in which native/handlers.cc takes them."""
+
+    pack = staticmethod(panels.pack)
+
+    def embed(self, matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
+        return kernel("embed", (*tokens.shape, matrix.inputs))(
+            matrix.panels,
+            _floats(matrix.scales),
+            _ints(tokens),
+            outputs=np.int64(matrix.outputs),
+            inputs=np.int64(matrix.inputs),
+        )
+
+    def linear(
+        self, x: Rows, matrix: PanelMatrix, live: Live, bias: Array | None, residual: Rows | None
+    ) -> Rows:
+        _check_rows(x, live, matrix.inputs)
+        return kernel("linear", (*live.shape, matrix.outputs))(
+            matrix.panels,
+            _floats(matrix.scales),
+            _floats(x),
+            live,
+            _floats(bias),
+            _floats(residual),
+            outputs=np.int64(matrix.outputs),
+            inputs=np.int64(matrix.inputs),
+        )
+
+    def linear_by_expert(
+        self, x: Rows, stack: PanelMatrix, experts: Int[Array, "batch rows"], live: Live
+    ) -> Rows:
+        _check_rows(x, live, stack.inputs)
+        return kernel("linear_by_expert", (*live.shape, stack.outputs))(
+            stack.panels,
+            _floats(stack.scales),
+            _floats(x),
+            _ints(jnp.where(live, experts, -1)),
+            outputs=np.int64(stack.outputs),
+            inputs=np.int64(stack.inputs),
+        )
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live) -> Array:
+        _check_rows(x, live, len(weight))
+        return kernel("rms_norm", x.shape)(
+            _floats(x), live, _floats(weight), epsilon=np.float32(epsilon)
+        )
+
+    def layer_norm(self, x: Rows, weight: Array, bias: Array, epsilon: float, live: Live) -> Rows:
+        _check_rows(x, live, len(weight))
+        return kernel("layer_norm", x.shape)(
+            _floats(x), live, _floats(weight), _floats(bias), epsilon=np.float32(epsilon)
+        )
+
+    def swiglu(self, x: Rows, live: Live) -> Rows:
+        return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
+
+    def apply_rope(self, x: Heads, angles: Angles | None, live: Live, heads: range) -> Heads:
+        cos, sin = angles or (None, None)
+        return kernel("apply_rope", (*live.shape, len(heads), x.shape[-1]))(
+            _floats(x),
+            live,
+            _floats(cos),
+            _floats(sin),
+            first=np.int64(heads.start),
+            heads=np.int64(x.shape[2]),
+        )
+
+    def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> Array:
+        if page_size != PANEL:
+            raise ValueError(f"The CPU kernels need pages of {PANEL} slots, but got {page_size}.")
+        if not spec.is_symmetric:
+            raise OptionError(
+                f"The CPU kernels need keys and values of one width, but this model has keys of "
+                f"{spec.key_dim} and values of {spec.value_dim}. Use attention='xla'."
+            )
+        width = padded(spec.key_dim)
+        if jnp.dtype(spec.dtype) == jnp.int8:
+            width += _SCALE_BYTES
+        return kernel("allocate", (pages, spec.heads, 2, width, PANEL), spec.dtype, fresh=True)()
+
+    def write(
+        self, kv_cache: Array, keys: Heads, values: Heads | None, metadata: AttentionMetadata
+    ) -> Array:
+        return _write(kv_cache, keys, values, _Sequences.of_rectangle(metadata))
+
+    def write_packed(
+        self, kv_cache: Array, keys: Heads, values: Heads | None, metadata: PackedMetadata
+    ) -> Array:
+        for group in metadata.groups:
+            kv_cache = _write(kv_cache, keys, values, _Sequences.of_group(group))
+        return kv_cache
+
+    def attend(
+        self,
+        queries: Heads,
+        kv_cache: Array,
+        metadata: AttentionMetadata,
+        scale: float,
+        window: int | None,
+        sinks: Sinks = None,
+        spec: KVCacheSpec | None = None,
+    ) -> Heads:
+        return _attend(queries, kv_cache, _Sequences.of_rectangle(metadata), scale, window, sinks)
+
+    def attend_packed(
+        self,
+        queries: Heads,
+        kv_cache: Array,
+        metadata: PackedMetadata,
+        spec: AttentionSpec,
+        sinks: Sinks,
+    ) -> Heads:
+        outputs = [
+            _attend(queries, kv_cache, _Sequences.of_group(group), spec.scale, spec.window, sinks)
+            for group in metadata.groups
+        ]
+        return jnp.concatenate(outputs, axis=1)
+
+    def compact_kv(
+        self, kv_cache: Array, metadata: AttentionMetadata, path: Int[Array, "batch path"]
+    ) -> Array:
+        return kernel("compact_kv", kv_cache.shape, kv_cache.dtype, in_place=True)(
+            kv_cache, _ints(metadata.page_table), _ints(metadata.prefix_lengths), _ints(path)
+        )
+
+    def gated_delta_rule(
+        self, memories: Memories, deltas: Deltas, metadata: AttentionMetadata
+    ) -> tuple[Heads, Any]:
+        outputs = _gated_delta_rule(memories, deltas, _Sequences.of_rectangle(metadata))
+        return outputs, _Trace(deltas, None, outputs)
+
+    def gated_delta_rule_packed(
+        self, memories: Memories, deltas: Deltas, metadata: PackedMetadata
+    ) -> tuple[Heads, list[Any]]:
+        groups = [_Sequences.of_group(group) for group in metadata.groups]
+        outputs = jnp.concatenate([_gated_delta_rule(memories, deltas, g) for g in groups], axis=1)
+        return outputs, [_Trace(deltas, group.offsets, outputs) for group in groups]
+
+    def update_state(
+        self, memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
+    ) -> Memories:
+        if trace.offsets is not None:  # as in `_Sequences.of_group`
+            kept &= trace.offsets[:, None] + jnp.arange(kept.shape[1]) < trace.outputs.shape[1]
+        return kernel("update_state", memories.shape, in_place=True)(
+            memories,
+            _ints(metadata.seats),
+            _ints(metadata.prefix_lengths),
+            *map(_floats, trace.deltas),
+            kept,
+            trace.outputs,
+            _ints(trace.offsets),
+        )
 
 
-def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
-    _check_rows(x, live, len(weight))
-    return kernel("rms_norm", x.shape)(
-        _floats(x), live, _floats(weight), epsilon=np.float32(epsilon)
-    )
-
-
-def layer_norm(x: Rows, weight: Array, bias: Array, epsilon: float, live: Live) -> Rows:
-    _check_rows(x, live, len(weight))
-    return kernel("layer_norm", x.shape)(
-        _floats(x), live, _floats(weight), _floats(bias), epsilon=np.float32(epsilon)
-    )
-
-
-def swiglu(x: Rows, live: Live) -> Rows:
-    return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
-
-
-def apply_rope(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
-    return kernel("rotate", (*live.shape, len(heads), x.shape[-1]))(
-        *(_floats(x), live, _floats(cos), _floats(sin)),
-        first=np.int64(heads.start),
-        heads=np.int64(x.shape[2]),
-    )
-
-
-def init_kv_cache(pages: int, page_size: int, heads: int, dim: int, dtype: Any) -> Array:
-    if page_size != PANEL:
-        raise ValueError(f"The CPU kernels need pages of {PANEL} slots, but got {page_size}.")
-    scale_bytes = 4 * (jnp.dtype(dtype) == jnp.int8)
-    return kernel(
-        "allocate", (pages, heads, 2, padded(dim) + scale_bytes, PANEL), dtype, fresh=True
-    )()
-
-
-def write(kv_cache: Array, keys: Heads, values: Heads, metadata: AttentionMetadata) -> Array:
+def _write(kv_cache: Array, keys: Array, values: Array | None, sequences: _Sequences) -> Array:
+    assert values is not None  # `init_kv_cache` refuses values inside keys
+    metadata = sequences.metadata
     return kernel("write", kv_cache.shape, kv_cache.dtype, in_place=True)(
-        *(kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths), metadata.live),
-        *(_floats(keys), _floats(values)),
-        nodes=np.int64(metadata.positions.shape[1]),
+        kv_cache,
+        _ints(metadata.page_table),
+        _ints(metadata.prefix_lengths),
+        metadata.live,
+        _floats(keys),
+        _floats(values),
+        _ints(sequences.offsets),
+        nodes=np.int64(metadata.nodes),
     )
 
 
-def compact_kv(
-    kv_cache: Array, metadata: AttentionMetadata, path: Int[Array, "batch path"]
-) -> Array:
-    return kernel("keep", kv_cache.shape, kv_cache.dtype, in_place=True)(
-        kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths, path)
-    )
-
-
-def attend(
-    queries: Heads,
+def _attend(
+    queries: Array,
     kv_cache: Array,
-    metadata: AttentionMetadata,
+    sequences: _Sequences,
     scale: float,
     window: int | None,
-    sinks: Sinks = None,
-) -> Heads:
-    return kernel("attend", queries.shape)(
-        *(kv_cache, *_ints(metadata.page_table, metadata.prefix_lengths), metadata.live),
-        *(_floats(queries), *_ints(metadata.positions), metadata.mask, _optional(sinks)),
-        nodes=np.int64(metadata.positions.shape[1]),
+    sinks: Array | None,
+) -> Array:
+    metadata = sequences.metadata
+    return kernel("attend", (*sequences.shape, *queries.shape[2:]))(
+        kv_cache,
+        _ints(metadata.page_table),
+        _ints(metadata.prefix_lengths),
+        metadata.live,
+        _floats(queries),
+        _ints(metadata.positions),
+        metadata.mask,
+        _floats(sinks),
+        _ints(sequences.offsets),
+        nodes=np.int64(metadata.nodes),
         window=np.int64(window or 0),
         scale=np.float32(scale),
     )
 
 
-def gated_delta_rule(
-    memories: Memories, deltas: Deltas, metadata: AttentionMetadata
-) -> tuple[Heads, Any]:
+def _gated_delta_rule(memories: Array, deltas: Deltas, sequences: _Sequences) -> Array:
+    metadata = sequences.metadata
     assert metadata.seats is not None
-    operands = *_ints(metadata.seats, metadata.prefix_lengths), *map(_floats, deltas)
-    outputs = kernel("recur", deltas.values.shape)(
-        memories, *operands, metadata.live, metadata.mask
+    return kernel("gated_delta_rule", (*sequences.shape, *deltas.values.shape[2:]))(
+        memories,
+        _ints(metadata.seats),
+        _ints(metadata.prefix_lengths),
+        *map(_floats, deltas),
+        metadata.live,
+        metadata.mask,
+        _ints(sequences.offsets),
     )
-    return outputs, (operands, outputs)
-
-
-def update_state(
-    memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
-) -> Memories:
-    operands, outputs = trace  # the latter only orders it after the read, which spares a copy
-    return kernel("remember", memories.shape, in_place=True)(memories, *operands, kept, outputs)

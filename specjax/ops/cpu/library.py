@@ -17,9 +17,22 @@ from specjax.utils.system import usable_cores
 INTERFACE_VERSION = 6
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
 _HANDLERS = (
-    *("embed", "linear", "linear_by_expert", "rms_norm", "layer_norm", "swiglu", "rotate"),
-    *("allocate", "write", "keep", "attend", "recur", "remember"),
-    *("score", "pick", "sample"),
+    "embed",
+    "linear",
+    "linear_by_expert",
+    "rms_norm",
+    "layer_norm",
+    "swiglu",
+    "apply_rope",
+    "allocate",
+    "write",
+    "compact_kv",
+    "attend",
+    "gated_delta_rule",
+    "update_state",
+    "score",
+    "pick",
+    "sample",
 )
 
 
@@ -33,7 +46,8 @@ class Library:
             self.native = ctypes.CDLL(path)
         except OSError as error:
             raise KernelsUnavailableError(f"they do not load: {error}") from error
-        if self.native.specjax_interface_version() != INTERFACE_VERSION:
+        is_complete = all(hasattr(self.native, f"specjax_{name}") for name in _HANDLERS)
+        if not is_complete or self.native.specjax_interface_version() != INTERFACE_VERSION:
             raise KernelsUnavailableError("they were built for another version of specjax")
 
         self.supported = [n for n in INSTRUCTION_SETS if self.native.specjax_supports(n.encode())]

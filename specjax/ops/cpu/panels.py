@@ -14,6 +14,7 @@ from flax import struct
 from jaxtyping import Array, Float, Shaped
 
 from specjax.ops.cpu.library import library
+from specjax.ops.specs import QuantSpec
 
 PANEL = 32
 _FORMATS = ("float32", "bfloat16", "float16", "int8")
@@ -64,18 +65,21 @@ class _Arena:
 _arena = _Arena()
 
 
-def pack(values: np.ndarray, quantize: bool, scales: np.ndarray | None = None) -> PanelMatrix:
+def pack(
+    values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
+) -> PanelMatrix:
     values = np.ascontiguousarray(values)
     *experts, outputs, inputs = values.shape
-    dtype = np.dtype(np.int8) if quantize else values.dtype
+    dtype = quant.dtype if quant else values.dtype
     group = 2 if dtype.name in ("bfloat16", "int8") else 1
     shape = *experts, padded(outputs) // PANEL, padded(inputs) // group, PANEL, group
     panels = _arena.empty(shape, dtype)
     if outputs % PANEL or inputs % PANEL:
         panels.fill(0)
-    if quantize:  # the kernel works out those that are zero
-        scales = np.full(values.shape[:-1], 0 if scales is None else scales.reshape(*experts, -1))
-        scales = scales.astype(np.float32)
+    if quant and scales is not None:
+        scales = scales.reshape(quant.scales_shape(values.shape)).astype(np.float32)
+    elif quant:  # the kernel computes each scale that is zero
+        scales = np.zeros(quant.scales_shape(values.shape), np.float32)
     for expert in np.ndindex(*experts):
         library().native.specjax_pack(
             ctypes.c_void_p(values[expert].ctypes.data),

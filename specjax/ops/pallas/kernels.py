@@ -1,23 +1,23 @@
 """XLA's kernels with Pallas attention, and the choice of it."""
 
-import dataclasses
 import functools
 import importlib
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels.problem import AttentionMetadata as KernelSpan
+from pallas_kernels.problem import AttentionMetadata as KernelMetadata
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops import reference
-from specjax.ops.api import Heads, Platform, Sinks
+from specjax.ops.api import Platform
 from specjax.ops.pallas.trial import TOLERANCE, largest_error
+from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
+from specjax.ops.specs import Heads, KVCacheSpec, Sinks
 from specjax.utils.errors import OptionError, check_choice, summary
 
 logger = logging.getLogger("specjax")
@@ -27,40 +27,37 @@ _GPU_JAX, _GPU_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
 
 
 @dataclass(frozen=True)
-class PallasKernels:
-    kernel: ModuleType
-    interpret: Any = None
-    required: bool = False  # whether it was asked for by name
-    trial_device: Any = None  # where each geometry must match XLA's attention before it is used
+class PallasKernels(ReferenceKernels):
+    """The reference kernels, with a Pallas kernel for each attention layer that it can serve."""
+
+    kernel: ModuleType  # `pallas_kernels.tpu` or `pallas_kernels.gpu`
+    interpret: Any = None  # the interpreter's parameters, on a CPU
+    required: bool = False  # if the user named it, falling back to XLA is an error
+    trial_device: Any = None  # where the kernel must match XLA's attention before it is used
+    # Why layers have fallen back to XLA, so that each reason is logged once.
     objections: set[str] = field(default_factory=set, compare=False)
 
-    pack, embed = staticmethod(reference.pack), staticmethod(reference.embed)
-    linear, swiglu = staticmethod(reference.linear), staticmethod(reference.swiglu)
-    linear_by_expert = staticmethod(reference.linear_by_expert)
-    rms_norm, apply_rope = staticmethod(reference.rms_norm), staticmethod(reference.apply_rope)
-    write, compact_kv = staticmethod(reference.write), staticmethod(reference.compact_kv)
-    gated_delta_rule, update_state = (
-        staticmethod(reference.gated_delta_rule),
-        staticmethod(reference.update_state),
-    )
-    layer_norm = staticmethod(reference.layer_norm)
-
-    def _serves(self, heads: int, dim: int, dtype: Any, nodes: int = 1) -> bool:
-        reason = self.kernel.objection(heads, dim, dtype, nodes)
+    def _serves(self, spec: KVCacheSpec, nodes: int = 1) -> bool:
+        dtype = jnp.dtype(spec.dtype)
+        if spec.is_symmetric:
+            reason = self.kernel.objection(spec.heads, spec.key_dim, dtype, nodes)
+        else:
+            reason = (
+                f"it needs keys and values of one width, not {spec.key_dim} and {spec.value_dim}"
+            )
         if not reason and self.trial_device is not None:
-            reason = _fault(self, heads, dim, dtype)
+            reason = _fault(self, spec.heads, spec.key_dim, dtype)
         if reason and reason not in self.objections:
             _give_way(reason, self.required)
             self.objections.add(reason)
         return not reason
 
-    def init_kv_cache(
-        self, pages: int, page_size: int, heads: int, dim: int, dtype: Any
-    ) -> KVCache:
-        kv_cache = reference.init_kv_cache(pages, page_size, heads, dim, dtype)
-        if not self._serves(heads, dim, jnp.dtype(dtype)):
+    def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> KVCache:
+        kv_cache = super().init_kv_cache(pages, page_size, spec)
+        if not self._serves(spec):
             return kv_cache
-        return KVCache(jnp.zeros(kv_cache.entries.shape, dtype), None)
+        # The reference stores 16-bit floats as integers, but the kernel reads them as floats.
+        return KVCache(jnp.zeros(kv_cache.entries.shape, spec.dtype), None)
 
     def attend(
         self,
@@ -70,12 +67,15 @@ class PallasKernels:
         scale: float,
         window: int | None,
         sinks: Sinks = None,
+        spec: KVCacheSpec | None = None,
     ) -> Heads:
-        entries, dim, nodes = kv_cache.entries, queries.shape[-1], metadata.positions.shape[1]
-        declined = jnp.issubdtype(entries.dtype, jnp.integer)
-        if declined or not self._serves(entries.shape[2] // (2 * dim), dim, entries.dtype, nodes):
-            return reference.attend(queries, kv_cache, metadata, scale, window, sinks)
-        return self.run_kernel(queries, kv_cache, metadata, scale, window, sinks)
+        entries = kv_cache.entries
+        dim = queries.shape[-1]
+        spec = spec or KVCacheSpec(entries.shape[2] // (2 * dim), dim, dim, entries.dtype)
+        holds_floats = jnp.issubdtype(entries.dtype, jnp.floating)
+        if holds_floats and self._serves(replace(spec, dtype=entries.dtype), metadata.nodes):
+            return self.run_kernel(queries, kv_cache, metadata, scale, window, sinks)
+        return super().attend(queries, kv_cache, metadata, scale, window, sinks, spec)
 
     def run_kernel(
         self,
@@ -86,30 +86,31 @@ class PallasKernels:
         window: int | None,
         sinks: Sinks = None,
     ) -> Heads:
-        own = KernelSpan(*(getattr(metadata, name) for name in KernelSpan._fields))
-        return self.kernel.attend(
-            queries, kv_cache.entries, own, scale, window, sinks, self.interpret
-        )
+        """Attention by the Pallas kernel, with no check that it can serve."""
+        own = KernelMetadata(*(getattr(metadata, name) for name in KernelMetadata._fields))
+        entries = kv_cache.entries
+        return self.kernel.attend(queries, entries, own, scale, window, sinks, self.interpret)
 
 
 @functools.cache
 def _fault(kernels: PallasKernels, heads: int, dim: int, dtype: Any) -> str | None:
-    """Kernels break with new compilers and chips, and a wrong one would change the answer."""
+    """Tries the kernel on its device, and says what went wrong, if anything.
+
+    Kernels break with new compilers and chips, and a wrong one would change the answer.
+    """
 
     def try_out() -> float:
         with jax.default_device(kernels.trial_device), jax.enable_x64(False):
             return largest_error(kernels.run_kernel, kernels.kernel.PAGE_SIZE, heads, dim, dtype)
 
-    with ThreadPoolExecutor(1) as outside_the_trace:
-        trial = outside_the_trace.submit(try_out)
+    # The caller is inside a trace, which another thread is not.
+    with ThreadPoolExecutor(1) as executor:
+        trial = executor.submit(try_out)
     if isinstance(error := trial.exception(), Exception):
         return f"it failed a trial on this device ({summary(error)})"
-    error_size = trial.result()
-    return (
-        None
-        if error_size < TOLERANCE
-        else f"in a trial on this device it erred by {error_size:.2g}"
-    )
+    if trial.result() < TOLERANCE:
+        return None
+    return f"in a trial on this device it erred by {trial.result():.2g}"
 
 
 def _give_way(reason: str, required: bool) -> None:
@@ -147,10 +148,16 @@ def with_attention(platform: Platform, name: str) -> Platform:
     interpret = kernel.interpreter() if interpreted else None
     trial_device = device if platform.devices.present and not interpreted else None
     how = f"the {family.upper()} kernel's interpreter" if interpreted else "Pallas attention"
-    return dataclasses.replace(
+    return replace(
         platform,
         description=f"{platform.description} with {how}",
-        kernels=PallasKernels(kernel, interpret, name != "auto", trial_device),
+        kernels=PallasKernels(
+            kernel,
+            interpret,
+            required=name != "auto",
+            trial_device=trial_device,
+            activation_dtype=platform.kernels.activation_dtype,
+        ),
         page_size=kernel.PAGE_SIZE,
     )
 
@@ -161,6 +168,6 @@ def settled(platform: Platform) -> Platform:
         return platform
     if platform.kernels.objections:
         description = platform.description.replace(" with ", " with its own attention in place of ")
-        return dataclasses.replace(platform, description=description)
+        return replace(platform, description=description)
     # The kernel's work follows the live length, so a few wide buckets do.
-    return dataclasses.replace(platform, context_buckets=(2048, 16384, 131072))
+    return replace(platform, context_buckets=(2048, 16384, 131072))

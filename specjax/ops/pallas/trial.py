@@ -9,8 +9,8 @@ import numpy as np
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops import reference
-from specjax.ops.api import Heads
 from specjax.ops.reference.attention import KVCache
+from specjax.ops.specs import Heads
 
 Attend = Callable[[Heads, KVCache, AttentionMetadata, float, int | None], Heads]
 # The two round their attention weights differently. A wrong mask or page errs by about 1.

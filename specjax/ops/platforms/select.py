@@ -10,15 +10,15 @@ import jax
 
 from specjax.core.parallel.devices import OneDevice
 from specjax.core.parallel.tensor_parallel import TensorParallel
-from specjax.ops import reference
 from specjax.ops.api import Platform
-from specjax.ops.cpu import kernels as cpu_kernels
 from specjax.ops.cpu import sampler as cpu_sampler
+from specjax.ops.cpu.kernels import CpuKernels
 from specjax.ops.cpu.library import KernelsUnavailableError, library
 from specjax.ops.cpu.panels import PANEL
 from specjax.ops.pallas import kernels as pallas
 from specjax.ops.platforms.meshes import arrange
 from specjax.ops.platforms.plugins import find_plugin, plugin_names
+from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.sampling import XlaSampler
 from specjax.utils.errors import OptionError, check_choice, summary
 from specjax.utils.forks import refuse_forked_child
@@ -37,7 +37,7 @@ def xla_platform(device: Any, branches: bool = True) -> Platform:
     return Platform(
         description=f"XLA on {device.device_kind}",
         devices=OneDevice(device),
-        kernels=reference,
+        kernels=ReferenceKernels(),
         sampler=XlaSampler(branches),
         page_size=16,
         batch_buckets=tuple(2**power for power in range(11)),
@@ -57,7 +57,7 @@ def cpu_platform(device: Any) -> Platform:
     return dataclasses.replace(
         xla_platform(device),
         description=f"{native.instruction_set} CPU kernels on {threads}",
-        kernels=cpu_kernels,
+        kernels=CpuKernels(),
         sampler=cpu_sampler,
         page_size=PANEL,
         batch_buckets=(1, 4, 16, 64, 256),

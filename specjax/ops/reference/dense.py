@@ -9,7 +9,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int, Shaped
 
-from specjax.ops.api import Heads, Live, Rows
+from specjax.ops.kernels import cast
+from specjax.ops.specs import Angles, Heads, Live, QuantSpec, Rows
 
 
 class DenseMatrix(struct.PyTreeNode):
@@ -29,20 +30,28 @@ def _blocks(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         yield slice(start, start + 1024), rows[start : start + 1024].astype(np.float32)
 
 
-def int8_scales(values: np.ndarray) -> np.ndarray:
-    return np.concatenate([np.abs(block).max(axis=1) / 127 for _, block in _blocks(values)])
+def quantization_scales(values: np.ndarray, quant: QuantSpec) -> np.ndarray:
+    """One scale for each output, which takes its largest weight to the format's largest value."""
+    largest = [np.abs(block).max(axis=1) for _, block in _blocks(values)]
+    return np.concatenate(largest) / quant.largest
 
 
-def pack(values: np.ndarray, quantize: bool, scales: np.ndarray | None = None) -> DenseMatrix:
-    if not quantize:
+def pack(
+    values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
+) -> DenseMatrix:
+    if quant is None:
         return DenseMatrix(jax.device_put(values), None, values.dtype)
-    scales = int8_scales(values) if scales is None else scales
-    rounded = np.empty((len(scales), values.shape[-1]), np.int8)
+    if scales is None:
+        scales = quantization_scales(values, quant)
+    quantized = np.empty((len(scales), values.shape[-1]), quant.dtype)
     for rows, block in _blocks(values):
         with np.errstate(invalid="ignore"):  # rows of zeros, and rows that are not finite
-            rounded[rows] = np.nan_to_num(np.rint(block / scales[rows, None]))
-    stored = jax.device_put((rounded.reshape(values.shape), scales.reshape(values.shape[:-1])))
-    return DenseMatrix(stored[0], stored[1], values.dtype)
+            quantized[rows] = np.nan_to_num(np.rint(block / scales[rows, None]))
+    return DenseMatrix(
+        jax.device_put(quantized.reshape(values.shape)),
+        jax.device_put(scales.reshape(quant.scales_shape(values.shape))),
+        values.dtype,
+    )
 
 
 def _precision(dtype: Any) -> jax.lax.Precision:
@@ -96,20 +105,25 @@ def linear_by_expert(
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:
+    x = cast(x, jnp.float32)
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + epsilon) * weight
 
 
 def layer_norm(x: Rows, weight: Array, bias: Array, epsilon: float, live: Live) -> Rows:
+    x = cast(x, jnp.float32)
     return rms_norm(x - x.mean(axis=-1, keepdims=True), weight, epsilon, live) + bias
 
 
 def swiglu(x: Rows, live: Live) -> Rows:
-    gate, values = jnp.split(x, 2, axis=-1)
-    return jax.nn.silu(gate) * values
+    gate, up = jnp.split(cast(x, jnp.float32), 2, axis=-1)
+    return jax.nn.silu(gate) * up
 
 
-def apply_rope(x: Heads, cos: Rows, sin: Rows, live: Live, heads: range) -> Heads:
+def apply_rope(x: Heads, angles: Angles | None, live: Live, heads: range) -> Heads:
+    x = cast(x[:, :, heads.start : heads.stop], jnp.float32)
+    if angles is None:
+        return x
+    cos, sin = (each[:, :, None] for each in angles)
     pairs = cos.shape[-1]
-    a, b, rest = jnp.split(x[:, :, heads.start : heads.stop], [pairs, 2 * pairs], axis=-1)
-    cos, sin = cos[:, :, None], sin[:, :, None]
+    a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)

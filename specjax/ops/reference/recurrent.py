@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from specjax.core.arrays import put
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops.api import Deltas, Heads, Live, Memories
+from specjax.ops.specs import Deltas, Heads, Live, Memories
 
 _einsum = partial(jnp.einsum, precision="highest")
 

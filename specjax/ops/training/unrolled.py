@@ -1,8 +1,9 @@
-"""`Kernels` for training, which draft from every row of a text at once.
+"""`Kernels` for training, which draft from every token of a text at once.
 
-A pool is the keys and values of each pass so far. The first pass is the text, which the span masks.
-Of each later one a row sees only itself, as a draft sees only its ancestors. This is EAGLE-3's
-training-time test (Li et al. 2025, arXiv 2503.01840).
+A layer's KV cache is the keys and values of each pass so far. The first pass is over the text, and
+a row sees what the metadata's mask allows of it. Of each later pass a row sees only itself, as a
+draft sees only its ancestors. This is EAGLE-3's training-time test (Li et al. 2025, arXiv
+2503.01840).
 """
 
 from functools import partial
@@ -15,16 +16,15 @@ from jaxtyping import Array
 
 from specjax.core.arrays import MASKED
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops.api import Heads, Live
+from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.dense import DenseMatrix, contract
-from specjax.ops.reference.dense import apply_rope as apply_rope
-from specjax.ops.reference.dense import linear_by_expert as linear_by_expert
-from specjax.ops.reference.dense import rms_norm as rms_norm
-from specjax.ops.reference.dense import swiglu as swiglu
+from specjax.ops.specs import Heads, KVCacheSpec, Live, Sinks
 
-_LEAST_BLOCK, _MOST_BLOCKS = 256, 4
+# Attention takes the queries in blocks: at most this many, of at least this many rows.
+_MOST_BLOCKS = 4
+_LEAST_BLOCK = 256
 
-Passes = tuple[tuple[Heads, Heads], ...]
+Passes = tuple[tuple[Array, Array], ...]  # the keys and values of each
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -50,57 +50,81 @@ def _product_backward(dtype: Any, inputs: tuple[Array, Array], dy: Array) -> tup
 product.defvjp(_product_forward, _product_backward)
 
 
-def linear(
-    x: Array, matrix: DenseMatrix, live: Live, bias: Array | None, residual: Array | None
-) -> Array:
-    terms = (term for term in (bias, residual) if term is not None)
-    return sum(terms, product(x, matrix.values, matrix.dtype))
+class TrainingKernels(ReferenceKernels):
+    """Differentiable products, and a KV cache that lists each pass's keys and values unpaged."""
+
+    def linear(
+        self, x: Array, matrix: DenseMatrix, live: Live, bias: Array | None, residual: Array | None
+    ) -> Array:
+        y = product(x, matrix.values, matrix.dtype)
+        if bias is not None:
+            y += bias
+        return y if residual is None else y + residual
+
+    def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> Any:
+        if not spec.is_symmetric:
+            raise ValueError(f"Training needs keys and values of one width, but got {spec}.")
+        return ()
+
+    def write(
+        self, kv_cache: Any, keys: Heads, values: Heads | None, metadata: AttentionMetadata
+    ) -> Any:
+        return (*kv_cache, (keys, values))
 
 
-def init_kv_cache(*geometry: Any) -> Passes:
-    return ()
+class UnrolledKernels(TrainingKernels):
+    def attend(
+        self,
+        queries: Heads,
+        kv_cache: Any,
+        metadata: AttentionMetadata,
+        scale: float,
+        window: int | None,
+        sinks: Sinks = None,
+        spec: KVCacheSpec | None = None,
+    ) -> Heads:
+        assert sinks is None, "Training has no attention sinks"
+        (keys, values), *drafts = kv_cache
+        visible = metadata.mask
+        if window is not None:
+            distances = metadata.positions[:, :, None] - metadata.positions[:, None] + len(drafts)
+            visible &= distances < window
+            drafts = drafts[-window:]
+
+        grouped = scale * queries.reshape(*keys.shape[:3], -1, keys.shape[3])
+        # No row sees a later one, so a block of queries needs only the keys up to its end.
+        rows = grouped.shape[1]
+        size = max(_LEAST_BLOCK, -(-rows // _MOST_BLOCKS))
+        outputs = []
+        for start in range(0, rows, size):
+            end = start + size
+            block = np.s_[:, start:end]
+            passes = ((keys[:, :end], values[:, :end]), *((k[block], v[block]) for k, v in drafts))
+            outputs.append(_attend_block(grouped[block], passes, visible[:, start:end, :end]))
+        return jnp.concatenate(outputs, axis=1).reshape(queries.shape)
 
 
-def write(kv_cache: Passes, keys: Heads, values: Heads, metadata: AttentionMetadata) -> Passes:
-    return (*kv_cache, (keys, values))
-
-
-def attend(
-    queries: Heads, kv_cache: Passes, metadata: AttentionMetadata, scale: float, window: int | None
-) -> Heads:
-    (keys, values), *drafts = kv_cache
-    visible = metadata.mask
-    if window is not None:
-        distances = metadata.positions[:, :, None] - metadata.positions[:, None] + len(drafts)
-        visible, drafts = visible & (distances < window), drafts[-window:]
-
-    grouped = scale * queries.reshape(*keys.shape[:3], -1, keys.shape[3])
-    # No row sees a later one, so a block of them needs only the keys up to its end.
-    rows = grouped.shape[1]
-    size = max(_LEAST_BLOCK, -(-rows // _MOST_BLOCKS))
-    blocks = []
-    for start in range(0, rows, size):
-        block, seen = np.s_[:, start : start + size], np.s_[:, : start + size]
-        passes = ((keys[seen], values[seen]), *((k[block], v[block]) for k, v in drafts))
-        blocks.append(_attend_block(grouped[block], passes, visible[block][..., : start + size]))
-    return jnp.concatenate(blocks, axis=1).reshape(queries.shape)
-
-
-def _attend_block(
-    grouped: Array, kv_cache: tuple[tuple[Array, Array], ...], visible: Array
-) -> Array:
-    (keys, values), *drafts = kv_cache
+def _attend_block(grouped: Array, passes: Passes, visible: Array) -> Array:
+    (keys, values), *drafts = passes
     scores = jnp.einsum("brkgd,bskd->bkrgs", grouped, keys)
     scores = jnp.where(visible[:, None, :, None], scores, MASKED)
-    own = [
+    draft_scores = [
         (grouped * key[:, :, :, None]).sum(-1, keepdims=True).swapaxes(1, 2) for key, _ in drafts
     ]
 
-    # One softmax over both, without joining them into a copy.
-    peak = jax.lax.stop_gradient(jnp.stack([scores.max(axis=-1, keepdims=True), *own]).max(axis=0))
+    # One softmax over the text's scores and the drafts', without concatenating them into a copy.
+    peaks = jnp.stack([scores.max(axis=-1, keepdims=True), *draft_scores])
+    peak = jax.lax.stop_gradient(peaks.max(axis=0))
     weights = jnp.exp(scores - peak)
-    mixed, total = jnp.einsum("bkrgs,bskd->bkrgd", weights, values), weights.sum(-1, keepdims=True)
-    for score, (_, value) in zip(own, drafts, strict=True):
+    output = jnp.einsum("bkrgs,bskd->bkrgd", weights, values)
+    total = weights.sum(-1, keepdims=True)
+    for score, (_, value) in zip(draft_scores, drafts, strict=True):
         weight = jnp.exp(score - peak)
-        mixed, total = mixed + weight * value.swapaxes(1, 2)[:, :, :, None], total + weight
-    return (mixed / total).swapaxes(1, 2)
+        output += weight * value.swapaxes(1, 2)[:, :, :, None]
+        total += weight
+    return (output / total).swapaxes(1, 2)
+
+
+def __getattr__(name: str) -> Any:
+    """The module can be passed in place of its kernels."""
+    return getattr(UnrolledKernels(), name)

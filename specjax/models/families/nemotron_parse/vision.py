@@ -50,7 +50,7 @@ class VisionBlock(nnx.Module):
         self.mlp = PlainMLP(build, f"{name}.mlp", width, tower.inner)
 
     def __call__(self, x: States, live: Live) -> States:
-        heads = jnp.where(live[..., None], self.qkv(self.norm1(x, live), live), 0)
+        heads = jnp.where(live[..., None], self.qkv(x, live, norm=self.norm1.spec), 0)
         queries, keys, values = heads.reshape(live.size, 3, -1, self.dim).transpose(1, 2, 0, 3)
 
         def attend(block: Array) -> Array:
@@ -62,7 +62,7 @@ class VisionBlock(nnx.Module):
         blocks = queries.reshape(len(queries), -1, _QUERY_BLOCK, self.dim).swapaxes(0, 1)
         mixed = jax.lax.map(attend, blocks).swapaxes(1, 2).reshape(1, queries.shape[1], -1)
         x = self.proj(mixed[:, : live.size], live, x)
-        return self.mlp(self.norm2(x, live), live, x)
+        return self.mlp(x, live, residual=x, norm=self.norm2.spec)
 
 
 class ParseVision(nnx.Module):

@@ -72,27 +72,29 @@ inline void scale_slots(float* scores, int64_t rows, const float* scales) {
 }
 
 inline View view_of(const AttentionArgs& args, int64_t sequence, int64_t query) {
-  const Span& span = args.span;
-  const int32_t* positions = args.positions + sequence * span.nodes;
-  const int64_t position = positions[span.nodes - span.queries + query];
-  return {span.pages.lengths[sequence], span.nodes,
+  const AttentionMetadata& metadata = args.metadata;
+  const int32_t* positions = args.positions + sequence * metadata.nodes;
+  const int64_t position = positions[metadata.nodes - metadata.queries + query];
+  return {metadata.pages.lengths[sequence], metadata.nodes,
           args.window ? most(position - args.window + 1, 0) : 0,
-          args.mask + (sequence * span.queries + query) * span.nodes, positions};
+          args.mask + (sequence * metadata.queries + query) * metadata.nodes, positions};
 }
 
 // All the query heads that read one key head, for `count` live queries of one sequence.
 template <typename T>
 void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
                     const int64_t* queries, int64_t count) {
-  const int64_t head_dim = args.pool.head_dim, chunks = divide_up(head_dim, kPanel);
-  const int64_t group = args.heads / args.pool.heads, rows = count * group, stride = rows * kPanel;
+  const int64_t head_dim = args.cache.head_dim, chunks = divide_up(head_dim, kPanel);
+  const int64_t group = args.heads / args.cache.heads, rows = count * group, stride = rows * kPanel;
+  const RowLayout& layout = args.metadata.layout;
+  const float* const inputs = args.q + layout.input(sequence) * args.heads * head_dim;
+  float* const outputs = args.out + layout.output(sequence) * args.heads * head_dim;
   const auto offset_of = [&](int64_t row) {
-    const int64_t query = sequence * args.span.queries + queries[row / group];
-    return (query * args.heads + head * group + row % group) * head_dim;
+    return (queries[row / group] * args.heads + head * group + row % group) * head_dim;
   };
 
   View views[kAttentionRows];
-  int64_t begin = args.span.pages.lengths[sequence], end = 0;
+  int64_t begin = args.metadata.pages.lengths[sequence], end = 0;
   for (int64_t i = 0; i < count; ++i) {
     View& view = views[i] = view_of(args, sequence, queries[i]);
     while (view.nodes > 0 && !view.mask[view.nodes - 1]) --view.nodes;
@@ -100,7 +102,7 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
     end = most(end, view.prefix + view.nodes);
   }
   const int64_t first_page = begin / kPanel;
-  const int64_t end_page = least(divide_up(end, kPanel), args.span.pages.width);
+  const int64_t end_page = least(divide_up(end, kPanel), args.metadata.pages.width);
 
   float* const q =
       scratch<float>(Scratch::kTask, (2 * chunks + 1 + end_page - first_page) * stride);
@@ -110,11 +112,11 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < chunks * kPanel; i += kLanes) {
       store(q + i / kPanel * stride + row * kPanel + i % kPanel,
-            load_some(args.q + offset_of(row) + i, head_dim - i) * args.scale);
+            load_some(inputs + offset_of(row) + i, head_dim - i) * args.scale);
     }
   }
 
-  const HeadPages<T> pages(args.pool, args.span.pages, sequence, head);
+  const HeadPages<T> pages(args.cache, args.metadata.pages, sequence, head);
   for (int64_t page = first_page; page < end_page; ++page) {
     const T* next = page + 1 < end_page ? pages.keys(page + 1) : pages.values(first_page);
     float* const out = scores + (page - first_page) * stride;
@@ -142,24 +144,25 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < head_dim; i += kLanes) {
       const Floats sum = load(mixed + i / kPanel * stride + row * kPanel + i % kPanel);
-      store_some(args.out + offset_of(row) + i, sum / totals[row], head_dim - i);
+      store_some(outputs + offset_of(row) + i, sum / totals[row], head_dim - i);
     }
   }
 }
 
 inline void attend(const AttentionArgs& args) {
-  const Span& span = args.span;
-  const int64_t group = args.heads / args.pool.heads;
-  const int64_t block = most(kAttentionRows / group, 1), blocks = divide_up(span.queries, block);
-  parallel_for(span.pages.batch * args.pool.heads * blocks, [&](int64_t task) {
-    const int64_t first = task % blocks * block, head = task / blocks % args.pool.heads;
-    const int64_t sequence = task / blocks / args.pool.heads;
+  const AttentionMetadata& metadata = args.metadata;
+  const int64_t group = args.heads / args.cache.heads;
+  const int64_t block = most(kAttentionRows / group, 1),
+                blocks = divide_up(metadata.queries, block);
+  parallel_for(metadata.pages.batch * args.cache.heads * blocks, [&](int64_t task) {
+    const int64_t first = task % blocks * block, head = task / blocks % args.cache.heads;
+    const int64_t sequence = task / blocks / args.cache.heads;
     int64_t queries[kAttentionRows], count = 0;
-    for (int64_t query = first; query < least(first + block, span.queries); ++query) {
-      if (span.live[sequence * span.queries + query]) queries[count++] = query;
+    for (int64_t query = first; query < least(first + block, metadata.queries); ++query) {
+      if (metadata.live[sequence * metadata.queries + query]) queries[count++] = query;
     }
     if (count == 0) return;
-    with_cache_type(args.pool.format, [&](auto type) {
+    with_cache_type(args.cache.format, [&](auto type) {
       attend_queries<decltype(type)>(args, sequence, head, queries, count);
     });
   });

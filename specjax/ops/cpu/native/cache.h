@@ -8,10 +8,10 @@ template <typename T>
 struct HeadPages {
   static constexpr bool kScaled = std::is_same_v<T, Byte>;
 
-  HeadPages(const Pool& pool, const Pages& pages, int64_t sequence, int64_t head)
-      : size((padded(pool.head_dim) + kScaled * sizeof(float)) * kPanel),
-        stride(pool.heads * 2 * size),
-        base(static_cast<T*>(pool.data) + head * 2 * size),
+  HeadPages(const KVCache& cache, const Pages& pages, int64_t sequence, int64_t head)
+      : size((padded(cache.head_dim) + kScaled * sizeof(float)) * kPanel),
+        stride(cache.heads * 2 * size),
+        base(static_cast<T*>(cache.data) + head * 2 * size),
         table(pages.table + sequence * pages.width) {}
 
   T* keys(int64_t page) const { return base + table[page] * stride; }
@@ -54,15 +54,16 @@ inline void write_slot(const HeadPages<Byte> head, int64_t slot, const float* ke
   head.value_scales(slot / kPanel)[slot % kPanel] = finite ? value_scale : 0;
 }
 
-inline void write(const Pool& pool, const Span& span, const float* keys, const float* values) {
-  with_cache_type(pool.format, [&](auto type) {
+inline void write(const KVCache& cache, const AttentionMetadata& metadata, const float* keys,
+                  const float* values) {
+  with_cache_type(cache.format, [&](auto type) {
     using T = decltype(type);
-    parallel_for(span.pages.batch * pool.heads, [&](int64_t task) {
-      const int64_t sequence = task / pool.heads, head = task % pool.heads;
-      const HeadPages<T> pages(pool, span.pages, sequence, head);
-      const bool* live = span.live + sequence * span.queries;
-      const int64_t first = span.pages.lengths[sequence] + span.nodes - span.queries;
-      int64_t end = least(span.queries, span.pages.width * kPanel - first);
+    parallel_for(metadata.pages.batch * cache.heads, [&](int64_t task) {
+      const int64_t sequence = task / cache.heads, head = task % cache.heads;
+      const HeadPages<T> pages(cache, metadata.pages, sequence, head);
+      const bool* live = metadata.live + sequence * metadata.queries;
+      const int64_t first = metadata.pages.lengths[sequence] + metadata.nodes - metadata.queries;
+      int64_t end = least(metadata.queries, metadata.pages.width * kPanel - first);
       while (end > 0 && !live[end - 1]) --end;
       for (int64_t query = 0; query < end; ++query) {
         const int64_t slot = first + query;
@@ -70,24 +71,26 @@ inline void write(const Pool& pool, const Span& span, const float* keys, const f
         if (slot % kPanel == 0) {
           __builtin_memset(pages.keys(slot / kPanel), 0, 2 * pages.size * sizeof(T));
         }
-        const int64_t row = ((sequence * span.queries + query) * pool.heads + head) * pool.head_dim;
-        if (live[query]) write_slot(pages, slot, keys + row, values + row, pool.head_dim);
+        const int64_t row =
+            ((metadata.layout.input(sequence) + query) * cache.heads + head) * cache.head_dim;
+        if (live[query]) write_slot(pages, slot, keys + row, values + row, cache.head_dim);
       }
     });
   });
 }
 
 // Moves node path[d] to the d-th slot after the prefix.
-inline void keep(const Pool& pool, const Pages& table, const int32_t* path, int64_t depth) {
-  with_cache_type(pool.format, [&](auto type) {
+inline void compact_kv(const KVCache& cache, const Pages& table, const int32_t* path,
+                       int64_t depth) {
+  with_cache_type(cache.format, [&](auto type) {
     for (int64_t sequence = 0; sequence < table.batch; ++sequence) {
       for (int64_t level = 0; level < depth; ++level) {
         const int64_t to = table.lengths[sequence] + level;
         const int64_t from = table.lengths[sequence] + path[sequence * depth + level];
         if (from <= to || from >= table.width * kPanel) continue;
-        for (int64_t head = 0; head < pool.heads; ++head) {
-          const HeadPages<decltype(type)> pages(pool, table, sequence, head);
-          for (int64_t i = 0; i < pool.head_dim; ++i) {
+        for (int64_t head = 0; head < cache.heads; ++head) {
+          const HeadPages<decltype(type)> pages(cache, table, sequence, head);
+          for (int64_t i = 0; i < cache.head_dim; ++i) {
             pages.key(to, i) = pages.key(from, i);
             pages.value(to, i) = pages.value(from, i);
           }

@@ -69,8 +69,8 @@ RowArgs take_rows(Call& call) {
   return {x, live, call.out, live.size(), call.out.size() / live.size()};
 }
 
-Pool pool_of(const Array& pool) {
-  return {pool.format(), pool, pool.dim(1), pool.dim(3) / kPanel * kPanel};
+KVCache cache_of(const Array& cache) {
+  return {cache.format(), cache, cache.dim(1), cache.dim(3) / kPanel * kPanel};
 }
 
 Pages take_pages(Call& call) {
@@ -78,7 +78,7 @@ Pages take_pages(Call& call) {
   return {table, lengths, table.dim(0), table.dim(1)};
 }
 
-Span take_span(Call& call) {
+AttentionMetadata take_metadata(Call& call) {
   const Pages pages = take_pages(call);
   const Array live = call.next();
   return {pages, live, live.dim(1), call.integer("nodes")};
@@ -161,47 +161,56 @@ void layer_norm(const Kernels& kernels, Call& call) {
 
 void swiglu(const Kernels& kernels, Call& call) { kernels.swiglu(take_rows(call)); }
 
-void rotate(const Kernels& kernels, Call& call) {
+void apply_rope(const Kernels& kernels, Call& call) {
   RowArgs rows = take_rows(call);
   const Array cos = call.next(), sin = call.next();
   const int64_t dim = call.out.dim(-1);
   rows.x += call.integer("first") * dim;
-  kernels.rotate(rows, cos, sin, dim, cos.dim(-1), call.integer("heads") * dim);
+  kernels.apply_rope(rows, cos, sin, dim, cos.dim(-1), call.integer("heads") * dim);
 }
 
 // Leaves its result untouched, so that the system backs a page of it only once it is used.
 void allocate(const Kernels&, Call&) {}
 
 void write(const Kernels& kernels, Call& call) {
-  Pool pool = pool_of(call.next());
-  const Span span = take_span(call);
+  KVCache cache = cache_of(call.next());
+  AttentionMetadata metadata = take_metadata(call);
   const Array keys = call.next(), values = call.next();
-  pool.head_dim = keys.dim(-1);
-  kernels.write(pool, span, keys, values);
+  metadata.layout = {call.next(), metadata.queries};
+  cache.head_dim = keys.dim(-1);
+  kernels.write(cache, metadata, keys, values);
 }
 
-void keep(const Kernels& kernels, Call& call) {
-  const Pool pool = pool_of(call.next());
+void compact_kv(const Kernels& kernels, Call& call) {
+  const KVCache cache = cache_of(call.next());
   const Pages pages = take_pages(call);
   const Array path = call.next();
-  kernels.keep(pool, pages, path, path.dim(1));
+  kernels.compact_kv(cache, pages, path, path.dim(1));
 }
 
 void attend(const Kernels& kernels, Call& call) {
-  Pool pool = pool_of(call.next());
-  const Span span = take_span(call);
-  const Array q = call.next(), positions = call.next(), mask = call.next();
-  pool.head_dim = q.dim(-1);
-  kernels.attend({pool, span, q, positions, mask, call.next(), call.out, q.dim(-2),
+  KVCache cache = cache_of(call.next());
+  AttentionMetadata metadata = take_metadata(call);
+  const Array q = call.next(), positions = call.next(), mask = call.next(), sinks = call.next();
+  metadata.layout = {call.next(), metadata.queries};
+  cache.head_dim = q.dim(-1);
+  kernels.attend({cache, metadata, q, positions, mask, sinks, call.out, q.dim(-2),
                   call.integer("window"), call.real("scale")});
 }
 
-void recur(const Kernels& kernels, Call& call) {
-  const RecurrentArgs args = take_recurrent(call);
-  kernels.recur(args, call.next(), call.out);
+void gated_delta_rule(const Kernels& kernels, Call& call) {
+  RecurrentArgs args = take_recurrent(call);
+  const Array mask = call.next();
+  args.layout = {call.next(), args.rows};
+  kernels.gated_delta_rule(args, mask, call.out);
 }
 
-void remember(const Kernels& kernels, Call& call) { kernels.remember(take_recurrent(call)); }
+void update_state(const Kernels& kernels, Call& call) {
+  RecurrentArgs args = take_recurrent(call);
+  call.next();  // the pass's outputs, which only order this call after it
+  args.layout = {call.next(), args.rows};
+  kernels.update_state(args);
+}
 
 void score(const Kernels& kernels, Call& call) { kernels.score(take_sampler(call), call.out); }
 
@@ -250,13 +259,13 @@ SPECJAX_HANDLER(linear_by_expert)
 SPECJAX_HANDLER(rms_norm)
 SPECJAX_HANDLER(layer_norm)
 SPECJAX_HANDLER(swiglu)
-SPECJAX_HANDLER(rotate)
+SPECJAX_HANDLER(apply_rope)
 SPECJAX_HANDLER(allocate)
 SPECJAX_HANDLER(write)
-SPECJAX_HANDLER(keep)
+SPECJAX_HANDLER(compact_kv)
 SPECJAX_HANDLER(attend)
-SPECJAX_HANDLER(recur)
-SPECJAX_HANDLER(remember)
+SPECJAX_HANDLER(gated_delta_rule)
+SPECJAX_HANDLER(update_state)
 SPECJAX_HANDLER(score)
 SPECJAX_HANDLER(pick)
 SPECJAX_HANDLER(sample)

@@ -45,8 +45,9 @@ namespace {
 
 }  // namespace
 
-const Kernels SPECJAX_TABLE = {pack, embed,  linear, rms_norm, layer_norm, swiglu, rotate, write,
-                               keep, attend, recur,  remember, score,      pick,   sample};
+const Kernels SPECJAX_TABLE = {
+    pack,       embed,  linear,           rms_norm,     layer_norm, swiglu, apply_rope, write,
+    compact_kv, attend, gated_delta_rule, update_state, score,      pick,   sample};
 
 }  // namespace specjax
 

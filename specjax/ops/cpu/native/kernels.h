@@ -36,7 +36,7 @@ struct RowArgs {
 };
 
 // [pages][heads][keys, values][padded head_dim * kPanel, then any scales]
-struct Pool {
+struct KVCache {
   Format format;
   void* data;
   int64_t heads, head_dim;
@@ -47,16 +47,27 @@ struct Pages {
   int64_t batch, width;
 };
 
-// The last `queries` of `nodes` nodes that follow each sequence's cached prefix.
-struct Span {
+// Where each sequence's rows lie in the activations. In a rectangle, `offsets` is null. In a group
+// of a packed pass, the inputs are the flat tokens of all groups, and the output is this group's.
+struct RowLayout {
+  const int32_t* offsets;  // of each sequence's first row in the inputs
+  int64_t rows;            // the most that a sequence has
+
+  int64_t input(int64_t sequence) const { return offsets ? offsets[sequence] : sequence * rows; }
+  int64_t output(int64_t sequence) const { return input(sequence) - input(0); }
+};
+
+// A pass computes the last `queries` of the `nodes` nodes that follow each cached prefix.
+struct AttentionMetadata {
   Pages pages;
   const bool* live;
   int64_t queries, nodes;
+  RowLayout layout;
 };
 
 struct AttentionArgs {
-  Pool pool;
-  Span span;
+  KVCache cache;
+  AttentionMetadata metadata;
   const float* q;
   const int32_t* positions;
   const bool* mask;
@@ -73,6 +84,7 @@ struct RecurrentArgs {
   const float *queries, *keys, *values, *log_decays, *rates;
   const bool* live;
   int64_t batch, rows, heads, key_heads, key_dim, value_dim;
+  RowLayout layout;
 };
 
 // Logits for `rows` nodes of each tree, from node `first`, with all that processing them needs.
@@ -101,13 +113,13 @@ struct Kernels {
   void (*rms_norm)(const RowArgs&, const float* weight, int64_t size, float epsilon);
   void (*layer_norm)(const RowArgs&, const float* weight, const float* bias, float epsilon);
   void (*swiglu)(const RowArgs&);
-  void (*rotate)(const RowArgs&, const float* cos, const float* sin, int64_t head_dim,
-                 int64_t pairs, int64_t x_width);
-  void (*write)(const Pool&, const Span&, const float* keys, const float* values);
-  void (*keep)(const Pool&, const Pages&, const int32_t* path, int64_t depth);
+  void (*apply_rope)(const RowArgs&, const float* cos, const float* sin, int64_t head_dim,
+                     int64_t pairs, int64_t x_width);
+  void (*write)(const KVCache&, const AttentionMetadata&, const float* keys, const float* values);
+  void (*compact_kv)(const KVCache&, const Pages&, const int32_t* path, int64_t depth);
   void (*attend)(const AttentionArgs&);
-  void (*recur)(const RecurrentArgs&, const bool* mask, float* out);
-  void (*remember)(const RecurrentArgs&);
+  void (*gated_delta_rule)(const RecurrentArgs&, const bool* mask, float* out);
+  void (*update_state)(const RecurrentArgs&);
   void (*score)(const SamplerArgs&, float* out);
   void (*pick)(const PickArgs&);
   void (*sample)(const SamplerArgs&, const uint32_t* keys, int32_t* out);

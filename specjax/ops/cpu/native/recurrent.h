@@ -53,7 +53,8 @@ class Slab {
   void answer(int64_t row, float* out) const {
     Floats sums[kVectors] = {};
     recall(args_.queries + key_offset(row), sums);
-    out += place_of(row) * args_.value_dim + column_;
+    out +=
+        ((args_.layout.output(sequence_) + row) * args_.heads + head_) * args_.value_dim + column_;
     SPECJAX_UNROLLED(v, kVectors) store_some(out + v * kLanes, sums[v], width_ - v * kLanes);
   }
 
@@ -62,7 +63,7 @@ class Slab {
 
   float* at(int64_t i, int v) const { return held_ + i * kPanel + v * kLanes; }
   int64_t place_of(int64_t row) const {
-    return (sequence_ * args_.rows + row) * args_.heads + head_;
+    return (args_.layout.input(sequence_) + row) * args_.heads + head_;
   }
   int64_t key_offset(int64_t row) const {
     return place_of(row) / (args_.heads / args_.key_heads) * args_.key_dim;
@@ -93,7 +94,7 @@ void for_slabs(const RecurrentArgs& args, const Body& body) {
   });
 }
 
-inline void recur(const RecurrentArgs& args, const bool* mask, float* out) {
+inline void gated_delta_rule(const RecurrentArgs& args, const bool* mask, float* out) {
   for_slabs(args, [&](Slab& slab, int64_t first) {
     for (int64_t row = 0; row < args.rows && args.live[first + row]; ++row) {
       const bool* ancestors = mask + (first + row) * args.rows;
@@ -109,7 +110,7 @@ inline void recur(const RecurrentArgs& args, const bool* mask, float* out) {
   });
 }
 
-inline void remember(const RecurrentArgs& args) {
+inline void update_state(const RecurrentArgs& args) {
   for_slabs(args, [&](Slab& slab, int64_t first) {
     for (int64_t row = 0; row < args.rows; ++row) {
       if (args.live[first + row]) slab.apply(row);

@@ -65,8 +65,8 @@ inline void swiglu(const RowArgs& args) {
 }
 
 // Turns the first 2 * pairs values of each head; value i is paired with value i + pairs.
-inline void rotate(const RowArgs& args, const float* cos, const float* sin, int64_t head_dim,
-                   int64_t pairs, int64_t x_width) {
+inline void apply_rope(const RowArgs& args, const float* cos, const float* sin, int64_t head_dim,
+                       int64_t pairs, int64_t x_width) {
   for_live_rows(args, [&](int64_t row, float* out) {
     const float* x = args.x + row * x_width;
     for (int64_t head = 0; head < args.width; head += head_dim) {

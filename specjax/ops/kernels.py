@@ -1,0 +1,362 @@
+"""The operations of a model, which each back end implements.
+
+Models call the coarse steps. Each has a default that composes the primitives, so a back end needs
+only the primitives, and overrides the steps that it can fuse.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from specjax.core.arrays import rounded, sum_in_order
+from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata, PackedMetadata
+from specjax.core.weights import Matrix
+from specjax.ops.specs import (
+    Activation,
+    Angles,
+    AttentionSpec,
+    AttentionWeights,
+    Deltas,
+    Heads,
+    KVCache,
+    KVCacheSpec,
+    Live,
+    Memories,
+    Norm,
+    Projection,
+    QuantSpec,
+    Routes,
+    Rows,
+    Sinks,
+)
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """`astype`, which costs nothing to trace when the type is already right."""
+    return x if x.dtype == dtype else x.astype(dtype)
+
+
+def scaled(x: Array, factor: float) -> Array:
+    """Multiplies by a constant, unless that is 1.
+
+    Scale a branch before its last product, not after. XLA fuses a later multiplication with the
+    residual's addition for some numbers of rows only, which changes the last bit.
+    """
+    return x if factor == 1 else x * factor
+
+
+@dataclass(frozen=True)
+class Kernels(ABC):
+    """A back end. It is static in a compiled program, and only it knows its arrays' layouts.
+
+    The coarse steps return `activation_dtype`. The primitives take any float type, and return
+    float32. Rows that are not `live` hold anything, even NaN, in inputs and results alike.
+    """
+
+    activation_dtype: Any = field(default=np.dtype(np.float32), kw_only=True)
+
+    # The coarse steps.
+
+    def as_activation(self, x: Array) -> Array:
+        return cast(x, self.activation_dtype)
+
+    def normalize(self, x: Array, norm: Norm | None, live: Live) -> Array:
+        if norm is None:
+            return x
+        if norm.bias is None:
+            return self.as_activation(self.rms_norm(x, norm.weight, norm.epsilon, live))
+        return self.as_activation(self.layer_norm(x, norm.weight, norm.bias, norm.epsilon, live))
+
+    def norm_linear(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        projection: Projection,
+        live: Live,
+        residual: Rows | None = None,
+    ) -> Rows:
+        """residual + projection(norm(x))."""
+        x = self.normalize(x, norm, live)
+        product = self.linear(x, projection.matrix, live, projection.bias, residual)
+        return self.as_activation(product)
+
+    def activate(self, gate_up: Rows, activation: Activation, live: Live) -> Rows:
+        """The activation of each row's first half, times its second half."""
+        if activation.name == "silu":
+            return self.as_activation(self.swiglu(gate_up, live))
+        gate, up = jnp.split(cast(gate_up, jnp.float32), 2, axis=-1)
+        if activation.name == "gelu_tanh":
+            return self.as_activation(rounded(jax.nn.gelu(gate) * up))
+        return self.as_activation(jnp.where(gate > activation.threshold, gate, 0) * up)
+
+    def gated_mlp(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        gate_up: Projection,
+        down: Projection,
+        activation: Activation,
+        live: Live,
+        residual: Rows | None = None,
+        scale: float = 1.0,
+    ) -> Rows:
+        """residual + down(scale * activate(gate_up(norm(x))))."""
+        hidden = self.activate(self.norm_linear(x, norm, gate_up, live), activation, live)
+        return self.norm_linear(scaled(hidden, scale), None, down, live, residual)
+
+    def gelu_mlp(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        up: Projection,
+        down: Projection,
+        live: Live,
+        residual: Rows | None = None,
+    ) -> Rows:
+        """residual + down(gelu(up(norm(x)))), with the exact GELU."""
+        hidden = cast(self.norm_linear(x, norm, up, live), jnp.float32)
+        hidden *= 0.5 + rounded(0.5 * jax.lax.erf(hidden * 0.5**0.5))
+        return self.norm_linear(self.as_activation(hidden), None, down, live, residual)
+
+    def routed_experts(
+        self,
+        x: Rows,
+        gate_up: Matrix,
+        down: Matrix,
+        activation: Activation,
+        routes: Routes,
+        live: Live,
+    ) -> Rows:
+        """The weighted sum of each row's own gated MLPs. The matrices are stacks of experts."""
+        batch, rows, count = routes.experts.shape
+        experts = routes.experts.reshape(batch, -1)
+        weights = routes.weights.reshape(batch, -1, 1)
+        x = x.repeat(count, axis=1)
+        live = live.repeat(count, axis=1)
+        hidden = self.activate(self.linear_by_expert(x, gate_up, experts, live), activation, live)
+        outputs = self.linear_by_expert(hidden * weights, down, experts, live)
+        return self.as_activation(sum_in_order(outputs.reshape(batch, rows, count, -1), axis=2))
+
+    def attention(
+        self,
+        projected: Rows,
+        kv_cache: KVCache,
+        metadata: Metadata,
+        spec: AttentionSpec,
+        weights: AttentionWeights,
+        angles: Angles | None,
+        gates: Heads | None = None,
+    ) -> tuple[Rows, KVCache]:
+        """All between a layer's projections: head norms, RoPE, the cache write and attention.
+
+        A row of `projected` is the query heads, then any key heads, then any value heads. Without
+        `angles` there is no RoPE. The output is multiplied by the sigmoid of any `gates`.
+        """
+        live = metadata.live
+        queries = self._prepare_heads(
+            projected, 0, spec.heads, spec.cache.key_dim, weights.q_norm, angles, live
+        )
+        if spec.query_growth:
+            beta, period = spec.query_growth
+            periods = jax.lax.div(metadata.row_positions, jnp.int32(period))
+            queries *= 1 + beta * jnp.log(1.0 + periods)[..., None, None]
+        if spec.projections != "q":
+            kv_cache = self.cache_projections(projected, kv_cache, metadata, spec, weights, angles)
+
+        if isinstance(metadata, PackedMetadata):
+            output = self.attend_packed(queries, kv_cache, metadata, spec, weights.sinks)
+        else:
+            output = self.attend(
+                queries, kv_cache, metadata, spec.scale, spec.window, weights.sinks, spec.cache
+            )
+        if gates is not None:
+            output *= jax.nn.sigmoid(gates)
+        output = scaled(output.reshape(*live.shape, -1), spec.output_scale)
+        return self.as_activation(output), kv_cache
+
+    def cache_projections(
+        self,
+        projected: Rows,
+        kv_cache: KVCache,
+        metadata: Metadata,
+        spec: AttentionSpec,
+        weights: AttentionWeights,
+        angles: Angles | None,
+    ) -> KVCache:
+        """The part of `attention` that writes the cache. It skips `spec.heads` query heads."""
+        cache = spec.cache
+        live = metadata.live
+        start = spec.heads * cache.key_dim
+        keys = self._prepare_heads(
+            projected, start, cache.heads, cache.key_dim, weights.k_norm, angles, live
+        )
+        values = None
+        if not cache.value_in_key:
+            if spec.projections == "qkv":
+                start += cache.heads * cache.key_dim
+            values = self._prepare_heads(
+                projected, start, cache.heads, cache.value_dim, weights.v_norm, None, live
+            )
+        if isinstance(metadata, PackedMetadata):
+            return self.write_packed(kv_cache, keys, values, metadata)
+        return self.write(kv_cache, keys, values, metadata)
+
+    def _prepare_heads(
+        self,
+        projected: Rows,
+        start: int,
+        count: int,
+        dim: int,
+        norm: Norm | None,
+        angles: Angles | None,
+        live: Live,
+    ) -> Heads:
+        """Takes `count` heads from column `start`, and applies any norm and then any RoPE."""
+        if start % dim or projected.shape[-1] % dim:  # keys and values differ in width
+            projected = projected[..., start : start + count * dim]
+            start = 0
+        heads = projected.reshape(*live.shape, -1, dim)
+        # `apply_rope` does the slicing, since a back end may skip padding that XLA would copy.
+        wanted = range(start // dim, start // dim + count)
+        if norm is None:
+            return self.apply_rope(heads, angles, live, wanted)
+        if count < heads.shape[2]:
+            heads = self.apply_rope(heads, None, live, wanted)
+        heads = self.rms_norm(heads, norm.weight, norm.epsilon, live)
+        return heads if angles is None else self.apply_rope(heads, angles, live, range(count))
+
+    # The primitives on flat tokens. By default they gather each group's rectangle.
+
+    def write_packed(
+        self, kv_cache: KVCache, keys: Heads, values: Heads | None, metadata: PackedMetadata
+    ) -> KVCache:
+        for group in metadata.groups:
+            own_keys, own_values = jax.tree.map(group.unpack, (keys, values))
+            kv_cache = self.write(kv_cache, own_keys, own_values, group.metadata)
+        return kv_cache
+
+    def attend_packed(
+        self,
+        queries: Heads,
+        kv_cache: KVCache,
+        metadata: PackedMetadata,
+        spec: AttentionSpec,
+        sinks: Sinks,
+    ) -> Heads:
+        outputs = []
+        for group in metadata.groups:
+            own = group.unpack(queries)
+            outputs.append(
+                self.attend(
+                    own, kv_cache, group.metadata, spec.scale, spec.window, sinks, spec.cache
+                )
+            )
+        return metadata.pack(outputs)
+
+    def gated_delta_rule_packed(
+        self, memories: Memories, deltas: Deltas, metadata: PackedMetadata
+    ) -> tuple[Heads, list[Any]]:
+        """Returns the flat outputs, and each group's trace for `update_state`."""
+        outputs = []
+        traces = []
+        for group in metadata.groups:
+            own = jax.tree.map(group.unpack, deltas)
+            output, trace = self.gated_delta_rule(memories, own, group.metadata)
+            outputs.append(output)
+            traces.append(trace)
+        return metadata.pack(outputs), traces
+
+    # The primitives.
+
+    @abstractmethod
+    def pack(
+        self, values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
+    ) -> Matrix:
+        """Lays out a matrix [outputs, inputs], or a stack of experts, and quantises it if asked.
+
+        A shard of a matrix's inputs is quantised with the `scales` of the whole matrix.
+        """
+
+    @abstractmethod
+    def embed(self, matrix: Any, tokens: Int[Array, "batch rows"]) -> Rows:
+        """The matrix's row for each token."""
+
+    @abstractmethod
+    def linear(
+        self, x: Rows, matrix: Any, live: Live, bias: Array | None, residual: Rows | None
+    ) -> Rows: ...
+
+    @abstractmethod
+    def linear_by_expert(
+        self, x: Rows, stack: Any, experts: Int[Array, "batch rows"], live: Live
+    ) -> Rows:
+        """Multiplies each row by its own matrix of the stack."""
+
+    @abstractmethod
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live) -> Array:
+        """Normalises the last axis."""
+
+    @abstractmethod
+    def layer_norm(
+        self, x: Rows, weight: Array, bias: Array, epsilon: float, live: Live
+    ) -> Rows: ...
+
+    @abstractmethod
+    def swiglu(self, x: Rows, live: Live) -> Rows:
+        """silu(first half) * second half."""
+
+    @abstractmethod
+    def apply_rope(self, x: Heads, angles: Angles | None, live: Live, heads: range) -> Heads:
+        """Selects some heads of `x`, and rotates as many leading pairs as there are angles."""
+
+    @abstractmethod
+    def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> KVCache: ...
+
+    @abstractmethod
+    def write(
+        self, kv_cache: KVCache, keys: Heads, values: Heads | None, metadata: AttentionMetadata
+    ) -> KVCache:
+        """Caches the live rows, and may clear later slots. With `value_in_key`, values are None."""
+
+    @abstractmethod
+    def attend(
+        self,
+        queries: Heads,
+        kv_cache: KVCache,
+        metadata: AttentionMetadata,
+        scale: float,
+        window: int | None,
+        sinks: Sinks = None,
+        spec: KVCacheSpec | None = None,
+    ) -> Heads:
+        """Paged attention. Only a cache that is not symmetric needs its `spec`.
+
+        A head's sink is a score that takes its share of the softmax, and has no value.
+        """
+
+    @abstractmethod
+    def compact_kv(
+        self, kv_cache: KVCache, metadata: AttentionMetadata, path: Int[Array, "batch path"]
+    ) -> KVCache:
+        """Moves the nodes of `path` to the slots that follow the prefix."""
+
+    @abstractmethod
+    def gated_delta_rule(
+        self, memories: Memories, deltas: Deltas, metadata: AttentionMetadata
+    ) -> tuple[Heads, Any]:
+        """The gated delta rule along each row's ancestors. It leaves `memories` as they are.
+
+        Returns the outputs, and a trace from which `update_state` can apply any one path.
+        """
+
+    @abstractmethod
+    def update_state(
+        self, memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
+    ) -> Memories:
+        """Applies the `kept` rows, which form one path in each sequence, to `memories`."""
