@@ -1,6 +1,6 @@
 """A drafter of your own: Medusa's heads (Cai et al. 2024, arXiv 2401.10774).
 
-Head k reads the target's last state and predicts the k-th token after the root. From this folder:
+Head k predicts the k-th token after the root from the target's last hidden state. From this folder:
 
     specjax train --model MODEL --method medusa:Medusa --out trained --max-minutes 10
     specjax bench --model MODEL --drafters medusa:Medusa@trained
@@ -26,10 +26,10 @@ from specjax.drafters import (
 
 
 class Medusa(specjax.Drafter):
-    lookahead = 0  # it needs only the latest state, so prompts may share their prefixes
+    lookahead = 0  # only the latest hidden state is needed, so prefix caching stays on
 
     def __init__(self, width: int, heads: int) -> None:
-        # At zero, each head starts as the target's own prediction.
+        # With zero weights, each head starts out with the target's own prediction.
         self.heads = nnx.List(
             nnx.Linear(width, width, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
             for _ in range(heads)
@@ -40,7 +40,7 @@ class Medusa(specjax.Drafter):
         return cls(target.hidden_size, heads)
 
     def ahead(self, state: jax.Array, depth: int) -> jax.Array:
-        """The last head serves all greater depths."""
+        """Applies the head for `depth`. The last head serves all greater depths."""
         return state + jax.nn.silu(self.heads[min(depth, len(self.heads) - 1)](state))
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[jax.Array, jax.Array]:
@@ -58,6 +58,7 @@ class Medusa(specjax.Drafter):
         return jnp.zeros((capacity.seats, self.heads[0].in_features))
 
     def observe(self, states: jax.Array, seen: Observation, context: DraftContext) -> jax.Array:
+        """Keeps the target's latest hidden state for each sequence, at its seat."""
         seats = context.sequences.seats
         earlier = jnp.where(jnp.reshape(seen.begins, (-1, 1)), 0, states[seats])
         latest = seen.final[jnp.arange(len(seats)), seen.count - 1]
@@ -70,4 +71,5 @@ class Medusa(specjax.Drafter):
             logits = context.target.logits(self.ahead(state, depth), tree.live[:, :1])
             return depth + 1, logits.repeat(len(level), axis=1)
 
-        return grow(context, next_logits, 0)[1], states
+        _, proposal = grow(context, next_logits, 0)
+        return proposal, states

@@ -1,4 +1,4 @@
-"""The drafter protocol, and one file per drafter."""
+"""The drafter protocol, and the built-in drafters: a file or a folder for each."""
 
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import GrownShape, TreeShape

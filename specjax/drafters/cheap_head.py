@@ -106,7 +106,7 @@ def attach(
     tokens = None if head_tokens is None else _read_tokens(head_tokens, target, size)
 
     def make_copy(build: BuildContext) -> Vocabulary:
-        return Vocabulary(build, size, width, (False, True), tokens, cap=cap)
+        return Vocabulary(build, size, width, own_head=True, tokens=tokens, cap=cap)
 
     tensors = {HEAD: head if tokens is None else head.rows(tokens)}
     copy = build_from_tensors(make_copy, target, tensors, platform, precision, "head")

@@ -1,11 +1,13 @@
-"""Several drafters as one: each proposes a tree, and the best nodes of their union are kept."""
+"""Combines drafters: each proposes a tree, and the best nodes of the trees' union are kept."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, UInt32
 
 from specjax.core.arrays import first_true, take
 from specjax.core.noise import mix
@@ -23,9 +25,11 @@ class Composite(Drafter):
     def __init__(self, members: Sequence[Drafter]) -> None:
         self.members = nnx.List(members)
         self.reads_states = any(member.reads_states for member in members)
-        stated = [ahead for ahead in map(guard.lookahead_of, members) if ahead is not None]
+        lookaheads = [guard.lookahead_of(member) for member in members]
+        stated = [lookahead for lookahead in lookaheads if lookahead is not None]
         self.lookahead = max(stated) if len(stated) == len(members) else None
-        self.max_depth = min(filter(None, (member.max_depth for member in members)), default=None)
+        depths = [member.max_depth for member in members if member.max_depth]
+        self.max_depth = min(depths, default=None)
         self.scratch_slots = max(member.scratch_slots for member in members)
 
     @property
@@ -43,66 +47,89 @@ class Composite(Drafter):
         }
 
     def default_shapes(self) -> tuple[Shape, ...]:
-        """Members that draft for nothing go as far as they can."""
-        offered = [(member.fixed_cost, guard.shapes_of(member)) for member in self.members]
-        parts = [shapes[-1 if free else len(shapes) // 2] for free, shapes in offered]
-        return tuple(_joined(nodes, parts) for nodes in (3, 7, 15))
+        """A member with a fixed cost drafts its largest shape, and any other its middle one."""
+        parts = []
+        for member in self.members:
+            shapes = guard.shapes_of(member)
+            parts.append(shapes[-1] if member.fixed_cost else shapes[len(shapes) // 2])
+        return tuple(_union_shape(nodes, parts) for nodes in (3, 7, 15))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape:
-        def chain(member: Drafter) -> Shape:
-            return TreeShape.chain(min(filter(None, (tree.nodes, tree.depth, member.max_depth))))
-
-        return _joined(
-            tree.nodes, [each.dynamic_shape(tree) or chain(each) for each in self.members]
-        )
+        """A member that cannot grow a tree drafts a chain."""
+        parts = []
+        for member in self.members:
+            shape = member.dynamic_shape(tree)
+            if shape is None:
+                limits = tree.nodes, tree.depth, member.max_depth
+                shape = TreeShape.chain(min(limit for limit in limits if limit))
+            parts.append(shape)
+        return _union_shape(tree.nodes, parts)
 
     def init_state(self, capacity: Capacity) -> tuple[Any, ...]:
         return tuple(member.init_state(capacity) for member in self.members)
 
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> tuple[Any, ...]:
-        taps = iter(seen.taps)
-        return tuple(
-            guard.observe(
-                member, own, seen.replace(taps=tuple(next(taps) for _ in member.taps())), lent
-            )
-            for member, own, lent in self._each(state, context)
-        )
+        remaining_taps = iter(seen.taps)
+        states = []
+        for member, member_state, member_context in self._calls(state, context):
+            taps = tuple(next(remaining_taps) for _ in member.taps())
+            member_seen = seen.replace(taps=taps)
+            states.append(guard.observe(member, member_state, member_seen, member_context))
+        return tuple(states)
 
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, tuple[Any, ...]]:
-        proposals, states = zip(
-            *(guard.propose(*each) for each in self._each(state, context)), strict=True
-        )
-        return _unite(proposals, context.shape.size), states
+        proposals = []
+        states = []
+        for member, member_state, member_context in self._calls(state, context):
+            proposal, member_state = guard.propose(member, member_state, member_context)
+            proposals.append(proposal)
+            states.append(member_state)
+        return _unite(proposals, context.shape.size), tuple(states)
 
-    def _each(self, state: Any, context: DraftContext) -> list[tuple[Drafter, Any, DraftContext]]:
+    def _calls(self, state: Any, context: DraftContext) -> list[tuple[Drafter, Any, DraftContext]]:
+        """Pairs each member with its state, and with a context that has the member's own shape."""
         shape = context.shape
-        parts = (
-            shape.parts if isinstance(shape, GrownShape) and shape.parts else (shape,) * len(state)
-        )
-        lent = [dataclasses.replace(context, shape=part) for part in parts]
-        return list(zip(self.members, state, lent, strict=True))
+        if isinstance(shape, GrownShape) and shape.parts:
+            contexts = [dataclasses.replace(context, shape=part) for part in shape.parts]
+        else:
+            contexts = [context] * len(state)
+        return list(zip(self.members, state, contexts, strict=True))
 
 
-def _joined(nodes: int, parts: Sequence[Shape]) -> GrownShape:
+def _union_shape(nodes: int, parts: Sequence[Shape]) -> GrownShape:
     depth = min(nodes, max(part.depth for part in parts))
     return GrownShape(nodes + 1, depth, width=1, parts=tuple(parts))
 
 
 def _unite(proposals: Sequence[Proposal], size: int) -> Proposal:
-    """A path that several propose appears once, and counts as so many independent tries."""
-    columns, offset = [], 0
-    for proposal in proposals:
-        tree = proposal.tree
-        steps = mix(mix(tree.tokens.astype(jnp.uint32)) + tree.depths.astype(jnp.uint32))
-        paths = jnp.where(tree.ancestors, steps[:, None], 0).sum(axis=-1)
-        confidences = tree.live * tree.along_paths(proposal.chances)
-        columns.append((tree.tokens, tree.parents + offset, paths, confidences))
-        offset += tree.size
-    tokens, parents, paths, confidences = (jnp.hstack(each) for each in zip(*columns, strict=True))
+    """Merges the trees, and keeps the `size` likeliest nodes.
 
-    same = paths[:, :, None] == paths[:, None]
-    first = first_true(same)
-    pooled = 1 - jnp.where(same, 1 - confidences[:, None], 1).prod(axis=-1)
-    union = Tree(tokens, take(first, parents), offset * jnp.minimum(proposals[0].tree.count, 1))
-    tree, kept = keep_best(union, jnp.where(first == jnp.arange(offset), pooled, 0), size)
-    return Proposal(tree, confidences=kept)
+    A path that several members propose appears once. Its confidence is the probability that at
+    least one of them is right, if they are independent.
+    """
+    trees = [proposal.tree for proposal in proposals]
+    offsets = [0, *itertools.accumulate(tree.size for tree in trees)]
+    total_nodes = offsets.pop()
+    tokens = jnp.hstack([tree.tokens for tree in trees])
+    parents = jnp.hstack(
+        [tree.parents + offset for tree, offset in zip(trees, offsets, strict=True)]
+    )
+    paths = jnp.hstack([_path_hashes(tree) for tree in trees])
+    confidences = jnp.hstack(
+        [each.tree.live * each.tree.along_paths(each.chances) for each in proposals]
+    )
+
+    same_path = paths[:, :, None] == paths[:, None]
+    first_copy = first_true(same_path)
+    combined = 1 - jnp.where(same_path, 1 - confidences[:, None], 1).prod(axis=-1)
+    count = total_nodes * jnp.minimum(trees[0].count, 1)  # 0 for a padding sequence
+    union = Tree(tokens, take(first_copy, parents), count)
+    is_first_copy = first_copy == jnp.arange(total_nodes)
+    tree, kept_confidences = keep_best(union, jnp.where(is_first_copy, combined, 0), size)
+    return Proposal(tree, confidences=kept_confidences)
+
+
+def _path_hashes(tree: Tree) -> UInt32[Array, "batch nodes"]:
+    """Hashes the tokens on the path to each node."""
+    node_hashes = mix(mix(tree.tokens.astype(jnp.uint32)) + tree.depths.astype(jnp.uint32))
+    return jnp.where(tree.ancestors, node_hashes[:, None], 0).sum(axis=-1)

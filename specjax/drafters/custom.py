@@ -1,6 +1,6 @@
-"""A user's own drafter: found by `module:Class`, trained, saved and loaded again.
+"""Finds a user's own drafter class by `module:Class`, and loads its trained weights.
 
-A checkpoint only names its class. It never causes an import, since that would run code.
+A checkpoint only names its class. Loading one never causes an import, since that would run code.
 """
 
 import importlib
@@ -8,10 +8,12 @@ import os
 import re
 import sys
 from collections.abc import Mapping
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.protocol import Drafter
@@ -31,19 +33,20 @@ def names_a_class(source: object) -> bool:
 
 
 def make(name: str, target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
-    """`name` is `module:Class`, or `module:Class@FOLDER` for one that was trained."""
+    """Builds the drafter `module:Class`, or the trained one `module:Class@FOLDER`."""
     found = _NAME.fullmatch(name)
     assert found
     drafter_class = getattr(_import(found["module"]), found["class"], None)
-    if not _is_drafter_class(drafter_class):
+    if not is_drafter_class(drafter_class):
         raise OptionError(f"{show(name)} does not name a subclass of specjax.Drafter.")
     if found["weights"]:
         return _restore(drafter_class, Checkpoint(found["weights"]), target, options)
     return build(drafter_class, target, options)
 
 
-def _import(module: str) -> Any:
-    sys.path.append(folder := os.getcwd())  # an installed command does not look there by itself
+def _import(module: str) -> ModuleType:
+    folder = os.getcwd()
+    sys.path.append(folder)  # an installed command does not have the current folder on its path
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -54,14 +57,16 @@ def _import(module: str) -> Any:
             f"The module {show(module)} cannot be imported ({summary(error)}). {advice}."
         ) from error
     finally:
-        del sys.path[-1 - sys.path[::-1].index(folder)]
+        # The import may have changed the path, so the entry is looked for from the end.
+        from_end = sys.path[::-1].index(folder)
+        del sys.path[-1 - from_end]
 
 
-def _is_drafter_class(value: object) -> bool:
+def is_drafter_class(value: object) -> TypeGuard[type[Drafter]]:
     return isinstance(value, type) and issubclass(value, Drafter)
 
 
-def build(drafter_class: Any, target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
+def build(drafter_class: type[Drafter], target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
     try:
         return drafter_class.for_target(abstract_model(target.config)[0], **options)
     except TypeError as error:
@@ -71,12 +76,14 @@ def build(drafter_class: Any, target: Checkpoint, options: Mapping[str, Any]) ->
         ) from error
 
 
-def named_arrays(drafter: Drafter) -> tuple[dict[str, Any], Any]:
-    found, structure = jax.tree.flatten_with_path(drafter)
-    names = (jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in found)
-    return {
-        n.removesuffix(".value"): leaf for n, (_, leaf) in zip(names, found, strict=True)
-    }, structure
+def named_arrays(drafter: Drafter) -> tuple[dict[str, Any], PyTreeDef]:
+    """Flattens the drafter. Each array is named by its attribute path, as in a checkpoint."""
+    leaves, structure = jax.tree.flatten_with_path(drafter)
+    arrays = {}
+    for path, leaf in leaves:
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        arrays[name.removesuffix(".value")] = leaf
+    return arrays, structure
 
 
 def is_saved(checkpoint: Checkpoint) -> bool:
@@ -86,9 +93,10 @@ def is_saved(checkpoint: Checkpoint) -> bool:
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
+    """Loads a checkpoint whose class the program has already imported."""
     module, _, name = str(draft.config.get(CLASS_KEY)).partition(":")
     drafter_class = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    if not _is_drafter_class(drafter_class):
+    if not is_drafter_class(drafter_class):
         raise CheckpointError(
             f"{show(draft.name)} holds weights for the class {show(f'{module}:{name}')}. Import "
             f"that first, or give the drafter as {show(f'{module}:{name}@{draft.name}')}."
@@ -97,13 +105,17 @@ def load(
 
 
 def _restore(
-    drafter_class: Any, draft: Checkpoint, target: Checkpoint, options: Mapping[str, Any]
+    drafter_class: type[Drafter], draft: Checkpoint, target: Checkpoint, options: Mapping[str, Any]
 ) -> Drafter:
     if not is_saved(draft):
         raise CheckpointError(f"{show(draft.name)} is not a class that `specjax train` saved.")
     draft.config.check_version(FORMAT_VERSION)
-    blank = build(drafter_class, target, {**draft.config.section("options").values, **options})
-    arrays, structure = named_arrays(blank)
+    saved_options = draft.config.section("options").values
+    untrained = build(drafter_class, target, {**saved_options, **options})
+    arrays, structure = named_arrays(untrained)
     check_shapes(draft, draft.tensors, {name: jnp.shape(array) for name, array in arrays.items()})
-    stored = [jnp.asarray(draft.tensors[n].read(), jnp.result_type(a)) for n, a in arrays.items()]
+    stored = [
+        jnp.asarray(draft.tensors[name].read(), jnp.result_type(array))
+        for name, array in arrays.items()
+    ]
     return jax.tree.unflatten(structure, stored)

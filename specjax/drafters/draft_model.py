@@ -23,13 +23,15 @@ from specjax.utils.errors import CheckpointError, show
 
 
 class DraftModelState(NamedTuple):
-    cache: Any  # holds every token that the model has read, the root too
-    roots: Float[Array, "seats embed"]  # the model's final state at each root
-    skipped: Int[Array, "seats"]  # tokens that passed while it was suspended, and were never read
+    cache: Any  # the KV cache of every observed token, and of the root
+    roots: Float[Array, "seats embed"]  # the draft model's final hidden state at each root
+    skipped: Int[Array, "seats"]  # how many tokens were never observed, because of suspensions
 
 
 class DraftModel(Drafter):
-    name, reads_states, lookahead = "draft model", False, 0
+    name = "draft model"
+    reads_states = False
+    lookahead = 0
     borrows_head = False
 
     def __init__(self, model: Target) -> None:
@@ -39,17 +41,24 @@ class DraftModel(Drafter):
         return GrownShape.of(tree, depth=4, width=max(tree.nodes // 4, 2))
 
     def init_state(self, capacity: Capacity) -> DraftModelState:
-        roots = jnp.zeros((capacity.seats, self.model.hidden_size), jnp.float32)
         return DraftModelState(
-            self.model.empty_cache(capacity), roots, jnp.zeros(capacity.seats, jnp.int32)
+            cache=self.model.empty_cache(capacity),
+            roots=jnp.zeros((capacity.seats, self.model.hidden_size), jnp.float32),
+            skipped=jnp.zeros(capacity.seats, jnp.int32),
         )
 
     def observe(
         self, state: DraftModelState, seen: Observation, context: DraftContext
     ) -> DraftModelState:
-        """Reads the kept tokens and the one after them, whichever branch they came from."""
-        sequences, rows = context.sequences, seen.tokens.shape[1] + 1
-        seats, count = sequences.seats, (seen.count + 1) * sequences.active
+        """Runs the model on the kept tokens and the one after them, which is the next root.
+
+        The kept tokens are processed again even if they were drafted, since a tree's nodes are not
+        in the slots of their positions.
+        """
+        sequences = context.sequences
+        seats = sequences.seats
+        rows = seen.tokens.shape[1] + 1
+        count = (seen.count + 1) * sequences.active
         skipped = seen.all_skipped(state.skipped[seats])
         metadata = sequences.attention_metadata(seen.start - skipped, count, rows)
         output = self.model(sequences.read(seen.start, rows), metadata, state.cache)
@@ -59,7 +68,7 @@ class DraftModel(Drafter):
     def propose(
         self, state: DraftModelState, context: DraftContext
     ) -> tuple[Proposal, DraftModelState]:
-        sequences, model = context.sequences, self.model
+        sequences = context.sequences
         skipped = state.skipped[sequences.seats]
 
         def next_logits(cache: Any, tree: Tree, level: range) -> tuple[Any, Logits]:
@@ -67,19 +76,18 @@ class DraftModel(Drafter):
             if level.start == 0:
                 final = state.roots[sequences.seats][:, None]
             else:
-                final, _, cache = model(tree.tokens[:, level.start :], metadata, cache)
-            return cache, _fit_vocabulary(
-                model.logits(final, metadata.live), context.target.vocab_size
-            )
+                final, _, cache = self.model(tree.tokens[:, level.start :], metadata, cache)
+            logits = self.model.logits(final, metadata.live)
+            return cache, _fit_vocabulary(logits, context.target.vocab_size)
 
         cache, proposal = grow(context, next_logits, state.cache)
         return proposal, state._replace(cache=cache)
 
 
 def _fit_vocabulary(logits: Logits, size: int) -> Logits:
-    """Vocabularies may differ by padding rows."""
-    missing = (0, 0), (0, 0), (0, max(size - logits.shape[-1], 0))
-    return jnp.pad(logits[..., :size], missing, constant_values=MASKED)
+    """Cuts or pads the logits to `size`, since models may pad one vocabulary differently."""
+    missing = max(size - logits.shape[-1], 0)
+    return jnp.pad(logits[..., :size], ((0, 0), (0, 0), (0, missing)), constant_values=MASKED)
 
 
 def is_model(draft: Checkpoint) -> bool:
@@ -89,30 +97,32 @@ def is_model(draft: Checkpoint) -> bool:
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
     if not is_model(draft):
         return None
-    return dummy_tensors(abstract_model(draft.config)[1].shapes, draft.config)
+    _, specs = abstract_model(draft.config)
+    return dummy_tensors(specs.shapes, draft.config)
 
 
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
-    models = [abstract_model(checkpoint.config)[0] for checkpoint in (draft, target)]
-    if models[0].recurrent:
+    draft_model, _ = abstract_model(draft.config)
+    target_model, _ = abstract_model(target.config)
+    if draft_model.recurrent:
         raise CheckpointError(
             f"{show(draft.name)} has recurrent layers, so it cannot be a draft model. Use "
             "drafter='auto', or borrow its MTP module with Draft('mtp', original=...)."
         )
-    if models[0].vision:
+    if draft_model.vision:
         raise CheckpointError(
             f"{show(draft.name)} reads pages, but a draft model is given only text. Use "
             "drafter='auto'."
         )
-    sizes = [model.vocab_size for model in models]
     if draft.tokenizer and target.tokenizer:
         agree = draft.tokenizer.vocabulary() == target.tokenizer.vocabulary()
         fault = "have different tokenizers"
     else:
-        agree = sizes[0] == sizes[1]
-        fault = f"have {sizes[0]} and {sizes[1]} tokens, and no pair of tokenizers to compare"
+        agree = draft_model.vocab_size == target_model.vocab_size
+        sizes = f"{draft_model.vocab_size} and {target_model.vocab_size}"
+        fault = f"have {sizes} tokens, and no pair of tokenizers to compare"
     if not agree:
         raise CheckpointError(
             f"The draft model {show(draft.name)} and the target {show(target.name)} {fault}. "

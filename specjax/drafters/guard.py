@@ -1,4 +1,7 @@
-"""Calls to a drafter, which may be anyone's code. Whatever it gives, the target is safe."""
+"""Calls a drafter, which may be a user's code, and checks or repairs what it returns.
+
+Whatever a drafter proposes, the target is given a valid tree.
+"""
 
 from typing import Any
 
@@ -13,14 +16,18 @@ from specjax.utils.errors import OptionError, check_integer, show
 
 
 def shapes_of(drafter: Drafter) -> tuple[Shape, ...]:
+    """Returns the drafter's default shapes, checked, and sorted by size."""
     shapes = drafter.default_shapes()
-    listed = isinstance(shapes, tuple | list) and all(isinstance(shape, Shape) for shape in shapes)
-    if not listed or not shapes or not all(1 < s.size <= MAX_DRAFT_NODES + 1 for s in shapes):
+    if not isinstance(shapes, tuple | list) or not shapes or not all(map(_is_draft_shape, shapes)):
         raise OptionError(
             f"{type(drafter).__name__}.default_shapes must return TreeShapes of 1 to "
             f"{MAX_DRAFT_NODES} drafted nodes, but returned {show(shapes)}."
         )
     return tuple(sorted(set(shapes), key=lambda shape: shape.size))
+
+
+def _is_draft_shape(shape: object) -> bool:
+    return isinstance(shape, Shape) and 1 < shape.size <= MAX_DRAFT_NODES + 1
 
 
 def taps_of(drafter: Drafter, depth: int) -> tuple[int, ...]:
@@ -34,9 +41,13 @@ def scratch_slots_of(drafter: Drafter) -> int:
 
 
 def lookahead_of(drafter: Drafter) -> int | None:
-    """None if it must be shown the whole of each prompt. One without a state need not be."""
+    """Returns the drafter's lookahead, or None if it rules out prefix caching.
+
+    A drafter without a state need not observe a cached prefix, so it need not state a lookahead.
+    """
     if drafter.lookahead is None:
-        return 0 if type(drafter).init_state is Drafter.init_state else None
+        is_stateless = type(drafter).init_state is Drafter.init_state
+        return 0 if is_stateless else None
     return check_integer(f"{type(drafter).__name__}.lookahead", drafter.lookahead, 0)
 
 
@@ -46,14 +57,17 @@ def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Propos
 
 
 def propose_unrepaired(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
+    """Calls `propose` and checks the types and shapes of its results, but not their values."""
     given = drafter.propose(state, context)
-    proposal, new_state = given if isinstance(given, tuple) and len(given) == 2 else (None, None)
+    is_pair = isinstance(given, tuple) and len(given) == 2
+    proposal = given[0] if is_pair else None
     if not isinstance(proposal, Proposal) or not isinstance(proposal.tree, Tree):
         raise OptionError(
             f"{type(drafter).__name__}.propose must return (Proposal(tree), state), "
             f"but returned {show(given)}."
         )
-    tree, confidences = proposal.tree, proposal.confidences
+    tree = proposal.tree
+    confidences = proposal.confidences
     expected = (len(context.sequences.lengths), context.shape.size)
     if tree.tokens.shape != expected or tree.parents.shape != expected:
         raise OptionError(
@@ -64,14 +78,20 @@ def propose_unrepaired(drafter: Drafter, state: Any, context: DraftContext) -> t
             f"The drafter must give confidences of shape {tree.tokens.shape}, "
             f"but gave {confidences.shape}."
         )
-    return proposal, _same_form(drafter, "propose", state, new_state)
+    _, new_state = given
+    _check_state(drafter, "propose", state, new_state)
+    return proposal, new_state
 
 
 def observe(drafter: Drafter, state: Any, seen: Observation, context: DraftContext) -> Any:
-    return _same_form(drafter, "observe", state, drafter.observe(state, seen, context))
+    new_state = drafter.observe(state, seen, context)
+    _check_state(drafter, "observe", state, new_state)
+    return new_state
 
 
-def _same_form(drafter: Drafter, method: str, before: Any, after: Any) -> Any:
+def _check_state(drafter: Drafter, method: str, before: Any, after: Any) -> None:
+    """Raises unless the state has kept its structure, shapes and dtypes."""
+
     def form(state: Any) -> Any:
         return jax.tree.map(lambda x: f"{jnp.result_type(x)}{list(jnp.shape(x))}", state)
 
@@ -80,12 +100,15 @@ def _same_form(drafter: Drafter, method: str, before: Any, after: Any) -> Any:
             f"{type(drafter).__name__}.{method} must return a state of the form it was given, "
             f"{show(form(before))}, but returned {show(form(after))}."
         )
-    return after
 
 
 def _repair(tree: Tree, context: DraftContext) -> Tree:
-    """A true tree under the true root."""
-    shape, sequences = context.shape, context.sequences
+    """Forces the tree to start at the sequence's root, with each parent before its children.
+
+    The tree is cut at the first node that is too deep or whose token is not in the vocabulary.
+    """
+    shape = context.shape
+    sequences = context.sequences
     nodes = jnp.arange(shape.size)
     tree = Tree(
         tokens=jnp.where(nodes == 0, sequences.roots[:, None], tree.tokens.astype(jnp.int32)),

@@ -1,4 +1,4 @@
-"""What a drafter's loss is given."""
+"""The arguments of a drafter's loss: a training batch, and the target's frozen tables."""
 
 import jax
 import jax.numpy as jnp
@@ -13,43 +13,59 @@ from specjax.ops.training.unrolled import product
 
 NO_TEXT = -1
 SAMPLED_TOKENS = 4096
-# After row t, the drafts that would follow the token at t + 1; `NO_TOKEN` if it made none.
+# For row t, the chain that would be drafted after the token at t + 1. `NO_TOKEN` is no draft.
 Guesses = Int[Array, "batch rows depth"]
 
 
 class Lesson(struct.PyTreeNode):
-    """Texts packed side by side. A row is a token that the target read, with its states."""
+    """A training batch of packed texts. A row is one token, with the target's hidden states.
+
+    In the field's terms, `following` is the labels, `scored` the loss mask and `texts` the segment
+    ids.
+    """
 
     tokens: Int[Array, "batch rows"]
     following: Int[Array, "batch rows"]
-    scored: Bool[Array, "batch rows"]  # whether the following token is the model's to write
+    scored: Bool[Array, "batch rows"]  # whether the following token is part of an answer
     positions: Int[Array, "batch rows"]
     texts: Int[Array, "batch rows"]  # the number of each row's text, or `NO_TEXT`
     final: States
     taps: tuple[States, ...]
-    key: Array | None = None  # for noise; there is none on held-out text
+    key: Array | None = None  # a random key, or None on held-out text
 
     def ahead(self, steps: int) -> "Lesson":
-        """Each row gives way to the one `steps` later. Past its text's end, it is not scored."""
+        """Replaces each row by the one `steps` later. Rows past their text's end are not scored."""
         later = jax.tree.map(lambda rows: jnp.roll(rows, -steps, axis=1), self.replace(key=None))
-        inside = (later.texts == self.texts) & (later.positions == self.positions + steps)
-        return later.replace(scored=later.scored & inside, key=self.key)
+        same_text = (later.texts == self.texts) & (later.positions == self.positions + steps)
+        return later.replace(scored=later.scored & same_text, key=self.key)
 
     def mean(self, values: Float[Array, "batch rows"]) -> Float[Array, ""]:
-        """Over the scored rows."""
+        """Averages `values` over the scored rows."""
         return jnp.where(self.scored, values, 0).sum() / jnp.maximum(self.scored.sum(), 1)
 
     def attention_metadata(self, step: int) -> AttentionMetadata:
-        """For the pass that drafts `step` tokens beyond each row (see ops/reference/unrolled)."""
-        rows, unpaged = jnp.arange(self.texts.shape[1]), jnp.zeros(len(self.texts), jnp.int32)
-        mask = (self.texts[:, :, None] == self.texts[:, None]) & (rows[:, None] >= rows)
+        """Describes the pass that drafts `step` tokens beyond each row.
+
+        The kernels of ops/training/unrolled.py read it. Their KV cache has no pages.
+        """
+        batch, length = self.texts.shape
+        rows = jnp.arange(length)
+        zeros = jnp.zeros(batch, jnp.int32)
+        same_text = self.texts[:, :, None] == self.texts[:, None]
         return AttentionMetadata(
-            unpaged[:, None], unpaged, self.positions + step, mask, self.texts != NO_TEXT
+            page_table=zeros[:, None],
+            prefix_lengths=zeros,
+            positions=self.positions + step,
+            mask=same_text & (rows[:, None] >= rows),
+            live=self.texts != NO_TEXT,
         )
 
 
 class Teacher(struct.PyTreeNode):
-    """The target's embedding and head, frozen. It is lent as the target is, and has gradients."""
+    """The target's frozen embedding and LM head, which a loss uses in place of the target.
+
+    Unlike the target's kernels, its methods can be differentiated.
+    """
 
     embedding: Float[Array, "vocab embed"]
     head: Float[Array, "tokens embed"]
@@ -65,21 +81,23 @@ class Teacher(struct.PyTreeNode):
     def narrowed(
         self, lesson: Lesson, tokens: Int[ArrayLike, "tokens"] | None = None
     ) -> tuple["Teacher", Int[Array, "tokens"]]:
-        """With only the head's rows for `tokens`, and the token of each row.
+        """Returns a teacher whose head scores only `tokens`, and the token of each column.
 
-        In training it keeps a sample: the lesson's own tokens, and others by their frequency. Both
-        distributions are narrowed alike, so the loss is still least where they are equal.
+        In training the head is cut further, as in a sampled softmax: to the lesson's own tokens,
+        and others that are sampled by frequency. The drafter's and the target's distributions are
+        narrowed alike, so the loss is still least where they are equal.
         """
         kept = jnp.arange(len(self.head)) if tokens is None else jnp.asarray(tokens)
         if lesson.key is not None and len(kept) > SAMPLED_TOKENS:
-            weights = jnp.log1p(self.counts).at[lesson.following].add(100)[kept]
-            drawn = weights + jax.random.gumbel(jax.random.fold_in(lesson.key, 1), kept.shape)
-            kept = kept[jax.lax.top_k(drawn, SAMPLED_TOKENS)[1]]
+            log_weights = jnp.log1p(self.counts).at[lesson.following].add(100)[kept]
+            noise = jax.random.gumbel(jax.random.fold_in(lesson.key, 1), kept.shape)
+            _, sampled = jax.lax.top_k(log_weights + noise, SAMPLED_TOKENS)
+            kept = kept[sampled]
         return self.replace(head=self.head[kept]), kept
 
     def cross_entropy(self, logits: Logits, lesson: Lesson, ahead: int) -> Float[Array, ""]:
-        """Against the target's distribution `ahead` rows later, where that is scored."""
-        # Shifted last, so that the compiler shares the softmax between all depths.
-        wanted = jnp.roll(jax.nn.softmax(self.logits(lesson.final)), -ahead, axis=1)
-        losses = jax.nn.logsumexp(logits, axis=-1) - (wanted * logits).sum(axis=-1)
+        """Returns the mean cross-entropy with the target's distribution `ahead` rows later."""
+        # The shift follows the softmax, so that the compiler shares one softmax between depths.
+        target = jnp.roll(jax.nn.softmax(self.logits(lesson.final)), -ahead, axis=1)
+        losses = jax.nn.logsumexp(logits, axis=-1) - (target * logits).sum(axis=-1)
         return lesson.ahead(ahead).mean(losses)

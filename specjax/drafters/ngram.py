@@ -1,4 +1,4 @@
-"""Prompt lookup (Saxena 2023): what followed the current ending before will follow it again."""
+"""Prompt lookup (Saxena 2023): drafts what followed an earlier copy of the latest n-gram."""
 
 from typing import NamedTuple
 
@@ -17,27 +17,32 @@ from specjax.utils.errors import OptionError, check_integer
 
 MAX_LOOKUP = 64
 
-# For each place in the history, how many of the tokens before it equal those that end a node.
+# For each node and position in the text: how many tokens before the position match the node's last.
 Matches = Int[Array, "batch _ context"]
 
 
 class Level(NamedTuple):
+    """The match lengths of one level of the tree."""
+
     matches: Matches
-    start: int  # the number of its first node
+    start: int  # the index of the level's first node
 
 
 def _extend(matches: Matches, history: Array, tokens: Int[Array, "batch rows"]) -> Matches:
+    """Updates the match lengths for one more token after each node."""
     longer = jnp.where(history[:, None] == tokens[..., None], matches + 1, 0)
     return jnp.pad(longer[..., :-1], ((0, 0), (0, 0), (1, 0)))
 
 
 class NgramDrafter(Drafter):
-    """The longest match wins, and among equals the latest. Siblings come from other matches.
+    """Continues the longest match, or the latest of equals. Siblings continue other matches.
 
     Each drafted token extends the match, so a loop in the text is continued past its last copy.
     """
 
-    name, fixed_cost, reads_states = "ngram", True, False
+    name = "ngram"
+    fixed_cost = True
+    reads_states = False
     borrows_head = False
 
     def __init__(
@@ -49,7 +54,8 @@ class NgramDrafter(Drafter):
         high = check_integer("prompt_lookup_max", high, 1, MAX_LOOKUP)
         if prompt_lookup_min is not None and low > high:
             raise OptionError(f"prompt_lookup_min={low} exceeds prompt_lookup_max={high}.")
-        self.shortest, self.longest = min(low, high), high
+        self.shortest = min(low, high)
+        self.longest = high
 
     def default_shapes(self) -> tuple[Shape, ...]:
         return tuple(map(TreeShape.chain, (2, 5, 11)))
@@ -60,13 +66,18 @@ class NgramDrafter(Drafter):
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
         sequences = context.sequences
 
-        def expand(above: Level, tree: Tree, level: range, fanout: int) -> tuple[Level, Picks]:
-            inherited = take(above.matches, tree.parents[:, level.start :] - above.start)
+        def expand(
+            parent_level: Level, tree: Tree, level: range, fanout: int
+        ) -> tuple[Level, Picks]:
+            inherited = take(
+                parent_level.matches, tree.parents[:, level.start :] - parent_level.start
+            )
             matches = _extend(inherited, sequences.tokens, tree.tokens[:, level.start :])
             return Level(matches, level.start), self._continuations(matches, sequences, fanout)
 
         before_root = Level(self._matches_before_root(sequences), 0)
-        return grow_by_levels(context, expand, before_root)[1], state
+        _, proposal = grow_by_levels(context, expand, before_root)
+        return proposal, state
 
     def _matches_before_root(self, sequences: Sequences) -> Matches:
         matches = jnp.zeros_like(sequences.tokens)[:, None]
@@ -77,18 +88,20 @@ class NgramDrafter(Drafter):
         return matches
 
     def _continuations(self, matches: Matches, sequences: Sequences, fanout: int) -> Picks:
+        """Returns the `fanout` distinct tokens that follow each node's best matches."""
         width = matches.shape[-1]
         places = jnp.arange(width)
         usable = (matches >= self.shortest) & (places < sequences.lengths[:, None, None])
-        tokens, chances = [], []
+        tokens = []
+        probs = []
         for rank in range(fanout):
+            # One number orders the matches by their length, and then by their position.
             best = jnp.max(jnp.where(usable, matches * width + places, 0), axis=-1)
             length = jax.lax.div(best, jnp.int32(width))
-            tokens.append(
-                jnp.where(best > 0, take(sequences.tokens, best - width * length), NO_TOKEN)
-            )
-            chances.append(
-                length / (length + 2) / 4 ** min(rank, 8)
-            )  # rough; the engine calibrates it
-            usable &= sequences.tokens[:, None] != tokens[-1][..., None]
-        return Picks(jnp.stack(tokens, axis=-1), jnp.stack(chances, axis=-1))
+            place = best - width * length
+            token = jnp.where(best > 0, take(sequences.tokens, place), NO_TOKEN)
+            tokens.append(token)
+            # A rough estimate is enough, since the engine calibrates confidences.
+            probs.append(length / (length + 2) / 4 ** min(rank, 8))
+            usable &= sequences.tokens[:, None] != token[..., None]
+        return Picks(jnp.stack(tokens, axis=-1), jnp.stack(probs, axis=-1))

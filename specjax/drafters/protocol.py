@@ -1,5 +1,12 @@
-"""What a drafter is: a few pure functions, traced into the round."""
+"""The `Drafter` protocol: a few pure functions, which are traced into the decoding round.
 
+Some public names differ from the field's. `taps` are auxiliary hidden states, or the ids of their
+layers. `final` is the hidden state after the last norm. A `seat` is a request slot (vLLM's
+`req_index`). `chances` are probabilities. The `root` is a sequence's last token, which the target
+has not yet processed.
+"""
+
+import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -21,14 +28,16 @@ from specjax.utils.errors import OptionError
 Facts = dict[str, str]
 # Alternative options: for each likely mistake in reading a checkpoint, the options that undo it.
 Suspects = dict[str, dict[str, Any]]
-import json
 
 
 class Proposal(NamedTuple):
-    """With `probabilities`, each node's children were drawn from its row without replacement, in
-    the order of the tree. Without, they count as fixed choices, which is always safe.
+    """A draft tree for each sequence.
 
-    `confidences` estimate the chance that each node, and so its whole path, is accepted.
+    If `probabilities` are given, each node's children were sampled from that node's row without
+    replacement, in the order of the tree. Otherwise the drafts count as fixed choices, which is
+    always safe.
+
+    `confidences` estimate the probability that each node, and so its whole path, is accepted.
     """
 
     tree: Tree
@@ -37,15 +46,15 @@ class Proposal(NamedTuple):
 
     @property
     def chances(self) -> Float[Array, "batch nodes"]:
-        """That a node is accepted if its parent is; a half where the drafter does not say."""
+        """The probability that each node is accepted if its parent is. 0.5 without confidences."""
         if self.confidences is None:
             return jnp.full(self.tree.tokens.shape, 0.5)
-        chances = self.confidences / take(self.confidences.at[:, 0].set(1), self.tree.parents)
-        return as_chances(chances)
+        parent_confidences = take(self.confidences.at[:, 0].set(1), self.tree.parents)
+        return as_chances(self.confidences / parent_confidences)
 
 
 class Checked(NamedTuple):
-    """All that the target computed in a round, at rejected nodes too."""
+    """The tree that the target verified in a round, with its logits at rejected nodes too."""
 
     tree: Tree
     logits: Logits
@@ -53,10 +62,10 @@ class Checked(NamedTuple):
 
 
 class Observation(struct.PyTreeNode):
-    """`count` tokens from position `start` that the target has just processed and kept.
+    """Tokens that the target has just processed and kept, with its hidden states at them.
 
-    The tokens that follow them, at least one, are already in the context's sequences. Later rows
-    are padding, and may hold anything.
+    Each sequence has `count` of them, from position `start`. Later rows are padding and may hold
+    anything, even NaN. At least one token that follows them is already in `context.sequences`.
     """
 
     tokens: Int[Array, "batch rows"]
@@ -65,33 +74,38 @@ class Observation(struct.PyTreeNode):
     final: States
     taps: tuple[States, ...]
     checked: Checked | None  # only after a round that drafted
-    # Tokens just before `start` that passed while the drafter was suspended, and are never shown.
+    # How many tokens just before `start` passed during a suspension, and will never be observed.
     skipped: Int[Array, "batch"] | int = 0
-    # Whether these are the first rows shown of a sequence. Any before them are a shared prefix.
+    # Whether this is a sequence's first observation. Tokens before `start` are a cached prefix.
     begins: Bool[Array, "batch"] | bool = False
 
     def all_skipped(self, earlier: Int[Array, "batch"]) -> Int[Array, "batch"]:
-        """The running total, by which a drafter with a cache closes its gaps."""
+        """Adds `skipped` to the sequence's `earlier` total.
+
+        A drafter with a KV cache subtracts the total from its positions, so that the cache has no
+        gaps.
+        """
         return jnp.where(self.begins, 0, earlier + self.skipped)
 
 
 @dataclass(frozen=True)
 class DraftContext:
-    """What the round lends a drafter for one call."""
+    """What a drafter may read during one call of `observe` or `propose`."""
 
     sequences: Sequences
     shape: Shape
     target: Target
     target_cache: Any
     sampler: Sampler
-    shares_noise: bool
+    shares_noise: bool  # whether drafts may be sampled with the target's own Gumbel noise
     least_chance: float = 0.0  # the round would trim a node that is less likely
 
     def tree(self, drafts: Int[Array, "batch _"]) -> Tree:
-        """The shape's tree with these tokens after its root. Trailing `NO_TOKEN`s are left out."""
+        """Builds the shape's tree with `drafts` after the root, without trailing `NO_TOKEN`s."""
         if not isinstance(self.shape, TreeShape):
             raise OptionError("context.tree fills static shapes only. Build a Tree for this one.")
-        batch, size = len(self.sequences.lengths), self.shape.size
+        batch = len(self.sequences.lengths)
+        size = self.shape.size
         if drafts.shape != (batch, size - 1):
             raise OptionError(
                 f"The drafter must give tokens of shape {(batch, size - 1)}, which is (batch, "
@@ -102,18 +116,20 @@ class DraftContext:
         return Tree.trimmed(tokens, parents, self.sequences.active)
 
     def top_predictions(self, checked: Checked, count: int) -> Picks:
-        """The target's likeliest tokens after each live node, before any sampling option."""
+        """Returns the target's top tokens after each live node, ignoring sampling params."""
         greedy = jnp.zeros(len(checked.logits))
         keys = jnp.zeros((*checked.tree.tokens.shape, 2), jnp.uint32)
         tokens, chances = self.sampler.pick(checked.logits, checked.tree.live, greedy, keys, count)
         return Picks(tokens, as_chances(chances))
 
     def keys(self, tree: Tree, first: int) -> Keys:
-        """Noise with which to draw the children of the nodes from `first` on.
+        """Returns the random keys with which to sample children for the nodes from `first` on.
 
-        Where the acceptance rule allows, it is the target's own, so that the two tend to agree.
+        Where the acceptance rule allows it, they are the target's keys, so that the drafter and
+        the target tend to sample the same token.
         """
-        seeds, lengths = self.sequences.sampling.seed, self.sequences.lengths[:, None]
+        seeds = self.sequences.sampling.seed
+        lengths = self.sequences.lengths[:, None]
         if self.shares_noise:
             return make_keys(seeds, Stream.TARGET, lengths + tree.depths[:, first:])
         return make_keys(seeds, Stream.DRAFT, lengths, jnp.arange(first, tree.size))
@@ -143,24 +159,24 @@ class LoadInfo:
 
 
 class Drafter(nnx.Module):
-    """Proposes tokens. However bad they are, the output is the target's; only speed is at stake.
+    """Proposes draft tokens. Bad drafts cost speed, but never change the target's output.
 
-    Attributes that hold arrays are weights, and never change. All that changes is in the state:
-    a pytree of fixed shapes, in which an array may be indexed by seat, by page, or not at all.
+    Attributes that hold arrays are weights, and never change. Whatever changes is in the state: a
+    pytree of fixed shapes, in which an array may be indexed by seat, by page, or not at all.
     """
 
     # Whether a larger draft costs the drafter next to nothing more.
     fixed_cost = False
-    # Whether `observe` uses the target's states. If not, none are kept for it during a suspension.
+    # Whether `observe` uses the target's hidden states. If not, a suspension buffers none.
     reads_states = True
-    # How many tokens after a slot its paged state depends on. Stating it lets prompts share the
-    # pages of a prefix, which `observe` is then not shown again.
+    # The paged state in the slot of position t depends only on the tokens up to t + `lookahead`.
+    # Stating it turns prefix caching on, and `observe` then starts after the cached prefix.
     lookahead: int | None = None
-    # The most tokens in a row that it can draft.
+    # The longest chain of tokens that the drafter can propose.
     max_depth: int | None = None
-    # How many slots from the root's on it writes in its own pages, if that may exceed the tree.
+    # How many slots of its pages `propose` writes, from the root's on, if the tree may have fewer.
     scratch_slots = 0
-    # Whether it scores tokens with `context.target.logits`, which a cheaper copy may then serve.
+    # Whether the drafter calls `context.target.logits`, which a cheaper LM head may then replace.
     borrows_head = True
     # Set when a checkpoint with an ambiguous config is loaded.
     measurements: tuple[Measurement, ...] = ()
@@ -169,7 +185,7 @@ class Drafter(nnx.Module):
 
     @classmethod
     def for_target(cls, target: Target, **options: Any) -> Self:
-        """Makes one from its class's name. `target` has sizes, but no weights."""
+        """Builds a drafter that was named by its class. `target` has sizes, but no weights."""
         return cls(**options)
 
     @property
@@ -177,34 +193,46 @@ class Drafter(nnx.Module):
         return type(self).__name__
 
     def taps(self) -> tuple[int, ...]:
-        """The target's layers whose input `observe` wants."""
+        """Returns the ids of the target's layers whose input hidden states `observe` needs."""
         return ()
 
     def default_shapes(self) -> tuple[Shape, ...]:
-        """What the engine chooses among, each an extension of the one before."""
+        """Returns the draft shapes that the engine chooses among. Each extends the one before."""
         lengths = sorted({min(length, self.max_depth or length) for length in (1, 3, 6)})
         return tuple(map(TreeShape.chain, lengths))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape | None:
-        """None if the drafter has no scores to grow a tree by."""
+        """Returns how to grow a dynamic tree, or None if the drafter cannot score candidates."""
         return None
 
     def init_state(self, capacity: Capacity) -> Any:
         return None
 
     def observe(self, state: Any, seen: Observation, context: DraftContext) -> Any:
-        """Called after each chunk of a prompt, each round and each suspension.
+        """Updates the state after each prefill chunk, each round and each suspension.
 
-        `seen.begins` marks a new sequence, which without a `lookahead` has a `start` of 0.
+        A batch may hold the chunks of several prompts, each with its own seat. A chunk may start
+        and end at any position, and may be a single token. Padding sequences have a `count` and a
+        length of 0, and share the spare seat 0 and the spare page.
+
+        `seen.begins` marks a new sequence. Its `start` is 0, or the end of its cached prefix if
+        the drafter states a `lookahead`. The token before the root is never in that prefix.
+
+        Prefix caching covers answers as well as prompts. A page is shared once its tokens, and
+        `lookahead` more, have been observed without a gap. So a drafter with a `lookahead` must:
+
+        - leave the same paged state however the tokens were split into chunks and rounds, which
+          means overwriting whatever `propose` wrote in their slots;
+        - never write a slot more than `lookahead` before `start`, nor one in the cached prefix.
         """
         return state
 
     def propose(self, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
-        """A tree of the size of `context.shape`, and no deeper."""
+        """Returns a tree with the size of `context.shape` and no greater depth, and the state."""
         raise OptionError(f"{type(self).__name__} must define propose(state, context).")
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Float[Array, ""], Guesses]:
-        """What training minimises, and the chain that it would draft after each row."""
+        """Returns the training loss, and the greedy chain that would be drafted after each row."""
         raise OptionError(f"{type(self).__name__} must define loss(lesson, teacher) to be trained.")
 
     def describe(self) -> Facts:
@@ -221,9 +249,10 @@ class Drafter(nnx.Module):
 
 
 class NoDrafter(Drafter):
-    """Plain decoding: the tree of one node."""
+    """Plain decoding: the tree has only its root."""
 
-    name, reads_states = "none", False
+    name = "none"
+    reads_states = False
 
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
         nothing = jnp.zeros((len(context.sequences.lengths), 0), jnp.int32)

@@ -1,10 +1,13 @@
-"""Turns the `drafter` option into a drafter."""
+"""The registry of built-in drafters, and `make_drafter`, which resolves the `drafter` option.
+
+A new drafter takes one entry here: in `KINDS` if it has a checkpoint, and otherwise in `NAMED`.
+"""
 
 import copy
 import dataclasses
 import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,11 +24,10 @@ from specjax.drafters.block.lilicorr import LiLiCorrHead
 from specjax.drafters.common import unsupported
 from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.composite import Composite
-from specjax.drafters.eagle import dialects as eagle_dialects
 from specjax.drafters.eagle import eagle, eagle3
-from specjax.drafters.mtp import gemma4_assistant as gemma4
+from specjax.drafters.eagle.dialects import is_eagle, is_eagle3
+from specjax.drafters.mtp import gemma4_assistant, parse_head
 from specjax.drafters.mtp import loading as mtp
-from specjax.drafters.mtp import parse_head
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.readings.choice import Pair, load_best_reading
@@ -37,92 +39,117 @@ from specjax.utils.errors import CheckpointError, OptionError, check_integer, ch
 
 
 class Kind(NamedTuple):
-    """Of checkpoint. The keyword-only arguments of `load` are its options."""
+    """A kind of drafter checkpoint, with the functions that recognise and load it."""
 
     name: str
-    holds: Callable[[Checkpoint], bool] | None  # None if it is only ever part of its target
+    # Whether a checkpoint is of this kind. None for a drafter that is only ever part of its target.
+    holds: Callable[[Checkpoint], bool] | None
+    # Takes the draft, target, platform and precision. Its keyword-only arguments are options.
     load: Callable[..., Drafter]
-    # The tensors that a drafter's config implies beside its target, if it looks like this kind's.
+    # Returns the dummy weights that the draft's config implies, or None if it is of another kind.
     dummy_weights: Callable[[Checkpoint, Checkpoint], Tensors | None] | None = None
-    # The one that a target ships with. The flag is whether its weights can be looked at.
+    # Returns the drafter that a target ships with. Also takes whether the target has real weights.
     find: Callable[[Checkpoint, bool], Checkpoint | None] | None = None
-    # The options of `load` that the config leaves open. It takes the user's options last.
+    # Returns the options that the config leaves open. Takes the draft, target and user's options.
     ambiguities: Callable[[Checkpoint, Checkpoint, Mapping[str, Any]], Ambiguities] | None = None
 
 
-def _block(head: type[DFlashHead]) -> Kind:
-    functions: Any = block.holds, block.load, block.dummy_weights
-    bound = (partial(function, head) for function in functions)
-    return Kind(head.name, *bound)._replace(ambiguities=partial(block.ambiguities, head))
+def _block_kind(head: type[DFlashHead]) -> Kind:
+    return Kind(
+        head.name,
+        holds=partial(block.holds, head),
+        load=partial(block.load, head),
+        dummy_weights=partial(block.dummy_weights, head),
+        ambiguities=partial(block.ambiguities, head),
+    )
 
 
 BLOCK_HEADS = DFlashHead, DFlash2Head, LiLiCorrHead, DSparkHead
-# The first that fits a checkpoint loads it.
+# A checkpoint is loaded by the first kind that holds it.
 KINDS = (
-    Kind("custom", custom.is_saved, custom.load),
+    Kind("custom", holds=custom.is_saved, load=custom.load),
     Kind(
         "mtp",
-        mtp.is_saved,
-        mtp.load,
-        mtp.dummy_saved_weights,
+        holds=mtp.is_saved,
+        load=mtp.load,
+        dummy_weights=mtp.dummy_saved_weights,
         ambiguities=mtp.ambiguities,
     ),
     Kind(
         "mtp",
-        None,
-        mtp.load,
+        holds=None,
+        load=mtp.load,
         dummy_weights=mtp.dummy_weights,
         find=mtp.find,
         ambiguities=mtp.ambiguities,
     ),
     Kind(
-        "mtp", None, parse_head.load, dummy_weights=parse_head.dummy_weights, find=parse_head.find
+        "mtp",
+        holds=None,
+        load=parse_head.load,
+        dummy_weights=parse_head.dummy_weights,
+        find=parse_head.find,
     ),
     Kind(
         "assistant",
-        gemma4.is_assistant,
-        gemma4.load,
-        dummy_weights=gemma4.dummy_weights,
-        find=gemma4.find,
-        ambiguities=gemma4.ambiguities,
+        holds=gemma4_assistant.is_assistant,
+        load=gemma4_assistant.load,
+        dummy_weights=gemma4_assistant.dummy_weights,
+        find=gemma4_assistant.find,
+        ambiguities=gemma4_assistant.ambiguities,
     ),
-    *map(_block, BLOCK_HEADS),
+    *(_block_kind(head) for head in BLOCK_HEADS),
     Kind(
         "eagle3",
-        eagle_dialects.is_eagle3,
-        eagle3.load,
-        eagle3.dummy_weights,
+        holds=is_eagle3,
+        load=eagle3.load,
+        dummy_weights=eagle3.dummy_weights,
         ambiguities=eagle3.ambiguities,
     ),
     Kind(
         "eagle",
-        eagle_dialects.is_eagle,
-        eagle.load,
-        eagle.dummy_weights,
+        holds=is_eagle,
+        load=eagle.load,
+        dummy_weights=eagle.dummy_weights,
         ambiguities=eagle.ambiguities,
     ),
     Kind(
         "draft model",
-        draft_model.is_model,
-        draft_model.load,
+        holds=draft_model.is_model,
+        load=draft_model.load,
         dummy_weights=draft_model.dummy_weights,
     ),
 )
+# Drafters without weights, by name. The arguments of their constructors are their options.
+NAMED: dict[str, type[Drafter]] = {
+    "auto": Recycle,  # unless the target ships with a drafter
+    "recycle": Recycle,
+    "ngram": NgramDrafter,
+    "none": NoDrafter,
+}
+SHIPPED = "mtp"  # the name of whichever drafter the target ships with
+MAX_MEMBERS = 8  # of a list of drafters
+# The options that every kind of checkpoint takes.
 LOADING_OPTIONS = ("dtype", "quantize", "kv_dtype", "lora", "tensor_parallel", "revision")
 
 
 def options_of(function: Callable[..., Any]) -> list[str]:
+    """Returns the names of the function's parameters that have defaults."""
     parameters = inspect.signature(function).parameters.values()
     return [each.name for each in parameters if each.default is not each.empty]
 
 
-def find_shipped(model: Checkpoint, has_weights: bool) -> tuple[Checkpoint, Kind] | None:
-    found = ((kind.find(model, has_weights), kind) for kind in KINDS if kind.find)
-    return next(((draft, kind) for draft, kind in found if draft), None)
+def _find_shipped(model: Checkpoint, has_weights: bool) -> tuple[Checkpoint, Kind] | None:
+    """Returns the drafter that `model` ships with, such as its MTP modules."""
+    for kind in KINDS:
+        draft = kind.find(model, has_weights) if kind.find else None
+        if draft:
+            return draft, kind
+    return None
 
 
 def _possible_kinds(draft: Checkpoint) -> list[Kind]:
-    """By the config alone, so that a refusal comes before a download."""
+    """Reads only the config, so that a bad drafter is refused before its weights download."""
     unsupported.refuse_by_config(draft)
     stated = stated_kind(draft.config)
     return [kind for kind in KINDS if kind.holds and stated in (None, kind.name)]
@@ -143,7 +170,20 @@ def _recognise(draft: Checkpoint, possible: list[Kind]) -> Kind:
     )
 
 
-def load_checkpoint(
+def _with_dummy_weights(draft: Checkpoint, target: Checkpoint, possible: list[Kind]) -> Checkpoint:
+    """Returns a copy of `draft` with the dummy weights of the first kind that its config fits."""
+    tensors: Tensors = {}
+    for kind in possible:
+        found = kind.dummy_weights(draft, target) if kind.dummy_weights else None
+        if found:
+            tensors = found
+            break
+    draft = copy.copy(draft)  # the draft may be the target's own checkpoint
+    draft.tensors = tensors
+    return draft
+
+
+def _load_checkpoint(
     draft: Checkpoint,
     target: Checkpoint,
     platform: Platform,
@@ -151,61 +191,60 @@ def load_checkpoint(
     options: dict[str, Any],
     kind: Kind | None = None,
 ) -> Drafter:
+    """Loads a drafter, and measures any options that its config leaves open.
+
+    `platform` and `precision` are the target's. `kind` is recognised unless it is given.
+    """
     possible = [kind] if kind else _possible_kinds(draft)
-    # Without weights, or with quantised ones that are not worth a download, the config tells.
-    if (draft.is_quantised or not platform.devices.present) and not custom.is_saved(draft):
-        dummies = (each.dummy_weights(draft, target) for each in possible if each.dummy_weights)
-        draft = copy.copy(draft)  # it may be the target's own
-        draft.tensors = next(filter(None, dummies), {})
-    kind = kind or _recognise(draft, possible)
+    # Absent devices need no weights, and quantised weights would be downloaded only to be refused.
+    needs_no_weights = draft.is_quantised or not platform.devices.present
+    if needs_no_weights and not custom.is_saved(draft):
+        draft = _with_dummy_weights(draft, target, possible)
+    if kind is None:
+        kind = _recognise(draft, possible)
     draft.refuse_if_quantised()
+
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*LOADING_OPTIONS, *options_of(kind.load)), owner)
-    own = own_precision(precision, options, platform)
+    draft_precision = _draft_precision(precision, options, platform)
     given = {
         name: value
         for name, value in options.items()
         if name not in LOADING_OPTIONS and value is not None
     }
     draft = draft.with_adapter(options.get("lora"))
-    own_platform = _with_degree(platform, options.get("tensor_parallel"))
-    load = partial(kind.load, draft, target, own_platform, own, **given)
+    draft_platform = _with_tensor_parallel(platform, options.get("tensor_parallel"))
+    load = partial(kind.load, draft, target, draft_platform, draft_precision, **given)
+
     found = kind.ambiguities(draft, target, given) if kind.ambiguities else {}
     ambiguities = {option: values for option, values in found.items() if option not in given}
     if not ambiguities:
         return load()
     pair = Pair(draft, target, platform, precision)
-    return load_best_reading(load, ambiguities, pair, fixed=(own, sorted(given.items())))
+    fixed = draft_precision, sorted(given.items())
+    return load_best_reading(load, ambiguities, pair, fixed)
 
 
-def own_precision(precision: Precision, options: dict[str, Any], platform: Platform) -> Precision:
+def _draft_precision(
+    precision: Precision, options: dict[str, Any], platform: Platform
+) -> Precision:
+    """Returns the target's `precision`, overridden by the drafter's `options`."""
     own = Precision.from_options(precision.as_options() | options)
-    if own.dtype is None and platform.device.platform == "tpu":  # which has no float16 products
+    if own.dtype is None and platform.device.platform == "tpu":  # TPUs cannot multiply float16
         return dataclasses.replace(own, dtype="bfloat16")
     return own
 
 
-def _with_degree(platform: Platform, degree: Any) -> Platform:
+def _with_tensor_parallel(platform: Platform, degree: Any) -> Platform:
     if degree is None:
         return platform
-    width = platform.devices.tp_size
-    if width % check_integer("A drafter's tensor_parallel", degree, 1):
+    tp_size = platform.devices.tp_size
+    if tp_size % check_integer("A drafter's tensor_parallel", degree, 1):
         raise OptionError(
-            f"A drafter's tensor_parallel must divide the engine's, which is {width}, but got "
+            f"A drafter's tensor_parallel must divide the engine's, which is {tp_size}, but got "
             f"{degree}."
         )
-    return dataclasses.replace(platform, tp=TensorParallel(int(degree), width))
-
-
-MAX_MEMBERS = 8
-# Drafters without weights, by name. Their arguments are their options.
-NAMED: dict[str, type[Drafter]] = {
-    "auto": Recycle,
-    "recycle": Recycle,
-    "ngram": NgramDrafter,
-    "none": NoDrafter,
-}
-SHIPPED = "mtp"  # the name of whichever drafter the target ships with
+    return dataclasses.replace(platform, tp=TensorParallel(int(degree), tp_size))
 
 
 def _check_named(name: str, options: dict[str, Any]) -> None:
@@ -224,17 +263,17 @@ class Draft:
             raise OptionError(
                 f"A Draft's source is a name, hub id or folder, but got {show(source)}."
             )
-        self.source, self.options = source, options
-        if source in NAMED and source != "auto":  # which may turn out to be a checkpoint
+        self.source = source
+        self.options = options
+        if source == "auto" or custom.names_a_class(source):
+            return  # the options cannot be checked until the drafter's kind or class is known
+        if source in NAMED:
             _check_named(str(source), options)
-        elif source not in NAMED and not custom.names_a_class(source):
-            known = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
-            check_names(
-                options,
-                (*LOADING_OPTIONS, *cheap_head.OPTIONS, "original", *known),
-                "a drafter's checkpoint",
-            )
-            Precision.from_options(options)
+            return
+        of_any_kind = dict.fromkeys(name for kind in KINDS for name in options_of(kind.load))
+        known = (*LOADING_OPTIONS, *cheap_head.OPTIONS, "original", *of_any_kind)
+        check_names(options, known, "a drafter's checkpoint")
+        Precision.from_options(options)  # raises for a bad value
 
     def __repr__(self) -> str:
         options = "".join(f", {name}={value!r}" for name, value in self.options.items())
@@ -247,17 +286,11 @@ DrafterChoice = str | os.PathLike[str] | Draft | Drafter | None
 def make_drafter(
     choice: object, target: Checkpoint, platform: Platform, precision: Precision
 ) -> Drafter:
+    """Builds the drafter that the `drafter` option names, for `target`."""
     if isinstance(choice, Drafter):
         return choice
     if isinstance(choice, list | tuple):
-        if not 0 < len(choice) <= MAX_MEMBERS or any(isinstance(c, list | tuple) for c in choice):
-            raise OptionError(
-                f"A list of drafters must be flat and have 1 to {MAX_MEMBERS}, "
-                f"but got {show(choice)}."
-            )
-        made = [make_drafter(each, target, platform, precision) for each in choice]
-        members = [member for member in made if not isinstance(member, NoDrafter)] or made[:1]
-        return members[0] if len(members) == 1 else Composite(members)
+        return _make_composite(choice, target, platform, precision)
     if choice is None or isinstance(choice, str | os.PathLike):
         choice = Draft("none" if choice is None else choice)
     if not isinstance(choice, Draft):
@@ -266,15 +299,32 @@ def make_drafter(
             f"a list of these, but got {show(choice)}."
         )
     options = dict(choice.options)
-    head = {name: options.pop(name) for name in cheap_head.OPTIONS if name in options}
-    made_one = _make(choice.source, options, target, platform, precision)
-    return cheap_head.attach(
-        made_one, target, platform, own_precision(precision, {}, platform), **head
-    )
+    head_options = {name: options.pop(name) for name in cheap_head.OPTIONS if name in options}
+    drafter = _make(choice.source, options, target, platform, precision)
+    head_precision = _draft_precision(precision, {}, platform)
+    return cheap_head.attach(drafter, target, platform, head_precision, **head_options)
+
+
+def _make_composite(
+    choices: Sequence[object], target: Checkpoint, platform: Platform, precision: Precision
+) -> Drafter:
+    is_nested = any(isinstance(choice, list | tuple) for choice in choices)
+    if is_nested or not 0 < len(choices) <= MAX_MEMBERS:
+        raise OptionError(
+            f"A list of drafters must be flat and have 1 to {MAX_MEMBERS}, but got {show(choices)}."
+        )
+    drafters = [make_drafter(choice, target, platform, precision) for choice in choices]
+    members = [drafter for drafter in drafters if not isinstance(drafter, NoDrafter)]
+    if not members:
+        return drafters[0]
+    return members[0] if len(members) == 1 else Composite(members)
 
 
 def identify(choice: Any, target: Checkpoint) -> Any:
-    """Tells choices apart: checkpoints by their contents, wherever they lie."""
+    """Returns a value that identifies a `drafter` option, so that a resumed job can compare it.
+
+    A checkpoint is identified by its contents, and not by its path.
+    """
     if isinstance(choice, list | tuple):
         return [identify(each, target) for each in choice]
     if isinstance(choice, Draft):
@@ -282,35 +332,37 @@ def identify(choice: Any, target: Checkpoint) -> Any:
         return [source, choice.options] if choice.options else source
     if choice == "auto" and target.own_drafter:
         return target.own_drafter.digest()
-    if isinstance(choice, os.PathLike) or (
-        isinstance(choice, str) and choice not in NAMED and os.path.isdir(choice)
-    ):
+    names_a_folder = isinstance(choice, str) and choice not in NAMED and os.path.isdir(choice)
+    if names_a_folder or isinstance(choice, os.PathLike):
         return Checkpoint(choice).digest()
     return "none" if choice is None else getattr(choice, "name", choice)
 
 
 def _original(target: Checkpoint, options: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
-    """The model whose drafter is wanted, and the options that are left."""
+    """Returns the model whose shipped drafter is wanted, and the options that remain."""
     rest = dict(options)
-    name, revision = rest.pop("original", None), rest.pop("revision", None)
+    name = rest.pop("original", None)
+    revision = rest.pop("revision", None)
     if name is None and revision is not None:
         raise OptionError("Here revision is that of original, which is not given. Give both.")
-    return target if name is None else Checkpoint(name, revision, target.max_length), rest
+    original = target if name is None else Checkpoint(name, revision, target.max_length)
+    return original, rest
 
 
 def _make(
-    source: Any,
+    source: str | os.PathLike[str],
     options: dict[str, Any],
     target: Checkpoint,
     platform: Platform,
     precision: Precision,
 ) -> Drafter:
     if source == "auto" and target.own_drafter:
-        return load_checkpoint(target.own_drafter, target, platform, precision, options)
+        return _load_checkpoint(target.own_drafter, target, platform, precision, options)
     if source in ("auto", SHIPPED):
         original, rest = _original(target, options)
-        if found := find_shipped(original, platform.devices.present):
-            return load_checkpoint(found[0], target, platform, precision, rest, found[1])
+        if shipped := _find_shipped(original, has_weights=platform.devices.present):
+            draft, kind = shipped
+            return _load_checkpoint(draft, target, platform, precision, rest, kind)
         if source == SHIPPED or original is not target:
             raise CheckpointError(
                 f"{show(original.name)} has no multi-token-prediction module or head among its "
@@ -330,4 +382,4 @@ def _make(
             f"a class such as 'module:Class', and not one of {names}."
         )
     draft = Checkpoint(source, options.get("revision"), target.max_length)
-    return load_checkpoint(draft, target, platform, precision, options)
+    return _load_checkpoint(draft, target, platform, precision, options)

@@ -1,4 +1,4 @@
-"""What the target is asked to do for the corpus: answer a prompt, write one, or only read."""
+"""The requests that fill the corpus: to answer a prompt, to write one, or to read a chat."""
 
 import hashlib
 import itertools
@@ -18,15 +18,17 @@ from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
 from specjax.models.loading.load import abstract_model
 from specjax.utils.errors import PromptError
 
-_BLANK = "\N{OBJECT REPLACEMENT CHARACTER}"
+_BLANK = "\N{OBJECT REPLACEMENT CHARACTER}"  # marks the user's text in a rendered chat template
 
 
 class Assignment(NamedTuple):
-    key: int
+    """What the target must do to produce one text of the corpus."""
+
+    key: int  # identifies the text in the corpus, and seeds its sampling
     tokens: list[int]
     scored: np.ndarray | None = None  # for a finished conversation, the assistant's tokens
     closing: list[int] | None = None  # for a prompt to be written: what follows the user's turn
-    sampling: Mapping[str, Any] | None = None  # the options of its row
+    sampling: Mapping[str, Any] | None = None  # the prompt's own sampling params, from its file
 
 
 def _key(*parts: Any) -> int:
@@ -34,10 +36,11 @@ def _key(*parts: Any) -> int:
 
 
 class Assigner:
-    """Texts are at most `length` tokens long."""
+    """Turns prompts into assignments, whose texts are at most `length` tokens long."""
 
     def __init__(self, target: Checkpoint, options: Options, length: int) -> None:
-        self._tokenizer, self._length = target.tokenizer, length
+        self._tokenizer = target.tokenizer
+        self._length = length
         templated = options.chat_template or (
             target.tokenizer and target.tokenizer.has_chat_template
         )
@@ -46,7 +49,7 @@ class Assigner:
         self._encoder = PromptEncoder(target.tokenizer, self._vocab_size, MAX_CONTEXT)
 
     def from_tasks(self, tasks: Sequence[Task], seed: int) -> list[Assignment]:
-        """Shuffled, since files are often sorted and there may not be time for all."""
+        """Returns the assignments shuffled: files are often sorted, and time may run out."""
         found = {}
         for task in tasks:
             with blaming(task.origin):
@@ -77,25 +80,32 @@ class Assigner:
         return Assignment(key, tokens, sampling=sampling)
 
     def _finished(self, messages: list[Any], opened: Options) -> Assignment | None:
+        """Encodes a finished conversation, and marks the assistant's tokens as scored."""
         whole = closed(opened)
         tokens = self._encoder.encode(messages, whole)[: self._length]
 
-        def edge(count: int, options: Options) -> int:
+        def prefix_length(count: int, options: Options) -> int:
+            """Returns how many of `tokens` the first `count` messages account for."""
             pairs = zip(tokens, self._encoder.encode(messages[:count], options), strict=False)
             return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
         scored = np.zeros(len(tokens), bool)
         for index in range(1, len(messages)):
-            if is_assistant(messages[index]):
-                if (start := edge(index, opened)) == len(tokens):
-                    break
-                scored[start : edge(index + 1, whole)] = True
-        return Assignment(_key(tokens, "finished"), tokens, scored) if scored[2:].any() else None
+            if not is_assistant(messages[index]):
+                continue
+            start = prefix_length(index, opened)
+            if start == len(tokens):
+                break
+            scored[start : prefix_length(index + 1, whole)] = True
+        if not scored[2:].any():  # the first token that a drafter predicts is the third
+            return None
+        return Assignment(_key(tokens, "finished"), tokens, scored)
 
     def to_write(self, seed: int) -> Iterator[Assignment]:
-        """An open user's turn, which a chat model fills (Magpie, Xu et al. 2024, arXiv 2406.08464).
+        """Returns endless assignments in which the target writes the prompt too.
 
-        A base model starts from a random token.
+        A chat model completes an open user's turn (Magpie, Xu et al. 2024, arXiv 2406.08464). A
+        base model starts from a random token.
         """
         opening: list[int] = []
         closing: list[int] = []
@@ -118,12 +128,16 @@ class Assigner:
 def mix(
     given: Iterator[Assignment], own: Iterator[Assignment], share: float
 ) -> Iterator[Assignment]:
-    """`share` of them are `own`. Once the given ones run out, all are, unless the share is 0."""
-    owed = 0.0
-    for assignment in given if share < 1 else ():
-        yield assignment
-        owed += share / (1 - share)
-        yield from itertools.islice(own, int(owed))
-        owed %= 1
+    """Interleaves the assignments, so that `share` of them come from `own`.
+
+    Once `given` runs out, all come from `own`, unless the share is 0.
+    """
+    if share < 1:
+        owed = 0.0
+        for assignment in given:
+            yield assignment
+            owed += share / (1 - share)
+            yield from itertools.islice(own, int(owed))
+            owed %= 1
     if share:
         yield from own

@@ -1,4 +1,4 @@
-"""Packs a corpus into lessons. Their order depends only on the seed, so a run can resume."""
+"""Packs a corpus into training batches. Their order depends only on the seed, so runs resume."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -10,53 +10,77 @@ from specjax.drafters.lesson import NO_TEXT, Lesson
 from specjax.training.corpus import Corpus, Text, state_names
 from specjax.utils.errors import PromptError
 
-_HELD_OUT_EVERY, _MOST_HELD_OUT = 20, 64
-_PACKED_TOGETHER = 256
+_HELD_OUT_EVERY = 20  # one text in this many is held out
+_MOST_HELD_OUT = 64  # roughly: a large corpus holds out fewer
+_PACKED_TOGETHER = 256  # how many texts are sorted and packed at a time
 
-Row = list[int]  # the numbers of the texts that share a sequence
+Packed = list[int]  # the numbers of the texts that share a sequence
 
 
-def pack(lengths: np.ndarray, texts: np.ndarray, room: int) -> list[Row]:
-    """Longest first, each into the first sequence with room."""
-    rows: list[Row] = []
-    left = np.full(len(texts), room)
+def pack(lengths: np.ndarray, texts: np.ndarray, room: int) -> list[Packed]:
+    """Packs `texts` into sequences of `room` tokens, by first-fit decreasing."""
+    sequences: list[Packed] = []
+    room_left = np.full(len(texts), room)
     for text in sorted(texts.tolist(), key=lambda text: -lengths[text]):
-        row = int(np.argmax(left >= lengths[text]))
-        rows += [[]] * (row == len(rows))
-        rows[row].append(text)
-        left[row] -= lengths[text]
-    return rows
+        index = int(np.argmax(room_left >= lengths[text]))
+        if index == len(sequences):
+            sequences.append([])
+        sequences[index].append(text)
+        room_left[index] -= lengths[text]
+    return sequences
 
 
 def make_lesson(
-    rows: Sequence[Sequence[Text]], names: Sequence[str], shape: tuple[int, int]
+    sequences: Sequence[Sequence[Text]], names: Sequence[str], shape: tuple[int, int]
 ) -> Lesson:
-    """`names` are those of the final state and the taps. A text that is too long is cut."""
+    """Builds a batch from the texts of each sequence. A text that is too long is truncated.
+
+    `names` are those of the final hidden state and then the taps.
+    """
     tokens, following, positions = np.zeros((3, *shape), np.int32)
-    scored, texts = np.zeros(shape, bool), np.full(shape, NO_TEXT, np.int32)
-    sample = rows[0][0].states[names[0]]
+    scored = np.zeros(shape, bool)
+    texts = np.full(shape, NO_TEXT, np.int32)
+    sample = sequences[0][0].states[names[0]]
     states = np.zeros((len(names), *shape, sample.shape[-1]), sample.dtype)
-    for row, members in enumerate(rows):
+    for index, members in enumerate(sequences):
         start = 0
         for number, text in enumerate(members):
             count = min(len(text.tokens) - 1, shape[1])
-            place = row, slice(start, start := start + count)
-            tokens[place], following[place] = text.tokens[:count], text.tokens[1 : count + 1]
+            place = index, slice(start, start + count)
+            tokens[place] = text.tokens[:count]
+            following[place] = text.tokens[1 : count + 1]
             scored[place] = text.scored[1 : count + 1]
-            positions[place], texts[place] = np.arange(count), number
+            positions[place] = np.arange(count)
+            texts[place] = number
             for array, name in zip(states, names, strict=True):
                 array[place] = text.states[name][:count]
-    arrays: Any = tokens, following, scored, positions, texts, states[0], tuple(states[1:])
-    return Lesson(*arrays)
+            start += count
+    on_host: dict[str, Any] = {
+        "tokens": tokens,
+        "following": following,
+        "scored": scored,
+        "positions": positions,
+        "texts": texts,
+        "final": states[0],
+        "taps": tuple(states[1:]),
+    }
+    return Lesson(**on_host)
 
 
 class Batches:
+    """The training and held-out batches of a corpus's first `shards` shards."""
+
     def __init__(
         self, corpus: Corpus, shards: int, taps: Sequence[int], shape: tuple[int, int], seed: int
     ) -> None:
-        self._corpus, self._names, self._shape, self._seed = corpus, state_names(taps), shape, seed
+        self._corpus = corpus
+        self._names = state_names(taps)
+        self._shape = shape
+        self._seed = seed
+        # The number of each shard's first text.
         self._firsts = np.cumsum([0, *map(len, corpus.lengths[:shards])])
-        if (count := self._firsts[-1]) < 2:
+        count = self._firsts[-1]
+        if count < 2:
             raise PromptError(
                 "Training needs at least two texts, as one is held out. Give more prompts."
             )
@@ -65,24 +89,24 @@ class Batches:
         self._trained = np.setdiff1d(np.arange(count), self._held_out)
         self.steps_per_epoch = sum(1 for _ in self._epoch(0)) / shape[0]
 
-    def _epoch(self, number: int) -> Iterator[Row]:
+    def _epoch(self, number: int) -> Iterator[Packed]:
         random = np.random.default_rng([self._seed, number])
         order = random.permutation(self._trained)
         for start in range(0, len(order), _PACKED_TOGETHER):
-            rows = pack(self._lengths, order[start : start + _PACKED_TOGETHER], self._shape[1])
-            yield from (rows[index] for index in random.permutation(len(rows)))
+            sequences = pack(self._lengths, order[start : start + _PACKED_TOGETHER], self._shape[1])
+            yield from (sequences[index] for index in random.permutation(len(sequences)))
 
     def training(self, first_step: int) -> Iterator[Lesson]:
-        rows = itertools.chain.from_iterable(map(self._epoch, itertools.count()))
-        return self._lessons(itertools.islice(rows, first_step * self._shape[0], None))
+        sequences = itertools.chain.from_iterable(map(self._epoch, itertools.count()))
+        return self._lessons(itertools.islice(sequences, first_step * self._shape[0], None))
 
     def held_out(self) -> Iterator[Lesson]:
         return self._lessons(iter(pack(self._lengths, self._held_out, self._shape[1])))
 
-    def _lessons(self, rows: Iterator[Row]) -> Iterator[Lesson]:
-        while batch := list(itertools.islice(rows, self._shape[0])):
+    def _lessons(self, sequences: Iterator[Packed]) -> Iterator[Lesson]:
+        while batch := list(itertools.islice(sequences, self._shape[0])):
             yield make_lesson(
-                [list(map(self._read, row)) for row in batch], self._names, self._shape
+                [list(map(self._read, packed)) for packed in batch], self._names, self._shape
             )
 
     def _read(self, text: int) -> Text:

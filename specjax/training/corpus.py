@@ -1,8 +1,10 @@
-"""The target's answers and hidden states on disk, in shards. Only their lengths stay in memory.
+"""The training data on disk: the target's answers and hidden states, in shards.
 
-A shard is a file for each kind of state, and one for its texts, which is written last. So a run
-that wants other layers adds files, and keeps the answers. Texts that are still being written
-are saved without states, which the next run reads again.
+A shard has one file for each kind of hidden state, and one for its texts, which is written last. So
+a run that taps other layers adds files, and keeps the answers.
+
+Texts that are still being generated are saved without hidden states. If the run is killed, the next
+one computes those with a prefill.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,11 +28,11 @@ STATE_TYPE = ml_dtypes.bfloat16
 
 
 class Text(NamedTuple):
-    """The states cover every token but the last."""
+    """One text of the corpus. It has hidden states for every token but the last."""
 
-    key: int  # of its prompt
+    key: int  # of its assignment
     tokens: np.ndarray
-    scored: np.ndarray  # whether each token is the model's to write
+    scored: np.ndarray  # the loss mask: whether each token is part of an answer
     states: Mapping[str, np.ndarray]
 
 
@@ -39,7 +41,10 @@ def state_names(taps: Sequence[int]) -> list[str]:
 
 
 def corpus_date(folder: Path) -> str:
-    """When the corpus was begun. Its prompts keep that date, which a chat template may print."""
+    """Returns the date on which the corpus was begun.
+
+    A chat template may print the date, so a resumed run must use this one to get the same prompts.
+    """
     manifest = folder / _MANIFEST
     if not manifest.exists():
         return dates.now()
@@ -47,30 +52,39 @@ def corpus_date(folder: Path) -> str:
 
 
 class Corpus:
+    """A folder of shards. Only the texts' lengths and keys stay in memory."""
+
     def __init__(self, folder: Path, target: Checkpoint, date: str | None = None) -> None:
-        self.folder, manifest = folder, folder / _MANIFEST
-        model = self.fingerprint = fingerprint(target)
+        self.folder = folder
+        self.fingerprint = fingerprint(target)
+        manifest = folder / _MANIFEST
         if not manifest.exists():
-            values = {"format_version": FORMAT_VERSION, "model": target.name, "fingerprint": model}
-            write_json(manifest, values | {"date": date or dates.now()})
+            values = {
+                "format_version": FORMAT_VERSION,
+                "model": target.name,
+                "fingerprint": self.fingerprint,
+                "date": date or dates.now(),
+            }
+            write_json(manifest, values)
         stated = HFConfig.read(manifest)
         stated.check_version(FORMAT_VERSION)
-        if stated.get("fingerprint") != model:
+        if stated.get("fingerprint") != self.fingerprint:
             raise OptionError(
                 f"{folder} holds the answers of another model, {show(stated.get('model'))}. "
                 "Choose another folder."
             )
         self.lengths: list[np.ndarray] = []  # of each shard's texts
         self.keys: set[int] = set()
-        self.scored_tokens, self.seconds = 0, 0.0  # the latter spent on making it
+        self.scored_tokens = 0
+        self.seconds = 0.0  # spent on generating the corpus, by all runs
         while self._path(len(self.lengths), "texts").exists():
             self._index_next_shard()
         self._adopt_unfinished()
 
     def _adopt_unfinished(self) -> None:
-        """What a killed run was writing becomes a shard, whose states are still to be read."""
+        """Turns a killed run's unfinished texts into a shard, which still lacks hidden states."""
         shard = len(self.lengths)
-        for name in ("final", "layer-*"):  # of texts that were never stored
+        for name in ("final", "layer-*"):  # hidden states whose texts were never written
             for path in self.folder.glob(self._path(shard, name).name):
                 path.unlink()
         if (path := self._path(shard, "unfinished")).exists():
@@ -88,13 +102,15 @@ class Corpus:
             self.seconds += float(file.get_tensor("seconds")[0])
 
     def add(self, texts: Sequence[Text], seconds: float) -> None:
-        self.add_states(shard := len(self.lengths), [text.states for text in texts])
+        """Adds a shard, which took `seconds` to generate."""
+        shard = len(self.lengths)
+        self.add_states(shard, [text.states for text in texts])
         self._write_texts("texts", texts, seconds)
         self._path(shard, "unfinished").unlink(missing_ok=True)
         self._index_next_shard()
 
     def hold_unfinished(self, texts: Sequence[Text], seconds: float) -> None:
-        """Until the next shard is added, in case the run is killed."""
+        """Saves texts that are still being generated, until the next shard is added."""
         self._write_texts("unfinished", texts, seconds)
 
     def _write_texts(self, name: str, texts: Sequence[Text], seconds: float) -> None:
@@ -113,27 +129,30 @@ class Corpus:
             write_safetensors(self._path(shard, name), {"states": joined})
 
     def lacking(self, shard: int, taps: Sequence[int]) -> list[str]:
+        """Returns the names of the hidden states that the shard does not have yet."""
         return [name for name in state_names(taps) if not self._path(shard, name).exists()]
 
     def texts(self, shard: int) -> Iterator[Text]:
-        """Without their states."""
+        """Reads the shard's texts, without their hidden states."""
         return (self.read(shard, number, []) for number in range(len(self.lengths[shard])))
 
     def read(self, shard: int, number: int, names: Sequence[str]) -> Text:
-        start, length = int(self.lengths[shard][:number].sum()), int(self.lengths[shard][number])
+        """Reads one text of a shard, with the hidden states `names`."""
+        start = int(self.lengths[shard][:number].sum())
+        length = int(self.lengths[shard][number])
         with open_safetensors(self._path(shard, "texts")) as file:
             key = int(file.get_slice("keys")[number : number + 1][0])
-            tokens, scored = (
-                file.get_slice(n)[start : start + length] for n in ("tokens", "scored")
-            )
-        states, first = {}, start - number
+            tokens = file.get_slice("tokens")[start : start + length]
+            scored = file.get_slice("scored")[start : start + length]
+        first = start - number  # each earlier text has one hidden state fewer than tokens
+        states = {}
         for name in names:
             with open_safetensors(self._path(shard, name)) as file:
                 states[name] = file.get_slice("states")[first : first + length - 1]
         return Text(key, tokens, scored, states)
 
     def token_counts(self, shards: int, vocab_size: int) -> np.ndarray:
-        """Of the scored tokens. The prompts' count a little, as answers often quote them."""
+        """Counts each token. One in a prompt counts a little, since answers often quote prompts."""
         counts = np.zeros(vocab_size)
         for shard in range(shards):
             with open_safetensors(self._path(shard, "texts")) as file:

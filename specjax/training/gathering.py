@@ -1,4 +1,4 @@
-"""Fills a corpus, through the batched engine."""
+"""Runs the target in an engine, to fill a corpus with its answers and hidden states."""
 
 import itertools
 import math
@@ -16,10 +16,12 @@ from specjax.training.assignments import Assignment
 from specjax.training.corpus import STATE_TYPE, Corpus, Text, state_names
 from specjax.utils.progress import progress_bar
 
-# A shard is what memory holds, and its time is what a killed run loses.
-_SHARD_BYTES, _SHARD_SECONDS = 128 << 20, 60
-_OWN_PROMPT_SHARE = 0.5  # of a sequence, at most
-_OWN_TEMPERATURE = 0.7  # after the prompt: a long greedy text soon repeats itself
+# A shard is written when it reaches either limit: the first bounds the memory in use, and the
+# second the work that a killed run loses.
+_SHARD_BYTES = 128 << 20
+_SHARD_SECONDS = 60
+_OWN_PROMPT_SHARE = 0.5  # the most of a sequence that a prompt written by the target may fill
+_OWN_TEMPERATURE = 0.7  # for answers to such prompts, since a long greedy text soon repeats itself
 
 
 class Gatherer:
@@ -31,25 +33,30 @@ class Gatherer:
         options: Mapping[str, Any],
         generation_config: Mapping[str, Any] | None = None,
     ) -> None:
-        """`options` are the engine's, and `generation_config` is that of every request."""
+        """`options` are the engine's. `generation_config` applies to every request."""
         self._generation_config = generation_config
-        self._corpus, self._target, self._taps, self._options = corpus, target, taps, options
+        self._corpus = corpus
+        self._target = target
+        self._taps = taps
+        self._options = options
 
-    def _reading(self, tokens: list[int]) -> Request:
-        """Gives the states of all but the last."""
+    def _prefill_request(self, tokens: list[int]) -> Request:
+        """Returns a request that computes the hidden states of all `tokens` but the last."""
         changes = self._generation_config
         return Request(tokens[:-1], max_new_tokens=1, min_new_tokens=0, generation_config=changes)
 
     def _states(self, recorded: Recorded) -> dict[str, np.ndarray]:
         arrays = recorded.final, *recorded.taps.swapaxes(0, 1)
         return {
-            n: a.astype(STATE_TYPE) for n, a in zip(state_names(self._taps), arrays, strict=True)
+            name: array.astype(STATE_TYPE)
+            for name, array in zip(state_names(self._taps), arrays, strict=True)
         }
 
     def add_missing_states(self, shards: int) -> None:
-        """Reads again the texts of a run that wanted other layers."""
+        """Prefills the texts of shards that lack some hidden states, such as other layers'."""
         corpus = self._corpus
-        if not (incomplete := [s for s in range(shards) if corpus.lacking(s, self._taps)]):
+        incomplete = [shard for shard in range(shards) if corpus.lacking(shard, self._taps)]
+        if not incomplete:
             return
         longest = max(int(corpus.lengths[shard].max()) for shard in incomplete)
         recording = Recording(
@@ -58,11 +65,12 @@ class Gatherer:
         with progress_bar("Reading", len(incomplete), unit=" shards") as bar:
             for shard in incomplete:
                 requests = enumerate(
-                    self._reading(text.tokens.tolist()) for text in corpus.texts(shard)
+                    self._prefill_request(text.tokens.tolist()) for text in corpus.texts(shard)
                 )
                 found = {each.label: self._states(each) for each in recording.run(requests)}
                 names = corpus.lacking(shard, self._taps)
-                corpus.add_states(shard, [{n: found[i][n] for n in names} for i in sorted(found)])
+                states = [{name: found[text][name] for name in names} for text in sorted(found)]
+                corpus.add_states(shard, states)
                 bar.update()
 
     def add_texts(
@@ -72,29 +80,40 @@ class Gatherer:
         tokens: float,
         seconds: float,
     ) -> None:
-        """Until the corpus has `tokens` scored ones, has taken `seconds`, or has every prompt."""
+        """Generates texts until the corpus has `tokens` scored tokens or has taken `seconds`.
+
+        It also stops when the assignments run out. Those that the corpus already has are skipped.
+        """
         corpus = self._corpus
-        held, new = corpus.scored_tokens, (a for a in assignments if a.key not in corpus.keys)
-        texts: list[Text] = []
-        began = saved = time.monotonic()
-        written = held  # with the unfinished texts
+        new = (assignment for assignment in assignments if assignment.key not in corpus.keys)
+        texts: list[Text] = []  # finished, but not yet in a shard
+        held = corpus.scored_tokens  # the scored tokens of all finished texts
+        written = held  # the same, with those of unfinished texts
+        began = time.monotonic()  # when the current shard was begun
+        saved = began
 
         def enough() -> bool:
             return written >= tokens or corpus.seconds + time.monotonic() - began >= seconds
 
         def wanted(_: Assignment) -> bool:
+            """Training needs two texts, whatever the limits say."""
             return len(corpus.keys) + len(texts) < 2 or not enough()
 
         def save() -> None:
             nonlocal began, saved, texts
             saved = time.monotonic()
             if texts:
-                finished, texts, taken, began = texts, [], saved - began, saved
+                # The texts are taken first, so that an interrupt cannot make them be added twice.
+                finished = texts
+                texts = []
+                taken = saved - began
+                began = saved
                 corpus.add(finished, taken)
             if unfinished := _unfinished_texts(recording):
                 corpus.hold_unfinished(unfinished, saved - began)
 
-        if (first := next(new, None)) is None or not wanted(first):
+        first = next(new, None)
+        if first is None or not wanted(first):
             return
         pending = itertools.takewhile(wanted, itertools.chain([first], new))
         recording = Recording(self._target, self._taps, **self._options_for(tokens - held))
@@ -114,7 +133,7 @@ class Gatherer:
                 save()
 
     def _options_for(self, tokens: float) -> dict[str, Any]:
-        """A few tokens go into a few whole texts, and not into many beginnings."""
+        """Limits the batch, so that a small budget gives whole texts and not many beginnings."""
         fitting = max(tokens / self._options["max_model_len"], 2)
         return {**self._options, "max_num_seqs": int(min(self._options["max_num_seqs"], fitting))}
 
@@ -125,32 +144,46 @@ class Gatherer:
         sampling: Mapping[str, Any],
         enough: Callable[[], bool],
     ) -> Iterator[list[Text]]:
-        """The texts that each step finishes."""
+        """Runs the assignments, and yields the texts that each engine step finishes."""
         length = self._options["max_model_len"]
         room = max(int(_OWN_PROMPT_SHARE * length) - 2, 2)
 
         def request(assignment: Assignment) -> Request:
             if assignment.scored is not None:
-                return self._reading(assignment.tokens)
-            own = {"temperature": 1, "min_p": 0.01, "min_new_tokens": 2, "max_new_tokens": room}
+                return self._prefill_request(assignment.tokens)
             if assignment.closing is None:
-                own = {**sampling, **(assignment.sampling or {})}
-            options = {"generation_config": self._generation_config, **own}
-            return Request(assignment.tokens, **{"seed": assignment.key} | options)
+                params = {**sampling, **(assignment.sampling or {})}
+            else:  # the target writes a prompt
+                params = {
+                    "temperature": 1,
+                    "min_p": 0.01,
+                    "min_new_tokens": 2,
+                    "max_new_tokens": room,
+                }
+            defaults = {"seed": assignment.key, "generation_config": self._generation_config}
+            return Request(assignment.tokens, **(defaults | params))
 
         def converse(assignment: Assignment, written: Result) -> None:
-            """A chat model that is not stopped writes the later turns too, on a warm cache."""
-            key, opening, closing = assignment.key, assignment.tokens, assignment.closing
-            turn = written.token_ids[: -1 if written.finish_reason == "stop" else None]
-            prompt = [*opening, *turn, *(closing or ())]
+            """Submits the prompt that the target has `written`, to be answered.
+
+            The end-of-text token is ignored, so a chat model goes on to write later turns too.
+            """
+            key = assignment.key
+            opening = assignment.tokens
+            turn = written.token_ids
+            if written.finish_reason == "stop":
+                turn = turn[:-1]
+            prompt = [*opening, *turn, *(assignment.closing or ())]
             options = {"temperature": _OWN_TEMPERATURE, **sampling, "ignore_eos": True}
             options["max_new_tokens"] = length - len(prompt)
             recording.submit(Assignment(key, opening), Request(prompt, seed=key, **options))
 
         for step in recording.steps((each, request(each)) for each in assignments):
-            stopping, finished = enough(), []
+            stopping = enough()
+            finished = []
             for recorded in step:
-                label, result = recorded.label, recorded.result
+                label = recorded.label
+                result = recorded.result
                 if label.closing is not None and not stopping:
                     converse(label, result)
                 else:
@@ -162,10 +195,10 @@ class Gatherer:
 
 
 def _text(assignment: Assignment, written: list[int], states: dict[str, np.ndarray]) -> Text:
-    key, given, scored = assignment.key, assignment.tokens, assignment.scored
-    if scored is not None:
-        return Text(key, np.array(given), scored, states)
-    return Text(key, np.array(written), np.arange(len(written)) >= len(given), states)
+    if assignment.scored is not None:
+        return Text(assignment.key, np.array(assignment.tokens), assignment.scored, states)
+    scored = np.arange(len(written)) >= len(assignment.tokens)
+    return Text(assignment.key, np.array(written), scored, states)
 
 
 def _unfinished_texts(recording: Recording) -> list[Text]:

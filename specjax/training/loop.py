@@ -18,21 +18,32 @@ from specjax.utils.progress import progress_bar
 
 logger = logging.getLogger("specjax")
 
-SAVE_SECONDS, EVALUATE_EVERY = 60, 5  # the latter in saves
-_WARM_UP_STEPS, _COOL_DOWN = 20, 0.6
+SAVE_SECONDS = 60
+EVALUATE_EVERY = 5  # checkpoints
+_WARM_UP_STEPS = 20
+_COOL_DOWN = 0.6  # the last share of the budget, over which the learning rate falls to 0
 _BAR = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 
 class Budget(NamedTuple):
+    """Training ends when it reaches either limit."""
+
     steps: int
     seconds: float
 
     def used(self, step: int, seconds: float) -> float:
-        return max(step / self.steps, seconds / self.seconds if step else 0)
+        """Returns the share that is spent. However late it starts, a run takes one step."""
+        if step == 0:
+            return 0
+        return max(step / self.steps, seconds / self.seconds)
 
 
 def warm_up_and_cool_down(step: int, used: float) -> float:
-    """It follows the budget, so that a run that is ended by the clock cools down too."""
+    """Returns the factor for the learning rate.
+
+    It follows the `used` share of the budget, so that a run that ends by the time limit cools down
+    too.
+    """
     return min((step + 1) / _WARM_UP_STEPS, 1, (1 - used) / _COOL_DOWN)
 
 
@@ -40,24 +51,29 @@ def run_loop(
     steps: Steps,
     batches: Batches,
     budget: Budget,
-    pace: Callable[[int, float], float],
+    schedule: Callable[[int, float], float],
     folder: Path,
 ) -> tuple[Learner, list[float]]:
-    """The final weights, and their held-out acceptance."""
+    """Trains until the budget is spent. Returns the learner and its held-out acceptance."""
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
     with ocp.CheckpointManager(folder, options=options) as manager:
         step, seconds, learner = _restore(manager, steps.first_learner())
-        began, saved, saves, held_out = time.monotonic() - seconds, seconds, 0, ""
+        began = time.monotonic() - seconds
+        saved = seconds
+        saves = 0
+        held_out = ""
         lessons = batches.training(step)
-        lesson, used = next(lessons), budget.used(step, seconds)
+        lesson = next(lessons)
+        used = budget.used(step, seconds)
         if used >= 1:
             logger.info("This run is finished. Raise epochs or max_minutes to train it further.")
         with progress_bar("Training", 1, initial=min(used, 1), bar_format=_BAR, smoothing=0) as bar:
             while used < 1:
-                learner, loss = steps.train(learner, lesson, step, pace(step, used))
-                lesson, step = next(lessons), step + 1  # read while the devices work
+                learner, loss = steps.train(learner, lesson, step, schedule(step, used))
+                lesson = next(lessons)  # read while the devices work
+                step += 1
                 if not math.isfinite(loss):
                     raise SpecjaxError(
                         f"Training diverged at step {step}. Lower the learning rate, and run it "
@@ -69,7 +85,8 @@ def run_loop(
                     _save(manager, step, seconds, learner)
                     if used < 1 and saves % EVALUATE_EVERY == 0:
                         held_out = _shown(steps.acceptance(learner, batches.held_out()))
-                    saved, saves = seconds, saves + 1
+                    saved = seconds
+                    saves += 1
                 epoch = step / batches.steps_per_epoch
                 bar.set_postfix_str(f"epoch {epoch:.2f}, loss {loss:.3f}{held_out}", refresh=False)
                 bar.update(min(used, 1) - bar.n)
@@ -81,7 +98,7 @@ def _shown(acceptance: list[float]) -> str:
 
 
 def _stored(learner: Learner, seconds: float) -> dict[str, object]:
-    """The optimiser's arrays go by number, as the names of its parts are optax's to change."""
+    """Stores the optimiser's arrays by index, since optax may rename its states' fields."""
     return {
         "weights": learner.weights,
         "optimizer": jax.tree.leaves(learner.optimizer),
@@ -99,15 +116,16 @@ def _save(manager: ocp.CheckpointManager, step: int, seconds: float, learner: Le
         ) from error
 
 
-def _restore(manager: ocp.CheckpointManager, blank: Learner) -> tuple[int, float, Learner]:
+def _restore(manager: ocp.CheckpointManager, initial: Learner) -> tuple[int, float, Learner]:
+    """Returns the step, the seconds spent and the learner of the latest checkpoint, if any."""
     if (step := manager.latest_step()) is None:
-        return 0, 0.0, blank
+        return 0, 0.0, initial
     try:
-        found = manager.restore(step, args=ocp.args.StandardRestore(_stored(blank, 0.0)))
+        found = manager.restore(step, args=ocp.args.StandardRestore(_stored(initial, 0.0)))
     except Exception as error:  # orbax passes on its storage's errors as they come
         raise CheckpointError(
             f"The checkpoint in {manager.directory} does not load ({summary(error)}). Resume with "
             "the same optimiser, or delete that folder to train from the start."
         ) from error
-    optimizer = jax.tree.unflatten(jax.tree.structure(blank.optimizer), found["optimizer"])
+    optimizer = jax.tree.unflatten(jax.tree.structure(initial.optimizer), found["optimizer"])
     return step, float(found["seconds"]), Learner(found["weights"], optimizer)

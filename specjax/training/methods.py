@@ -19,9 +19,8 @@ from specjax.training.init.custom import check_rebuilds, custom_student
 from specjax.utils.errors import OptionError, check_names, show
 from specjax.utils.files import write_json
 
-StudentFactory = Callable[
-    [np.ndarray, int], Student
-]  # from the counts of the corpus's tokens, and a seed
+# Takes the counts of the corpus's tokens, and a seed.
+StudentFactory = Callable[[np.ndarray, int], Student]
 
 # The built-in methods. Each function takes the target, the counts of the corpus's tokens and a
 # seed. Its keyword-only arguments are the `method_options`.
@@ -33,26 +32,32 @@ METHODS: dict[str, Callable[..., Student]] = {
 }
 
 
-def read_method_options(options: Any, modules: Any) -> dict[str, Any]:
+def read_method_options(options: Mapping[str, Any] | None, modules: int | None) -> dict[str, Any]:
     options = {} if options is None else options
     if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
         raise OptionError(f"method_options must be a dictionary, but got {show(options)}.")
-    given = dict(options) if modules is None else {**options, "modules": modules}
-    return {n: os.fspath(v) if isinstance(v, os.PathLike) else v for n, v in given.items()}
+    given = dict(options)
+    if modules is not None:
+        given["modules"] = modules
+    # The options are saved as JSON, which has no paths.
+    return {
+        name: os.fspath(value) if isinstance(value, os.PathLike) else value
+        for name, value in given.items()
+    }
 
 
 def read_method(
     method: Any, options: dict[str, Any], target: Checkpoint
 ) -> tuple[str, StudentFactory]:
-    """The method's name too."""
+    """Returns the method's name, and the function that makes its untrained drafter."""
     if isinstance(method, str) and method in METHODS:
         check_names(options, options_of(METHODS[method]), f"the method {method!r}")
         return method, partial(METHODS[method], target, **options)
 
-    ready_made = isinstance(method, Drafter)
+    is_instance = isinstance(method, Drafter)
     if custom.names_a_class(method):
         method = custom.make(method, target, options)
-    elif isinstance(method, type) and issubclass(method, Drafter):
+    elif custom.is_drafter_class(method):
         method = custom.build(method, target, options)
     if not isinstance(method, Drafter):
         raise OptionError(
@@ -64,13 +69,13 @@ def read_method(
             f"{type(method).__name__} must define loss(lesson, teacher) to be trained."
         )
     student = custom_student(method, options)
-    if ready_made:
+    if is_instance:
         check_rebuilds(method, target, options)
     return type(method).__name__, lambda counts, seed: student
 
 
 def save_drafter(folder: Path, student: Student, weights: Mapping[str, Any]) -> None:
-    """The config goes last, so a folder that has one is whole."""
+    """Writes the config last, so that a folder with a config is complete."""
     tensors = student.tensors(weights)
     trained = {name: np.asarray(array).astype(student.dtype) for name, array in tensors.items()}
     write_safetensors(folder / "model.safetensors", trained | student.constants)

@@ -1,4 +1,4 @@
-"""A training run's folder: who may use it, and what a resumed run must keep."""
+"""A training run's folder: its lock, and the settings that a resumed run must keep."""
 
 import contextlib
 import json
@@ -15,10 +15,10 @@ CHECKPOINTS = "checkpoints"
 
 
 class TrainingStart(NamedTuple):
-    """How things stood when the data was complete."""
+    """The size of the corpus when training began. A resumed run uses only these shards."""
 
     shards: int
-    seconds: float  # that this run had spent on it
+    seconds: float  # that this run had spent on the corpus
 
 
 @contextlib.contextmanager
@@ -29,26 +29,32 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 class RunRecord:
-    """`fixed` has the settings on which the checkpoints depend."""
+    """The file run.json. It refuses to resume checkpoints with other settings."""
 
     def __init__(self, folder: Path, fixed: dict[str, Any], earlier_seconds: float) -> None:
-        """`earlier_seconds` is what other runs have spent on the corpus."""
-        self._path, fixed = folder / "run.json", json.loads(json.dumps(fixed, default=list))
+        """`fixed` has the settings on which the checkpoints depend.
+
+        `earlier_seconds` is the time that other runs have spent on the corpus.
+        """
+        self._path = folder / "run.json"
+        fixed = json.loads(json.dumps(fixed, default=list))  # as it will be read back
         if not self._path.exists():
             values = {"format_version": FORMAT_VERSION, "settings": fixed}
             write_json(self._path, values | {"earlier_seconds": earlier_seconds})
         self._stated = HFConfig.read(self._path)
         self._stated.check_version(FORMAT_VERSION)
         stated = self._stated.section("settings")
-        if not any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*")):
-            self._update(settings=fixed, shards=None)  # nothing depends on them yet
+        has_checkpoint = any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*"))
+        if not has_checkpoint:
+            self._update(settings=fixed, shards=None)  # nothing depends on the settings yet
             return
-        for name, value in fixed.items():
-            if stated.get(name) != value:
-                raise OptionError(
-                    f"{folder.parent} was trained with {name}={show(stated.get(name))}, not "
-                    f"{show(value)}. Choose another out; data=... lets it reuse the answers."
-                )
+        changed = [name for name, value in fixed.items() if stated.get(name) != value]
+        if changed:
+            name = changed[0]
+            raise OptionError(
+                f"{folder.parent} was trained with {name}={show(stated.get(name))}, not "
+                f"{show(fixed[name])}. Choose another out; data=... lets it reuse the answers."
+            )
 
     @property
     def earlier_seconds(self) -> float:
@@ -61,9 +67,9 @@ class RunRecord:
         return TrainingStart(self._stated.integer("shards"), self._stated.number("data_seconds"))
 
     def begin_training(self, shards: int, corpus_seconds: float) -> TrainingStart:
-        own = corpus_seconds - self.earlier_seconds
-        self._update(shards=shards, data_seconds=max(own, 1e-3))
-        return TrainingStart(shards, own)
+        own_seconds = corpus_seconds - self.earlier_seconds
+        self._update(shards=shards, data_seconds=max(own_seconds, 1e-3))
+        return TrainingStart(shards, own_seconds)
 
     def _update(self, **values: Any) -> None:
         self._stated = self._stated.with_values(**values)

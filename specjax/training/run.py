@@ -1,4 +1,4 @@
-"""`train`: the target answers prompts, and a drafter learns to guess what it will say."""
+"""`train`: the target answers prompts, and a drafter learns to predict its answers."""
 
 import math
 import os
@@ -38,7 +38,7 @@ from specjax.training.steps import Steps
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number
 from specjax.utils.files import local_folder, make_folder
 
-_DATA_SHARE = 0.45  # of max_minutes
+_DATA_SHARE = 0.45  # the share of max_minutes that generating the data may take
 _SAMPLING = (
     "max_new_tokens",
     "temperature",
@@ -88,7 +88,7 @@ def train(
     options = {"chat": True, "template_date": date, **check_options(options, "train")}
     seed = check_integer("seed", seed, 0, 2**64 - 1)
     epochs = check_number("epochs", epochs, 1e-3, 1e6)
-    seconds, own_share, tokens = read_limits(prompts, own_prompts, data_tokens, max_minutes)
+    limits = read_limits(prompts, own_prompts, data_tokens, max_minutes)
 
     target = Checkpoint.of_target(model, engine_options)
     target_model, _ = abstract_model(target.config)
@@ -101,37 +101,44 @@ def train(
             "or a GPU or TPU; the drafter then runs anywhere."
         )
     devices = jax.local_devices(backend=platform.device.platform)
-    shape = batch_shape(
-        batch_size, sequence_length, target.max_length or target_model.context_length, devices
-    )
+    context_length = target.max_length or target_model.context_length
+    batch_size, sequence_length = batch_shape(batch_size, sequence_length, context_length, devices)
     method_options = read_method_options(method_options, modules)
     name, make_student = read_method(method, method_options, target)
-    blank = make_student(np.zeros(target_model.vocab_size), seed)
-    optimizer, pace = read_optimizer(optimizer, learning_rate, blank.learning_rate)
-    taps = taps_of(blank.assemble(blank.weights, np.float32), target_model.depth)
-    assigner = Assigner(target, Options(**options), shape[1] + 1)
+    # The taps decide which hidden states the corpus needs, so a student is made before the corpus.
+    untrained = make_student(np.zeros(target_model.vocab_size), seed)
+    optimizer, schedule = read_optimizer(optimizer, learning_rate, untrained.learning_rate)
+    taps = taps_of(untrained.assemble(untrained.weights, np.float32), target_model.depth)
+    assigner = Assigner(target, Options(**options), sequence_length + 1)
     given = assigner.from_tasks(tasks, seed) if tasks else []
-    assignments = mix(iter(given), assigner.to_write(seed) if own_share else iter(()), own_share)
+    own = assigner.to_write(seed) if limits.own_share else iter(())
+    assignments = mix(iter(given), own, limits.own_share)
 
-    folder, work = _claim(out)
+    folder, work = _claim_folder(out)
     with locked(work):
         make_folder("data", corpus_folder)
         with locked(corpus_folder):
             corpus = Corpus(corpus_folder, target, date)
-            fixed = {"model": corpus.fingerprint, "method": name, "seed": seed}
-            fixed |= {"method_options": method_options, "sequence_length": shape[1]}
-            record = RunRecord(work, fixed | {"batch_size": shape[0]}, corpus.seconds)
+            fixed = {
+                "model": corpus.fingerprint,
+                "method": name,
+                "seed": seed,
+                "method_options": method_options,
+                "sequence_length": sequence_length,
+                "batch_size": batch_size,
+            }
+            record = RunRecord(work, fixed, corpus.seconds)
             seats = engine_options.get("max_num_seqs")
             seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
-            engine_options |= {"max_num_seqs": seats, "max_model_len": shape[1] + 1}
+            engine_options |= {"max_num_seqs": seats, "max_model_len": sequence_length + 1}
             changes = options.get("generation_config")
             gatherer = Gatherer(corpus, target, taps, engine_options, changes)
             start = record.start
             if start is None:
-                longest = options.get("max_new_tokens") or max(shape[1] // 4, 1)
+                longest = options.get("max_new_tokens") or max(sequence_length // 4, 1)
                 sampling = options | {"max_new_tokens": longest}
-                deadline = record.earlier_seconds + _DATA_SHARE * seconds
-                gatherer.add_texts(assignments, sampling, tokens, deadline)
+                deadline = record.earlier_seconds + _DATA_SHARE * limits.seconds
+                gatherer.add_texts(assignments, sampling, limits.tokens, deadline)
             elif start.shards > len(corpus.lengths):
                 raise OptionError(
                     f"{corpus_folder} lacks answers that this run was trained on. Give the same "
@@ -139,30 +146,37 @@ def train(
                 )
             _warn_of_unused(given, corpus, resumed=start is not None)
             shards = start.shards if start else len(corpus.lengths)
-            batches = Batches(corpus, shards, taps, shape, seed)
+            batches = Batches(corpus, shards, taps, (batch_size, sequence_length), seed)
             gatherer.add_missing_states(shards)
-            start = start or record.begin_training(shards, corpus.seconds)
+            if start is None:
+                start = record.begin_training(shards, corpus.seconds)
         target.models.clear()  # the states are on disk, so the target's memory can go
 
         enable_compile_cache()
         counts = corpus.token_counts(shards, target_model.vocab_size)
         student = make_student(counts, seed).calibrated(next(batches.training(0)))
-        arrays: list[Any] = [
-            *(table.read() for table in stored_tables(target)),
-            counts,
-            target_model.logit_cap,
-        ]
-        steps = Steps(student, Teacher(*arrays), optimizer, devices)
+        steps = Steps(student, _teacher(target, counts), optimizer, devices)
         budget = Budget(
-            math.ceil(epochs * batches.steps_per_epoch),
-            max(seconds - start.seconds, (1 - _DATA_SHARE) * seconds),
+            steps=math.ceil(epochs * batches.steps_per_epoch),
+            seconds=max(limits.seconds - start.seconds, (1 - _DATA_SHARE) * limits.seconds),
         )
-        learner, acceptance = run_loop(steps, batches, budget, pace, work / CHECKPOINTS)
+        learner, acceptance = run_loop(steps, batches, budget, schedule, work / CHECKPOINTS)
         save_drafter(folder, student, learner.weights)
     return Trained(folder, acceptance)
 
 
 OPTIONS = (*options_of(train), *FILE_OPTIONS, *TARGET_OPTIONS, *_SAMPLING, *PROMPT_OPTIONS)
+
+
+def _teacher(target: Checkpoint, token_counts: np.ndarray) -> Teacher:
+    target_model, _ = abstract_model(target.config)
+    embedding, head = stored_tables(target)
+    on_host: dict[str, Any] = {
+        "embedding": embedding.read(),
+        "head": head.read(),
+        "counts": token_counts,
+    }
+    return Teacher(**on_host, logit_cap=target_model.logit_cap)
 
 
 def _warn_of_unused(given: list[Assignment], corpus: Corpus, resumed: bool) -> None:
@@ -173,8 +187,8 @@ def _warn_of_unused(given: list[Assignment], corpus: Corpus, resumed: bool) -> N
         warnings.warn(f"{unused} of {len(given)} prompts are not used: {cause}.", stacklevel=4)
 
 
-def _claim(out: Any) -> tuple[Path, Path]:
-    """The drafter's folder, and that of the run. Weights from elsewhere are never overwritten."""
+def _claim_folder(out: str | os.PathLike[str]) -> tuple[Path, Path]:
+    """Creates the drafter's folder and the run's. Refuses to overwrite weights from elsewhere."""
     folder = make_folder("out", out)
     taken = [name for name in ("config.json", "model.safetensors") if (folder / name).exists()]
     if taken and not (folder / "training" / "run.json").exists():

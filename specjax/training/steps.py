@@ -1,4 +1,4 @@
-"""The compiled steps of training. The batch is split over the devices, and the weights repeated."""
+"""The compiled training and evaluation steps, which are data-parallel over the devices."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -16,16 +16,18 @@ from specjax.training.init.common import Student
 from specjax.utils.errors import OptionError, show
 from specjax.utils.system import multiplies_bfloat16
 
-_TALLEST_MATRIX = 16  # rows for each column
+_TALLEST_MATRIX = 16  # a weight with more rows per column than this is taken for an embedding
 
 
 class Learner(NamedTuple):
+    """The train state: the weights and the optimiser's state."""
+
     weights: dict[str, Array]
     optimizer: Any
 
 
 def default_optimizer(learning_rate: float) -> optax.GradientTransformation:
-    """Muon for matrices, and Adam for tables of tokens and the rest, with updates of one size."""
+    """Returns Muon for matrices and Adam for all else, scaled to updates of the same size."""
 
     def axes(weight: Array) -> optax.contrib.MuonDimensionNumbers | None:
         is_matrix = weight.ndim == 2 and len(weight) <= _TALLEST_MATRIX * weight.shape[1]
@@ -42,7 +44,11 @@ def default_optimizer(learning_rate: float) -> optax.GradientTransformation:
 
 
 def accepted(lesson: Lesson, guesses: Guesses) -> tuple[Bool[Array, "batch rows depth"], Array]:
-    """Which drafts the text bears out along with all before them, and which it can judge."""
+    """Returns which drafts would be accepted, and which can be judged at all.
+
+    A draft is accepted if it and all before it equal the text. It can be judged if those tokens are
+    scored.
+    """
     later = [lesson.ahead(depth + 1) for depth in range(guesses.shape[-1])]
     judged = jnp.stack([each.scored for each in later], axis=-1).cumprod(axis=-1) > 0
     judged &= guesses != NO_TOKEN
@@ -59,35 +65,37 @@ class Steps:
         devices: Sequence[Any],
     ) -> None:
         mesh = Mesh(np.array(devices), ("batch",))
-        self._everywhere = NamedSharding(mesh, PartitionSpec())
-        self._split = NamedSharding(mesh, PartitionSpec("batch"))
-        narrow = teacher.head.dtype != jnp.float32 and multiplies_bfloat16(devices[0])
-        self._dtype = jnp.bfloat16 if narrow else jnp.float32
-        self._student, self._optimizer = student, optax.with_extra_args_support(optimizer)
+        self._replicated = NamedSharding(mesh, PartitionSpec())
+        self._sharded = NamedSharding(mesh, PartitionSpec("batch"))
+        in_bfloat16 = teacher.head.dtype != jnp.float32 and multiplies_bfloat16(devices[0])
+        self._dtype = jnp.bfloat16 if in_bfloat16 else jnp.float32
+        self._student = student
+        self._optimizer = optax.with_extra_args_support(optimizer)
         teacher = teacher.replace(head=teacher.head.astype(self._dtype))
-        self._teacher = jax.device_put(teacher, self._everywhere)
-        self._train = jax.jit(self._update, donate_argnums=0, out_shardings=self._everywhere)
-        self._judge = jax.jit(self._count_accepted)
+        self._teacher = jax.device_put(teacher, self._replicated)
+        self._train = jax.jit(self._update, donate_argnums=0, out_shardings=self._replicated)
+        self._evaluate = jax.jit(self._count_accepted)
 
     def first_learner(self) -> Learner:
         def start(weights: dict[str, Array]) -> Learner:
             return Learner(weights, self._optimizer.init(weights))
 
-        return jax.jit(start, out_shardings=self._everywhere)(jax.device_get(self._student.weights))
+        return jax.jit(start, out_shardings=self._replicated)(jax.device_get(self._student.weights))
 
     def train(
-        self, learner: Learner, lesson: Lesson, seed: int, pace: float
+        self, learner: Learner, lesson: Lesson, seed: int, lr_factor: float
     ) -> tuple[Learner, Array]:
-        """`pace` scales the update."""
-        lesson = jax.device_put(lesson, self._split)
-        return self._train(learner, self._teacher, lesson, np.uint32(seed), np.float32(pace))
+        """Takes one step, whose update is scaled by `lr_factor`. Returns the loss too."""
+        lesson = jax.device_put(lesson, self._sharded)
+        return self._train(learner, self._teacher, lesson, np.uint32(seed), np.float32(lr_factor))
 
     def acceptance(self, learner: Learner, lessons: Iterable[Lesson]) -> list[float]:
-        """The shares of rows after which a chain would be accepted to each depth."""
-        hits, trials = sum(
-            np.array(self._judge(learner.weights, self._teacher, jax.device_put(each, self._split)))
-            for each in lessons
-        )  # type: ignore[misc]
+        """Returns, for each depth, the share of greedy chains that would be accepted so far."""
+        counts = []
+        for lesson in lessons:
+            lesson = jax.device_put(lesson, self._sharded)
+            counts.append(np.array(self._evaluate(learner.weights, self._teacher, lesson)))
+        hits, trials = np.sum(counts, axis=0)
         return (hits / np.maximum(trials, 1)).tolist()
 
     def _loss(
@@ -97,7 +105,7 @@ class Steps:
         drafter = self._student.assemble(self._student.tensors(weights), self._dtype)
         given = drafter.loss(lesson.replace(final=final, taps=taps), teacher)
         shapes = [jnp.shape(each) for each in given] if isinstance(given, tuple) else []
-        if len(shapes) != 2 or shapes[0] or shapes[1][:-1] != lesson.tokens.shape:
+        if len(shapes) != 2 or shapes[0] != () or shapes[1][:-1] != lesson.tokens.shape:
             raise OptionError(
                 f"{type(drafter).__name__}.loss must return a scalar, and guesses of the shape "
                 f"(batch, rows, depth), but returned {show(shapes or given)}."
@@ -105,9 +113,10 @@ class Steps:
         return given
 
     def _update(
-        self, learner: Learner, teacher: Teacher, lesson: Lesson, seed: Array, pace: Array
+        self, learner: Learner, teacher: Teacher, lesson: Lesson, seed: Array, lr_factor: Array
     ) -> tuple[Learner, Array]:
-        lesson, weights = lesson.replace(key=jax.random.key(seed)), learner.weights
+        lesson = lesson.replace(key=jax.random.key(seed))
+        weights = learner.weights
 
         def loss_of(weights: dict[str, Array]) -> Array:
             return self._loss(weights, teacher, lesson)[0]
@@ -116,8 +125,9 @@ class Steps:
         updates, state = self._optimizer.update(
             gradients, learner.optimizer, weights, value=loss, grad=gradients, value_fn=loss_of
         )
-        weights = optax.apply_updates(weights, jax.tree.map(lambda u: pace * u, updates))
-        # A gradient can fail where its loss has not, and must not reach a checkpoint either.
+        weights = optax.apply_updates(weights, jax.tree.map(lambda u: lr_factor * u, updates))
+        # A gradient can be NaN though the loss is finite. Adding 0 times the weights' norm then
+        # makes the loss NaN, so that the loop stops before it saves a checkpoint.
         return Learner(weights, state), loss + 0 * optax.tree.norm(weights)
 
     def _count_accepted(

@@ -1,4 +1,4 @@
-"""Builds a module from arrays that gradients flow to, named as in its checkpoint."""
+"""Builds a module from trainable arrays, which are named as in its checkpoint."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -20,14 +20,16 @@ from specjax.ops.training import unrolled
 
 @dataclass(frozen=True)
 class _Arrays:
+    """A `Weights` source that serves arrays as they are, so that gradients flow to them."""
+
     arrays: Mapping[str, Array]
     dtype: Any
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         joined = self.vector(parts)
-        return DenseMatrix(
-            joined.reshape(experts, -1, inputs) if experts else joined, None, self.dtype
-        )
+        if experts:
+            joined = joined.reshape(experts, -1, inputs)
+        return DenseMatrix(joined, None, self.dtype)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Array:
         return jnp.concatenate([self.arrays[name] for name in parts])
@@ -42,18 +44,23 @@ def assemble(
     dtype: Any,
     kernels: ModuleType = unrolled,
 ) -> Module:
-    """Products are in `dtype`."""
+    """Builds the module from `weights`. Its matrix products run in `dtype`."""
     return construct(BuildContext(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
 
 
 def initial_weights(construct: Callable[[BuildContext], Any], seed: int) -> dict[str, np.ndarray]:
-    """Norms are ones, and each branch's last product is small, so that a layer starts as a skip."""
+    """Draws random weights, with norms at 1 and biases at 0.
+
+    The last projection of each residual branch is small, so that a layer starts close to the
+    identity.
+    """
     random = np.random.default_rng(seed)
 
     def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
         if len(shape) == 1:
-            return np.full(shape, not name.endswith("bias"), np.float32)
+            return np.full(shape, 0 if name.endswith("bias") else 1, np.float32)
         gain = 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
         return random.standard_normal(shape, np.float32) * np.float32(gain / shape[1] ** 0.5)
 
-    return {name: draw(name, shape) for name, shape in outline(construct)[1].shapes.items()}
+    _, specs = outline(construct)
+    return {name: draw(name, shape) for name, shape in specs.shapes.items()}

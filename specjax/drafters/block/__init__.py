@@ -1,1 +1,5 @@
-"""Drafters that score a whole block in one pass: one backbone, and a file for each head."""
+"""Block drafters (DFlash and its successors), which score several draft positions in one pass.
+
+A block is the sequence's last token, called the anchor, followed by mask tokens. All kinds share
+one backbone. Each kind has its own head, which turns the backbone's output into a tree.
+"""

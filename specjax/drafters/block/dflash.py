@@ -1,14 +1,14 @@
-"""DFlash, in which each draft is chosen alone. The other heads build on it."""
+"""DFlash's head, which chooses each draft independently. The other heads extend it."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.noise import Stream, make_keys
+from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import TreeShape
 from specjax.drafters.block.layout import BlockLayout
@@ -23,13 +23,11 @@ from specjax.models.layers.build_context import BuildContext
 from specjax.models.target import States, Target
 from specjax.ops.api import Keys, Live, Logits
 
-LossAndDrafts = tuple[
-    Float[Array, ""], Int[Array, "blocks drafts"]
-]  # a loss, and the greedy drafts
+LossAndDrafts = tuple[Float[Array, ""], Int[Array, "blocks drafts"]]  # the drafts are greedy
 
 
 class BlockOutput(NamedTuple):
-    """What the backbone made of a block, with a row for each draft."""
+    """The backbone's output for a block, with one row for each draft position."""
 
     states: States
     logits: Logits
@@ -41,60 +39,66 @@ class BlockOutput(NamedTuple):
     target: Target | Teacher
 
     def as_chain(self) -> Tree:
-        """Stands for the nodes whose children the rows score, before those are chosen."""
+        """Returns a placeholder chain with a node for each row, since `Sampler.score` needs a tree.
+
+        The drafts are not chosen yet, so every node holds the anchor.
+        """
         parents = jnp.maximum(jnp.arange(self.live.shape[1]) - 1, 0)
         tokens, parents = jnp.broadcast_arrays(self.anchors[:, None], parents)
         return Tree(tokens, parents, self.live.sum(axis=1, dtype=jnp.int32))
 
     def target_keys(self, context: DraftContext) -> Keys:
-        """The noise with which the target will draw each position's token."""
+        """Returns the random keys with which the target will sample each position's token."""
         sequences = context.sequences
         positions = sequences.lengths[:, None] + jnp.arange(self.live.shape[1])
         return make_keys(sequences.sampling.seed, Stream.TARGET, positions)
 
 
 def needs_probabilities(context: DraftContext) -> bool:
-    """Whether the rule will ask what each token was drawn from. Otherwise it is a fixed choice."""
+    """Whether the acceptance rule uses draft probabilities. If not, drafts are fixed choices."""
     return isinstance(context.shape, TreeShape) and not context.shares_noise
 
 
+def at_temperature_0(sequences: Sequences) -> Sequences:
+    temperature = jnp.zeros_like(sequences.sampling.temperature)
+    return sequences.replace(sampling=sequences.sampling.replace(temperature=temperature))
+
+
 class DFlashHead(nnx.Module):
-    """Turns a block into a tree. The keyword-only arguments of a head are its options."""
+    """Turns a block's output into a tree. A head's keyword-only arguments are its options."""
 
     name = "dflash"
-    defaults: ClassVar[Mapping[str, Any]] = {}  # for what a config leaves out
-    usual: ClassVar[Mapping[str, Any]] = {}  # the config of a new one
-    parallel = True  # whether all its products are made before a token is chosen
-    reads_whole_block = False
-    fill_in_only = False
+    defaults: ClassVar[Mapping[str, Any]] = {}  # for the keys that a config leaves out
+    parallel = True  # whether all matrix products run before any token is chosen
+    reads_whole_block = False  # whether the head needs every position, even for a shallow tree
+    fill_in_only = False  # whether the anchor's own row cannot give a draft
 
     def __init__(self, build: BuildContext, loader: DraftLoader, layout: BlockLayout) -> None:
         pass
 
     @classmethod
     def adjust(cls, layout: BlockLayout, loader: DraftLoader) -> BlockLayout:
-        """The layout that it needs of the backbone."""
+        """Returns `layout` with any changes that this head needs, or refuses it."""
         return layout
 
-    @staticmethod
-    def start(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
-        """Changes those of a new one's random weights that must start otherwise."""
-
     def describe(self) -> str:
+        """Says how tokens are chosen, for `doctor`."""
         return "each row's own"
 
     def propose(self, block: BlockOutput, context: DraftContext) -> Proposal:
-        shape, sequences, sampler = context.shape, context.sequences, context.sampler
-
         def next_logits(depth: int, tree: Tree, level: range) -> tuple[int, Logits]:
             return depth + 1, block.logits[:, depth, None].repeat(len(level), axis=1)
 
         if needs_probabilities(context):
-            return grow(context, next_logits, 0)[1]
-        scores = sampler.score(block.logits, block.as_chain(), sequences)
-        temperature, keys = sequences.sampling.temperature, block.target_keys(context)
-        tokens, chances = sampler.pick(scores, block.live, temperature, keys, shape.width)
-        return grow_through(context, tokens, chances[:, :, None])
+            _, proposal = grow(context, next_logits, 0)
+            return proposal
+        sampler = context.sampler
+        scores = sampler.score(block.logits, block.as_chain(), context.sequences)
+        temperature = context.sequences.sampling.temperature
+        keys = block.target_keys(context)
+        tokens, probs = sampler.pick(scores, block.live, temperature, keys, context.shape.width)
+        return grow_through(context, tokens, probs[:, :, None])
 
-    def loss(self, block: BlockOutput, blocks: AnchorBatch) -> LossAndDrafts:
-        return blocks.fit(block.logits)[0], blocks.tokens[block.logits.argmax(axis=-1)]
+    def loss(self, block: BlockOutput, batch: AnchorBatch) -> LossAndDrafts:
+        loss, _ = batch.fit(block.logits)
+        return loss, batch.tokens[block.logits.argmax(axis=-1)]

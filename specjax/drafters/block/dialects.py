@@ -1,6 +1,6 @@
-"""The ways in which block drafters are published.
+"""Reads the formats (dialects) in which block drafters are published.
 
-Drafters ask for tensors by the names that vLLM reads, and read one flat config.
+Whatever the dialect, the result has the tensor names that vLLM reads, and one flat config.
 """
 
 import re
@@ -12,7 +12,12 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor, Tensors
 from specjax.checkpoints.torch_files import read_torch_file
-from specjax.drafters.common.draft_files import DraftFiles, read_vocabulary, unweave, used_tensors
+from specjax.drafters.common.draft_files import (
+    DraftFiles,
+    deinterleave,
+    read_vocabulary,
+    used_tensors,
+)
 from specjax.utils.errors import CheckpointError, show
 
 MASK_EMBEDDING = "mask_embedding"
@@ -25,11 +30,13 @@ ARCHITECTURES = {
     "lilicorr": "LiLiCorrDraftModel",
     "dspark": "DSparkDraftModel",
 }
+# A config that names plain DFlash may reveal another head by one of these keys.
 _HEAD_KEYS = {
     "selector_rank": "dflash2",
     "lilicorr_num_layers": "lilicorr",
     "markov_rank": "dspark",
 }
+# Patterns that rewrite stored tensor names, applied in order.
 _ALIASES = {
     r"^model\.": "",
     r"^logit_head\.": "",
@@ -49,16 +56,17 @@ _ALIASES = {
     r"^(lilicorr\.layers\.\d+\.mlp)\.2\.": r"\1.down_proj.",
 }
 _SPELLINGS = {"_codebook.weight": "_codebook", "in_proj.": "in_proj_"}
-_TURNED = re.compile(r"self_attn\.[qk]_(proj|norm)\.")
-# speculators copies its target's config as the layer's, but does not obey these.
+_ROTATED = re.compile(r"self_attn\.[qk]_(proj|norm)\.")
+# speculators copies its target's config into the drafter's, but ignores these keys.
 _OF_THE_TARGET = "final_logit_softcapping", "logit_scale", "output_multiplier", "is_causal"
 
 
 def stated_kind(config: HFConfig) -> str | None:
-    """The algorithm that a config of speculators, or of any block drafter, names."""
+    """Returns the algorithm that the config names, if it is of speculators or a block drafter."""
     if (kind := config.get("speculators_model_type")) is not None:
         return str(kind)
-    named, flat = config.architecture, _flatten(config)
+    named = config.architecture
+    flat = _flatten(config)
     kinds = {name: kind for kind, name in ARCHITECTURES.items()}
     kinds |= {_DEEPSPEC: "dspark", _ANGELSLIM: "dflash"}
     if named == _PLAIN or (named is None and config.get("dflash_config")):
@@ -72,6 +80,7 @@ def stated_kind(config: HFConfig) -> str | None:
 
 
 def _stated(hf_config: HFConfig) -> dict[str, Any]:
+    """Returns the keys that are not null."""
     return {key: value for key, value in hf_config.values.items() if value is not None}
 
 
@@ -98,18 +107,22 @@ def _dialect(config: HFConfig) -> str:
 
 
 def _anchor_first(config: HFConfig, dialect: str) -> bool:
-    places, keys = (config, config.section("dflash_config")), ("sample_from_anchor", "shift_label")
-    stated = {each.flag(key) for each in places for key in keys if each.get(key) is not None}
+    """Whether the anchor's own row gives the first draft. Two keys in two places may say so."""
+    keys = "sample_from_anchor", "shift_label"
+    sections = config, config.section("dflash_config")
+    stated = {each.flag(key) for each in sections for key in keys if each.get(key) is not None}
     if len(stated) > 1:
         raise CheckpointError(
             f"In {config.origin}, the values of {' and '.join(map(repr, keys))} disagree about "
             "the layout of a block. Keep the one that it was trained with."
         )
-    return stated.pop() if stated else stated_kind(config) == "dspark" and dialect != "speculators"
+    if stated:
+        return stated.pop()
+    return stated_kind(config) == "dspark" and dialect != "speculators"
 
 
 def describe_block(config: HFConfig, defaults: Mapping[str, Any]) -> DraftFiles:
-    """Without tensors. `defaults` are the algorithm's."""
+    """Reads only the config. `defaults` are the algorithm's, for the keys that it lacks."""
     dialect = _dialect(config)
     values = {**defaults, **_flatten(config).values}
     if isinstance(kind := values.get("markov_head_type"), str):
@@ -119,7 +132,8 @@ def describe_block(config: HFConfig, defaults: Mapping[str, Any]) -> DraftFiles:
 
 
 def read_block(checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> DraftFiles:
-    files, tensors = describe_block(checkpoint.config, defaults), _renamed(checkpoint)
+    files = describe_block(checkpoint.config, defaults)
+    tensors = _renamed(checkpoint)
     config = files.config
     if config.flag("has_own_lm_head") and "lm_head.weight" not in tensors:
         config.refuse("has_own_lm_head", "false for a drafter without 'lm_head.weight'")
@@ -128,11 +142,11 @@ def read_block(checkpoint: Checkpoint, defaults: Mapping[str, Any]) -> DraftFile
 
 
 def for_half_split_rope(files: DraftFiles, head_dim: int, rotary_dim: int) -> DraftFiles:
-    """Reorders the queries and keys of a drafter whose RoPE turns neighbouring channels."""
+    """Reorders the query and key weights of a drafter that was trained with interleaved RoPE."""
     if files.config.flag("is_neox_style", True):
         return files
     tensors = {
-        name: unweave(tensor, head_dim, rotary_dim) if _TURNED.search(name) else tensor
+        name: deinterleave(tensor, head_dim, rotary_dim) if _ROTATED.search(name) else tensor
         for name, tensor in files.tensors.items()
     }
     return replace(files, tensors=tensors)
@@ -149,19 +163,24 @@ def _renamed(checkpoint: Checkpoint) -> Tensors:
         name = stored
         for theirs, ours in _ALIASES.items():
             name = re.sub(theirs, ours, name)
-        if tensors.setdefault(name, tensor) is not tensor:
+        if name in tensors:
             raise CheckpointError(
                 f"{show(checkpoint.name)} holds {show(name)} twice, once as {show(stored)}. "
                 "Keep the one that was trained."
             )
+        tensors[name] = tensor
     return tensors
 
 
 def _mask_embedding(checkpoint: Checkpoint) -> Tensors:
-    if not (path := checkpoint.folder / f"{MASK_EMBEDDING}.pt").exists():
+    """Reads the mask token's learned embedding, which some drafters keep in a separate file."""
+    path = checkpoint.folder / f"{MASK_EMBEDDING}.pt"
+    if not path.exists():
         return {}
-    held = read_torch_file(path)
-    row = held.get("embedding") if isinstance(held, dict) else held
+    contents = read_torch_file(path)
+    row = contents.get("embedding") if isinstance(contents, dict) else contents
     if not isinstance(row, StoredTensor) or not row.shape or row.dtype not in FLOAT_TYPES:
         raise CheckpointError(f"{path} must hold a vector of floats, alone or as 'embedding'.")
-    return {MASK_EMBEDDING: row.reshaped(row.shape[1]) if row.shape[:-1] == (1,) else row}
+    if row.shape[:-1] == (1,):
+        row = row.reshaped(row.shape[1])
+    return {MASK_EMBEDDING: row}

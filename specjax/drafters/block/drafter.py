@@ -1,4 +1,4 @@
-"""Runs the backbone over the anchor and a row of masks, and lets a head choose the tokens."""
+"""The block drafter: runs the backbone on the anchor and mask tokens, then a head on that."""
 
 import dataclasses
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from specjax.core.arrays import take
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.block.backbone import Backbone
-from specjax.drafters.block.dflash import BlockOutput, DFlashHead
+from specjax.drafters.block.dflash import BlockOutput, DFlashHead, at_temperature_0
 from specjax.drafters.block.dialects import MASK_EMBEDDING
 from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.block.loss import LossRecipe, draw_anchors
@@ -29,11 +29,11 @@ from specjax.models.target import Capacity, States, Target
 class BlockState(NamedTuple):
     cache: KVCaches
     before: Float[Array, "seats embed"]  # the fused taps at the position before each anchor
-    skipped: Int[Array, "seats"]
+    skipped: Int[Array, "seats"]  # how many tokens were never observed, because of suspensions
 
 
 class BlockDrafter(Drafter):
-    lookahead = 1  # so that it is shown the position before the anchor, even in a shared prefix
+    lookahead = 1  # so that the position before the anchor is never part of a cached prefix
 
     def __init__(
         self,
@@ -44,20 +44,28 @@ class BlockDrafter(Drafter):
         greedy: bool = False,
         recipe: LossRecipe | None = None,
     ) -> None:
-        config, depth = loader.config, loader.target_model.depth
-        self.layout, self.greedy, self.recipe = layout, greedy, recipe
+        config = loader.config
+        target_model = loader.target_model
+        self.layout = layout
+        self.greedy = greedy
+        self.recipe = recipe
         self.width = config.hidden_size
-        self.max_depth, self.scratch_slots = layout.drafts, layout.block_size
-        self.backbone = Backbone(build, config, layout, loader.target_model.hidden_size)
-        self.head, self.vocabulary = head, loader.vocabulary(build)
-        self.fixed_cost, self.borrows_head = head.parallel, self.vocabulary.head is None
-        own_mask = layout.mask_token is None
-        self.mask = nnx.data(
-            build.weights.vector({MASK_EMBEDDING: self.width}) if own_mask else None
-        )
+        self.backbone = Backbone(build, config, layout, target_model.hidden_size)
+        self.head = head
+        self.vocabulary = loader.vocabulary(build)
+        mask = None
+        if layout.mask_token is None:
+            mask = build.weights.vector({MASK_EMBEDDING: self.width})
+        self.mask = nnx.data(mask)
+
+        self.max_depth = layout.drafts
+        self.scratch_slots = layout.block_size
+        self.fixed_cost = head.parallel
+        self.borrows_head = self.vocabulary.head is None
         facts = layout.facts(config.windows) | {"choice of tokens": head.describe()}
         self.load_info = loader.load_info(
-            facts, layout.suspects(depth, self.width, not head.fill_in_only)
+            facts,
+            layout.suspects(target_model.depth, self.width, either_layout=not head.fill_in_only),
         )
 
     @property
@@ -68,7 +76,7 @@ class BlockDrafter(Drafter):
         return self.layout.taps
 
     def default_shapes(self) -> tuple[Shape, ...]:
-        sizes = (3, 7, 15, 31)[: 3 + (self.layout.drafts > 7)]
+        sizes = (3, 7, 15, 31) if self.layout.drafts > 7 else (3, 7, 15)
         return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in sizes)
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape:
@@ -82,11 +90,13 @@ class BlockDrafter(Drafter):
         return BlockState(self.backbone.empty_cache(capacity), before, skipped)
 
     def _tapped(self, seen: Observation | Lesson) -> tuple[States, ...]:
+        """Returns the taps, with the final hidden state for one that is read after the norm."""
         pairs = zip(self.layout.taps, seen.taps, strict=True)
         return tuple(seen.final if tap == self.layout.normed_tap else own for tap, own in pairs)
 
     def observe(self, state: BlockState, seen: Observation, context: DraftContext) -> BlockState:
-        sequences, rows = context.sequences, seen.tokens.shape[1]
+        sequences = context.sequences
+        rows = seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[sequences.seats])
         metadata = sequences.attention_metadata(seen.start - skipped, seen.count, rows)
         fused, cache = self.backbone.remember(self._tapped(seen), metadata, state.cache)
@@ -100,62 +110,72 @@ class BlockDrafter(Drafter):
         cache: KVCaches,
         target: Target | Teacher,
     ) -> tuple[States, KVCaches]:
-        """The state from which each draft is read."""
-        layout, is_anchor = self.layout, jnp.arange(self.layout.block_size) == 0
-        x = self.vocabulary.embed(
-            jnp.where(is_anchor, anchors[:, None], layout.mask_token or 0), target
-        )
+        """Runs the backbone on each anchor's block. Returns the hidden state of each draft."""
+        layout = self.layout
+        is_anchor = jnp.arange(layout.block_size) == 0
+        mask_token = 0 if layout.mask_token is None else layout.mask_token
+        x = self.vocabulary.embed(jnp.where(is_anchor, anchors[:, None], mask_token), target)
         if self.mask is not None:
             x = jnp.where(is_anchor[:, None], x, self.mask)
         states, cache = self.backbone(scaled(x, layout.embed_scale), metadata, cache)
         return states[:, -layout.drafts :], cache
 
     def propose(self, state: BlockState, context: DraftContext) -> tuple[Proposal, BlockState]:
-        sequences, target, layout = context.sequences, context.target, self.layout
-        start, rows = sequences.root_positions - state.skipped[sequences.seats], layout.block_size
-        # The whole block runs as in training, since its first rows may read its last.
+        sequences = context.sequences
+        target = context.target
+        layout = self.layout
+        start = sequences.root_positions - state.skipped[sequences.seats]
+        # The whole block runs even for a shallow tree, since attention may be bidirectional.
+        rows = layout.block_size
         metadata = sequences.attention_metadata(start, rows * sequences.active, rows)
         states, cache = self._run(sequences.roots, metadata, state.cache, target)
 
         drafts = layout.drafts if self.head.reads_whole_block else context.shape.depth
-        states, live = states[:, :drafts], metadata.live[:, : min(drafts, layout.drafts)]
-        logits = (self.vocabulary.head or target.head)(states, live)
-        logits = self.vocabulary.spread(
-            capped(scaled(logits, layout.logit_scale), layout.logit_cap)
-        )
-        before = state.before[sequences.seats]
+        states = states[:, :drafts]
+        live = metadata.live[:, : min(drafts, layout.drafts)]
+        lm_head = target.head if self.vocabulary.head is None else self.vocabulary.head
+        logits = capped(scaled(lm_head(states, live), layout.logit_scale), layout.logit_cap)
         block = BlockOutput(
-            states, logits, live, sequences.roots, before, start > 0, self.vocabulary, target
+            states=states,
+            logits=self.vocabulary.spread(logits),
+            live=live,
+            anchors=sequences.roots,
+            before=state.before[sequences.seats],
+            has_before=start > 0,
+            vocabulary=self.vocabulary,
+            target=target,
         )
-        proposal = self.head.propose(block, _at_temperature_0(context) if self.greedy else context)
         if self.greedy:
-            proposal = proposal._replace(probabilities=None)
+            greedy_context = dataclasses.replace(
+                context, sequences=at_temperature_0(sequences), shares_noise=True
+            )
+            proposal = self.head.propose(block, greedy_context)._replace(probabilities=None)
+        else:
+            proposal = self.head.propose(block, context)
         return proposal, state._replace(cache=cache)
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
-        """Blocks at many anchors of each text, which share one pass over its context."""
+        """Drafts blocks at many anchors of each text, which share the text's KV cache."""
         assert self.recipe is not None
         teacher, tokens = teacher.narrowed(lesson, self.vocabulary.tokens)
-        blocks = draw_anchors(lesson, teacher, tokens, self.layout, self.recipe)
+        batch = draw_anchors(lesson, teacher, tokens, self.layout, self.recipe)
         empty = ((),) * len(self.backbone.layers)
         fused, cache = self.backbone.remember(
             self._tapped(lesson), lesson.attention_metadata(0), empty
         )
-        anchors, live = blocks.previous[:, 0], jnp.ones(blocks.labels.shape, bool)
-        states, _ = self._run(anchors, blocks.metadata, cache, teacher)
+        anchors = batch.previous[:, 0]
+        live = jnp.ones(batch.labels.shape, bool)
+        states, _ = self._run(anchors, batch.metadata, cache, teacher)
 
-        logits = teacher.replace(logit_cap=None).logits(states)
-        before = take(fused, blocks.rows).reshape(len(anchors), -1)
         block = BlockOutput(
-            states, logits, live, anchors, before, live[:, 0], self.vocabulary, teacher
+            states=states,
+            logits=teacher.replace(logit_cap=None).logits(states),
+            live=live,
+            anchors=anchors,
+            before=take(fused, batch.rows).reshape(len(anchors), -1),
+            has_before=live[:, 0],
+            vocabulary=self.vocabulary,
+            target=teacher,
         )
-        loss, guesses = self.head.loss(block, blocks)
-        return loss, blocks.by_row(guesses, lesson)
-
-
-def _at_temperature_0(context: DraftContext) -> DraftContext:
-    sequences = context.sequences
-    sampling = sequences.sampling.replace(temperature=0 * sequences.sampling.temperature)
-    return dataclasses.replace(
-        context, sequences=sequences.replace(sampling=sampling), shares_noise=True
-    )
+        loss, guesses = self.head.loss(block, batch)
+        return loss, batch.by_row(guesses, lesson)

@@ -1,8 +1,7 @@
 """LiLiCorr's lattice transformer, which reads all candidates at once and scores their pairs."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from specjax.drafters.block.candidates import (
     CandidateHead,
     Candidates,
     Transitions,
-    chosen,
+    best_candidates,
 )
 from specjax.drafters.block.dflash import BlockOutput, LossAndDrafts
 from specjax.drafters.block.layout import BlockLayout
@@ -29,8 +28,9 @@ from specjax.models.layers.norms import LayerNorm, RMSNorm
 from specjax.ops.api import Live, Rows
 from specjax.utils.errors import OptionError
 
-_FEATURES, _HEAD_WEIGHT = 5, 0.25
-_FACTOR_HEADS = "out_head", "in_head", "anchor_out_head"
+_FEATURES = 5  # the numbers that describe a candidate's probability and rank
+_HEAD_WEIGHT = 0.25  # of the head's loss, against the backbone's
+FACTOR_HEADS = "out_head", "in_head", "anchor_out_head"
 
 
 def _linear(build: BuildContext, name: str, inputs: int, outputs: int) -> Linear:
@@ -66,45 +66,35 @@ class _Layer(nnx.Module):
 
 
 class LiLiCorrHead(CandidateHead):
-    name, reads_whole_block, fill_in_only = "lilicorr", True, True
-    usual: ClassVar[Mapping[str, Any]] = {
-        "conv_kernel_size": 2,
-        "conv_group_size": 16,
-        "lilicorr_candidate_topk": 8,
-        "lilicorr_hidden_size": 256,
-        "lilicorr_num_layers": 2,
-        "lilicorr_num_heads": 8,
-        "lilicorr_mlp_ratio": 2,
-        "lilicorr_factor_dim": 256,
-        "lilicorr_logit_scale": 8,
-        "lilicorr_vector_eps": 1e-4,
-    }
+    name = "lilicorr"
+    reads_whole_block = True
+    fill_in_only = True
 
     def __init__(self, build: BuildContext, loader: DraftLoader, layout: BlockLayout) -> None:
-        hf_config, config = loader.hf_config, loader.config
-        outer, epsilon = config.hidden_size, config.norm_epsilon
-        width = hf_config.integer("lilicorr_hidden_size", 0, 0) or outer
+        hf_config = loader.hf_config
+        backbone_width = loader.config.hidden_size
+        epsilon = loader.config.norm_epsilon
+        width = hf_config.integer("lilicorr_hidden_size", 0, 0) or backbone_width
         heads = hf_config.integer("lilicorr_num_heads")
         if width % heads:
             hf_config.refuse("lilicorr_num_heads", f"a divisor of the lattice's width, {width}")
         self.count = hf_config.integer(
             "lilicorr_candidate_topk", high=min(MAX_CANDIDATES, loader.head_size)
         )
-        self.scale, self.least_norm = map(
-            hf_config.number, ("lilicorr_logit_scale", "lilicorr_vector_eps")
-        )
+        self.scale = hf_config.number("lilicorr_logit_scale")
+        self.least_norm = hf_config.number("lilicorr_vector_eps")
         size = hf_config.integer("block_size")
         inner = max(int(width * hf_config.number("lilicorr_mlp_ratio")), 1)
 
         def table(name: str, *shape: int) -> Any:
             return nnx.data(build.weights.array(f"lilicorr.{name}", shape))
 
-        embedded = loader.target_model.hidden_size
+        embed_width = loader.target_model.hidden_size
         self.token_proj = nnx.data(
-            None if width == embedded else _linear(build, "token_proj", embedded, width)
+            None if width == embed_width else _linear(build, "token_proj", embed_width, width)
         )
-        self.pass_hidden_proj = _linear(build, "pass_hidden_proj", outer, width)
-        self.context_proj = _linear(build, "context_proj", outer, width)
+        self.pass_hidden_proj = _linear(build, "pass_hidden_proj", backbone_width, width)
+        self.context_proj = _linear(build, "context_proj", backbone_width, width)
         self.feature_norm = LayerNorm(build, "lilicorr.feature_norm", _FEATURES, 1e-5)
         self.feature_mlp = _MLP(build, "feature_mlp", _FEATURES, width, width)
         self.slot_embedding = table("slot_embedding", 1, 1, size - 1, 1, width)
@@ -118,7 +108,7 @@ class LiLiCorrHead(CandidateHead):
         self.factor_input_proj = _linear(build, "factor_input_proj", 3 * width, width)
         factors = hf_config.integer("lilicorr_factor_dim")
         self.out_head, self.in_head, self.anchor_out_head = (
-            _linear(build, name, width, factors) for name in _FACTOR_HEADS
+            _linear(build, name, width, factors) for name in FACTOR_HEADS
         )
 
     @classmethod
@@ -131,32 +121,25 @@ class LiLiCorrHead(CandidateHead):
             )
         return replace(layout, logit_scale=1, logit_cap=None)
 
-    @staticmethod
-    def start(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
-        """No logit is added to its scores, so at first a node is mostly its rank and its chance."""
-        factors = (f"{head}.weight" for head in _FACTOR_HEADS)
-        deviations = dict.fromkeys(("slot_embedding", "relative_slot_bias", *factors), 0.02)
-        for name, deviation in (deviations | {"rank_embedding": 0.5}).items():
-            values = weights[f"lilicorr.{name}"]
-            values[:] = random.normal(0, deviation, values.shape)
-        weights["lilicorr.feature_mlp.down_proj.weight"] *= 20
-        weights["lilicorr.pass_hidden_proj.weight"] *= 0.1
-        of_node, *of_anchor = np.split(weights["lilicorr.factor_input_proj.weight"], 3, axis=1)
-        of_node *= 2
-        for part in of_anchor:
-            part *= 0.1
-
     def describe(self) -> str:
         return f"a lattice of scale {self.scale:g}, among {self.count} candidates"
 
     def _nodes(self, block: BlockOutput, candidates: Candidates, live: Live) -> Rows:
-        tokens, logs = candidates
+        """Embeds each candidate: its token, position, rank, probability and hidden state."""
+        tokens, log_probs = candidates
         _, drafts, count = tokens.shape
         ranks = jnp.arange(count)
-        features = logs, jnp.exp(logs), logs - logs[..., :1], ranks / max(count - 1, 1), ranks == 0
+        features = (
+            log_probs,
+            jnp.exp(log_probs),
+            log_probs - log_probs[..., :1],
+            ranks / max(count - 1, 1),
+            ranks == 0,
+        )
         joined = jnp.stack(jnp.broadcast_arrays(*features), axis=-1).reshape(*live.shape, _FEATURES)
         x = block.target.embed(tokens.reshape(live.shape))
-        x = self.token_proj(x, live) if self.token_proj else x
+        if self.token_proj:
+            x = self.token_proj(x, live)
         by_draft = (
             self.pass_hidden_proj(block.states, block.live)[:, :, None]
             + self.slot_embedding[0, :, :drafts]
@@ -165,18 +148,24 @@ class LiLiCorrHead(CandidateHead):
         return self.feature_mlp(self.feature_norm(joined, live), live, x)
 
     def _bias(self, drafts: int) -> Float[Array, "heads nodes nodes"]:
+        """Returns the attention bias between candidates, by the distance of their positions."""
         slots = np.arange(drafts).repeat(self.count)
-        apart, middle = slots[:, None] - slots, self.relative_slot_bias.shape[1] // 2
+        apart = slots[:, None] - slots
+        middle = self.relative_slot_bias.shape[1] // 2
         relative = self.relative_slot_bias.astype(jnp.float32)[:, apart + middle]
         return relative + self.same_slot_bias[:, None, None] * (apart == 0)
 
     def transitions(self, block: BlockOutput, candidates: Candidates) -> Transitions:
-        live, first = block.live.repeat(self.count, axis=1), block.live[:, :1]
-        x, bias = self._nodes(block, candidates, live), self._bias(block.live.shape[1])
+        live = block.live.repeat(self.count, axis=1)
+        anchor_live = block.live[:, :1]
+        x = self._nodes(block, candidates, live)
+        bias = self._bias(block.live.shape[1])
         for layer in self.layers:
             x = layer(x, live, bias)
         x = self.output_norm(x, live)
-        anchor = self.anchor_norm(self.context_proj(block.before[:, None], first), first)
+        anchor = self.anchor_norm(
+            self.context_proj(block.before[:, None], anchor_live), anchor_live
+        )
         anchor = jnp.where(block.has_before[:, None, None], anchor, 0)
         joined = jnp.concatenate(jnp.broadcast_arrays(x, anchor, x * anchor), axis=-1)
         factors = jax.nn.silu(self.factor_input_proj(joined, live))
@@ -185,31 +174,30 @@ class LiLiCorrHead(CandidateHead):
             squares = (vectors * vectors).sum(axis=-1, keepdims=True)
             return vectors * jax.lax.rsqrt(jnp.maximum(squares, self.least_norm**2))
 
-        leaving, entering = (
-            unit(head(factors, live)).reshape(*candidates.tokens.shape, -1)
-            for head in (self.out_head, self.in_head)
-        )
-        leaving = (
-            jnp.roll(leaving, 1, axis=1).at[:, 0].set(unit(self.anchor_out_head(anchor, first)))
-        )
+        shape = (*candidates.tokens.shape, -1)
+        leaving = unit(self.out_head(factors, live)).reshape(shape)
+        entering = unit(self.in_head(factors, live)).reshape(shape)
+        # A transition leaves a candidate of the position before, or the anchor.
+        leaving_anchor = unit(self.anchor_out_head(anchor, anchor_live))
+        leaving = jnp.roll(leaving, 1, axis=1).at[:, 0].set(leaving_anchor)
         return self.scale * jnp.einsum("bkif,bkjf->bkij", leaving, entering)
 
-    def loss(self, block: BlockOutput, blocks: AnchorBatch) -> LossAndDrafts:
-        """The head learns along the text, for as long as that stays among the candidates."""
+    def loss(self, block: BlockOutput, batch: AnchorBatch) -> LossAndDrafts:
+        """The head is trained along the true tokens, up to the first that is not a candidate."""
         columns = self.columns(block)
-        candidates = self.candidates_at(columns, block, blocks)
-        is_label = candidates.tokens == blocks.labels[..., None]
-        above = jnp.minimum(jnp.roll(first_true(is_label), 1, axis=1), self.count - 1)
-        scores = jnp.take_along_axis(
-            self.transitions(block, candidates), above[..., None, None], axis=2
-        )[:, :, 0]
+        candidates = self.candidates_at(columns, block, batch)
+        is_label = candidates.tokens == batch.labels[..., None]
+        previous_rank = jnp.minimum(jnp.roll(first_true(is_label), 1, axis=1), self.count - 1)
+        transitions = self.transitions(block, candidates)
+        scores = jnp.take_along_axis(transitions, previous_rank[..., None, None], axis=2)[:, :, 0]
 
-        counted = is_label.any(axis=-1).cumprod(axis=1) * blocks.scored.all(axis=1, keepdims=True)
-        surprise = -jnp.where(is_label, jax.nn.log_softmax(scores), 0).sum(axis=-1)
-        merits = jnp.take_along_axis(blocks.target_logits, columns, axis=-1)
-        shortfalls = jnp.maximum(
-            jnp.where(is_label, merits, 0).sum(axis=-1, keepdims=True) - merits, 0
-        )
+        weights = is_label.any(axis=-1).cumprod(axis=1) * batch.scored.all(axis=1, keepdims=True)
+        cross_entropy = -jnp.where(is_label, jax.nn.log_softmax(scores), 0).sum(axis=-1)
+        # The regret is how far the target's logit for the head's choice is below the label's.
+        target_logits = jnp.take_along_axis(batch.target_logits, columns, axis=-1)
+        label_logits = jnp.where(is_label, target_logits, 0).sum(axis=-1, keepdims=True)
+        shortfalls = jnp.maximum(label_logits - target_logits, 0)
         regret = (jax.nn.softmax(scores) * shortfalls).sum(axis=-1)
-        own = _HEAD_WEIGHT * mean(surprise + regret, counted)
-        return blocks.fit(block.logits)[0] + own, chosen(candidates, scores)
+        head_loss = _HEAD_WEIGHT * mean(cross_entropy + regret, weights)
+        backbone_loss, _ = batch.fit(block.logits)
+        return backbone_loss + head_loss, best_candidates(candidates, scores)

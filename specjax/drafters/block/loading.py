@@ -1,13 +1,11 @@
-"""Fits a block drafter's checkpoint to its target. Functions take the class of its head first."""
+"""Loads a block drafter for its target. Each function takes the class of the head first."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.tensors import StoredTensor, Tensors
+from specjax.checkpoints.tensors import Tensors
 from specjax.drafters.block.dflash import DFlashHead
 from specjax.drafters.block.dialects import (
     describe_block,
@@ -18,7 +16,7 @@ from specjax.drafters.block.dialects import (
 )
 from specjax.drafters.block.drafter import BlockDrafter
 from specjax.drafters.block.layout import find_ambiguities, read_layout, stated_target_depth
-from specjax.drafters.common.draft_files import Ambiguities
+from specjax.drafters.common.draft_files import Ambiguities, dummy_vocabulary
 from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, find_layers
@@ -34,7 +32,7 @@ Constructor = Callable[[DraftLoader, BuildContext], Drafter]
 
 class BlockLoader(DraftLoader):
     def layer_config(self) -> DecoderConfig:
-        """Qwen3's layer, whatever family the config names."""
+        """The layers are always Qwen3's, whatever family the config names."""
         hf_config = self.hf_config
         config = self.read_layer(32768, read_head_dim(hf_config))
         marked = find_layers(hf_config, "sliding_attention", lambda _: False)
@@ -45,14 +43,14 @@ class BlockLoader(DraftLoader):
         windows = tuple(window if slides else None for slides in self.sliding)
         return replace(config, windows=windows, qkv_bias=bias)
 
-    def builder(
+    def constructor(
         self,
         head: type[DFlashHead],
         given: Mapping[str, Any],
-        of_head: Mapping[str, Any],
-        **others: Any,
+        head_options: Mapping[str, Any],
+        **drafter_options: Any,
     ) -> Constructor:
-        """`given` are options of the layout, and `others` the drafter's own arguments."""
+        """Returns the function that builds the drafter. `given` has the layout's options."""
         depth = self.target_model.depth
         if (stated := stated_target_depth(self.files, depth)) != depth:
             raise self.misfit(f"it was made for a model of {stated} layers, not {depth}")
@@ -62,9 +60,12 @@ class BlockLoader(DraftLoader):
             count = sum(fc.shape[1:]) // self.target_model.hidden_size
             if count != len(layout.taps):
                 raise OptionError(f"This drafter reads {count} layers, so taps must name as many.")
-        return lambda loader, build: BlockDrafter(
-            loader, build, layout, head(build, loader, layout, **of_head), **others
-        )
+
+        def construct(loader: DraftLoader, build: BuildContext) -> Drafter:
+            built_head = head(build, loader, layout, **head_options)
+            return BlockDrafter(loader, build, layout, built_head, **drafter_options)
+
+        return construct
 
 
 def holds(head: type[DFlashHead], draft: Checkpoint) -> bool:
@@ -79,26 +80,34 @@ def load(
     precision: Precision,
     /,
     *,
-    taps: Any = None,
+    taps: Sequence[int] | None = None,
     normed_tap: bool | None = None,
     block_size: int | None = None,
     anchor_first: bool | None = None,
     causal: bool | None = None,
     embed_scale: float | None = None,
-    rope: Any = None,
+    rope: str | float | None = None,
     partial_rotary_factor: float | None = None,
     greedy: bool = False,
     confidence_threshold: float | None = None,
 ) -> Drafter:
-    of_head = {} if confidence_threshold is None else {"confidence_threshold": confidence_threshold}
-    if of_head and head.name != "dspark":
-        raise OptionError("Only DSpark has a confidence head. Leave out confidence_threshold.")
+    head_options = {}
+    if confidence_threshold is not None:
+        if head.name != "dspark":
+            raise OptionError("Only DSpark has a confidence head. Leave out confidence_threshold.")
+        head_options["confidence_threshold"] = confidence_threshold
     loader = BlockLoader(read_block(draft, head.defaults), target, rope, partial_rotary_factor)
     rotary_dim = 2 * len(loader.config.rope.frequencies)
     loader.files = for_half_split_rope(loader.files, loader.config.head_dim, rotary_dim)
-    given = {"taps": taps, "normed_tap": normed_tap, "block_size": block_size}
-    given |= {"anchor_first": anchor_first, "causal": causal, "embed_scale": embed_scale}
-    construct = loader.builder(head, given, of_head, greedy=check_flag("greedy", greedy))
+    given = {
+        "taps": taps,
+        "normed_tap": normed_tap,
+        "block_size": block_size,
+        "anchor_first": anchor_first,
+        "causal": causal,
+        "embed_scale": embed_scale,
+    }
+    construct = loader.constructor(head, given, head_options, greedy=check_flag("greedy", greedy))
     return loader.load(construct, draft, platform, precision)
 
 
@@ -121,16 +130,17 @@ def dummy_weights(head: type[DFlashHead], draft: Checkpoint, target: Checkpoint)
     if not holds(head, draft):
         return None
     files = describe_block(draft.config, head.defaults)
-    config, whole = files.config, files.config.integer("vocab_size")
-    tokens = np.arange(config.integer("draft_vocab_size", whole, high=whole))
-    narrower = config.get("hidden_size") != target.config.get("hidden_size")
-    own = {
-        "lm_head.weight": narrower or len(tokens) < whole or config.flag("has_own_lm_head"),
-        "embed_tokens.weight": narrower,
-    }
-    tables = dummy_tensors({name: (0,) for name, has in own.items() if has}, config)
-    loader = BlockLoader(replace(files, tensors=tables, vocabulary=tokens), target)
-    shapes = outline(loader.as_spelled(loader.builder(head, {}, {})))[1].shapes
-    return dummy_tensors(shapes, config) | {
-        "d2t": StoredTensor(tokens.shape, "I64", lambda: 0 * tokens)
-    }
+    config = files.config
+    tokens, offsets = dummy_vocabulary(config)
+    is_reduced = len(tokens) < config.integer("vocab_size")
+    has_other_width = config.get("hidden_size") != target.config.get("hidden_size")
+    # The loader asks only whether these tables exist, so their shapes do not matter.
+    tables = {}
+    if has_other_width or is_reduced or config.flag("has_own_lm_head"):
+        tables["lm_head.weight"] = (0,)
+    if has_other_width:
+        tables["embed_tokens.weight"] = (0,)
+    files = replace(files, tensors=dummy_tensors(tables, config), vocabulary=tokens)
+    loader = BlockLoader(files, target)
+    _, specs = outline(loader.with_stored_names(loader.constructor(head, {}, {})))
+    return dummy_tensors(specs.shapes, config) | {"d2t": offsets}

@@ -1,4 +1,4 @@
-"""What the checkpoints of EAGLE and of block drafters have in common."""
+"""Reading that is shared by the checkpoints of EAGLE and of block drafters."""
 
 import re
 from collections.abc import Mapping
@@ -22,13 +22,17 @@ Ambiguities = dict[str, tuple[Any, ...]]
 
 @dataclass(frozen=True)
 class DraftFiles:
-    dialect: str
+    """A drafter's checkpoint, with the differences between its producers evened out."""
+
+    dialect: str  # the program that wrote the checkpoint
     config: HFConfig
     tensors: Mapping[str, StoredTensor]  # the weights, by their stored names
-    spellings: Mapping[str, str] = field(default_factory=dict)  # replacements, in order
+    # Replacements that turn specjax's tensor names into the stored ones, applied in order.
+    spellings: Mapping[str, str] = field(default_factory=dict)
     vocabulary: np.ndarray | None = None  # the target's id for each row of a reduced head
 
     def spell(self, name: str) -> str:
+        """Returns the stored name of the tensor that specjax calls `name`."""
         for ours, theirs in self.spellings.items():
             name = name.replace(ours, theirs)
         return name
@@ -42,19 +46,19 @@ def used_tensors(checkpoint: Checkpoint) -> Tensors:
 
 
 def flatten_config(config: HFConfig) -> HFConfig:
-    """speculators keeps the layer's settings in a section."""
-    return HFConfig(
-        {**config.section("transformer_layer_config").values, **config.values}, config.origin
-    )
+    """Moves the decoder's keys to the top level, from the section in which speculators has them."""
+    layer = config.section("transformer_layer_config")
+    return HFConfig({**layer.values, **config.values}, config.origin)
 
 
-def unweave(tensor: StoredTensor, head_dim: int, rotary_dim: int) -> StoredTensor:
-    """Reorders the rows of each head for a RoPE that turns neighbouring channels.
+def deinterleave(tensor: StoredTensor, head_dim: int, rotary_dim: int) -> StoredTensor:
+    """Reorders the rows of each head from interleaved (GPT-J) RoPE to half-split (NeoX) RoPE.
 
-    Ours pairs each of the first `rotary_dim` channels with the one half that many further on.
+    Interleaved RoPE pairs neighbouring channels. specjax pairs channel i with channel i +
+    `rotary_dim` / 2.
     """
     if not tensor.shape or tensor.shape[0] % head_dim or head_dim % 2:
-        return tensor  # and is refused for its shape
+        return tensor  # the loader will refuse its shape
     order = np.r_[0:rotary_dim:2, 1:rotary_dim:2, rotary_dim:head_dim]
     return tensor.rows(np.arange(tensor.shape[0]).reshape(-1, head_dim)[:, order].ravel())
 
@@ -62,21 +66,44 @@ def unweave(tensor: StoredTensor, head_dim: int, rotary_dim: int) -> StoredTenso
 def read_vocabulary(
     checkpoint: Checkpoint, config: HFConfig, offsets: StoredTensor | None
 ) -> np.ndarray | None:
-    name, whole = show(checkpoint.name), config.integer("vocab_size")
-    size = config.integer("draft_vocab_size", whole, high=whole)
-    if size < whole:
+    """Returns the target's token id for each row of a reduced LM head, or None for a whole head.
+
+    The ids come from `offsets`, the tensor "d2t", or from the longest list of frequent tokens.
+    """
+    name = show(checkpoint.name)
+    vocab_size = config.integer("vocab_size")
+    size = config.integer("draft_vocab_size", vocab_size, high=vocab_size)
+    if size < vocab_size:
         if offsets is None or offsets.shape != (size,) or offsets.dtype not in INTEGER_TYPES:
             raise CheckpointError(
                 f"{name} has a reduced vocabulary, and needs the tensor 'd2t', of {size} integers."
             )
-        ids, origin = (np.arange(size) + offsets.read()).tolist(), "'d2t'"
-    elif lists := sorted(checkpoint.folder.glob("freq_*.pt"), key=lambda p: (len(p.name), p.name)):
-        ids, origin = read_torch_file(lists[-1]), show(lists[-1].name)
-        if isinstance(ids, StoredTensor) and len(ids.shape) == 1 and ids.shape[0] <= whole:
+        ids = (np.arange(size) + offsets.read()).tolist()
+        origin = "'d2t'"
+    elif paths := list(checkpoint.folder.glob("freq_*.pt")):
+        longest = max(paths, key=lambda path: (len(path.name), path.name))
+        ids = read_torch_file(longest)
+        origin = show(longest.name)
+        if isinstance(ids, StoredTensor) and len(ids.shape) == 1 and ids.shape[0] <= vocab_size:
             ids = ids.read().tolist()
     else:
         return None
-    known = isinstance(ids, list) and ids and all(is_integer(i) and 0 <= i < whole for i in ids)
-    if not known or len(set(ids)) < len(ids):
-        raise CheckpointError(f"In {name}, {origin} must lead to distinct tokens below {whole}.")
+    if not _are_distinct_tokens(ids, vocab_size):
+        raise CheckpointError(
+            f"In {name}, {origin} must lead to distinct tokens below {vocab_size}."
+        )
     return np.array(ids, np.int32)
+
+
+def _are_distinct_tokens(ids: object, vocab_size: int) -> bool:
+    if not isinstance(ids, list) or not ids:
+        return False
+    in_range = all(is_integer(token) and 0 <= token < vocab_size for token in ids)
+    return in_range and len(set(ids)) == len(ids)
+
+
+def dummy_vocabulary(config: HFConfig) -> tuple[np.ndarray, StoredTensor]:
+    """Returns token ids for an LM head of the config's size, and their tensor "d2t"."""
+    vocab_size = config.integer("vocab_size")
+    tokens = np.arange(config.integer("draft_vocab_size", vocab_size, high=vocab_size))
+    return tokens, StoredTensor(tokens.shape, "I64", lambda: np.zeros_like(tokens))

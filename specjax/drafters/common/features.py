@@ -1,8 +1,11 @@
-"""The base of drafters that continue from the target's hidden states, with a cache of their own.
+"""Base classes for drafters that continue from the target's hidden states, as EAGLE does.
 
-Slot t of the cache holds the token at t + 1 with the feature at t, and predicts the token at t + 2.
-A drafted node has its parent's feedback for a feature. Once the target has read a token, its slot
-is written again with the true feature, so the cache is always that of a fresh prefill.
+A feature is the hidden state that the drafter reads beside a token. For a kept token it comes from
+the target. For a drafted node it is the feedback: the drafter's own output at the node's parent.
+
+Slot t of the drafter's KV cache holds the token at t + 1 with the feature at t, and predicts the
+token at t + 2. Once the target has processed a token, its slot is written again with the true
+feature, so the KV cache always equals that of a fresh prefill.
 """
 
 from dataclasses import replace
@@ -22,65 +25,72 @@ from specjax.drafters.protocol import DraftContext, Drafter, Observation, Propos
 from specjax.models.target import Capacity, States
 from specjax.ops.api import Live, Logits
 
-STEP_DECAY = 0.8
+STEP_DECAY = 0.8  # the weight of each depth's loss, relative to the depth before
 
 
 class DraftStep(NamedTuple):
-    final: States  # what the head reads
-    feedback: States
+    final: States  # the input of the LM head
+    feedback: States  # the feature for the next step
     cache: Any
 
 
 class FeatureState(NamedTuple):
     cache: Any
-    roots: Float[Array, "seats 2 embed"]  # the final state and the feedback at each root
-    skipped: Int[Array, "seats"]
+    roots: Float[Array, "seats 2 embed"]  # the drafter's final state and feedback at each root
+    skipped: Int[Array, "seats"]  # how many tokens were never observed, because of suspensions
 
 
 class GrowingDrafter(Drafter):
-    """Runs a small model for each level of a tree."""
+    """A drafter that runs a small model once for each level of a tree."""
 
     def default_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape:
-        usual = min(tree.nodes.bit_length() + (tree.nodes > 3), 8)
-        depth = min(tree.depth or usual, self.max_depth or tree.nodes)
+        default_depth = tree.nodes.bit_length()
+        if tree.nodes > 3:
+            default_depth = min(default_depth + 1, 8)
+        depth = min(tree.depth or default_depth, self.max_depth or tree.nodes)
         width = max(tree.nodes // 4, 2) if depth > 1 else tree.nodes
         return GrownShape.of(replace(tree, depth=depth), depth, width)
 
 
 def unless_first(proposal: Proposal, context: DraftContext) -> Proposal:
-    """A text of one token has no feature yet."""
+    """Drops the drafts for a sequence of one token, which has no hidden state to start from."""
     is_first = jnp.broadcast_to(context.sequences.lengths[:, None] < 2, proposal.tree.tokens.shape)
     return proposal._replace(tree=proposal.tree.cut_at(is_first))
 
 
-def keep_latest(held: Array, rows: Array, seen: Observation, context: DraftContext) -> Array:
-    """`held` with each seat's entry replaced by the last of its live `rows`, if it has any."""
-    seats, has_rows = context.sequences.seats, jnp.expand_dims(seen.count > 0, range(1, held.ndim))
-    return held.at[seats].set(jnp.where(has_rows, take(rows, seen.count - 1), held[seats]))
+def keep_latest(by_seat: Array, rows: Array, seen: Observation, context: DraftContext) -> Array:
+    """Stores each sequence's last observed row at its seat. Sequences without rows keep theirs."""
+    seats = context.sequences.seats
+    has_rows = jnp.expand_dims(seen.count > 0, range(1, by_seat.ndim))
+    latest = take(rows, seen.count - 1)
+    return by_seat.at[seats].set(jnp.where(has_rows, latest, by_seat[seats]))
 
 
 class FeatureDrafter(GrowingDrafter):
-    """A subclass gives `feature` and `step`, and sets these attributes."""
+    """A drafter with its own KV cache. A subclass defines `feature` and `step`."""
 
     lookahead = 1
-    steps = 1  # the length of the drafts that its loss covers
+    steps = 1  # how many draft steps the loss unrolls
+    # A subclass sets these.
     width: int
     vocabulary: Vocabulary
-    layers: Any  # each with its `self_attn`
+    layers: Any  # decoder layers, each with a `self_attn`
 
     @property
     def borrows_head(self) -> bool:  # type: ignore[override]
         return self.vocabulary.head is None
 
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
+        """Turns the target's hidden states into the drafter's input feature."""
         raise NotImplementedError
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
     ) -> DraftStep:
+        """Runs the drafter's layers on embedded tokens and the features before them."""
         raise NotImplementedError
 
     def init_state(self, capacity: Capacity) -> FeatureState:
@@ -91,7 +101,9 @@ class FeatureDrafter(GrowingDrafter):
     def observe(
         self, state: FeatureState, seen: Observation, context: DraftContext
     ) -> FeatureState:
-        sequences, seats, rows = context.sequences, context.sequences.seats, seen.tokens.shape[1]
+        sequences = context.sequences
+        seats = sequences.seats
+        rows = seen.tokens.shape[1]
         skipped = seen.all_skipped(state.skipped[seats])
         metadata = sequences.attention_metadata(seen.start - skipped, seen.count, rows)
         embedded = self.vocabulary.embed(sequences.read(seen.start + 1, rows), context.target)
@@ -102,10 +114,12 @@ class FeatureDrafter(GrowingDrafter):
         return FeatureState(cache, roots, state.skipped.at[seats].set(skipped))
 
     def propose(self, state: FeatureState, context: DraftContext) -> tuple[Proposal, FeatureState]:
-        sequences, target = context.sequences, context.target
-        behind = 1 + state.skipped[sequences.seats]
+        sequences = context.sequences
+        target = context.target
+        behind = 1 + state.skipped[sequences.seats]  # a token's slot is one before its position
 
         def next_logits(grown: DraftStep, tree: Tree, level: range) -> tuple[DraftStep, Logits]:
+            """`grown` has the last level's final states, and the feedback of all nodes so far."""
             metadata = tree.attention_metadata(sequences, level.start, behind)
             if level.start > 0:
                 embedded = self.vocabulary.embed(tree.tokens[:, level.start :], target)
@@ -115,20 +129,19 @@ class FeatureDrafter(GrowingDrafter):
             return grown, self.vocabulary.logits(grown.final, metadata.live, target)
 
         roots = state.roots[sequences.seats]
-        grown, proposal = grow(
-            context, next_logits, DraftStep(roots[:, :1], roots[:, 1:], state.cache)
-        )
+        at_root = DraftStep(final=roots[:, :1], feedback=roots[:, 1:], cache=state.cache)
+        grown, proposal = grow(context, next_logits, at_root)
         return unless_first(proposal, context), state._replace(cache=grown.cache)
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
-        """Drafts from every row at once, on its own feedback and the text's tokens."""
+        """Drafts from every row at once. Each step reads its own feedback and the true token."""
         feature = self.feature(lesson.final, lesson.taps, lesson.attention_metadata(0).live)
-        cache, finals = ((),) * len(self.layers), []
+        cache = ((),) * len(self.layers)  # the training kernels' KV caches start empty
+        finals = []
         for step in range(self.steps):
             embedded = teacher.embed(lesson.ahead(step).following)
-            final, feature, cache = self.step(
-                embedded, feature, lesson.attention_metadata(step), cache
-            )
+            metadata = lesson.attention_metadata(step)
+            final, feature, cache = self.step(embedded, feature, metadata, cache)
             finals.append(final)
         return chain_loss(finals, lesson, teacher, self.vocabulary)
 
@@ -136,11 +149,14 @@ class FeatureDrafter(GrowingDrafter):
 def chain_loss(
     finals: list[States], lesson: Lesson, teacher: Teacher, vocabulary: Vocabulary
 ) -> tuple[Array, Guesses]:
-    """`finals` has what the head reads for each depth."""
+    """Returns the loss and the greedy drafts, from the LM head's input at each depth."""
     teacher, tokens = teacher.narrowed(lesson, vocabulary.tokens)
-    loss, rows = jnp.float32(0), []
-    own = teacher if vocabulary.tokens is None else teacher.replace(logit_cap=None)  # as it drafts
-    for depth, logits in enumerate(map(own.logits, finals)):
+    # When drafting, a reduced head does not apply the target's logit cap.
+    draft_head = teacher if vocabulary.tokens is None else teacher.replace(logit_cap=None)
+    loss = jnp.float32(0)
+    best_columns = []
+    for depth, final in enumerate(finals):
+        logits = draft_head.logits(final)
         loss += STEP_DECAY**depth * teacher.cross_entropy(logits, lesson, depth + 1)
-        rows.append(logits.argmax(axis=-1))
-    return loss, tokens[jnp.stack(rows, axis=-1)]
+        best_columns.append(logits.argmax(axis=-1))
+    return loss, tokens[jnp.stack(best_columns, axis=-1)]

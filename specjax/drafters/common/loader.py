@@ -1,4 +1,4 @@
-"""Fits a drafter's checkpoint to its target: the checks, its layer's settings, shared tensors."""
+"""Checks a drafter's checkpoint against its target, and loads it with the tensors they share."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,11 +26,13 @@ from specjax.models.target import Target
 from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, check_number, is_number, show
 
-_EMBEDDING, _HEAD = "embed_tokens.weight", "lm_head.weight"
-_GELU = "gelu_pytorch_tanh"  # which the drafters of Gemma take from their target
+_EMBEDDING = "embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_GELU = "gelu_pytorch_tanh"  # drafters for Gemma copy this activation from their target
 
 
 def misfit(drafter: HFConfig, target: Checkpoint, reason: str) -> CheckpointError:
+    """Returns the error for a drafter that was made for another target."""
     return CheckpointError(
         f"The drafter that {drafter.origin} describes is not for {show(target.name)}: {reason}. "
         "Choose the drafter that was trained for this model, or train one with `specjax train`."
@@ -51,14 +53,17 @@ def check_sizes(
 
 
 class DraftLoader:
-    """`rope` replaces the drafter's own: "target", or a base without scaling. `rotary_share`
-    replaces its `partial_rotary_factor`.
+    """Loads one drafter for one target. A subclass defines `layer_config`.
+
+    `rope` overrides the drafter's RoPE: it is "target", or a base without scaling. `rotary_share`
+    overrides the config's `partial_rotary_factor`.
     """
 
     def __init__(
         self, files: DraftFiles, target: Checkpoint, rope: Any = None, rotary_share: Any = None
     ) -> None:
-        self.files, self.target = files, target
+        self.files = files
+        self.target = target
         self.target_model, _ = abstract_model(target.config)
         if rotary_share is not None:
             self.rotary_share = check_number("partial_rotary_factor", rotary_share, 0.01, 1)
@@ -70,12 +75,13 @@ class DraftLoader:
         self._borrowed = [_EMBEDDING, _HEAD]
 
     def layer_config(self) -> DecoderConfig:
+        """Reads the config of the drafter's decoder layers."""
         raise NotImplementedError
 
     def read_layer(
         self, default_context: int, default_head_dim: int | None = None
     ) -> DecoderConfig:
-        """The settings that the layers of EAGLE and of block drafters spell alike."""
+        """Reads the config keys that EAGLE and block drafters have in common."""
         activations = "silu", "swish", _GELU
         config = read_decoder_config(
             self.hf_config, default_context, default_head_dim, activations, self.rotary_share
@@ -83,14 +89,16 @@ class DraftLoader:
         return replace(config, gelu=self.hf_config.get("hidden_act") == _GELU)
 
     def _with_rope(self, rope: Any) -> HFConfig:
-        chosen = one_rope(self.files.config).with_values(**_rope_settings(rope, self.target.config))
-        return with_rotary_share(chosen, self.rotary_share)
+        overrides = _rope_overrides(rope, self.target.config)
+        hf_config = one_rope(self.files.config).with_values(**overrides)
+        return with_rotary_share(hf_config, self.rotary_share)
 
     def _rotary_shares(self) -> tuple[float, ...]:
-        """What a `partial_rotary_factor` may mean, the likelier first.
+        """Returns the shares of a head that RoPE may rotate, the likelier first.
 
-        vLLM obeys it. But speculators copied it from the target's config, and trained the drafter
-        with transformers' Llama or Qwen3 layers, which turn the whole head.
+        vLLM obeys `partial_rotary_factor`. But speculators copied that key from the target's
+        config, and trained the drafter with transformers' Llama or Qwen3 layers, which rotate the
+        whole head.
         """
         stated = stated_rotary_share(one_rope(self.files.config))
         if stated == 1:
@@ -102,17 +110,22 @@ class DraftLoader:
         return {"partial_rotary_factor": shares} if len(shares) > 1 else {}
 
     def _check_target(self) -> None:
-        target_model, hf_config, width = self.target_model, self.hf_config, self.config.hidden_size
-        read = hf_config.integer("target_hidden_size", width)
-        check_sizes(hf_config, self.target, target_model, read, self.config.vocab_size)
+        width = self.config.hidden_size
+        input_width = self.hf_config.integer("target_hidden_size", width)
+        check_sizes(
+            self.hf_config, self.target, self.target_model, input_width, self.config.vocab_size
+        )
         self._check_architecture()
-        for name in (_EMBEDDING, _HEAD):
-            if width != target_model.hidden_size and not self.files.has(name):
-                raise self.misfit(f"it lacks {name!r}, and the target's is of another width")
+        if width == self.target_model.hidden_size:
+            return
+        missing = [name for name in (_EMBEDDING, _HEAD) if not self.files.has(name)]
+        if missing:
+            raise self.misfit(f"it lacks {missing[0]!r}, and the target's is of another width")
 
     def _check_architecture(self) -> None:
         made_for = self.hf_config.section("speculators_config").section("verifier")
-        named, found = made_for.architecture, self.target.config.architecture
+        named = made_for.architecture
+        found = self.target.config.architecture
         # speculators 0.3 names Llama whatever the target is, as its converters do when unsure.
         is_placeholder = named == "LlamaForCausalLM" and self.hf_config.get("speculators_version")
         if not named or not found or is_placeholder:
@@ -133,11 +146,14 @@ class DraftLoader:
             raise self.misfit(f"it reads layer {max(taps)} of {self.target_model.depth}")
 
     def vocabulary(self, build: BuildContext) -> Vocabulary:
-        files, config = self.files, self.config
-        own = files.has(_EMBEDDING), files.has(_HEAD)
-        scale = self.hf_config.number("logit_scale", 1)
         return Vocabulary(
-            build, config.vocab_size, config.hidden_size, own, files.vocabulary, scale
+            build,
+            self.config.vocab_size,
+            self.config.hidden_size,
+            own_embedding=self.files.has(_EMBEDDING),
+            own_head=self.files.has(_HEAD),
+            tokens=self.files.vocabulary,
+            scale=self.hf_config.number("logit_scale", 1),
         )
 
     def load(
@@ -147,26 +163,35 @@ class DraftLoader:
         platform: Platform,
         precision: Precision,
     ) -> Drafter:
-        files, tensors = self.files, dict(self.files.tensors)
+        files = self.files
+        tensors = dict(files.tensors)
         embedding, head = stored_tables(self.target)
-        names = {files.spell(_EMBEDDING): embedding, files.spell(_HEAD): head}
-        # Most checkpoints store copies of what they share, which need not be held twice.
-        for name, shared in names.items():
-            if name in tensors and tensors[name].same_values(shared):
+        head_name = files.spell(_HEAD)
+        # Most checkpoints store copies of the target's tables, which need not be in memory twice.
+        for name, of_target in {files.spell(_EMBEDDING): embedding, head_name: head}.items():
+            if name in tensors and tensors[name].same_values(of_target):
                 del tensors[name]
         self._borrowed = [name for name in (_EMBEDDING, _HEAD) if files.spell(name) not in tensors]
-        whole_head = tensors.get(files.spell(_HEAD), head)
-        if files.vocabulary is not None and whole_head.shape[:1] == head.shape[:1]:
-            tensors[files.spell(_HEAD)] = whole_head.rows(files.vocabulary)
-        self.files = replace(files, tensors=tensors)
-        return build_from_tensors(self.as_spelled(construct), draft, tensors, platform, precision)
 
-    def as_spelled(
+        # A reduced vocabulary may come with a whole head, or with none. Its rows are then cut out.
+        stored_head = tensors.get(head_name, head)
+        if files.vocabulary is not None and stored_head.shape[:1] == head.shape[:1]:
+            tensors[head_name] = stored_head.rows(files.vocabulary)
+        self.files = replace(files, tensors=tensors)
+        return build_from_tensors(
+            self.with_stored_names(construct), draft, tensors, platform, precision
+        )
+
+    def with_stored_names(
         self, construct: Callable[[Self, BuildContext], Drafter]
     ) -> Callable[[BuildContext], Drafter]:
-        return lambda build: construct(
-            self, replace(build, weights=Renamed(build.weights, self.files.spell))
-        )
+        """Wraps `construct`, so that it finds its weights under the checkpoint's own names."""
+
+        def construct_renamed(build: BuildContext) -> Drafter:
+            weights = Renamed(build.weights, self.files.spell)
+            return construct(self, replace(build, weights=weights))
+
+        return construct_renamed
 
     def load_info(self, facts: Facts, suspects: Suspects) -> LoadInfo:
         """Adds what every drafter reports to the `facts` and `suspects` of one kind."""
@@ -205,7 +230,8 @@ class DraftLoader:
         return suspects
 
 
-def _rope_settings(rope: Any, target: HFConfig) -> dict[str, Any]:
+def _rope_overrides(rope: Any, target: HFConfig) -> dict[str, Any]:
+    """Turns the user's `rope` option into config keys."""
     if rope is None:
         return {}
     if isinstance(rope, str) and rope == "target":

@@ -1,4 +1,4 @@
-"""Checkpoints that would pass for something that specjax reads, but have other maths."""
+"""Refuses drafters that look like a supported kind, but compute something else."""
 
 from typing import NoReturn
 
@@ -14,9 +14,9 @@ _EAGLE4 = "an EAGLE-4 drafter, whose head and layer are not those of EAGLE-3"
 _LATENT = "a drafter with multi-head latent attention"
 _DOMINO = "a Domino drafter, whose head is not that of DFlash or DSpark"
 _LAGUNA = "a Laguna drafter, which norms each tap and so is not DFlash"
-# By a part of the name of its algorithm or architecture.
+# Recognised by a substring of the config's algorithm or architecture.
 _BY_NAME = {"peagle": _PARALLEL, "eagle4": _EAGLE4}
-# The same for block drafters. A language model may have such a name too.
+# Likewise, but only among block drafters, since a language model may have such a name too.
 _BY_BLOCK_NAME = {
     "domino": _DOMINO,
     "laguna": _LAGUNA,
@@ -44,11 +44,12 @@ _BY_TENSOR = {
 
 
 def refuse_by_config(checkpoint: Checkpoint) -> None:
-    if what := _named_by(flatten_config(checkpoint.config).with_defaults_from("dflash_config")):
-        _refuse(checkpoint, what)
+    config = flatten_config(checkpoint.config).with_defaults_from("dflash_config")
+    if description := _describe_unsupported(config):
+        _refuse(checkpoint, description)
 
 
-def _named_by(config: HFConfig) -> str | None:
+def _describe_unsupported(config: HFConfig) -> str | None:
     kind = str(config.get("speculators_model_type", ""))
     if kind == "eagle":
         return _LEGACY
@@ -70,9 +71,9 @@ def _named_by(config: HFConfig) -> str | None:
 
 
 def refuse_by_tensors(checkpoint: Checkpoint) -> None:
-    for part, what in _BY_TENSOR.items():
-        if has_part(checkpoint, part):
-            _refuse(checkpoint, f"{what} (it has {part!r})")
+    part = next((part for part in _BY_TENSOR if has_part(checkpoint, part)), None)
+    if part is not None:
+        _refuse(checkpoint, f"{_BY_TENSOR[part]} (it has {part!r})")
 
 
 def _refuse(checkpoint: Checkpoint, what: str) -> NoReturn:

@@ -1,4 +1,4 @@
-"""The tables through which a drafter reads and scores tokens."""
+"""A drafter's embedding and LM head."""
 
 from typing import Any
 
@@ -17,42 +17,49 @@ from specjax.ops.api import Live, Logits
 
 
 class Vocabulary(nnx.Module):
-    """A drafter's embedding and head. Those that it lacks are the target's."""
+    """A drafter's embedding and LM head. If it lacks one of them, it uses the target's."""
 
     def __init__(
         self,
         build: BuildContext,
         size: int,
         width: int,
-        own: tuple[bool, bool] = (False, False),
+        *,
+        own_embedding: bool = False,
+        own_head: bool = False,
         tokens: np.ndarray | None = None,
         scale: float = 1.0,
         cap: float | None = None,
     ) -> None:
-        """`own` says which of the two it has, and `tokens` what a reduced head's rows stand for."""
-        rows = size if tokens is None else len(tokens)
-        self.scale, self.cap = scale, cap
-        self.table = nnx.data(Embedding(build, "embed_tokens", size, width) if own[0] else None)
-        self.head: Any = nnx.data(Embedding(build, "lm_head", rows, width) if own[1] else None)
-        self.tokens, self.rows_by_token = nnx.data(tokens), nnx.data(None)
+        """`tokens` has the target's id for each row of a reduced head."""
+        head_size = size if tokens is None else len(tokens)
+        self.scale = scale
+        self.cap = cap
+        table = Embedding(build, "embed_tokens", size, width) if own_embedding else None
+        head = Embedding(build, "lm_head", head_size, width) if own_head else None
+        self.table = nnx.data(table)
+        self.head: Any = nnx.data(head)
+        self.tokens = nnx.data(tokens)
+        rows_by_token = None
         if tokens is not None:
             rows_by_token = np.full(size, -1, np.int32)
-            rows_by_token[tokens] = np.arange(rows)
-            self.rows_by_token = rows_by_token
+            rows_by_token[tokens] = np.arange(head_size)
+        self.rows_by_token = nnx.data(rows_by_token)
 
     def embed(self, tokens: Int[Array, "batch rows"], target: Target | Teacher) -> States:
-        return (self.table or target).embed(tokens)
+        return target.embed(tokens) if self.table is None else self.table.embed(tokens)
 
     def logits(self, final: States, live: Live, target: Target) -> Logits:
-        """Over the target's whole vocabulary."""
-        logits = (self.head or target.logits)(final, live)
+        """Returns logits over the target's whole vocabulary."""
+        logits = target.logits(final, live) if self.head is None else self.head(final, live)
         return self.spread(scaled(capped(logits, self.cap), self.scale))
 
     def rows_of(self, tokens: Int[Array, "tokens"]) -> Int[Array, "tokens"]:
+        """Returns the LM head's row for each token."""
         return tokens if self.rows_by_token is None else jnp.asarray(self.rows_by_token)[tokens]
 
     def spread(self, logits: Float[Array, "batch rows own"]) -> Logits:
-        """Tokens that a reduced head lacks are masked."""
+        """Spreads a reduced head's logits over the whole vocabulary, masking the other tokens."""
         if self.rows_by_token is None:
             return logits
         spread = logits.at[..., jnp.maximum(self.rows_by_token, 0)].get(mode="promise_in_bounds")

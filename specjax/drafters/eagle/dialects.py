@@ -1,6 +1,7 @@
-"""The ways in which EAGLE drafters are published, told apart by their tensors.
+"""Reads the formats (dialects) in which EAGLE drafters are published.
 
-Drafters ask for tensors by the names of speculators, and read a flat config of transformers.
+Whatever the dialect, drafters ask for tensors by speculators' names, and read one flat config with
+transformers' keys.
 """
 
 from dataclasses import replace
@@ -12,9 +13,9 @@ from specjax.checkpoints.tensor_names import fuses, has_part
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.drafters.common.draft_files import (
     DraftFiles,
+    deinterleave,
     flatten_config,
     read_vocabulary,
-    unweave,
     used_tensors,
 )
 
@@ -23,7 +24,9 @@ _MISTRAL_NAMES = {
     "embed_tokens.": "tok_embeddings.",
     "lm_head.": "output.",
     **{f"self_attn.{name}_proj": f"attention.w{name}" for name in "qkvo"},
-    **{f"mlp.{n}_proj": f"feed_forward.w{i}" for i, n in enumerate(("gate", "down", "up"), 1)},
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
     "input_layernorm": "attention_norm",
     "post_attention_layernorm": "ffn_norm",
 }
@@ -43,19 +46,20 @@ def is_eagle3(checkpoint: Checkpoint) -> bool:
 
 
 def is_eagle(checkpoint: Checkpoint) -> bool:
-    stated = checkpoint.config.get("is_eagle") is True  # as Neuron's loaders ask
+    stated = checkpoint.config.get("is_eagle") is True  # Neuron's loaders require this key
     return stated or fuses(checkpoint) or "layers.0.mlp.up_proj.weight" in checkpoint.tensors
 
 
 def may_be_eagle(config: HFConfig) -> bool:
-    """Whether its architecture is EAGLE's or, as in the original files, a language model's."""
+    """Whether the architecture is EAGLE's or, as in the original release, a language model's."""
     named = config.architecture
     return named is None or "eagle" in named.lower() or named.endswith("ForCausalLM")
 
 
 def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
     tensors = used_tensors(checkpoint)
-    config, offsets = flatten_config(checkpoint.config), tensors.pop("d2t", None)
+    config = flatten_config(checkpoint.config)
+    offsets = tensors.pop("d2t", None)
     if has_part(checkpoint, "eagle_linear"):
         return _mistral(config, tensors)
 
@@ -65,10 +69,12 @@ def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
     elif has_part(checkpoint, "eagle_layers"):
         spellings = {"layers.": "model.eagle_layers."}
         spellings |= {name: f"model.{name}" for name in ("fc.", "input_norm", "embed_tokens.")}
-    elif any(name.startswith("model.layers.") for name in tensors):  # saved as a model is
+    elif any(name.startswith("model.layers.") for name in tensors):  # saved like a whole model
         tensors = {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
     if has_part(checkpoint, "input_norm1"):
-        tensors = {n: t for n, t in tensors.items() if n.removeprefix("model.") != "norm.weight"}
+        # MiniCPM's drafters may store a final norm, but do not apply it.
+        tensors.pop("norm.weight", None)
+        tensors.pop("model.norm.weight", None)
     files = DraftFiles(_dialect(checkpoint), config, tensors, spellings)
     return replace(files, vocabulary=read_vocabulary(checkpoint, files.config, offsets))
 
@@ -90,6 +96,7 @@ def _dialect(checkpoint: Checkpoint) -> str:
 
 
 def _mistral(params: HFConfig, tensors: dict[str, StoredTensor]) -> DraftFiles:
+    """Translates Mistral's own config keys, and its interleaved RoPE."""
     values: dict[str, Any] = {ours: params.get(theirs) for ours, theirs in _MISTRAL_KEYS.items()}
     if yarn := params.section("yarn").values:
         scaling = {
@@ -107,5 +114,5 @@ def _mistral(params: HFConfig, tensors: dict[str, StoredTensor]) -> DraftFiles:
     head_dim = config.integer("head_dim", width)
     for name, tensor in tensors.items():
         if name.endswith((".wq.weight", ".wk.weight")):
-            tensors[name] = unweave(tensor, head_dim, head_dim)
+            tensors[name] = deinterleave(tensor, head_dim, head_dim)
     return DraftFiles("Mistral", config, tensors, _MISTRAL_NAMES)

@@ -1,6 +1,6 @@
-"""EAGLE (Li et al. 2024, arXiv 2401.15077): a layer that predicts the target's next final state.
+"""EAGLE (Li et al. 2024, arXiv 2401.15077): predicts the target's next final hidden state.
 
-The forms of Llama, Mistral and MiniCPM differ only in their norms and scalings.
+The variants for Llama, Mistral and MiniCPM differ only in their norms and scale factors.
 """
 
 from collections.abc import Mapping
@@ -32,17 +32,22 @@ from specjax.models.loading.precision import Precision
 from specjax.models.target import States
 from specjax.ops.api import Live, Platform
 
-NOISE, TOKEN_WEIGHT = 0.1, 0.1
+NOISE = 0.1  # the largest value of the uniform noise that training adds to features
+TOKEN_WEIGHT = 0.1  # of the cross-entropy, against the regression loss
 
 
 class Eagle(FeatureDrafter):
     name = "eagle"
 
     def __init__(self, loader: DraftLoader, build: BuildContext) -> None:
-        config, files = loader.config, loader.files
-        mistral, minicpm = files.dialect == "Mistral", files.has("input_norm1.weight")
-        self.width, self.embed_scale = config.hidden_size, config.embed_scale
-        self.rope, self.final_scale = config.rope, config.final_scale
+        config = loader.config
+        files = loader.files
+        mistral = files.dialect == "Mistral"
+        minicpm = files.has("input_norm1.weight")
+        self.width = config.hidden_size
+        self.embed_scale = config.embed_scale
+        self.final_scale = config.final_scale
+        self.rope = config.rope
 
         def norm(name: str, present: bool) -> Any:
             return nnx.data(
@@ -54,10 +59,11 @@ class Eagle(FeatureDrafter):
         )
         self.token_norm = norm("input_norm1", minicpm)
         self.feature_norm = norm("input_norm2", minicpm)
-        self.layers = nnx.List(
-            DecoderLayer(build, f"layers.{index}", config, window, index > 0 or mistral or minicpm)
-            for index, window in enumerate(config.windows)
-        )
+        layers = []
+        for index, window in enumerate(config.windows):
+            has_input_norm = index > 0 or mistral or minicpm
+            layers.append(DecoderLayer(build, f"layers.{index}", config, window, has_input_norm))
+        self.layers = nnx.List(layers)
         self.norm = norm("norm", mistral)
         self.vocabulary = loader.vocabulary(build)
         self.load_info = loader.load_info({"taps": "the target's final state"}, {})
@@ -68,27 +74,36 @@ class Eagle(FeatureDrafter):
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, cache: Any
     ) -> DraftStep:
-        live, angles = metadata.live, self.rope.angles(metadata)
+        live = metadata.live
+        angles = self.rope.angles(metadata)
         if self.token_norm:
             embedded = self.token_norm(scaled(embedded, self.embed_scale), live)
             feature = self.feature_norm(feature, live)
-        x, kv_caches = self.fc(jnp.concatenate([embedded, feature], axis=-1), live), list(cache)
+        x = self.fc(jnp.concatenate([embedded, feature], axis=-1), live)
+        kv_caches = list(cache)
         for index, layer in enumerate(self.layers):
             x, kv_caches[index] = layer(x, metadata, angles, kv_caches[index])
         x = self.norm(x, live) if self.norm else scaled(x, self.final_scale)
-        return DraftStep(x, x, tuple(kv_caches))
+        return DraftStep(final=x, feedback=x, cache=tuple(kv_caches))
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
-        """Regression on the next state. The noise prepares it for its own, inexact feedback."""
-        feature, later = lesson.final, lesson.ahead(1)
+        """Regresses the target's next hidden state, with a small cross-entropy on the token.
+
+        Noise on the input prepares the drafter for reading its own, inexact feedback.
+        """
+        feature = lesson.final
         if lesson.key is not None:
             feature += jax.random.uniform(lesson.key, feature.shape, minval=-NOISE, maxval=NOISE)
-        (teacher, tokens), empty = teacher.narrowed(lesson), ((),) * len(self.layers)
-        state = self.step(
-            teacher.embed(lesson.following), feature, lesson.attention_metadata(0), empty
-        ).final
-        error, logits = jnp.abs(state - later.final), teacher.logits(state)
-        regression = later.mean(jnp.where(error < 1, error**2 / 2, error - 0.5).mean(axis=-1))
+        teacher, tokens = teacher.narrowed(lesson)
+        empty_cache = ((),) * len(self.layers)
+        embedded = teacher.embed(lesson.following)
+        predicted = self.step(embedded, feature, lesson.attention_metadata(0), empty_cache).final
+
+        later = lesson.ahead(1)
+        error = jnp.abs(predicted - later.final)
+        logits = teacher.logits(predicted)
+        smooth_l1 = jnp.where(error < 1, error**2 / 2, error - 0.5)
+        regression = later.mean(smooth_l1.mean(axis=-1))
         loss = regression + TOKEN_WEIGHT * teacher.cross_entropy(logits, lesson, 1)
         return loss, tokens[logits.argmax(axis=-1)][..., None]
 
@@ -100,7 +115,7 @@ def load(
     precision: Precision,
     /,
     *,
-    rope: Any = None,
+    rope: str | float | None = None,
     partial_rotary_factor: float | None = None,
 ) -> Drafter:
     loader = EagleLoader(read_eagle(draft), target, rope, partial_rotary_factor)
@@ -115,11 +130,15 @@ def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any])
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTensor] | None:
-    """Its config passes for that of a model of one layer, as wide as the target."""
-    layers, width = (draft.config.get(key) for key in ("num_hidden_layers", "hidden_size"))
-    stated = draft.config.get("is_eagle") is True
-    fits = (layers, width) == (1, target.config.get("hidden_size")) and may_be_eagle(draft.config)
-    if not stated and not fits:
+    """An EAGLE config looks like that of a one-layer language model as wide as the target."""
+    config = draft.config
+    looks_like_eagle = (
+        config.get("num_hidden_layers") == 1
+        and config.get("hidden_size") == target.config.get("hidden_size")
+        and may_be_eagle(config)
+    )
+    if config.get("is_eagle") is not True and not looks_like_eagle:
         return None
     loader = EagleLoader(DraftFiles("original", draft.config, {}), target)
-    return dummy_tensors(outline(partial(Eagle, loader))[1].shapes, draft.config)
+    _, specs = outline(partial(Eagle, loader))
+    return dummy_tensors(specs.shapes, config)

@@ -1,43 +1,42 @@
-"""What an EAGLE-3 config says about the drafter's wiring, and the config that we write."""
+"""Reads which layers an EAGLE-3 drafter taps, and which of its optional norms it applies."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
+from specjax.drafters.protocol import Facts, Suspects
 from specjax.utils.errors import OptionError, check_flag, check_layers, is_integer
 
 
 @dataclass(frozen=True)
 class Eagle3Wiring:
-    """The choices that no tensor's shape reveals."""
+    """The choices that the shapes of the tensors do not reveal."""
 
-    taps: tuple[int, ...]  # without any, it reads the target's final state
+    taps: tuple[int, ...]  # if empty, the drafter reads the target's final hidden state
     norm_before_fc: bool
     fc_norm: bool
     norm_before_residual: bool
     norm_output: bool  # whether the feedback is taken after the last norm
     norm_before_head: bool
 
-    def facts(self) -> dict[str, str]:
+    def facts(self) -> Facts:
         taps = (
             f"the inputs of layers {list(self.taps)}" if self.taps else "the target's final state"
         )
         flags = [name for name, value in asdict(self).items() if value is True]
         return {"taps": taps, "norms": ", ".join(flags) or "none"}
 
-    def suspects(self, depth: int) -> dict[str, dict[str, Any]]:
+    def suspects(self, depth: int) -> Suspects:
         found = shifted_taps(self.taps, depth)
-        flags = [
-            "norm_before_residual",
-            "norm_output",
-            *["norm_before_head"] * (not self.norm_before_head),
-        ]
+        flags = ["norm_before_residual", "norm_output"]
+        if not self.norm_before_head:
+            flags.append("norm_before_head")
         return found | {f"{name} the other way": {name: not getattr(self, name)} for name in flags}
 
 
-def shifted_taps(taps: tuple[int, ...], depth: int) -> dict[str, dict[str, Any]]:
-    """Some programs count the inputs of layers, and others their outputs."""
+def shifted_taps(taps: tuple[int, ...], depth: int) -> Suspects:
+    """Returns the taps off by one: some programs number layers' inputs, and others outputs."""
     return {
         label: {"taps": [tap + shift for tap in taps]}
         for label, shift in {"taps one layer earlier": -1, "taps one layer later": 1}.items()
@@ -60,8 +59,9 @@ def _usual_taps(depth: int) -> tuple[int, ...]:
 
 
 def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, Any]) -> Eagle3Wiring:
-    """`taps` and `flags` are the user's, and win unless they are None."""
-    config, nested = files.config, files.config.section("eagle_config")
+    """`taps` and `flags` are the user's options, which override the config unless they are None."""
+    config = files.config
+    nested = config.section("eagle_config")
     if taps is not None:
         taps = check_layers("taps", taps, depth)
     elif not nested.flag("use_aux_hidden_state", True):
@@ -74,26 +74,29 @@ def read_wiring(files: DraftFiles, depth: int, taps: Any, flags: Mapping[str, An
     def flag(name: str, default: bool = False) -> bool:
         return config.flag(name, nested.flag(name, default))
 
-    # To SpecForge, norm_output is whether the head's input is normed; its feedback never is.
+    # In SpecForge, norm_output says whether the LM head's input is normed. The feedback never is.
     specforge = files.dialect == "SpecForge"
-    stated = {name: flag(name) and bool(taps) for name in ("norm_before_fc", "fc_norm")} | {
+    stated = {
+        "norm_before_fc": flag("norm_before_fc") and bool(taps),
+        "fc_norm": flag("fc_norm") and bool(taps),
         "norm_before_residual": flag("norm_before_residual"),
         "norm_output": flag("norm_output") and not specforge,
         "norm_before_head": flag("norm_output", True) or not specforge,
     }
     given = {name: check_flag(name, value) for name, value in flags.items() if value is not None}
-    return Eagle3Wiring(taps, **stated | given)
+    return Eagle3Wiring(taps, **(stated | given))
 
 
 def find_ambiguities(files: DraftFiles, depth: int) -> Ambiguities:
-    config, nested = files.config, files.config.section("eagle_config")
+    config = files.config
+    nested = config.section("eagle_config")
     found: Ambiguities = {}
-    # Only the name of the architecture points to SpecForge, and drafters for vLLM have it too. If
+    # SpecForge is recognised only by the architecture's name, which drafters for vLLM have too. If
     # norm_output is true, they disagree about the feedback, and if false, about the head's input.
     norm_output = config.get("norm_output", nested.get("norm_output"))
     if files.dialect == "SpecForge" and norm_output is not None:
         found["norm_output" if norm_output else "norm_before_head"] = False, True
-    # speculators always writes this key. Without it, it assumes false and vLLM true.
+    # speculators always writes this key. If it is missing, speculators assumes false and vLLM true.
     if files.dialect == "speculators" and config.get("norm_before_residual") is None:
         found["norm_before_residual"] = False, True
     if nested.flag("use_aux_hidden_state", True) and _stated_ids(files):
@@ -104,11 +107,13 @@ def find_ambiguities(files: DraftFiles, depth: int) -> Ambiguities:
 
 
 def _stated_ids(files: DraftFiles) -> tuple[list[int], tuple[int, ...]] | None:
-    """The layers that the config names, and what must be added to them to count inputs.
+    """Returns the layer ids in the config, and the shifts that may turn them into taps.
 
-    That is 0 if they count inputs already, 1 if they count outputs, and both if either may be so.
+    The shift is 0 if the ids number layers' inputs and 1 if they number outputs. Both are returned
+    if either may be meant.
     """
-    config, nested = files.config, files.config.section("eagle_config")
+    config = files.config
+    nested = config.section("eagle_config")
     key = "eagle_aux_hidden_state_layer_ids"
     places = [
         # vLLM and speculators count inputs, but TorchSpec adds the 1 only in some of its exports.
@@ -119,19 +124,20 @@ def _stated_ids(files: DraftFiles) -> tuple[list[int], tuple[int, ...]] | None:
         (config, "target_layer_ids", (1,)),
         (config, "aux_hidden_states_layer_ids", (1,)),  # AngelSlim's
     ]
-    for hf_config, name, shifts in places:
-        if ids := hf_config.listed(name, "layer numbers", lambda i: is_integer(i) and i >= 0):
+    for section, name, shifts in places:
+        if ids := section.listed(name, "layer numbers", lambda i: is_integer(i) and i >= 0):
             return sorted(ids), shifts
     return None
 
 
 def _possible_taps(files: DraftFiles, depth: int) -> tuple[tuple[int, ...], ...]:
-    """The layers whose input EAGLE-3 may read, the likeliest first."""
+    """Returns the sets of taps that the config may mean, the likeliest first."""
     stated = _stated_ids(files)
     if stated is None:
         return (default_taps(depth),)
     ids, shifts = stated
     readings = [tuple(layer + shift for layer in ids) for shift in shifts]
-    # If none fits the target, the lowest is kept so that the error can name it.
-    fitting = [taps for taps in readings if max(taps) <= depth] or [min(readings)]
+    fitting = [taps for taps in readings if max(taps) <= depth]
+    if not fitting:
+        return (min(readings),)  # so that the loader's error can name the missing layer
     return tuple(sorted(fitting, key=lambda taps: taps != _usual_taps(depth)))

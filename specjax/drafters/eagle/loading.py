@@ -1,4 +1,4 @@
-"""The layer of an EAGLE checkpoint."""
+"""Reads the config of an EAGLE checkpoint's decoder layers."""
 
 from dataclasses import replace
 
@@ -10,11 +10,13 @@ from specjax.models.families import minicpm
 class EagleLoader(DraftLoader):
     def layer_config(self) -> DecoderConfig:
         """Configs disagree about what their flags for biases mean, so the tensors decide."""
-        hf_config, has = self.hf_config, self.files.has
-        if has("input_norm1.weight"):
+        hf_config = self.hf_config
+        has = self.files.has
+        if has("input_norm1.weight"):  # only MiniCPM's drafters have this norm
             depth = hf_config.number("mup_denominator", self.target_model.depth + 1)
             return minicpm.read_config(hf_config, depth)
-        config, growth = self.read_layer(2048), hf_config.section("llama_4_scaling")
+        config = self.read_layer(default_context=2048)
+        growth = hf_config.section("llama_4_scaling")
         window = hf_config.integer("sliding_window") if hf_config.get("sliding_window") else None
         first_sliding = 0 if self.files.dialect == "Mistral" else len(config.windows)
         if growth.values:

@@ -1,4 +1,4 @@
-"""Grows a tree a node at a time, for drafters whose every step is cheap."""
+"""Grows a tree one node at a time, for drafters whose steps are cheap."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,58 +22,76 @@ class _Nodes(NamedTuple):
     parents: Array
     depths: Array
     confidences: Array
-    notes: Any
-    offers: Picks  # the candidate children that are left, with the chances of their whole paths
+    carries: Any
+    candidates: Picks  # the children not yet added, with the probabilities of their whole paths
 
 
-def grow_best_first(context: DraftContext, expand: Expand, note: Any) -> Proposal:
-    """Adds the likeliest candidate of any node, again and again; or those a static shape names.
+def grow_best_first(context: DraftContext, expand: Expand, carry: Any) -> Proposal:
+    """Repeatedly adds the likeliest candidate of any node, or the one that a static shape names.
 
-    `expand(parent's note, token)` gives a node's own note and its candidate children, in any
-    order. `note` stands for the root's parent.
+    `expand(parent's carry, token)` returns a node's own carry and its candidate children, in any
+    order. `carry` is that of the token before the root.
     """
-    shape, roots = context.shape, context.sequences.roots
+    shape = context.shape
+    sequences = context.sequences
 
-    def make_node(token: Array, parent: Array, depth: Array, chance: Array, above: Any) -> _Nodes:
-        own, (tokens, chances) = expand(above, token)
-        chances = jnp.where(depth[:, None] < shape.depth, chance[:, None] * chances, 0)
-        return _Nodes(token, parent, depth, chance, own, Picks(tokens, chances))
+    def make_node(
+        token: Array, parent: Array, depth: Array, confidence: Array, parent_carry: Any
+    ) -> _Nodes:
+        node_carry, (tokens, probs) = expand(parent_carry, token)
+        path_probs = jnp.where(depth[:, None] < shape.depth, confidence[:, None] * probs, 0)
+        return _Nodes(token, parent, depth, confidence, node_carry, Picks(tokens, path_probs))
 
     def add_node(index: Array, nodes: _Nodes) -> _Nodes:
-        parent, chosen = _choose(shape, nodes.offers.chances, index)
-        above: _Nodes = jax.tree.map(lambda array: take(array, parent), nodes)
-        token, chance = (jnp.where(chosen, array, 0).sum(axis=1) for array in above.offers)
-        token = jnp.where(chance > 0, token, NO_TOKEN)
-        if not isinstance(shape, TreeShape):  # a static shape counts ranks among all offers
+        parent, chosen = _choose(shape, nodes.candidates.chances, index)
+        parent_node: _Nodes = jax.tree.map(lambda array: take(array, parent), nodes)
+        token = jnp.where(chosen, parent_node.candidates.tokens, 0).sum(axis=1)
+        confidence = jnp.where(chosen, parent_node.candidates.chances, 0).sum(axis=1)
+        token = jnp.where(confidence > 0, token, NO_TOKEN)
+        # A static shape names a child by its rank among all candidates, so none may be removed.
+        if not isinstance(shape, TreeShape):
             taken = (jnp.arange(shape.size) == parent[:, None])[..., None] & chosen[:, None]
-            left = jnp.where(taken, 0, nodes.offers.chances)
-            nodes = nodes._replace(offers=Picks(nodes.offers.tokens, left))
-        node = make_node(token, parent, above.depths + 1, chance, above.notes)
-        return jax.tree.map(lambda array, row: array.at[:, index].set(row), nodes, node)
+            remaining = jnp.where(taken, 0, nodes.candidates.chances)
+            nodes = nodes._replace(candidates=Picks(nodes.candidates.tokens, remaining))
+        node = make_node(token, parent, parent_node.depths + 1, confidence, parent_node.carries)
+        return _set_node(nodes, index, node)
 
-    root = make_node(roots, 0 * roots, 0 * roots, context.sequences.active * jnp.float32(1), note)
-    blank = jax.tree.map(
-        lambda x: jnp.zeros_like(x, shape=(len(x), shape.size, *x.shape[1:])), root
-    )
-    blank = blank._replace(tokens=jnp.full_like(blank.tokens, NO_TOKEN))
-    nodes = jax.tree.map(lambda array, row: array.at[:, 0].set(row), blank, root)
+    def is_worth_growing(loop: tuple[Array, _Nodes]) -> Array:
+        index, nodes = loop
+        return (index < shape.size) & (nodes.candidates.chances.max() > context.least_chance)
+
+    def grow_once(loop: tuple[Array, _Nodes]) -> tuple[Array, _Nodes]:
+        index, nodes = loop
+        return index + 1, add_node(index, nodes)
+
+    roots = sequences.roots
+    zeros = jnp.zeros_like(roots)
+    root = make_node(roots, zeros, zeros, sequences.active.astype(jnp.float32), carry)
+    nodes = _set_node(_empty_nodes(root, shape.size), 0, root)
     if context.least_chance:
-        _, nodes = jax.lax.while_loop(
-            lambda at: (at[0] < shape.size) & (at[1].offers.chances.max() > context.least_chance),
-            lambda at: (at[0] + 1, add_node(*at)),
-            (jnp.int32(1), nodes),
-        )
-    else:  # not every platform has loops of unknown length
+        _, nodes = jax.lax.while_loop(is_worth_growing, grow_once, (jnp.int32(1), nodes))
+    else:  # not every platform supports loops of unknown length
         nodes = jax.lax.fori_loop(1, shape.size, add_node, nodes)
-    tree = Tree.trimmed(nodes.tokens, nodes.parents, context.sequences.active)
+    tree = Tree.trimmed(nodes.tokens, nodes.parents, sequences.active)
     return Proposal(tree, confidences=nodes.confidences)
 
 
-def _choose(shape: Shape, chances: Array, index: Array) -> tuple[Array, Array]:
-    """The parent of node `index`, and a mask of the offer that it takes."""
+def _empty_nodes(node: _Nodes, size: int) -> _Nodes:
+    """Returns room for `size` nodes like `node`."""
+    empty = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(len(x), size, *x.shape[1:])), node)
+    return empty._replace(tokens=jnp.full_like(empty.tokens, NO_TOKEN))
+
+
+def _set_node(nodes: _Nodes, index: Array | int, node: _Nodes) -> _Nodes:
+    return jax.tree.map(lambda array, value: array.at[:, index].set(value), nodes, node)
+
+
+def _choose(shape: Shape, probs: Array, index: Array) -> tuple[Array, Array]:
+    """Returns the parent of node `index`, and a mask that picks one of its candidates."""
     if isinstance(shape, TreeShape):
-        parent = jnp.full(len(chances), jnp.array(shape.parents)[index])
+        parent = jnp.full(len(probs), jnp.array(shape.parents)[index])
         rank = jnp.array([0, *(path[-1] for path in shape.paths[1:])])[index]
-        return parent, ranks(take(chances, parent)) == rank
-    parent = first_max(chances.max(axis=-1))
-    return parent, jnp.arange(chances.shape[-1]) == first_max(take(chances, parent))[:, None]
+        return parent, ranks(take(probs, parent)) == rank
+    parent = first_max(probs.max(axis=-1))
+    candidate = first_max(take(probs, parent))
+    return parent, jnp.arange(probs.shape[-1]) == candidate[:, None]

@@ -1,4 +1,4 @@
-"""Grows any shape for a drafter that can only give the logits after a node."""
+"""Grows a tree of any shape by sampling from a drafter's logits."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -22,30 +22,37 @@ def grow(
     carry: Carry,
     rejudge: Callable[[Carry, Picks], Picks] | None = None,
 ) -> tuple[Carry, Proposal]:
-    """Calls `next_logits(carry, tree, level)` for each depth, from the root's.
+    """Calls `next_logits(carry, tree, level)` for each depth, starting with the root's.
 
-    `tree` ends with the nodes of `level`. Their children are drawn from the logits as the request
-    would draw them from the target's. `rejudge` may then give them better estimates of their
-    chances, but no other tokens.
+    `tree` ends with the nodes of `level`. Their children are sampled from the logits with the
+    request's sampling params. `rejudge` may then replace the children's probabilities with better
+    estimates, but must keep their tokens.
     """
-    sequences, sampler = context.sequences, context.sampler
-    temperature, all_scores = sequences.sampling.temperature, []
+    sequences = context.sequences
+    temperature = sequences.sampling.temperature
+    scores_by_level = []
 
     def expand(carry: Carry, tree: Tree, level: range, fanout: int) -> tuple[Carry, Picks]:
         carry, logits = next_logits(carry, tree, level)
-        if logits.shape != (expected := (len(temperature), len(level), context.target.vocab_size)):
+        expected = (len(temperature), len(level), context.target.vocab_size)
+        if logits.shape != expected:
             raise OptionError(
                 f"The logits must have the shape {expected}, but have {logits.shape}."
             )
-        all_scores.append(sampler.score(logits, tree, sequences))
-        live, keys = tree.live[:, level.start :], context.keys(tree, level.start)
-        picks = sampler.pick(all_scores[-1], live, temperature, keys, fanout)
-        return carry, rejudge(carry, picks) if rejudge else picks
+        scores = context.sampler.score(logits, tree, sequences)
+        scores_by_level.append(scores)
+        live = tree.live[:, level.start :]
+        keys = context.keys(tree, level.start)
+        picks = context.sampler.pick(scores, live, temperature, keys, fanout)
+        if rejudge:
+            picks = rejudge(carry, picks)
+        return carry, picks
 
     carry, proposal = grow_by_levels(context, expand, carry)
-    # Reranking prunes by the tokens drawn, after which they count as fixed choices.
+    # A dynamic tree is pruned by what was sampled, so its tokens must count as fixed choices.
     if isinstance(context.shape, TreeShape):
-        drawn_from = to_probabilities(jnp.concatenate(all_scores, axis=1), temperature)
-        leaves = (0, 0), (0, context.shape.size - drawn_from.shape[1]), (0, 0)
-        proposal = proposal._replace(probabilities=jnp.pad(drawn_from, leaves))
+        probabilities = to_probabilities(jnp.concatenate(scores_by_level, axis=1), temperature)
+        last_level = context.shape.size - probabilities.shape[1]  # nodes that are never scored
+        probabilities = jnp.pad(probabilities, ((0, 0), (0, last_level), (0, 0)))
+        proposal = proposal._replace(probabilities=probabilities)
     return carry, proposal

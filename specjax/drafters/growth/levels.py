@@ -1,4 +1,4 @@
-"""Grows a tree a level at a time, for drafters that score many nodes in one pass."""
+"""Grows a tree one level at a time, for drafters that score many nodes in one pass."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,8 +21,9 @@ Expand = Callable[[Carry, Tree, range, int], tuple[Carry, Picks]]
 def grow_by_levels(context: DraftContext, expand: Expand, carry: Carry) -> tuple[Carry, Proposal]:
     """Calls `expand(carry, tree, level, fanout)` on each level that may have children.
 
-    `tree` ends with the nodes of `level`. For each of them, `expand` gives the best `fanout`
-    tokens in order, with their chances; `NO_TOKEN` with no chance where it has none.
+    `tree` ends with the nodes of `level`. For each of them, `expand` returns the best `fanout`
+    tokens in order, with their probabilities. A missing candidate is `NO_TOKEN`, with probability
+    0.
     """
     if isinstance(context.shape, TreeShape):
         return _fill(context, context.shape, expand, carry)
@@ -30,56 +31,66 @@ def grow_by_levels(context: DraftContext, expand: Expand, carry: Carry) -> tuple
 
 
 def _root(context: DraftContext) -> tuple[Tree, Array]:
-    roots, active = context.sequences.roots[:, None], context.sequences.active
-    return Tree(roots, jnp.zeros_like(roots), active.astype(jnp.int32)), jnp.ones(roots.shape)
+    """Returns the tree that has only the root, and its confidences."""
+    roots = context.sequences.roots[:, None]
+    count = context.sequences.active.astype(jnp.int32)
+    return Tree(roots, jnp.zeros_like(roots), count), jnp.ones(roots.shape)
 
 
-def _join(left: Array, right: Array) -> Array:
+def _append(left: Array, right: Array) -> Array:
+    """Concatenates along the nodes. `right` may lack the batch axis."""
     return jnp.concatenate([left, jnp.broadcast_to(right, (len(left), right.shape[-1]))], axis=1)
 
 
 def _with_nodes(tree: Tree, tokens: Array, parents: Array) -> Tree:
-    count = (tree.size + tokens.shape[1]) * jnp.minimum(tree.count, 1)
-    return Tree(_join(tree.tokens, tokens), _join(tree.parents, parents), count)
+    count = (tree.size + tokens.shape[1]) * jnp.minimum(tree.count, 1)  # 0 for padding
+    return Tree(_append(tree.tokens, tokens), _append(tree.parents, parents), count)
 
 
 def _fill(
     context: DraftContext, shape: TreeShape, expand: Expand, carry: Carry
 ) -> tuple[Carry, Proposal]:
+    """Fills a static shape, in which each child is its parent's candidate of a given rank."""
     tree, confidences = _root(context)
     for depth in range(shape.depth):
-        level, children = shape.level(depth), shape.level(depth + 1)
+        level = shape.level(depth)
+        children = shape.level(depth + 1)
         parents = np.array([shape.parents[child] for child in children], np.int32)
         ranks = np.array([shape.paths[child][-1] for child in children])
         carry, picks = expand(carry, tree, level, int(ranks.max()) + 1)
-        tokens, chances = (array[:, parents - level.start, ranks] for array in picks)
+        tokens, probs = (array[:, parents - level.start, ranks] for array in picks)
         tree = _with_nodes(tree, tokens, jnp.asarray(parents))
-        confidences = _join(confidences, confidences[:, parents] * chances)
+        confidences = _append(confidences, confidences[:, parents] * probs)
     return carry, Proposal(context.tree(tree.tokens[:, 1:]), confidences=confidences)
 
 
 def _expand_and_rerank(
     context: DraftContext, shape: GrownShape, expand: Expand, carry: Carry
 ) -> tuple[Carry, Proposal]:
-    """EAGLE-2 (Li et al. 2024, arXiv 2406.16858).
+    """Grows a dynamic tree as EAGLE-2 does (Li et al. 2024, arXiv 2406.16858).
 
-    The `width` likeliest nodes of each level are expanded, and the likeliest of all are kept.
+    The `width` likeliest nodes of each level are expanded. Finally the likeliest of all nodes are
+    kept.
     """
-    recorded, confidences = _root(context)
-    expanded, level = recorded, range(1)
-    frontier = jnp.zeros_like(recorded.parents)  # where the nodes of `level` are in `recorded`
+    candidates, confidences = _root(context)  # every node that has been scored
+    expanded = candidates  # the nodes that the drafter has run on, or runs on next
+    level = range(1)
+    frontier = jnp.zeros_like(candidates.parents)  # the index in `candidates` of each of `level`
     for _ in range(shape.depth):
         carry, picks = expand(carry, expanded, level, shape.width)
-        rows = jnp.asarray(np.arange(len(level), dtype=np.int32).repeat(shape.width))
-        tokens, chances = (array.reshape(len(array), -1) for array in picks)
-        chances = jnp.where(tokens != NO_TOKEN, as_chances(chances), 0)
-        scores = take(confidences, frontier[:, rows]) * chances
+        tokens, probs = (array.reshape(len(array), -1) for array in picks)
+        probs = jnp.where(tokens != NO_TOKEN, as_chances(probs), 0)
+        parents_in_level = jnp.asarray(np.arange(len(level), dtype=np.int32).repeat(shape.width))
+        parents = frontier[:, parents_in_level]
+        scores = take(confidences, parents) * probs
         chosen = best(scores, shape.width)
 
-        first_new = recorded.size
-        recorded = _with_nodes(recorded, tokens, frontier[:, rows])
-        confidences, frontier = _join(confidences, scores), first_new + chosen
-        expanded = _with_nodes(expanded, take(tokens, chosen), level.start + rows[chosen])
+        frontier = candidates.size + chosen
+        candidates = _with_nodes(candidates, tokens, parents)
+        confidences = _append(confidences, scores)
+        expanded = _with_nodes(
+            expanded, take(tokens, chosen), level.start + parents_in_level[chosen]
+        )
         level = range(level.stop, expanded.size)
-    tree, confidences = keep_best(recorded, confidences, shape.size)
+    tree, confidences = keep_best(candidates, confidences, shape.size)
     return carry, Proposal(tree, confidences=confidences)

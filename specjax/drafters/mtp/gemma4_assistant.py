@@ -1,4 +1,4 @@
-"""Gemma 4's assistant. Its layers have only queries, and read the target's keys and values."""
+"""Gemma 4's assistant. Its layers have only queries, and attend to the target's KV cache."""
 
 import logging
 from collections.abc import Mapping
@@ -20,7 +20,8 @@ from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.common.features import GrowingDrafter, keep_latest, unless_first
 from specjax.drafters.common.loader import check_sizes, misfit
 from specjax.drafters.growth.drawn import grow
-from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.drafters.protocol import DraftContext, Drafter, Facts, Observation, Proposal, Suspects
+from specjax.models.config import DecoderConfig
 from specjax.models.families.gemma4 import Gemma4, GemmaLayer
 from specjax.models.families.gemma4_config import read_layers
 from specjax.models.layers.build_context import BuildContext
@@ -39,45 +40,54 @@ from specjax.utils.errors import CheckpointError, OptionError, check_integer, sh
 logger = logging.getLogger("specjax")
 
 _ORDERING = "masked_embedding.token_ordering"
-Latest = Float[Array, "seats embed"]
+Latest = Float[Array, "seats embed"]  # the target's final hidden state just before each root
 
 
 class CentroidHead(nnx.Module):
-    """Scores only the tokens of the likeliest clusters."""
+    """An LM head that scores only the tokens of the `kept` likeliest clusters."""
 
     def __init__(
         self, build: BuildContext, name: str, clusters: np.ndarray, kept: int, width: int
     ) -> None:
-        self.clusters, self.kept = nnx.data(clusters), kept
+        self.clusters = nnx.data(clusters)
+        self.kept = kept
         outputs = {"masked_embedding.centroids": len(clusters)}
         self.centroids = Linear(build, outputs, width, ("clusters", "embed"))
         self.rows = nnx.data(build.weights.array(f"{name}.weight", (clusters.size, width)))
 
     def __call__(self, final: States, live: Live, context: DraftContext) -> Logits:
-        greedy, keys = jnp.zeros(len(live)), jnp.zeros((*live.shape, 2), jnp.uint32)
+        greedy = jnp.zeros(len(live))
+        keys = jnp.zeros((*live.shape, 2), jnp.uint32)
         best = context.sampler.pick(self.centroids(final, live), live, greedy, keys, self.kept)
         tokens = jnp.take(self.clusters, best.tokens, axis=0, mode="clip").reshape(*live.shape, -1)
         scores = (self.rows[tokens].astype(jnp.float32) * final[:, :, None]).sum(axis=-1)
-        unlikely = jnp.full((*live.shape, self.clusters.size), MASKED)
-        return jnp.put_along_axis(unlikely, tokens, scores, axis=-1, inplace=False)
+        masked = jnp.full((*live.shape, self.clusters.size), MASKED)
+        return jnp.put_along_axis(masked, tokens, scores, axis=-1, inplace=False)
 
 
 class Assistant(GrowingDrafter):
-    name, lookahead, borrows_head = "assistant", 0, False
+    name = "assistant"
+    lookahead = 0
+    borrows_head = False
 
     def __init__(
         self, draft: Checkpoint, target: Checkpoint, offset: int, build: BuildContext
     ) -> None:
-        hf_config, model = draft.config, _fitting_target(draft, target)
-        configs, self.offset = _layer_configs(draft, target, model), offset
-        config, axes = configs[-1], ("embed", "embed")
-        self.width, self.embed_scale = model.hidden_size, model.config.embed_scale
+        hf_config = draft.config
+        model = _fitting_target(draft, target)
+        configs = _layer_configs(draft, target, model)
+        config = configs[-1]
+        self.offset = offset
+        self.width = model.hidden_size
+        self.embed_scale = model.config.embed_scale
+        axes = "embed", "embed"
         self.before = Linear(build, {"pre_projection": config.hidden_size}, 2 * self.width, axes)
         self.after = Linear(build, {"post_projection": self.width}, config.hidden_size, axes)
         self.layers = nnx.List(
             GemmaLayer(build, f"model.layers.{n}", own, "q") for n, own in enumerate(configs)
         )
-        self.lenders = tuple(model.lender(own.windows[0]) for own in configs)
+        # The target's layer whose KV cache each layer reads.
+        self.kv_layers = tuple(model.lender(own.windows[0]) for own in configs)
         self.norm = RMSNorm.of(build, "model.norm", config)
 
         name = "model.embed_tokens" if config.tied_head else "lm_head"
@@ -101,10 +111,11 @@ class Assistant(GrowingDrafter):
 
     def propose(self, latest: Latest, context: DraftContext) -> tuple[Proposal, Latest]:
         def next_logits(states: States, tree: Tree, level: range) -> tuple[States, Logits]:
-            """`states` has the target's, then the feedback of each node."""
-            live, parents = tree.live[:, level.start :], tree.parents[:, level.start :]
+            """`states` has the target's hidden state, and then the feedback of each node."""
+            live = tree.live[:, level.start :]
             embedded = context.target.embed(tree.tokens[:, level.start :]) * self.embed_scale
-            feature = take(states, parents + (level.start > 0))
+            first_feedback = 0 if level.start == 0 else 1  # the root reads the target's state
+            feature = take(states, tree.parents[:, level.start :] + first_feedback)
             final = self._run(jnp.concatenate([embedded, feature], axis=-1), live, context)
             return jnp.hstack([states, self.after(final, live)]), self._logits(final, live, context)
 
@@ -112,8 +123,12 @@ class Assistant(GrowingDrafter):
         return unless_first(proposal, context), latest
 
     def _run(self, joined: States, live: Live, context: DraftContext) -> States:
-        """Each row stands where the target's last token does, and sees that as its only node."""
-        last, (batch, rows) = jnp.maximum(context.sequences.root_positions - 1, 0), live.shape
+        """Runs the layers, with every row at the position of the target's last cached token.
+
+        That token is node 0 of the metadata. Rows attend to it and to the prefix before it.
+        """
+        batch, rows = live.shape
+        last = jnp.maximum(context.sequences.root_positions - 1, 0)
         positions = jnp.broadcast_to(last[:, None], (batch, 1 + rows))
         mask = jnp.broadcast_to(jnp.arange(1 + rows) == 0, (batch, rows, 1 + rows))
         sequences = context.sequences
@@ -121,56 +136,66 @@ class Assistant(GrowingDrafter):
             sequences.page_table, last, positions, mask, live, lengths=sequences.lengths
         )
         x = self.before(joined, live)
-        for layer, lender in zip(self.layers, self.lenders, strict=True):
+        for layer, kv_layer in zip(self.layers, self.kv_layers, strict=True):
             angles = layer.rope.angles(metadata, self.offset)
-            x, _ = layer(x, metadata, angles, context.target_cache[lender])
+            x, _ = layer(x, metadata, angles, context.target_cache[kv_layer])
         return self.norm(x, live)
 
     def _logits(self, final: States, live: Live, context: DraftContext) -> Logits:
-        logits = self.head(final, live, *[context] * isinstance(self.head, CentroidHead))
-        return logits.at[..., np.array(self.banned)].set(MASKED) if self.banned else logits
+        if isinstance(self.head, CentroidHead):
+            logits = self.head(final, live, context)
+        else:
+            logits = self.head(final, live)
+        if self.banned:
+            logits = logits.at[..., np.array(self.banned)].set(MASKED)
+        return logits
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> Facts:
         return super().describe() | {
-            "keys and values": f"of the target's layers {list(self.lenders)}",
+            "keys and values": f"of the target's layers {list(self.kv_layers)}",
             "head": "by centroids" if isinstance(self.head, CentroidHead) else "whole",
             "position_offset": str(self.offset),
         }
 
-    def suspects(self) -> dict[str, dict[str, Any]]:
+    def suspects(self) -> Suspects:
         return {"the other position": {"position_offset": 1 - self.offset}}
 
 
 def _fitting_target(draft: Checkpoint, target: Checkpoint) -> Gemma4:
-    hf_config, (model, _) = draft.config, abstract_model(target.config)
+    """Returns the target as an abstract model, if the assistant was made for it."""
+    hf_config = draft.config
+    model, _ = abstract_model(target.config)
     if not isinstance(model, Gemma4):
         raise misfit(hf_config, target, "it is an assistant of Gemma 4")
-    width, tokens = hf_config.integer("backbone_hidden_size"), hf_config.integer("vocab_size")
+    width = hf_config.integer("backbone_hidden_size")
+    tokens = hf_config.integer("vocab_size")
     check_sizes(hf_config, target, model, width, tokens)
     return model
 
 
-def _layer_configs(draft: Checkpoint, target: Checkpoint, model: Gemma4) -> list[Any]:
+def _layer_configs(draft: Checkpoint, target: Checkpoint, model: Gemma4) -> list[DecoderConfig]:
+    """Returns each layer's config, with the KV heads of the target's layer that it reads."""
     configs = []
     for own in read_layers(draft.config):
         lender = model.lender(own.windows[0])
-        lent = None if lender is None else model.configs[lender]
-        if not lent or lent.head_dim != own.head_dim or own.heads % lent.kv_heads:
+        kv_config = None if lender is None else model.configs[lender]
+        if not kv_config or kv_config.head_dim != own.head_dim or own.heads % kv_config.kv_heads:
             raise misfit(draft.config, target, "its queries do not fit the target's keys")
-        configs.append(replace(own, kv_heads=lent.kv_heads))
+        configs.append(replace(own, kv_heads=kv_config.kv_heads))
     return configs
 
 
 def _clusters(draft: Checkpoint, vocab_size: int) -> np.ndarray:
-    if vocab_size % (count := draft.config.integer("num_centroids", 2048)):
+    """Returns the tokens of each cluster, as [cluster, token]."""
+    count = draft.config.integer("num_centroids", 2048)
+    if vocab_size % count:
         draft.config.refuse("num_centroids", f"a divisor of the {vocab_size} tokens")
     stored = draft.tensors.get(_ORDERING)
-    fits = stored and stored.shape == (vocab_size,) and stored.dtype in INTEGER_TYPES
-    if not (
-        stored and fits and np.array_equal(np.sort(order := stored.read()), np.arange(vocab_size))
-    ):
-        raise CheckpointError(f"In {show(draft.name)}, {_ORDERING!r} must list each token once.")
-    return order.astype(np.int32).reshape(count, -1)
+    if stored and stored.shape == (vocab_size,) and stored.dtype in INTEGER_TYPES:
+        order = stored.read()
+        if np.array_equal(np.sort(order), np.arange(vocab_size)):
+            return order.astype(np.int32).reshape(count, -1)
+    raise CheckpointError(f"In {show(draft.name)}, {_ORDERING!r} must list each token once.")
 
 
 def is_assistant(checkpoint: Checkpoint) -> bool:
@@ -178,6 +203,7 @@ def is_assistant(checkpoint: Checkpoint) -> bool:
 
 
 def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
+    """Returns the assistant that is published beside a Gemma 4 target, if there is one."""
     if family_of(target.config).build is not Gemma4:
         return None
     try:
@@ -190,7 +216,7 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
 
 
 def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
-    """vLLM gives its queries the position of the last cached token, and transformers the next."""
+    """Queries have the position of the last cached token in vLLM, and the next in transformers."""
     return {"position_offset": (0, 1)}
 
 
@@ -199,8 +225,8 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
         return None
     order = np.arange(draft.config.integer("vocab_size", high=2**24))
     draft.tensors = {_ORDERING: StoredTensor(order.shape, "I64", lambda: order)}
-    shapes = outline(partial(Assistant, draft, target, 0))[1].shapes
-    return dummy_tensors(shapes, draft.config) | draft.tensors
+    _, specs = outline(partial(Assistant, draft, target, 0))
+    return dummy_tensors(specs.shapes, draft.config) | draft.tensors
 
 
 def load(
@@ -217,7 +243,8 @@ def load(
             "An assistant reads the target's cache, so it is cut as the target is. "
             "Leave out its own tensor_parallel."
         )
-    unused = _ORDERING, HEAD if draft.config.flag("tie_word_embeddings", True) else EMBEDDING
+    unused_table = HEAD if draft.config.flag("tie_word_embeddings", True) else EMBEDDING
+    unused = _ORDERING, unused_table
     tensors = {name: tensor for name, tensor in draft.tensors.items() if name not in unused}
     construct = partial(
         Assistant, draft, target, check_integer("position_offset", position_offset, 0, 1)

@@ -1,4 +1,4 @@
-"""Finds MTP modules, in the target's own checkpoint or in one of speculators' layout."""
+"""Finds and loads MTP modules, from the target's checkpoint or from one in speculators' format."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -36,33 +36,42 @@ from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, check_flag, check_integer, show
 
 # What `train` adds to the layout of speculators: a section of the config, and a tensor of ids.
-SECTION, FORMAT_VERSION, HEAD_TOKENS = "specjax", 1, "head_tokens"
-_UNUSED = "embed_tokens.weight", "head.weight", ".inv_freq", "t2d", "d2t"  # the target has them
+SECTION = "specjax"
+FORMAT_VERSION = 1
+HEAD_TOKENS = "head_tokens"
+# Tensors with these endings are not loaded. The target's own serve instead.
+_UNUSED = "embed_tokens.weight", "head.weight", ".inv_freq", "t2d", "d2t"
 
 
 @dataclass(frozen=True)
 class MtpSpec:
-    """All that builds the drafter, but for its weights."""
+    """Everything that is needed to build an MTP drafter, except its weights."""
 
     names: list[Names]
     config: DecoderConfig
     wiring: Wiring
     state_first: bool
     target_depth: int
-    tokens: np.ndarray | None = None  # of a pruned head
+    tokens: np.ndarray | None = None  # the target's id for each row of a reduced LM head
 
     def construct(self, build: BuildContext, own_head: bool = False, steps: int = 1) -> Mtp:
-        config, wired = self.config, (self.wiring, self.state_first)
-        modules = [MtpModule(build, names, config, *wired) for names in self.names]
-        sizes = config.vocab_size, config.hidden_size
-        vocabulary = Vocabulary(build, *sizes, (False, own_head), self.tokens)
+        config = self.config
+        modules = [
+            MtpModule(build, names, config, self.wiring, self.state_first) for names in self.names
+        ]
+        vocabulary = Vocabulary(
+            build, config.vocab_size, config.hidden_size, own_head=own_head, tokens=self.tokens
+        )
         kind = ChainedMtp if len(modules) > 1 else Mtp
         return kind(modules, vocabulary, config.hidden_size, self.target_depth, steps)
 
-    def own(self, tensors: Tensors) -> Tensors:
+    def select(self, tensors: Tensors) -> Tensors:
+        """Returns those of `tensors` that belong to these modules."""
         prefixes = prefixes_of(self.names)
         return {
-            n: t for n, t in tensors.items() if n.startswith(prefixes) and not n.endswith(_UNUSED)
+            name: tensor
+            for name, tensor in tensors.items()
+            if name.startswith(prefixes) and not name.endswith(_UNUSED)
         }
 
 
@@ -71,7 +80,11 @@ def is_saved(checkpoint: Checkpoint) -> bool:
 
 
 def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
-    """Fine-tuning often drops the modules and keeps the config, so any tensors decide."""
+    """Returns `target` if it has MTP modules.
+
+    Fine-tuning often drops the modules and keeps their config, so the tensors decide where there
+    are any.
+    """
     if not (layout := family_of(target.config).mtp):
         return None
     if not has_weights:
@@ -85,9 +98,11 @@ def layer_hf_config(draft: Checkpoint) -> HFConfig:
 
 
 def describe_modules(layer: HFConfig, layout: Layout, count: int, target: Checkpoint) -> MtpSpec:
-    model, like = (abstract_model(config)[0] for config in (target.config, layer))
-    check_sizes(layer, target, model, like.hidden_size, like.vocab_size)
-    config = like.config  # type: ignore[attr-defined]
+    """Describes `count` modules whose decoder layer has the config `layer`."""
+    model, _ = abstract_model(target.config)
+    layer_model, _ = abstract_model(layer)
+    check_sizes(layer, target, model, layer_model.hidden_size, layer_model.vocab_size)
+    config = layer_model.config  # type: ignore[attr-defined]
     return MtpSpec(
         layout.modules(layer, count), config, layout.wiring, layout.state_first, model.depth
     )
@@ -100,8 +115,9 @@ def _layout_of(draft: Checkpoint) -> Layout:
 
 
 def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
-    """Modules that were trained here state their wiring."""
-    layout, stated = _layout_of(draft), draft.config.section(SECTION)
+    """Returns the layout's disputed flags, unless `specjax train` has stated them in the config."""
+    layout = _layout_of(draft)
+    stated = draft.config.section(SECTION)
     usual = asdict(layout.wiring)
     open_flags = [name for name in layout.disputed if stated.get(name) is None]
     return {name: (usual[name], not usual[name]) for name in open_flags}
@@ -112,37 +128,44 @@ def _stated_spec(draft: Checkpoint, target: Checkpoint) -> MtpSpec:
     spec = describe_modules(
         layer_hf_config(draft), layout, count_modules(draft.config) or 1, target
     )
-    if (own := draft.config.section(SECTION)).values:
-        own.check_version(FORMAT_VERSION)
-    flags = {name: own.flag(name, usual) for name, usual in asdict(spec.wiring).items()}
+    stated = draft.config.section(SECTION)
+    if stated.values:
+        stated.check_version(FORMAT_VERSION)
+    flags = {name: stated.flag(name, usual) for name, usual in asdict(spec.wiring).items()}
     return replace(spec, wiring=Wiring(**flags))
 
 
 def read_modules(draft: Checkpoint, target: Checkpoint) -> tuple[MtpSpec, Tensors]:
-    """Some checkpoints keep only the first of the modules that their config counts."""
-    spec, tensors = _stated_spec(draft, target), single_experts(draft.tensors)
+    """Returns the description of the checkpoint's MTP modules, and their tensors."""
+    spec = _stated_spec(draft, target)
+    tensors = single_experts(draft.tensors)
     if is_saved(draft):
         spec = replace(spec, tokens=_head_tokens(draft, spec.config.vocab_size))
-        return spec, {n: t for n, t in tensors.items() if not n.endswith((*_UNUSED, HEAD_TOKENS))}
-    tensors = spec.own(tensors)
-    held = [any(name.startswith(f"{each.block}.") for name in tensors) for each in spec.names]
-    return replace(spec, names=spec.names[: max(sum(held), 1)]), tensors
+        unused = (*_UNUSED, HEAD_TOKENS)
+        return spec, {name: tensor for name, tensor in tensors.items() if not name.endswith(unused)}
+    tensors = spec.select(tensors)
+    # Some checkpoints keep only the first few of the modules that their config counts.
+    stored = [
+        module
+        for module in spec.names
+        if any(name.startswith(f"{module.block}.") for name in tensors)
+    ]
+    return replace(spec, names=spec.names[: max(len(stored), 1)]), tensors
 
 
 def _head_tokens(draft: Checkpoint, vocab_size: int) -> np.ndarray | None:
-    if (stored := draft.tensors.get(HEAD_TOKENS)) is None:
+    stored = draft.tensors.get(HEAD_TOKENS)
+    if stored is None:
         return None
-    fits = (
-        stored.dtype in INTEGER_TYPES
-        and len(stored.shape) == 1
-        and 0 < stored.shape[0] <= vocab_size
+    is_list = stored.dtype in INTEGER_TYPES and len(stored.shape) == 1
+    if is_list and 0 < stored.shape[0] <= vocab_size:
+        tokens = stored.read()
+        in_range = tokens.min() >= 0 and tokens.max() < vocab_size
+        if in_range and len(np.unique(tokens)) == len(tokens):
+            return tokens.astype(np.int32)
+    raise CheckpointError(
+        f"In {show(draft.name)}, {HEAD_TOKENS!r} must list distinct tokens below {vocab_size}."
     )
-    tokens = stored.read() if fits else np.array([-1])
-    if tokens.min() < 0 or tokens.max() >= vocab_size or len(np.unique(tokens)) < len(tokens):
-        raise CheckpointError(
-            f"In {show(draft.name)}, {HEAD_TOKENS!r} must list distinct tokens below {vocab_size}."
-        )
-    return tokens.astype(np.int32)
 
 
 def dummy_saved_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
@@ -150,7 +173,8 @@ def dummy_saved_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    return dummy_tensors(outline(_stated_spec(draft, target).construct)[1].shapes, target.config)
+    _, specs = outline(_stated_spec(draft, target).construct)
+    return dummy_tensors(specs.shapes, target.config)
 
 
 def load(
@@ -166,15 +190,19 @@ def load(
     blank_first_token: bool | None = None,
 ) -> Drafter:
     spec, tensors = read_modules(draft, target)
-    flags: dict[str, Any] = {"reads_normed_state": reads_normed_state, "norm_output": norm_output}
-    flags |= {"blank_first_token": blank_first_token}
+    flags = {
+        "reads_normed_state": reads_normed_state,
+        "norm_output": norm_output,
+        "blank_first_token": blank_first_token,
+    }
     given = {name: check_flag(name, value) for name, value in flags.items() if value is not None}
     spec = replace(spec, wiring=replace(spec.wiring, **given))
     if modules is not None:
         count = check_integer("For this checkpoint, modules", modules, 1, len(spec.names))
         spec = replace(spec, names=spec.names[:count])
-        tensors = spec.own(tensors)
+        tensors = spec.select(tensors)
     if spec.tokens is not None:
-        tensors[HEAD] = stored_tables(target)[1].rows(spec.tokens)
+        _, head = stored_tables(target)
+        tensors[HEAD] = head.rows(spec.tokens)
     construct = partial(spec.construct, own_head=spec.tokens is not None)
     return build_from_tensors(construct, draft, tensors, platform, precision, "MTP modules")

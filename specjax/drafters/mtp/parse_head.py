@@ -1,4 +1,4 @@
-"""The one-step head of Nemotron Parse: two products on the last state and the newest token."""
+"""Nemotron Parse's one-token head: two linear layers on the last hidden state and the root."""
 
 from functools import partial
 
@@ -24,14 +24,17 @@ from specjax.models.registry import family_of
 from specjax.models.target import Capacity
 from specjax.ops.api import Logits, Platform
 
-Latest = Float[Array, "seats embed"]
+Latest = Float[Array, "seats embed"]  # the target's final hidden state just before each root
 
 
 class ParseHead(GrowingDrafter):
-    name, lookahead, max_depth = "mtp", 0, 1
+    name = "mtp"
+    lookahead = 0
+    max_depth = 1
 
     def __init__(self, config: DecoderConfig, build: BuildContext) -> None:
-        self.width, self.embed_scale = config.hidden_size, config.embed_scale
+        self.width = config.hidden_size
+        self.embed_scale = config.embed_scale
         self.projection, self.head = (
             Linear(build, {f"{prefix}0": self.width}, self.width, ("embed", "embed"), bias=True)
             for prefix in HEAD_PREFIXES
@@ -52,30 +55,37 @@ class ParseHead(GrowingDrafter):
             x = self.projection(embedded, tree.live, residual=latest[context.sequences.seats, None])
             return None, context.target.logits(self.head(x, tree.live), tree.live)
 
-        return unless_first(grow(context, next_logits, None)[1], context), latest
+        _, proposal = grow(context, next_logits, None)
+        return unless_first(proposal, context), latest
 
 
 def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     if family_of(target.config).build is not Parse:
         return None
-    has_head = _own(target) if has_weights else target.config.integer("num_extra_heads", 0, low=0)
-    return target if has_head else None
+    if has_weights:
+        return target if _head_tensors(target) else None
+    return target if target.config.integer("num_extra_heads", 0, low=0) else None
 
 
-def _own(checkpoint: Checkpoint) -> Tensors:
+def _head_tensors(checkpoint: Checkpoint) -> Tensors:
+    """Returns the tensors of the first extra head, which is the only one that is used."""
     first = tuple(f"{prefix}0." for prefix in HEAD_PREFIXES)
     return {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(first)}
 
 
-def _builder(target: Checkpoint) -> "partial[ParseHead]":
-    return partial(ParseHead, abstract_model(target.config)[0].config)  # type: ignore[attr-defined]
+def _constructor(target: Checkpoint) -> "partial[ParseHead]":
+    model, _ = abstract_model(target.config)
+    return partial(ParseHead, model.config)  # type: ignore[attr-defined]
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    return dummy_tensors(outline(_builder(target))[1].shapes, target.config)
+    _, specs = outline(_constructor(target))
+    return dummy_tensors(specs.shapes, target.config)
 
 
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
-    return build_from_tensors(_builder(target), draft, _own(draft), platform, precision, "MTP head")
+    return build_from_tensors(
+        _constructor(target), draft, _head_tensors(draft), platform, precision, "MTP head"
+    )

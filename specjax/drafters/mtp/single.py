@@ -1,4 +1,4 @@
-"""One module, which is run again on its own output for each draft."""
+"""MTP with one module, which runs again on its own output for each further draft."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -10,6 +10,7 @@ from flax import nnx
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters.common.features import DraftStep, FeatureDrafter
 from specjax.drafters.common.vocabulary import Vocabulary
+from specjax.drafters.protocol import Facts, Suspects
 from specjax.models.config import DecoderConfig
 from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.build_context import BuildContext
@@ -21,6 +22,8 @@ from specjax.ops.api import KVCache, Live
 
 
 class MtpModule(DecoderLayer):
+    """A decoder layer whose input is a projection of a token's embedding and a hidden state."""
+
     def __init__(
         self,
         build: BuildContext,
@@ -29,26 +32,31 @@ class MtpModule(DecoderLayer):
         wiring: Wiring,
         state_first: bool,
     ) -> None:
-        self.wiring, self.state_first, self.rope = wiring, state_first, config.rope
-        outputs, inputs = {names.projection: config.hidden_size}, 2 * config.hidden_size
+        self.wiring = wiring
+        self.state_first = state_first
+        self.rope = config.rope
+        outputs = {names.projection: config.hidden_size}
+        inputs = 2 * config.hidden_size
         self.projection = Linear(build, outputs, inputs, ("embed", "joined"))
-        self.token_norm, self.state_norm, self.final_norm = (
-            RMSNorm.of(build, name, config)
-            for name in (names.token_norm, names.state_norm, names.final_norm)
-        )
+        self.token_norm = RMSNorm.of(build, names.token_norm, config)
+        self.state_norm = RMSNorm.of(build, names.state_norm, config)
+        self.final_norm = RMSNorm.of(build, names.final_norm, config)
         super().__init__(build, names.block, config, window=None)
 
     def step(
         self, embedded: States, feature: States, metadata: AttentionMetadata, kv_cache: KVCache
     ) -> DraftStep:
-        live, positions = metadata.live, metadata.row_positions
+        live = metadata.live
         if self.wiring.blank_first_token:
-            embedded = jnp.where(positions[..., None] == 0, 0, embedded)
-        halves = self.token_norm(embedded, live), self.state_norm(feature, live)
-        x = self.projection(jnp.concatenate(halves[:: -1 if self.state_first else 1], -1), live)
+            embedded = jnp.where(metadata.row_positions[..., None] == 0, 0, embedded)
+        token = self.token_norm(embedded, live)
+        state = self.state_norm(feature, live)
+        halves = [state, token] if self.state_first else [token, state]
+        x = self.projection(jnp.concatenate(halves, axis=-1), live)
         x, kv_cache = self(x, metadata, self.rope.angles(metadata), kv_cache)
         final = self.final_norm(x, live)
-        return DraftStep(final, final if self.wiring.norm_output else x, kv_cache)
+        feedback = final if self.wiring.norm_output else x
+        return DraftStep(final, feedback, kv_cache)
 
 
 class Mtp(FeatureDrafter):
@@ -59,15 +67,18 @@ class Mtp(FeatureDrafter):
         modules: Sequence[MtpModule],
         vocabulary: Vocabulary,
         width: int,
-        depth: int,
+        target_depth: int,
         steps: int,
     ) -> None:
-        """`depth` is the target's."""
-        self.layers, self.vocabulary, self.wiring = nnx.List(modules), vocabulary, modules[0].wiring
-        self.width, self.depth, self.steps = width, depth, steps
+        self.layers = nnx.List(modules)
+        self.vocabulary = vocabulary
+        self.wiring = modules[0].wiring
+        self.width = width
+        self.target_depth = target_depth
+        self.steps = steps
 
     def taps(self) -> tuple[int, ...]:
-        return () if self.wiring.reads_normed_state else (self.depth,)
+        return () if self.wiring.reads_normed_state else (self.target_depth,)
 
     def feature(self, final: States, taps: tuple[States, ...], live: Live) -> States:
         return taps[0] if taps else final
@@ -78,7 +89,7 @@ class Mtp(FeatureDrafter):
         new = self.layers[0].step(embedded, feature, metadata, cache[0])
         return new._replace(cache=(new.cache,))
 
-    def describe(self) -> dict[str, str]:
+    def describe(self) -> Facts:
         flags = ", ".join(f"{name}={value}" for name, value in asdict(self.wiring).items())
         tokens = self.vocabulary.tokens
         head = "the target's" if tokens is None else f"{len(tokens)} tokens"
@@ -88,5 +99,5 @@ class Mtp(FeatureDrafter):
             "head": head,
         }
 
-    def suspects(self) -> dict[str, dict[str, Any]]:
+    def suspects(self) -> Suspects:
         return {f"{n} the other way": {n: not value} for n, value in asdict(self.wiring).items()}

@@ -20,13 +20,13 @@ from specjax.utils.errors import is_integer, is_number
 
 logger = logging.getLogger("specjax")
 
-_METHOD_VERSION = 1  # to be raised when a change of the scoring should void remembered results
+_METHOD_VERSION = 1  # raise this when a change to the scoring invalidates cached results
 # Another reading replaces the default if its loss is lower by this many standard errors.
 _LEAST_STANDARD_ERRORS = 1.5
 # Neighbouring tokens are scored on overlapping chains, so the error is estimated from groups.
 _GROUP = 4
 # A drafter whose first draft is the target's likeliest token less often than this is untrained,
-# or is for another model. Its losses then say nothing about how it was meant.
+# or is for another model. Its losses then say nothing about which reading is right.
 _LEAST_ACCURACY = 0.15
 
 
@@ -40,7 +40,7 @@ class Pair(NamedTuple):
 
 
 class _Outcome(NamedTuple):
-    """For one option. It is stored, and sent between hosts, as a JSON list."""
+    """The scores of one option's values. It is cached, and sent between hosts, as a JSON list."""
 
     losses: list[float]  # of each value
     winner: int | None  # the index of a value, or None if the scores do not tell them apart
@@ -49,15 +49,18 @@ class _Outcome(NamedTuple):
 def load_best_reading(
     load: Callable[..., Drafter], ambiguities: Ambiguities, pair: Pair, fixed: Any
 ) -> Drafter:
-    """`load` takes a value for each ambiguous option.
+    """Loads the drafter with the best value of each ambiguous option.
 
-    `fixed` stands for the drafter's other settings; a measurement holds only for the same.
+    `load` takes those options as keywords. `fixed` holds the drafter's other options, and is part
+    of the key under which the result is cached.
     """
-    # Without weights there is nothing to measure, and a page reader is no judge of plain text.
-    if not pair.platform.devices.present or abstract_model(pair.target.config)[0].vision:
+    if not pair.platform.devices.present:
+        return load()  # dummy weights cannot be measured
+    target_model, _ = abstract_model(pair.target.config)
+    if target_model.vision:  # a model that reads images cannot answer the text-only questions
         return load()
     hosts = pair.platform.devices.hosts
-    # Process 0 alone reads and writes the disk, so that all measure together or none does.
+    # Process 0 alone reads and writes the disk, so that all hosts measure or none does.
     key = hosts.decide(lambda: _key(pair, ambiguities, fixed))
     outcomes = _checked(hosts.decide(lambda: remembered.recall(key)), ambiguities)
     if outcomes is None:
@@ -77,9 +80,10 @@ def load_best_reading(
 
 
 def _key(pair: Pair, ambiguities: Ambiguities, fixed: Any) -> str:
-    """The precision counts too, so that a remembered result is the one that measuring would give.
+    """Returns the cache key of a measurement.
 
-    Under the rules "rejection" and "block", a job's samples depend on it.
+    It includes the precision, so that a cached result equals what measuring again would give. Under
+    the rules "rejection" and "block", a job's samples depend on the result.
     """
     digests = pair.target.digest(), pair.draft.digest()
     parts = _METHOD_VERSION, digests, ambiguities, pair.precision, fixed
@@ -87,7 +91,7 @@ def _key(pair: Pair, ambiguities: Ambiguities, fixed: Any) -> str:
 
 
 def _checked(entry: Any, ambiguities: Ambiguities) -> dict[str, _Outcome] | None:
-    """None unless `entry` has a well-formed outcome for each option."""
+    """Parses a cache entry. Returns None unless it has a well-formed outcome for each option."""
     try:
         outcomes = {option: _Outcome(*entry[option]) for option in ambiguities}
         for option, (losses, winner) in outcomes.items():
@@ -104,12 +108,14 @@ def _checked(entry: Any, ambiguities: Ambiguities) -> dict[str, _Outcome] | None
 def _measure(
     load: Callable[..., Drafter], ambiguities: Ambiguities, pair: Pair
 ) -> dict[str, _Outcome]:
-    """Only one copy of the drafter is in memory at a time."""
+    """Scores the readings one by one, so that only one copy of the drafter is in memory."""
     defaults = {option: values[0] for option, values in ambiguities.items()}
     drafter = load(**defaults)  # first, so that a bad drafter is refused before the target loads
     target = load_model(pair.target, pair.platform, pair.precision)
     # Another reading may tap other layers, or the last layer's output.
-    taps = {target.depth, *drafter.taps()}.union(*ambiguities.get("taps", ()))
+    taps = {target.depth, *drafter.taps()}
+    for other_taps in ambiguities.get("taps", ()):
+        taps.update(other_taps)
     answers = Answers(target, pair.platform, encode_questions(pair.target), tuple(sorted(taps)))
     scores = {tuple(defaults.values()): answers.score(drafter)}
     del drafter
@@ -126,9 +132,9 @@ def _measure(
 def search(
     ambiguities: Ambiguities, score: Callable[[dict[str, Any]], Score]
 ) -> dict[str, _Outcome]:
-    """Settles one option at a time, with the others at their best values so far.
+    """Chooses one option at a time, with the others at their best values so far.
 
-    It goes over them twice, because one wrong value can hide what the others do.
+    It makes two passes over the options, because one wrong value can hide the effect of the others.
     """
     chosen = {option: values[0] for option, values in ambiguities.items()}
     outcomes = {}
@@ -143,7 +149,7 @@ def search(
 
 
 def clear_winner(scores: list[Score]) -> int | None:
-    """The index of the score that is clearly better than all the others, if there is one."""
+    """Returns the index of the score that is clearly better than all others, if any is."""
     winner, runner_up, *_ = sorted(range(len(scores)), key=lambda n: scores[n].losses.mean())
     gains = (scores[runner_up].losses - scores[winner].losses).reshape(-1, _GROUP).mean(axis=1)
     standard_error = gains.std(ddof=1) / np.sqrt(len(gains))

@@ -1,4 +1,4 @@
-"""Keeps measurements on disk, so that only a first start makes them."""
+"""Caches measurements on disk, so that only an engine's first start makes them."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ def _path(key: str) -> Path:
 
 
 def recall(key: str) -> Any:
-    """None if there is no entry, or it cannot be read."""
+    """Returns the cached entry, or None if it is missing or unreadable."""
     with contextlib.suppress(OSError, ValueError, RecursionError):
         return json.loads(_path(key).read_bytes())
     return None

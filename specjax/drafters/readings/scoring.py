@@ -33,11 +33,11 @@ QUESTIONS = (
     "A train goes 180 km in 2 hours. How far does it go in 5? Show each step.",
     "Write a letter that thanks a neighbour for watering my garden.",
 )
-ANSWER_TOKENS = 48  # of each answer, that drafts start from
-DEPTH = 3  # of the chains
+ANSWER_TOKENS = 48  # how many tokens of each answer a chain is drafted from
+DEPTH = 3  # the length of each chain
 _CHUNK = 16  # the most tokens of a sequence in one pass
-_TOP = 8  # the target's likeliest tokens are compared one by one, and all others as one
-_LEAST_CHANCE = 1e-4  # bounds the loss on a token that a reduced head lacks
+_TOP = 8  # how many of the target's likeliest tokens are compared singly; the rest count as one
+_LEAST_PROB = 1e-4  # bounds the loss on a token that a reduced head lacks
 _TEMPLATE_VARIABLES = {"add_generation_prompt": True, "enable_thinking": False}
 # A template that prints the date must give the same prompt every day.
 _FIXED_DATE = "2025-01-01"
@@ -49,7 +49,7 @@ class Score(NamedTuple):
 
 
 class _Chunk(struct.PyTreeNode):
-    """`count` tokens of each sequence from position `start`, and the target's states at them."""
+    """`count` tokens of each sequence from position `start`, with the target's hidden states."""
 
     start: Int[np.ndarray, "batch"]
     count: Int[np.ndarray, "batch"]
@@ -58,7 +58,7 @@ class _Chunk(struct.PyTreeNode):
 
 @dataclasses.dataclass
 class _TeacherForcing:
-    """A `Sampler` that notes a drafter's logits, and makes it draft the sequence's own tokens."""
+    """A `Sampler` that records a drafter's logits, and forces it to draft the true tokens."""
 
     sampler: Sampler
     logits: list[Logits] = dataclasses.field(default_factory=list)
@@ -77,7 +77,7 @@ class _TeacherForcing:
 
 
 def encode_questions(target: Checkpoint) -> list[list[int]]:
-    """Without a tokenizer, the target writes whatever it likes after a first token."""
+    """Returns the prompts. Without a tokenizer, each is only a first token."""
     if target.tokenizer is None:
         return [target.config.token_ids("bos_token_id")[:1] or [0]] * len(QUESTIONS)
     return [_encode(target.tokenizer, question) for question in QUESTIONS]
@@ -95,12 +95,14 @@ def _encode(tokenizer: Tokenizer, question: str) -> list[int]:
 
 
 class Answers:
-    """The target's answers to `prompts`, with its states at the layers `taps`."""
+    """The target's answers to `prompts`, with its hidden states at the layers `taps`."""
 
     def __init__(
         self, target: Target, platform: Platform, prompts: list[list[int]], taps: tuple[int, ...]
     ) -> None:
-        self._target, self._platform, self._taps = target, platform, taps
+        self._target = target
+        self._platform = platform
+        self._taps = taps
         batch = len(prompts)
         longest = max(map(len, prompts)) + ANSWER_TOKENS + DEPTH
         pages = math.ceil((longest + MAX_DRAFT_NODES) / platform.page_size)
@@ -108,46 +110,48 @@ class Answers:
         self._capacity = Capacity(1 + batch * pages, platform.page_size, 1 + batch)
         self._sequences = _as_batch(prompts, pages, platform.page_size)
         zeros = np.zeros(batch, np.int32)
-        self._reader = Stepper(
+        self._target_stepper = Stepper(
             "scoring-target",
             platform,
-            target,
-            lambda target: target.empty_cache(self._capacity),
-            self._read,
-            (self._sequences, zeros, zeros),
+            modules=target,
+            initial_state=lambda target: target.empty_cache(self._capacity),
+            step=self._run_target,
+            example_inputs=(self._sequences, zeros, zeros),
         )
         self._prompt_chunks = self._prefill()
         self._answer_chunks, self._picks = self._decode()
 
     def _prefill(self) -> list[_Chunk]:
-        """Reads each prompt but for its last token."""
+        """Runs the target on each prompt, except for its last token."""
         chunks = []
         last = self._sequences.lengths - 1
         for first in range(0, last.max(), _CHUNK):
             start = np.minimum(first, last)
             count = np.minimum(last - start, _CHUNK)
-            states, _, _ = self._reader((self._sequences, start, count))
+            states, _, _ = self._target_stepper((self._sequences, start, count))
             chunks.append(_Chunk(start, count, states))
         return chunks
 
     def _decode(self) -> tuple[list[_Chunk], Picks]:
-        """A chunk for each step, and the likeliest tokens after it, as [answer, step, rank].
+        """Writes the answers. Returns each step's chunk, and the top tokens by [answer, step].
 
         The answers are sampled, with a fixed seed, because greedy ones can fall into loops.
         """
         random = np.random.default_rng(0)
-        chunks, picks = [], []
+        chunks = []
+        top_tokens = []
+        top_probs = []
         for step in range(ANSWER_TOKENS + DEPTH):
             start = self._sequences.lengths - 1 + step
             count = np.ones_like(start)
-            states, tokens, chances = self._reader((self._sequences, start, count))
+            states, tokens, probs = self._target_stepper((self._sequences, start, count))
             chunks.append(_Chunk(start, count, states[:, :1].copy()))
-            picks.append((tokens, chances))
-            ranks = np.argmax(chances / random.exponential(size=chances.shape), axis=1)
+            top_tokens.append(tokens)
+            top_probs.append(probs)
+            ranks = np.argmax(probs / random.exponential(size=probs.shape), axis=1)
             drawn = tokens[np.arange(len(tokens)), ranks]
             self._sequences = _with_tokens(self._sequences, start + 1, drawn)
-        stacked: Any = [np.stack(each, axis=1) for each in zip(*picks, strict=True)]
-        return chunks, Picks(*stacked)
+        return chunks, Picks(np.stack(top_tokens, axis=1), np.stack(top_probs, axis=1))  # type: ignore[arg-type]
 
     def score(self, drafter: Drafter) -> Score:
         depth = min(DEPTH, drafter.max_depth or DEPTH)
@@ -161,31 +165,34 @@ class Answers:
         draft = Stepper(
             "scoring-drafter",
             self._platform,
-            (self._target, drafter),
-            lambda modules: modules[1].init_state(self._capacity),
-            self._draft,
-            inputs(self._answer_chunks[0], 0),
-            reads=self._reader,
+            modules=(self._target, drafter),
+            initial_state=lambda modules: modules[1].init_state(self._capacity),
+            step=self._draft,
+            example_inputs=inputs(self._answer_chunks[0], 0),
+            reads=self._target_stepper,
         )
         for chunk in self._prompt_chunks:
             draft(inputs(chunk, 0))
 
-        losses, hits = [], []
+        losses = []
+        hits = []
         for step, chunk in enumerate(self._answer_chunks[:ANSWER_TOKENS]):
             # The token that this step drew is the root, so the drafts are for the steps after it.
             drafted, highest = draft(inputs(chunk, step + 1))
-            wanted = np.asarray(self._picks.chances[:, step + 1 : step + 1 + depth])
-            losses.append(_cross_entropy(wanted, drafted).mean(axis=1))
+            target_probs = np.asarray(self._picks.chances[:, step + 1 : step + 1 + depth])
+            losses.append(_cross_entropy(target_probs, drafted).mean(axis=1))
             hits.append(drafted[:, 0, 0] >= highest[:, 0])
         return Score(np.stack(losses, axis=1), float(np.mean(hits)))
 
-    def _read(self, target: Target, cache: Any, inputs: Any, _: None) -> tuple[Any, list[Array]]:
-        """One pass of the target. It gives its states, and its picks after the first row."""
+    def _run_target(
+        self, target: Target, cache: Any, inputs: Any, _: None
+    ) -> tuple[Any, list[Array]]:
+        """Runs one pass. Returns the hidden states, and the top tokens after the first row."""
         sequences, start, count = inputs
         metadata = sequences.attention_metadata(start, count, _CHUNK)
         final, taps, cache = target(sequences.read(start, _CHUNK), metadata, cache, self._taps)
         live = metadata.live[:, :1]
-        tokens, chances = self._platform.sampler.pick(
+        tokens, probs = self._platform.sampler.pick(
             target.logits(final[:, :1], live),
             live,
             sequences.sampling.temperature,
@@ -193,26 +200,31 @@ class Answers:
             min(_TOP, target.vocab_size),
         )
         states = jnp.stack([final, *taps], axis=2)
-        return target.commit(cache, metadata, None), [states, tokens[:, 0], chances[:, 0]]
+        return target.commit(cache, metadata, None), [states, tokens[:, 0], probs[:, 0]]
 
     def _draft(
         self, modules: tuple[Target, Drafter], state: Any, inputs: Any, target_cache: Any
     ) -> tuple[Any, list[Array]]:
-        """Shows the drafter a chunk, and lets it draft a chain.
+        """Lets the drafter observe a chunk and draft a chain.
 
-        For each depth it gives the drafter's probabilities of `likeliest`, and its highest one.
+        For each depth, returns the drafter's probabilities for the target's `likeliest` tokens, and
+        its highest probability for any token.
         """
         target, drafter = modules
         sequences, chunk, likeliest = inputs
-        start, count, states = chunk.start, chunk.count, chunk.states
+        start = chunk.start
+        count = chunk.count
+        states = chunk.states
         sequences = sequences.replace(lengths=start + count + 1)
         sampler = _TeacherForcing(self._platform.sampler)
         shape = TreeShape.chain(likeliest.shape[1])
         context = DraftContext(sequences, shape, target, target_cache, sampler, shares_noise=False)
         taps = tuple(states[:, :, 1 + self._taps.index(tap)] for tap in drafter.taps())
         tokens = sequences.read(start, _CHUNK)
-        seen = Observation(tokens, start, count, states[:, :, 0], taps, None, begins=start == 0)
-        _, state = drafter.propose(drafter.observe(state, seen, context), context)
+        final = states[:, :, 0]
+        seen = Observation(tokens, start, count, final, taps, checked=None, begins=start == 0)
+        state = drafter.observe(state, seen, context)
+        _, state = drafter.propose(state, context)
 
         probabilities = softmax(jnp.concatenate(sampler.logits, axis=1)[:, : shape.depth])
         drafted = jnp.take_along_axis(probabilities, likeliest, axis=-1, mode="clip")
@@ -220,13 +232,16 @@ class Answers:
 
 
 def _cross_entropy(target: np.ndarray, draft: np.ndarray) -> np.ndarray:
-    """From the probabilities of a few tokens. Those of a pass that overflowed count as 0."""
+    """Takes the probabilities of a few tokens, and treats all other tokens as one.
 
-    def with_the_rest(chances: np.ndarray) -> np.ndarray:
-        rest = np.maximum(1 - chances.sum(axis=-1, keepdims=True), 0)
-        return np.nan_to_num(np.concatenate([chances, rest], axis=-1))
+    NaNs from a pass that overflowed count as 0.
+    """
 
-    return -(with_the_rest(target) * np.log(with_the_rest(draft) + _LEAST_CHANCE)).sum(axis=-1)
+    def with_the_rest(probs: np.ndarray) -> np.ndarray:
+        rest = np.maximum(1 - probs.sum(axis=-1, keepdims=True), 0)
+        return np.nan_to_num(np.concatenate([probs, rest], axis=-1))
+
+    return -(with_the_rest(target) * np.log(with_the_rest(draft) + _LEAST_PROB)).sum(axis=-1)
 
 
 def _with_tokens(sequences: Any, positions: np.ndarray, new: np.ndarray) -> Sequences:
@@ -236,9 +251,7 @@ def _with_tokens(sequences: Any, positions: np.ndarray, new: np.ndarray) -> Sequ
 
 
 def _as_batch(prompts: list[list[int]], pages: int, page_size: int) -> Any:
-    """A batch on the host, in which each prompt has `pages` pages of its own and no
-    sampling options.
-    """
+    """Builds a greedy batch on the host, in which each prompt has `pages` pages of its own."""
     batch = len(prompts)
 
     def column(value: float, dtype: Any, *width: int) -> Any:

@@ -8,14 +8,17 @@ import jax
 import numpy as np
 
 from specjax.ops.api import Platform
+from specjax.ops.lowering import FlatModules
 
 
 class Stepper:
-    """Carries a state on the devices through calls of `step(modules, state, inputs, held)`.
+    """Compiles `step(modules, state, inputs, other_state)`, and keeps its state on the devices.
 
-    `step` returns the new state and a list of arrays, which go to the host. Every replica is given
-    the same `inputs`, and the first one's results count, so all hosts see the same numbers. `held`
-    is the state of the stepper `reads`, if there is one.
+    `step` returns the new state and a list of arrays, which are copied to the host. `other_state`
+    is the state of the stepper `reads`, or None.
+
+    Every replica gets the same `inputs`, and only the first one's results are returned, so all
+    hosts see the same numbers.
     """
 
     @jax.enable_x64(False)
@@ -29,37 +32,21 @@ class Stepper:
         example_inputs: Any,
         reads: "Stepper | None" = None,
     ) -> None:
-        self._platform, self._reads = platform, reads
+        self._devices = platform.devices
+        self._reads = reads
+        flat = FlatModules(modules, platform)
         self.state_shapes: Any = jax.eval_shape(partial(initial_state, modules))
-        arguments = self.state_shapes, example_inputs, reads and reads.state_shapes
-        self._step = self._compile(name, step, modules, arguments, donated=(1,))
-        self.state: Any = self._compile(f"{name}-state", initial_state, modules, (), donated=())()
+        other_shapes = reads.state_shapes if reads else None
+        arguments = self.state_shapes, example_inputs, other_shapes
+        self._step = flat.compile(name, step, arguments, donated=(1,))
+        make_state = flat.compile(f"{name}-state", initial_state, ())
+        self.state: Any = make_state()
 
     @jax.enable_x64(False)
     def __call__(self, inputs: Any) -> list[np.ndarray]:
-        devices = self._platform.devices
-        held = self._reads and self._reads.state
+        devices = self._devices
+        other_state = self._reads.state if self._reads else None
         with devices.hosts.connected():
-            spread = devices.shard_inputs([inputs] * devices.replicas)
-            self.state, results = self._step(self.state, spread, held)
+            sharded = devices.shard_inputs([inputs] * devices.replicas)
+            self.state, results = self._step(self.state, sharded, other_state)
             return [np.asarray(array) for array in devices.fetch(results)[0]]
-
-    def _compile(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        modules: Any,
-        arguments: tuple[Any, ...],
-        donated: tuple[int, ...],
-    ) -> Callable[..., Any]:
-        platform = self._platform
-        weights, structure = jax.tree.flatten(modules)
-        weights = platform.devices.replicate(weights)
-
-        def program(leaves: list[Any], *rest: Any) -> Any:
-            return function(jax.tree.unflatten(structure, leaves), *rest)
-
-        lowered = platform.devices.lower(program, weights, arguments, donated)
-        if platform.ahead_of_time:
-            platform.ahead_of_time.check(name, lowered)
-        return partial(lowered.compile(dict(platform.compiler_options)), weights)

@@ -1,4 +1,4 @@
-"""A new drafter made of the target's kind of layer."""
+"""What all methods share in initialising a drafter: its layer's config, head and first weights."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -19,48 +19,59 @@ from specjax.ops.training import unrolled
 from specjax.training import trainable
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number, show
 
-_MOST = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
+# The keys that the `layer` option may change, with their largest values.
+_LAYER_LIMITS = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
 
 
 class Student(NamedTuple):
-    """A drafter in training: the tensors of its checkpoint, and how they make a drafter."""
+    """A drafter in training: the tensors of its checkpoint, and how to build it from them."""
 
     config: dict[str, Any]
-    weights: dict[str, Any]  # those that are trained
-    assemble: Callable[[Mapping[str, Any], Any], Any]  # from the weights and the products' dtype
-    constants: dict[str, np.ndarray]  # saved beside them
-    dtype: str = "float32"  # in which the weights are saved
+    weights: dict[str, Any]  # the initial values of the trained tensors
+    # Builds the drafter from its tensors and the dtype of its matrix products.
+    assemble: Callable[[Mapping[str, Any], Any], Drafter]
+    constants: dict[str, np.ndarray]  # tensors that are saved, but not trained
+    dtype: str = "float32"  # of the saved weights
     learning_rate: float = 4e-3  # unless the user gives one
-    # From the first lesson, the units in which some weights are trained, as factors.
+    # Computes `scales` from the first training batch.
     calibrate: Callable[[Lesson], dict[str, np.ndarray]] | None = None
-    units: Mapping[str, np.ndarray] = MappingProxyType({})
+    # Fixed factors for some weights: the drafter uses and saves the trained value times its factor.
+    scales: Mapping[str, np.ndarray] = MappingProxyType({})
 
     def calibrated(self, lesson: Lesson) -> "Student":
-        return self._replace(units=self.calibrate(lesson)) if self.calibrate else self
+        return self._replace(scales=self.calibrate(lesson)) if self.calibrate else self
 
     def tensors(self, weights: Mapping[str, Any]) -> dict[str, Any]:
-        """The trained weights as the checkpoint holds them."""
-        return {n: w * self.units[n] if n in self.units else w for n, w in weights.items()}
+        """Applies `scales` to the trained weights, which gives the checkpoint's tensors."""
+        return {
+            name: weight * self.scales[name] if name in self.scales else weight
+            for name, weight in weights.items()
+        }
 
 
-def _checked_changes(layer: Any) -> dict[str, Any]:
+def _layer_overrides(layer: object) -> dict[str, Any]:
+    """Checks the user's `layer` option, and returns the config keys that it sets."""
+    if layer is None:
+        return {}
     if not isinstance(layer, Mapping):
         raise OptionError(f"layer must be a dictionary, but got {show(layer)}.")
-    check_names(layer, _MOST, "layer")
-    changes = {
-        name: (check_number if name == "rope_theta" else check_integer)(name, value, 1, _MOST[name])
-        for name, value in layer.items()
-    }
-    unscaled = {"rope_scaling": None, "rope_parameters": None} if "rope_theta" in layer else {}
-    return changes | unscaled
+    check_names(layer, _LAYER_LIMITS, "layer")
+    overrides: dict[str, Any] = {}
+    for name, value in layer.items():
+        check = check_number if name == "rope_theta" else check_integer
+        overrides[name] = check(name, value, 1, _LAYER_LIMITS[name])
+    if "rope_theta" in layer:
+        overrides |= {"rope_scaling": None, "rope_parameters": None}
+    return overrides
 
 
-def new_layer_config(target: Checkpoint, layer: Any) -> dict[str, Any]:
-    """The config of one Llama layer in the target's image, but for the user's `layer`."""
-    config, (target_model, _) = target.config, abstract_model(target.config)
+def new_layer_config(target: Checkpoint, layer: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns the config of one Llama layer with the target's sizes, overridden by `layer`."""
+    config = target.config
+    target_model, _ = abstract_model(config)
     hidden_size = target_model.hidden_size
     heads = config.integer("num_attention_heads", max(hidden_size // 64, 1))
-    settings = {
+    values = {
         "model_type": "llama",
         "vocab_size": target_model.vocab_size,
         "hidden_size": hidden_size,
@@ -73,61 +84,78 @@ def new_layer_config(target: Checkpoint, layer: Any) -> dict[str, Any]:
         "rms_norm_eps": config.number("rms_norm_eps", 1e-6),
         "tie_word_embeddings": False,
         **borrowed_rope(config),
-        **_checked_changes({} if layer is None else layer),
+        **_layer_overrides(layer),
     }
-    return {key: value for key, value in settings.items() if value is not None}
+    return {key: value for key, value in values.items() if value is not None}
 
 
-def commonest_tokens(counts: np.ndarray, size: Any) -> np.ndarray:
-    usual = min(len(counts), 32000 if len(counts) > 2**16 else 8192)
-    size = check_integer("draft_vocab_size", usual if size is None else size, 1, len(counts))
+def commonest_tokens(counts: np.ndarray, size: int | None) -> np.ndarray:
+    """Returns the ids of the `size` most frequent tokens, in ascending order."""
+    vocab_size = len(counts)
+    if size is None:
+        size = min(vocab_size, 32000 if vocab_size > 2**16 else 8192)
+    size = check_integer("draft_vocab_size", size, 1, vocab_size)
     return np.sort(np.argsort(-counts, kind="stable")[:size]).astype(np.int32)
 
 
 def reduced_head(
     target: Checkpoint, tokens: np.ndarray, store: bool = True
 ) -> dict[str, np.ndarray]:
-    """The tensors by which speculators describes the target's rows for `tokens`."""
-    head, tensors = stored_tables(target)[1], {}
-    if len(tokens) < (whole := head.shape[0]):
-        tensors = {"d2t": tokens - np.arange(len(tokens)), "t2d": np.isin(np.arange(whole), tokens)}
-    return tensors | {"lm_head.weight": head.rows(tokens).read()} if store else tensors
+    """Returns the tensors of a head of the target's rows for `tokens`, in speculators' format.
+
+    Without `store`, only the maps between the two vocabularies are returned.
+    """
+    _, head = stored_tables(target)
+    vocab_size = head.shape[0]
+    tensors = {}
+    if len(tokens) < vocab_size:
+        tensors["d2t"] = tokens - np.arange(len(tokens))
+        tensors["t2d"] = np.isin(np.arange(vocab_size), tokens)
+    if store:
+        tensors["lm_head.weight"] = head.rows(tokens).read()
+    return tensors
 
 
-def teach_copying(
+def init_copying_heads(
     weights: Mapping[str, np.ndarray],
     name: str,
     head_dim: int,
     target: Checkpoint,
     tokens: np.ndarray,
 ) -> None:
-    """`name` is that of an attention among the `weights`."""
-    if len(tokens):
-        attention = {part: weights[f"{name}.{part}.weight"] for part in ("v_proj", "o_proj")}
-        start_as_copier(
-            attention, head_dim, *(t.rows(tokens).read() for t in stored_tables(target))
-        )
+    """Applies `start_as_copier` in place to the attention called `name`, for these `tokens`."""
+    if len(tokens) == 0:
+        return
+    attention = {part: weights[f"{name}.{part}.weight"] for part in ("v_proj", "o_proj")}
+    embedding, head = stored_tables(target)
+    start_as_copier(attention, head_dim, embedding.rows(tokens).read(), head.rows(tokens).read())
 
 
 def start_as_copier(
     attention: Mapping[str, np.ndarray], head_dim: int, embedding: np.ndarray, head: np.ndarray
 ) -> None:
-    """Makes a third of the heads vote for the tokens that they attend to.
+    """Sets a third of the attention heads to raise the logits of the tokens they attend to.
 
-    Many of an answer's rare words are in its context. From random weights, a layer is slow to find
-    that it can copy them; from these, it need only learn where to look. `attention` has `o_proj`,
-    and `v_proj`, whose first inputs are the normed embedding. Both tables have the same tokens.
+    Many of an answer's rare words are in its context. From random weights, a layer is slow to learn
+    to copy them. From these weights, it need only learn where to look.
+
+    `attention` has `o_proj` and `v_proj`, which are changed in place. The first inputs of `v_proj`
+    are the normed embedding. `embedding` and `head` have rows for the same tokens.
     """
-    values, output = attention["v_proj"], attention["o_proj"]
-    read, written = embedding.astype(np.float32), head.astype(np.float32)
-    read /= np.sqrt((read**2).mean(axis=1, keepdims=True) + 1e-12)
-    inputs, _, outputs = np.linalg.svd((read - read.mean(axis=0)).T @ written)
-    group = output.shape[1] // len(values)
-    for number in range(min(math.ceil(len(values) / head_dim / 3), len(inputs) // head_dim)):
-        own = slice(number * head_dim, (number + 1) * head_dim)
-        values[own] = 0
-        values[own, : len(inputs)] = inputs.T[own]
-        output[:, own.start * group :][:, :head_dim] = outputs[own].T
+    v_proj = attention["v_proj"]
+    o_proj = attention["o_proj"]
+    normed = embedding.astype(np.float32)
+    normed /= np.sqrt((normed**2).mean(axis=1, keepdims=True) + 1e-12)
+    # The best low-rank map from a token's embedding to its row of the head.
+    inputs, _, outputs = np.linalg.svd((normed - normed.mean(axis=0)).T @ head.astype(np.float32))
+    queries_per_kv_head = o_proj.shape[1] // len(v_proj)
+    copying_heads = min(math.ceil(len(v_proj) / head_dim / 3), len(inputs) // head_dim)
+    for kv_head in range(copying_heads):
+        channels = slice(kv_head * head_dim, (kv_head + 1) * head_dim)
+        v_proj[channels] = 0
+        v_proj[channels, : len(inputs)] = inputs.T[channels]
+        first_column = channels.start * queries_per_kv_head
+        o_proj[:, first_column : first_column + head_dim] = outputs[channels].T
 
 
 def new_student(
@@ -138,11 +166,14 @@ def new_student(
     constants: dict[str, np.ndarray],
     kernels: ModuleType = unrolled,
 ) -> Student:
-    """It is saved in the target's precision."""
-    weights = trainable.initial_weights(construct, seed)
-    dtype = FLOAT_TYPES[stored_tables(target)[1].dtype]
+    """Returns a student with random weights, which will be saved in the target's dtype."""
+    _, head = stored_tables(target)
     return Student(
-        config, weights, partial(trainable.assemble, construct, kernels=kernels), constants, dtype
+        config=config,
+        weights=trainable.initial_weights(construct, seed),
+        assemble=partial(trainable.assemble, construct, kernels=kernels),
+        constants=constants,
+        dtype=FLOAT_TYPES[head.dtype],
     )
 
 
@@ -153,6 +184,7 @@ def new_config(
     target: Checkpoint,
     draft_tokens: int,
 ) -> dict[str, Any]:
+    """Returns the keys that all configs in speculators' format have."""
     verifier = {
         "name_or_path": target.address,
         "architectures": target.config.get("architectures", []),

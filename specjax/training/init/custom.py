@@ -15,32 +15,40 @@ from specjax.utils.errors import OptionError, show
 
 
 def check_rebuilds(drafter: Drafter, target: Checkpoint, options: Mapping[str, Any]) -> None:
-    """Loading builds the class anew, from these options alone."""
-    given, rebuilt = (
-        {name: jnp.shape(array) for name, array in named_arrays(each)[0].items()}
-        for each in (drafter, build(type(drafter), target, options))
-    )
-    if given != rebuilt:
+    """Raises unless `options` rebuild a drafter with the same tensors, as loading will need."""
+    rebuilt = build(type(drafter), target, options)
+    if _shapes(drafter) != _shapes(rebuilt):
         raise OptionError(
             f"This {drafter.name} could not be loaded after training, as for_target(target, "
             f"**{show(dict(options))}) makes other tensors. Give its settings as method_options."
         )
 
 
+def _shapes(drafter: Drafter) -> dict[str, tuple[int, ...]]:
+    arrays, _ = named_arrays(drafter)
+    return {name: jnp.shape(array) for name, array in arrays.items()}
+
+
 def custom_student(drafter: Drafter, options: Mapping[str, Any]) -> Student:
-    """Its arrays of floats are trained."""
+    """Trains the drafter's floating-point arrays, and saves its other arrays as they are."""
     arrays, structure = named_arrays(drafter)
-    weights = {n: a for n, a in arrays.items() if jnp.issubdtype(jnp.result_type(a), jnp.floating)}
+    weights = {
+        name: array
+        for name, array in arrays.items()
+        if jnp.issubdtype(jnp.result_type(array), jnp.floating)
+    }
     if not weights:
         raise OptionError(f"{drafter.name} has nothing to train. Hold its weights in nnx.Param.")
     try:
         stated = json.loads(json.dumps(dict(options)))
     except (TypeError, ValueError) as error:
         raise OptionError(f"The options of {drafter.name} must fit in JSON ({error}).") from error
-    name = f"{type(drafter).__module__}:{type(drafter).__name__}"
+    class_name = f"{type(drafter).__module__}:{type(drafter).__name__}"
     return Student(
-        {CLASS_KEY: name, "format_version": FORMAT_VERSION, "options": stated},
-        weights,
-        lambda trained, dtype: jax.tree.unflatten(structure, {**arrays, **trained}.values()),
-        {name: array for name, array in arrays.items() if name not in weights},
+        config={CLASS_KEY: class_name, "format_version": FORMAT_VERSION, "options": stated},
+        weights=weights,
+        assemble=lambda trained, dtype: jax.tree.unflatten(
+            structure, {**arrays, **trained}.values()
+        ),
+        constants={name: array for name, array in arrays.items() if name not in weights},
     )

@@ -1,5 +1,6 @@
 """Initialises EAGLE and EAGLE-3 drafters."""
 
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,11 @@ from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
+    init_copying_heads,
     new_config,
     new_layer_config,
     new_student,
     reduced_head,
-    teach_copying,
 )
 from specjax.utils.errors import check_flag, check_integer
 
@@ -31,14 +32,14 @@ def eagle_student(
     seed: int,
     /,
     *,
-    layer: Any = None,
+    layer: Mapping[str, Any] | None = None,
 ) -> Student:
-    """In the original layout, without the bias that vLLM would drop."""
+    """Returns a new EAGLE in the original format, without the bias that vLLM would drop."""
     config = new_layer_config(target, layer)
     config |= {"architectures": ["LlamaForCausalLM"], "bias": False}
     files = DraftFiles("original", HFConfig(config, "the new drafter"), {})
     construct = partial(Eagle, EagleLoader(files, target))
-    return new_student(config, construct, target, seed, {})
+    return new_student(config, construct, target, seed, constants={})
 
 
 def eagle3_student(
@@ -49,40 +50,50 @@ def eagle3_student(
     *,
     draft_vocab_size: int | None = None,
     draft_steps: int = 3,
-    taps: Any = None,
-    layer: Any = None,
+    taps: Sequence[int] | None = None,
+    layer: Mapping[str, Any] | None = None,
     store_head: bool = True,
 ) -> Student:
-    """In the layout of speculators. Its head is the target's rows for the commonest tokens."""
-    target_model, _ = abstract_model(target.config)
-    whole, steps = target_model.vocab_size, check_integer("draft_steps", draft_steps, 1, 16)
-    size = len(tokens := commonest_tokens(token_counts, draft_vocab_size))
+    """Returns a new EAGLE-3 in speculators' format.
 
-    layer = new_layer_config(target, layer)
-    config = speculators_config(layer, target, size, steps)
+    Its LM head is frozen: the target's rows for the commonest tokens.
+    """
+    target_model, _ = abstract_model(target.config)
+    steps = check_integer("draft_steps", draft_steps, 1, 16)
+    tokens = commonest_tokens(token_counts, draft_vocab_size)
+    vocabulary = tokens if len(tokens) < target_model.vocab_size else None
+
+    layer_config = new_layer_config(target, layer)
+    config = _eagle3_config(layer_config, target, len(tokens), steps)
     hf_config = flatten_config(HFConfig(config, "the new drafter"))
-    files = DraftFiles("speculators", hf_config, {}, vocabulary=tokens if size < whole else None)
-    wiring = read_wiring(files, target_model.depth, taps, {})
+    files = DraftFiles("speculators", hf_config, {}, vocabulary=vocabulary)
+    wiring = read_wiring(files, target_model.depth, taps, flags={})
     config["eagle_aux_hidden_state_layer_ids"] = list(wiring.taps)
 
     constants = reduced_head(target, tokens, check_flag("store_head", store_head))
     if store_head:
-        # Without it, speculators takes the target's only if its unset memory holds a NaN.
-        constants["embed_tokens.weight"] = stored_tables(target)[0].read()
+        # If the embedding is missing, speculators copies the target's only when its own
+        # uninitialised memory happens to hold a NaN.
+        embedding, _ = stored_tables(target)
+        constants["embed_tokens.weight"] = embedding.read()
     construct = partial(Eagle3, wiring, EagleLoader(files, target), steps=steps)
-    made = new_student(config, construct, target, seed, constants)
+    student = new_student(config, construct, target, seed, constants)
     seen = tokens[token_counts[tokens] > 0]
-    teach_copying(made.weights, "layers.0.self_attn", layer["head_dim"], target, seen)
-    return made
+    init_copying_heads(
+        student.weights, "layers.0.self_attn", layer_config["head_dim"], target, seen
+    )
+    return student
 
 
-def speculators_config(
+def _eagle3_config(
     layer: dict[str, Any], target: Checkpoint, draft_vocab_size: int, draft_tokens: int
 ) -> dict[str, Any]:
-    """Every optional norm is on: residual streams differ widely in scale between layers."""
+    """Turns every optional norm on, since hidden states differ widely in scale between layers."""
     return {
         **new_config("eagle3", "Eagle3DraftModel", layer, target, draft_tokens),
         "draft_vocab_size": draft_vocab_size,
         "tie_word_embeddings": False,
-        **dict.fromkeys(("fc_norm", "norm_before_residual", "norm_output"), True),
+        "fc_norm": True,
+        "norm_before_residual": True,
+        "norm_output": True,
     }

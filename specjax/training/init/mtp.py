@@ -1,8 +1,10 @@
-"""MTP modules to train: new ones, or copies of those that a checkpoint has."""
+"""Initialises MTP modules: new ones, or copies of those that a checkpoint has."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,14 +19,16 @@ from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
+    init_copying_heads,
     new_config,
     new_layer_config,
     new_student,
-    teach_copying,
 )
 from specjax.utils.errors import CheckpointError, OptionError, check_integer, show
 
 _FINE_TUNING_RATE = 2e-4
+
+Start = str | os.PathLike[str] | Literal[False] | None
 
 
 def mtp_student(
@@ -34,12 +38,16 @@ def mtp_student(
     /,
     *,
     modules: int | None = None,
-    start: Any = None,
+    start: Start = None,
     draft_vocab_size: int | None = None,
     draft_steps: int = 3,
-    layer: Any = None,
+    layer: Mapping[str, Any] | None = None,
 ) -> Student:
-    """`start` has the modules to go on from, or is False. The default is the target."""
+    """Returns MTP modules to train, in speculators' format.
+
+    `start` names a checkpoint whose modules are fine-tuned, or is False for new modules. By default
+    the target's own are fine-tuned, if it has any.
+    """
     source = _source(target, start)
     if source and layer is not None:
         raise OptionError(
@@ -47,8 +55,9 @@ def mtp_student(
             "Leave it out, or set start to false."
         )
     old, tensors = loading.read_modules(source, target) if source else (None, {})
-    count = (len(old.names) if old else 1) if modules is None else modules
-    count = check_integer("modules", count, 1, MAX_MODULES)
+    if modules is None:
+        modules = len(old.names) if old else 1
+    count = check_integer("modules", modules, 1, MAX_MODULES)
     steps = check_integer("draft_steps", draft_steps, 1, 16)
     if source:
         stated = loading.layer_hf_config(source)
@@ -60,51 +69,69 @@ def mtp_student(
     tokens = commonest_tokens(token_counts, draft_vocab_size)
 
     spec = loading.describe_modules(HFConfig(layer, "the new drafter"), SPECULATORS, count, target)
-    pruned = {HEAD_TOKENS: tokens} if len(tokens) < len(token_counts) else {}
-    spec = replace(spec, wiring=(old or spec).wiring, tokens=pruned.get(HEAD_TOKENS))
+    constants = {}
+    if len(tokens) < len(token_counts):
+        constants[HEAD_TOKENS] = tokens
+        spec = replace(spec, tokens=tokens)
+    if old:
+        spec = replace(spec, wiring=old.wiring)
     config = new_config("mtp", "MTPDraftModel", layer, target, count if count > 1 else steps)
     config["num_nextn_predict_layers"] = count
     config[SECTION] = {"format_version": FORMAT_VERSION, **asdict(spec.wiring)}
-    made = new_student(config, partial(spec.construct, steps=steps), target, seed, pruned)
+    student = new_student(config, partial(spec.construct, steps=steps), target, seed, constants)
     if not (source and old):
-        _start_anew(made.weights, spec, target, tokens[token_counts[tokens] > 0])
-        return made
-    check_tensors(source, tensors, outline(old.construct)[1])
+        _init_new_modules(student.weights, spec, target, tokens[token_counts[tokens] > 0])
+        return student
+    _, old_specs = outline(old.construct)
+    check_tensors(source, tensors, old_specs)
     for number, names in enumerate(spec.names):
-        made.weights.update(_copy(old, old.names[min(number, len(old.names) - 1)], tensors, names))
-    return made._replace(learning_rate=_FINE_TUNING_RATE)
+        old_names = old.names[min(number, len(old.names) - 1)]  # further modules copy the last
+        student.weights.update(_copy(old, old_names, tensors, names))
+    return student._replace(learning_rate=_FINE_TUNING_RATE)
 
 
-def _source(target: Checkpoint, start: Any) -> Checkpoint | None:
-    if start is None or start is False:
-        return loading.find(target, has_weights=True) if start is None else None
+def _source(target: Checkpoint, start: Start) -> Checkpoint | None:
+    """Returns the checkpoint whose modules are to be fine-tuned, if there is one."""
+    if start is False:
+        return None
+    if start is None:
+        return loading.find(target, has_weights=True)
     source = Checkpoint(start)
-    if not (loading.is_saved(source) or (is_model(source) and loading.find(source, True))):
+    has_modules = loading.is_saved(source) or (
+        is_model(source) and loading.find(source, has_weights=True)
+    )
+    if not has_modules:
         raise CheckpointError(f"start must hold MTP modules, but {show(source.name)} has none.")
     return source
 
 
-def _start_anew(
+def _init_new_modules(
     weights: dict[str, Any], spec: MtpSpec, target: Checkpoint, seen: np.ndarray
 ) -> None:
-    """The projection turns the token, so that attention can copy it but a tied head not read it."""
+    """Makes the projection rotate the token's embedding, and attention undo the rotation.
+
+    Attention can then copy tokens, while a tied LM head does not predict the input token itself.
+    """
     width = spec.config.hidden_size
     for names in spec.names:
         projection = weights[f"{names.projection}.weight"]
-        projection[:, :width] = turn = np.linalg.qr(projection[:, :width])[0]
-        teach_copying(weights, f"{names.block}.self_attn", spec.config.head_dim, target, seen)
-        weights[f"{names.block}.self_attn.v_proj.weight"] @= turn.T
+        rotation, _ = np.linalg.qr(projection[:, :width])
+        projection[:, :width] = rotation
+        init_copying_heads(weights, f"{names.block}.self_attn", spec.config.head_dim, target, seen)
+        weights[f"{names.block}.self_attn.v_proj.weight"] @= rotation.T
 
 
 def _copy(old: MtpSpec, theirs: Names, tensors: Tensors, ours: Names) -> dict[str, np.ndarray]:
-    renames = [(f"{a}.", f"{b}.") for a, b in zip(theirs, ours, strict=True)][
-        ::-1
-    ]  # the block last
+    """Returns the tensors of the module `theirs`, under the names of the module `ours`."""
+    # The block's name may be a prefix of the other parts' names, so it is tried last.
+    renames = list(zip(theirs, ours, strict=True))[::-1]
     copied = {}
     for name, tensor in tensors.items():
-        if renamed := [b + name.removeprefix(a) for a, b in renames if name.startswith(a)]:
-            copied[renamed[0]] = tensor.read().astype(np.float32)
-    if old.state_first:
+        for old_part, new_part in renames:
+            if name.startswith(f"{old_part}."):
+                copied[new_part + name.removeprefix(old_part)] = tensor.read().astype(np.float32)
+                break
+    if old.state_first:  # speculators' format has the token first
         name = f"{ours.projection}.weight"
         copied[name] = np.roll(copied[name], old.config.hidden_size, axis=1)
     return copied
