@@ -17,13 +17,16 @@ from jaxtyping import Array, Float
 from pallas_kernels.problem import MASKED, AttentionMetadata, fold, mask_info, most_nodes, unfold
 
 PAGE_SIZE = 64
-_TILE, _STAGES = 64, 2  # a tile is as tall as a `wgmma`
-_BLOCKS_WANTED, _MOST_SPLITS, _LEAST_PAGES = 2 * 132, 32, 2  # an H100 has 132 multiprocessors
+_TILE = 64  # rows, as in one `wgmma`
+_STAGES = 2  # pages in flight
+_BLOCKS_WANTED = 2 * 132  # an H100 has 132 multiprocessors
+_MOST_SPLITS = 32
+_LEAST_PAGES = 2  # in a split
 _LOG2_E = math.log2(math.e)
 
 
 def objection(kv_heads: int, dim: int, dtype: Any, nodes: int = 1) -> str | None:
-    """Why the kernel cannot serve these, if it cannot."""
+    """Why the kernel cannot serve such a layer, or None if it can."""
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"it reads a cache of bfloat16 or float16, not {jnp.dtype(dtype).name}"
     if dim % 64 or dim > 512:
@@ -45,22 +48,26 @@ def attend(
     sinks: Float[Array, "heads"] | None = None,
     interpret: Any = None,
 ) -> Float[Array, "batch rows heads dim"]:
-    """Multiplies in the pool's type; the softmax and the result are float32."""
-    (batch, rows, heads, dim), page_size = queries.shape, kv_cache.shape[1]
+    """Multiplies in the cache's type; the softmax and the result are float32."""
+    batch, rows, heads, dim = queries.shape
+    page_size = kv_cache.shape[1]
     kv_heads = kv_cache.shape[2] // (2 * dim)
-    group, folded = heads // kv_heads, fold(queries.astype(kv_cache.dtype), kv_heads, _TILE)
-    seen, tiles = mask_info(metadata, window, group, _TILE, page_size), folded.shape[2] // _TILE
-    # A wide head's sums would not fit the registers, so its values are shared out too.
+    group = heads // kv_heads
+    folded = fold(queries.astype(kv_cache.dtype), kv_heads, _TILE)
+    seen = mask_info(metadata, window, group, _TILE, page_size)
+    tiles = folded.shape[2] // _TILE
+    # A wide head's output would not fit in the registers, so its columns are split into parts.
     width = math.gcd(dim, 128)
     grid = {"sequence": batch, "head": kv_heads, "tile": tiles, "part": dim // width}
     most = min(metadata.page_table.shape[1] // _LEAST_PAGES, _MOST_SPLITS)
-    grid["split"] = splits = max(min(_BLOCKS_WANTED // math.prod(grid.values()), most), 1)
+    splits = max(min(_BLOCKS_WANTED // math.prod(grid.values()), most), 1)
+    grid["split"] = splits
 
     def buffer(*shape: int) -> Any:
         transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
         return plgpu.SMEM(shape, kv_cache.dtype, transforms=transforms)
 
-    mixed, masses = plgpu.kernel(
+    outputs, log_sums = plgpu.kernel(
         partial(_kernel, scale, window is not None),
         out_type=[
             jax.ShapeDtypeStruct((splits, *folded.shape), jnp.float32),
@@ -79,17 +86,20 @@ def attend(
         interpret=interpret,
     )(folded, kv_cache, metadata.page_table, *seen)
 
-    each = jax.vmap(unfold, (0, None))
-    masses = each(masses[:, 0, ..., None], (batch, rows, heads, 1))
-    parts = jnp.broadcast_arrays(each(mixed, queries.shape), masses)
+    unfold_splits = jax.vmap(unfold, (0, None))
+    log_sums = unfold_splits(log_sums[:, 0, ..., None], (batch, rows, heads, 1))
+    parts = jnp.broadcast_arrays(unfold_splits(outputs, queries.shape), log_sums)
     whole = jax.lax.reduce(tuple(parts), (0.0, MASKED), _merge, (0,))  # in one launch
-    return (whole if sinks is None else _merge(whole, (0.0, sinks[:, None] * _LOG2_E)))[0]
+    if sinks is not None:
+        whole = _merge(whole, (0.0, sinks[:, None] * _LOG2_E))
+    return whole[0]
 
 
 def _merge(one: tuple[Any, Any], other: tuple[Any, Any]) -> tuple[Any, Any]:
-    """Each is a result, and the binary logarithm of its softmax's denominator."""
+    """Merges two partial attentions, each an output and its log-sum-exp in base 2."""
     peak = jnp.maximum(one[1], other[1])
-    weight, other_weight = jnp.exp2(one[1] - peak), jnp.exp2(other[1] - peak)
+    weight = jnp.exp2(one[1] - peak)
+    other_weight = jnp.exp2(other[1] - peak)
     total = weight + other_weight
     return (weight * one[0] + other_weight * other[0]) / total, peak + jnp.log2(total)
 
@@ -105,29 +115,35 @@ def _kernel(
     ends: Any,
     tail_bits: Any,
     lowest: Any,
-    mixed: Any,
-    masses: Any,
+    outputs: Any,
+    log_sums: Any,
     queries: Any,
     keys: Any,
     values: Any,
     queries_arrived: Any,
     page_arrived: Any,
 ) -> None:
-    """Gives its stretch's own result, and the binary logarithm of its softmax's denominator."""
+    """Writes the attention over one split of the context, and its log-sum-exp in base 2."""
     names = "sequence", "head", "tile", "part", "split"
     sequence, head, tile, part, split = map(jax.lax.axis_index, names)
-    (_, page_size, width), dim, splits = values.shape, keys.shape[2], mixed.shape[0]
-    rows, square = pl.ds(tile * _TILE, _TILE), (_TILE, page_size)
-    first, tail, end = first_blocks[sequence, tile], tail_blocks[sequence], ends[sequence, tile]
+    _, page_size, width = values.shape
+    dim = keys.shape[2]
+    splits = outputs.shape[0]
+    rows = pl.ds(tile * _TILE, _TILE)
+    square = (_TILE, page_size)
+    first = first_blocks[sequence, tile]
+    tail = tail_blocks[sequence]
+    end = ends[sequence, tile]
     stop = pl.cdiv(end, jnp.int32(page_size))
-    each = jnp.maximum(pl.cdiv(stop - first, jnp.int32(splits)), _LEAST_PAGES)
-    first += split * each
-    count = jnp.clip(stop - first, 0, each)
+    pages_per_split = jnp.maximum(pl.cdiv(stop - first, jnp.int32(splits)), _LEAST_PAGES)
+    first += split * pages_per_split
+    count = jnp.clip(stop - first, 0, pages_per_split)
 
     def fetch(step: Any, stage: Any) -> None:
         @pl.when(step < count)
         def _() -> None:
-            page, arrived = page_table[sequence, first + step], page_arrived.at[stage]
+            page = page_table[sequence, first + step]
+            arrived = page_arrived.at[stage]
             own_values = pl.ds(kv_cache.shape[2] // 2 + head * dim + part * width, width)
             plgpu.copy_gmem_to_smem(
                 kv_cache.at[page, :, pl.ds(head * dim, dim)], keys.at[stage], arrived
@@ -143,7 +159,7 @@ def _kernel(
         return (bits >> (number - tail)) & 1 > 0
 
     def clear_unused(page: Any, used: Any) -> None:
-        """A weight of zero does not hide a NaN. It goes in strips, to spare registers."""
+        """Zeroes the values past `used`, since 0 * NaN is NaN. Strips spare registers."""
         for start in range(0, width, 64):
             strip = page.at[:, pl.ds(start, 64)]
             kept = _iota((page_size, 64), 0) < used
@@ -151,7 +167,8 @@ def _kernel(
         plgpu.commit_smem()
 
     def attend_page(is_tail: bool, step: Any, carry: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
-        (sums, peak, total), number = carry, first + step
+        sums, peak, total = carry
+        number = first + step
         stage = jax.lax.rem(step, jnp.int32(_STAGES))
         plgpu.barrier_wait(page_arrived.at[stage])
         if is_tail:
@@ -168,14 +185,15 @@ def _kernel(
             scores = jnp.where(in_window(number * page_size), scores, MASKED)
 
         new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights, fading = jnp.exp2(scores - _across(new_peak, page_size)), jnp.exp2(peak - new_peak)
+        weights = jnp.exp2(scores - _across(new_peak, page_size))
+        rescale = jnp.exp2(peak - new_peak)
 
         def accumulate(product: Any) -> None:
             plgpu.wgmma(product, weights.astype(values.dtype), values.at[stage])
 
-        sums = pl.run_state(accumulate)(plgpu.ACC.init(sums * _across(fading, width)))
+        sums = pl.run_state(accumulate)(plgpu.ACC.init(sums * _across(rescale, width)))
         fetch(step + _STAGES, stage)
-        return sums, new_peak, fading * total + weights.sum(axis=1)
+        return sums, new_peak, rescale * total + weights.sum(axis=1)
 
     plgpu.copy_gmem_to_smem(all_queries.at[sequence, head, rows], queries, queries_arrived)
     for stage in range(_STAGES):
@@ -185,15 +203,14 @@ def _kernel(
     carry = (
         plgpu.layout_cast(jnp.zeros((_TILE, width), jnp.float32), plgpu.Layout.WGMMA),
         plgpu.layout_cast(jnp.full(_TILE, MASKED, jnp.float32), _by_row()),
-        plgpu.layout_cast(
-            jnp.ones(_TILE, jnp.float32), _by_row()
-        ),  # which the first page fades out
+        # The denominator is 1, so that an empty split divides safely. Any page rescales it to 0.
+        plgpu.layout_cast(jnp.ones(_TILE, jnp.float32), _by_row()),
     )
     in_prefix = jnp.clip(tail - first, 0, count)
     carry = jax.lax.fori_loop(0, in_prefix, partial(attend_page, False), carry)
     sums, peak, total = jax.lax.fori_loop(in_prefix, count, partial(attend_page, True), carry)
-    mixed[split, sequence, head, rows, pl.ds(part * width, width)] = sums / _across(total, width)
-    masses[split, part, sequence, head, rows] = peak + jnp.log(total) * _LOG2_E
+    outputs[split, sequence, head, rows, pl.ds(part * width, width)] = sums / _across(total, width)
+    log_sums[split, part, sequence, head, rows] = peak + jnp.log(total) * _LOG2_E
 
 
 def _by_row() -> Any:

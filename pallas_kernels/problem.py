@@ -10,7 +10,7 @@ _BITS = 32
 
 
 class AttentionMetadata(NamedTuple):
-    """Nodes in the slots after each sequence's prefix, of which the last `rows` ask.
+    """The nodes in the slots after each sequence's prefix. The last `rows` are the queries.
 
     A row sees the prefix and the nodes that `mask` allows. Slots after the last that a live row
     sees may hold anything, and pages after that are not read. Earlier values must be finite.
@@ -24,15 +24,16 @@ class AttentionMetadata(NamedTuple):
 
 
 class MaskInfo(NamedTuple):
-    """What each folded row sees. The tail is the blocks from the one where the prefix ends.
+    """What each folded row (see `fold`) attends to.
 
+    The tail is the blocks from the one where the prefix ends.
     Bit t of `tail_bits[row, j]` stands for slot j of the tail's block t, so a kernel gets a block's
     mask by one shift, and the mask does not grow with the context.
     """
 
-    first_blocks: Int[Array, "batch tiles"]
-    tail_blocks: Int[Array, "batch"]
-    ends: Int[Array, "batch tiles"]  # in slots; 0 for a tile without a live row
+    first_blocks: Int[Array, "batch tiles"]  # the first block that a tile's window reaches
+    tail_blocks: Int[Array, "batch"]  # the block in which the prefix ends
+    ends: Int[Array, "batch tiles"]  # after the last visible slot; 0 if no row is live
     tail_bits: Int[Array, "batch folded block"]
     lowest: Int[Array, "batch folded"]  # the first slot in the window
 
@@ -42,6 +43,7 @@ def round_up(size: int, unit: int) -> int:
 
 
 def most_nodes(block: int) -> int:
+    """How many nodes `tail_bits` can describe, wherever in a block the prefix ends."""
     return (_BITS - 1) * block
 
 
@@ -57,7 +59,8 @@ def fold(
 def unfold(
     folded: Float[Array, "batch kv_heads folded dim"], shape: tuple[int, ...]
 ) -> Float[Array, "batch rows heads dim"]:
-    (batch, rows, heads, dim), kv_heads = shape, folded.shape[1]
+    batch, rows, heads, dim = shape
+    kv_heads = folded.shape[1]
     grouped = folded[:, :, : rows * heads // kv_heads].reshape(batch, kv_heads, rows, -1, dim)
     return grouped.swapaxes(1, 2).reshape(shape)
 
@@ -72,15 +75,18 @@ def fold_sinks(
 def mask_info(
     metadata: AttentionMetadata, window: int | None, group: int, tile: int, block: int
 ) -> MaskInfo:
-    """The same for all layers with one window, so XLA computes it once."""
-    (batch, rows, nodes), prefix = metadata.mask.shape, metadata.prefix_lengths
-    mask, lowest = metadata.mask & metadata.live[..., None], jnp.zeros((batch, rows), jnp.int32)
+    """The result is the same for all layers with one window, so XLA computes it once."""
+    batch, rows, nodes = metadata.mask.shape
+    prefix = metadata.prefix_lengths
+    mask = metadata.mask & metadata.live[..., None]
+    lowest = jnp.zeros((batch, rows), jnp.int32)
     if window is not None:
         lowest = jnp.maximum(metadata.positions[:, nodes - rows :] - window + 1, 0)
         mask &= metadata.positions[:, None] >= lowest[..., None]
     ends = jnp.max(jnp.where(mask, prefix[:, None, None] + jnp.arange(1, nodes + 1), 0), axis=-1)
 
-    tail_blocks, depth = prefix // block, -(-(nodes + block - 1) // block)
+    tail_blocks = prefix // block
+    depth = -(-(nodes + block - 1) // block)
     slots = (tail_blocks * block)[:, None] + jnp.arange(depth * block)
     # A product moves the mask to its slots; a gather of single entries is slow on a TPU.
     is_node = slots[:, None] - prefix[:, None, None] == jnp.arange(nodes)[:, None]

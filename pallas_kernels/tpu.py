@@ -25,14 +25,15 @@ from pallas_kernels.problem import (
 )
 
 PAGE_SIZE = 64
-_LANES, _PACKED_ROWS = 128, 16
+_LANES = 128
+_PACKED_ROWS = 16
 # With their copies and the scores, these fit the 16 MB that every generation allows a kernel.
 _BLOCK_BYTES = _TILE_BYTES = 1 << 20
 _TABLE_ENTRIES = 1 << 16  # a quarter of the scalar memory
 
 
 def objection(kv_heads: int, dim: int, dtype: Any, nodes: int = 1) -> str | None:
-    """Why the kernel cannot serve these, if it cannot."""
+    """Why the kernel cannot serve such a layer, or None if it can."""
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"it reads a cache of bfloat16 or float32, not {jnp.dtype(dtype).name}"
     if dim % 64 or dim > 512:
@@ -55,9 +56,10 @@ def attend(
     sinks: Float[Array, "heads"] | None = None,
     interpret: Any = None,
 ) -> Float[Array, "batch rows heads dim"]:
-    """Multiplies in the pool's type; the softmax and the result are float32."""
+    """Multiplies in the cache's type; the softmax and the result are float32."""
     batch, rows, heads, dim = queries.shape
     if batch > 1 and metadata.page_table.size > _TABLE_ENTRIES:
+        # The page table would not fit in scalar memory, so take half of the batch at a time.
         halves = (slice(batch // 2), slice(batch // 2, None))
         parts = (
             (queries[half], kv_cache, AttentionMetadata(*(x[half] for x in metadata)))
@@ -65,28 +67,32 @@ def attend(
         )
         return jnp.concatenate([attend(*p, scale, window, sinks, interpret) for p in parts])
 
-    (_, page_size, width), kv_heads = kv_cache.shape, kv_cache.shape[2] // (2 * dim)
-    group, slot_bytes = heads // kv_heads, width * kv_cache.dtype.itemsize
+    _, page_size, width = kv_cache.shape
+    kv_heads = kv_cache.shape[2] // (2 * dim)
+    group = heads // kv_heads
+    slot_bytes = width * kv_cache.dtype.itemsize
     block = round_up(_fitting(_BLOCK_BYTES // slot_bytes, _LANES, 512), page_size)
     tile = _fitting(_TILE_BYTES // (4 * kv_heads * max(dim, _LANES)), _PACKED_ROWS, 256)
     tile = min(tile, round_up(rows * group, _PACKED_ROWS))
-    folded, seen = (
-        fold(queries.astype(kv_cache.dtype), kv_heads, tile),
-        mask_info(metadata, window, group, tile, block),
-    )
+    folded = fold(queries.astype(kv_cache.dtype), kv_heads, tile)
+    seen = mask_info(metadata, window, group, tile, block)
 
     by_head = pl.BlockSpec((None, kv_heads, tile, dim), lambda b, t, *_: (b, 0, t, 0))
 
     def by_row(columns: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, tile, columns), lambda b, t, *_: (b, t, 0))
 
-    lowest, lowest_spec = (None, None) if window is None else (seen.lowest[..., None], by_row(1))
+    lowest = None
+    lowest_spec = None
+    if window is not None:
+        lowest = seen.lowest[..., None]
+        lowest_spec = by_row(1)
     sinks_spec = None
     if sinks is not None:
         sinks = fold_sinks(sinks, rows, kv_heads, tile)
         sinks_spec = pl.BlockSpec((kv_heads, tile, 1), lambda b, t, *_: (0, t, 0))
     scalars = metadata.page_table, seen.first_blocks, seen.tail_blocks, seen.ends
-    mixed = pl.pallas_call(
+    outputs = pl.pallas_call(
         partial(_kernel, scale),
         out_shape=jax.ShapeDtypeStruct(folded.shape, jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
@@ -111,12 +117,12 @@ def attend(
         interpret=interpret or False,
         name="tree_attention",
     )(*(x.ravel() for x in scalars), folded, seen.tail_bits, lowest, sinks, kv_cache)
-    return unfold(mixed, queries.shape)
+    return unfold(outputs, queries.shape)
 
 
 def _fitting(most: int, low: int, high: int) -> int:
-    """A power of two."""
-    return min(max(1 << max(most, 1).bit_length() - 1, low), high)
+    """The largest power of two up to `most`, clamped between `low` and `high`."""
+    return min(max(1 << (max(most, 1).bit_length() - 1), low), high)
 
 
 def _kernel(
@@ -130,26 +136,29 @@ def _kernel(
     lowest: Any,
     sinks: Any,
     kv_cache: Any,
-    mixed: Any,
+    outputs: Any,
     buffers: Any,
     arrivals: Any,
     turn: Any,
     peaks: Any,
     totals: Any,
 ) -> None:
-    (kv_heads, tile, dim), (_, block, width), page_size = (
-        queries.shape,
-        buffers.shape,
-        kv_cache.shape[1],
-    )
-    sequences, steps = tail_blocks.shape[0], ends.shape[0]
-    tiles, table_width = steps // sequences, page_table.shape[0] // sequences
+    """Online softmax over blocks of pages. `turn` holds which of the two `buffers` is current."""
+    kv_heads, tile, dim = queries.shape
+    _, block, width = buffers.shape
+    page_size = kv_cache.shape[1]
+    sequences = tail_blocks.shape[0]
+    steps = ends.shape[0]
+    tiles = steps // sequences
+    table_width = page_table.shape[0] // sequences
     step = pl.program_id(0) * tiles + pl.program_id(1)
-    first, tail, end = first_blocks[step], tail_blocks[pl.program_id(0)], ends[step]
+    first = first_blocks[step]
+    tail = tail_blocks[pl.program_id(0)]
+    end = ends[step]
     last = jnp.maximum(pl.cdiv(end, block) - 1, first)
 
     def transfer(step: Any, number: Any, side: Any, wait: bool = False) -> None:
-        """Those pages of a block that its step has a use for."""
+        """Starts or awaits the copy of those pages of block `number` that `step` reads."""
         slots = jnp.clip(ends[step] - number * block, 0, block)
         entry = jax.lax.div(step, tiles) * table_width + number * (block // page_size)
 
@@ -159,7 +168,10 @@ def _kernel(
             copy = pltpu.make_async_copy(
                 kv_cache.at[page_table[entry + page]], place, arrivals.at[side]
             )
-            copy.wait() if wait else copy.start()
+            if wait:
+                copy.wait()
+            else:
+                copy.start()
 
     @pl.when(step == 0)
     def fetch_first() -> None:
@@ -167,23 +179,26 @@ def _kernel(
         transfer(step, first, 0)
 
     peaks[...] = jnp.full(peaks.shape, MASKED) if sinks is None else sinks[...]
-    totals[...] = jnp.full(totals.shape, float(sinks is not None))
-    mixed[...] = jnp.zeros_like(mixed)
+    totals[...] = jnp.full(totals.shape, 0.0 if sinks is None else 1.0)
+    outputs[...] = jnp.zeros_like(outputs)
 
     @pl.loop(first, last + 1)
     def attend_block(number: Any) -> None:
-        side, following = turn[0], jnp.minimum(step + 1, steps - 1)
-        turn[0], goes_on = 1 - side, number < last
+        side = turn[0]
+        following = jnp.minimum(step + 1, steps - 1)
+        turn[0] = 1 - side
+        has_next_block = number < last
 
-        @pl.when(goes_on | (following > step))
+        @pl.when(has_next_block | (following > step))
         def fetch_next() -> None:
-            next_number = jnp.where(goes_on, number + 1, first_blocks[following])
-            transfer(jnp.where(goes_on, step, following), next_number, 1 - side)
+            next_number = jnp.where(has_next_block, number + 1, first_blocks[following])
+            transfer(jnp.where(has_next_block, step, following), next_number, 1 - side)
 
         transfer(step, number, side, wait=True)
 
-        @pl.when(~goes_on)
-        def clear_unused() -> None:  # a weight of zero does not hide a NaN
+        @pl.when(~has_next_block)
+        def clear_unused() -> None:
+            """Zeroes the slots past the end, since 0 * NaN is NaN."""
             used = _iota((block, width), 0) < end - number * block
             buffers[side] = jnp.where(used, buffers[side].astype(jnp.float32), 0).astype(
                 kv_cache.dtype
@@ -196,12 +211,15 @@ def _kernel(
             keys, values = (buffers[side, :, pl.ds(h * dim, dim)] for h in (head, kv_heads + head))
             scores = jnp.where(visible, _product(queries[head], keys, 1) * scale, MASKED)
             peak = jnp.maximum(peaks[head], scores.max(axis=1, keepdims=True))
-            weights, fading = jnp.exp(scores - peak), jnp.exp(peaks[head] - peak)
+            weights = jnp.exp(scores - peak)
+            rescale = jnp.exp(peaks[head] - peak)
             peaks[head] = peak
-            totals[head] = fading * totals[head] + weights.sum(axis=1, keepdims=True)
-            mixed[head] = fading * mixed[head] + _product(weights.astype(values.dtype), values, 0)
+            totals[head] = rescale * totals[head] + weights.sum(axis=1, keepdims=True)
+            outputs[head] = rescale * outputs[head] + _product(
+                weights.astype(values.dtype), values, 0
+            )
 
-    mixed[...] /= totals[...]
+    outputs[...] /= totals[...]
 
 
 def _iota(shape: tuple[int, int], axis: int) -> Array:

@@ -29,11 +29,12 @@ PRECISIONS = {
 
 
 @jax.jit(static_argnames="page_size")
-def surprise(model: Target, window: jax.Array, page_size: int) -> jax.Array:
+def mean_loss(model: Target, window: jax.Array, page_size: int) -> jax.Array:
     """The mean negative log-probability of each token but the first."""
     pages = -(-WINDOW // page_size)
     table = jnp.arange(1, pages + 1)[None]
     metadata = AttentionMetadata.causal(table, jnp.zeros(1, jnp.int32), jnp.full(1, WINDOW), WINDOW)
+    metadata = metadata.replace(seats=jnp.ones(1, jnp.int32))
     cache = model.empty_cache(Capacity(pages + 1, page_size, seats=2))
     logits = model.logits(model(window[None], metadata, cache).final, metadata.live)[0]
     return -jax.nn.log_softmax(logits)[jnp.arange(WINDOW - 1), window[1:]].mean()
@@ -46,8 +47,9 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=8, help=f"of {WINDOW} tokens each")
     arguments = parser.parse_args()
 
-    checkpoint, platform = Checkpoint(arguments.model), choose_platform("auto")
-    text = arguments.text and arguments.text.read_text("utf-8-sig")
+    checkpoint = Checkpoint(arguments.model)
+    platform = choose_platform("auto")
+    text = arguments.text.read_text("utf-8-sig") if arguments.text else None
     tokens = sample_tokens(checkpoint, arguments.windows * WINDOW, text)
     if len(tokens) < WINDOW:
         parser.error(f"the text has {len(tokens)} tokens, but a window needs {WINDOW}")
@@ -58,7 +60,7 @@ def main() -> None:
     found = {}
     for name, precision in PRECISIONS.items():
         model = load_model(checkpoint, platform, precision)
-        found[name] = np.exp(np.mean([surprise(model, w, platform.page_size) for w in windows]))
+        found[name] = np.exp(np.mean([mean_loss(model, w, platform.page_size) for w in windows]))
         print(f"| {name} | {found[name]:.3f} | {found[name] / found['float32'] - 1:+.2%} |")
 
 

@@ -16,15 +16,16 @@ from jax.extend.mlir.dialects import stablehlo
 
 from specjax.utils.errors import OptionError
 
-_LISTED = {
-    *("abs", "add", "all_gather", "and", "atan2", "bitcast_convert", "broadcast"),
-    *("broadcast_in_dim", "ceil", "clamp", "compare", "concatenate", "cosine", "divide"),
-    *("exponential", "floor", "get_tuple_element", "iota", "log", "maximum", "minimum"),
-    *("multiply", "negate", "not", "pad", "reshape", "reverse", "rsqrt", "select"),
-    *("shift_right_logical", "sign", "sine", "slice", "sqrt", "subtract", "tanh", "transpose"),
-    *("tuple", "dynamic_slice"),
-}
-# These hold or place others, and are gone before the compiler sees them.
+# The operations that are supported without restriction.
+_LISTED = set(
+    """
+    abs add all_gather and atan2 bitcast_convert broadcast broadcast_in_dim ceil clamp compare
+    concatenate cosine divide dynamic_slice exponential floor get_tuple_element iota log maximum
+    minimum multiply negate not pad reshape reverse rsqrt select shift_right_logical sign sine slice
+    sqrt subtract tanh transpose tuple
+    """.split()  # noqa: SIM905
+)
+# These only contain or place other operations, and are gone before the compiler sees the program.
 _STRUCTURE = {"func.func", "func.call", "func.return", "stablehlo.return"}
 _STRUCTURE |= {"sdy.mesh", "sdy.manual_computation", "sdy.return", "sdy.sharding_constraint"}
 _TYPES = {"i1", "i8", "ui8", "i16", "ui16", "i32", "ui32", "f16", "bf16", "f32"}
@@ -35,7 +36,7 @@ _PLAIN_NAMES = {"case": "a conditional", "if": "a conditional", "rng": "a random
 _PLAIN_NAMES["rng_bit_generator"] = _PLAIN_NAMES["rng"]
 
 Operation = Any
-Rule = Callable[[Operation], str | None]  # says what is wrong
+Rule = Callable[[Operation], str | None]  # returns what is wrong with an operation, if anything
 
 
 def _name(op: Operation) -> str:
@@ -50,12 +51,12 @@ def _is_float(value: Any) -> bool:
     return "f" in _element(value)
 
 
-def _maker(value: Any) -> Operation | None:
+def _producer(value: Any) -> Operation | None:
     return None if isinstance(value.owner, ir.Block) else value.owner.operation
 
 
 def _made_by(value: Any, *names: str) -> bool:
-    return (maker := _maker(value)) is not None and _name(maker) in names
+    return (producer := _producer(value)) is not None and _name(producer) in names
 
 
 def _is_constant(value: Any) -> bool:
@@ -65,6 +66,7 @@ def _is_constant(value: Any) -> bool:
 
 
 def _body(op: Operation, region: int = 0) -> list[Operation]:
+    """The operations in one of its regions. The last is the return."""
     return [inner.operation for inner in op.regions[region].blocks[0]]
 
 
@@ -92,7 +94,7 @@ def _product(op: Operation) -> str | None:
 
 
 def _scatter(op: Operation) -> str | None:
-    """Sums are taken in float32, which would round integers."""
+    """Neuron combines scattered values in float32, which would round integers."""
     if not (combine := " and ".join(map(_name, _body(op)[:-1]))):
         return None
     return _of_floats(op) if combine in _SUMMARIES else f"with {combine!r}"
@@ -110,19 +112,21 @@ def _update(op: Operation) -> str | None:
 
 def _convert(op: Operation) -> str | None:
     """Neuron rounds where XLA truncates."""
-    (given,), (result,) = op.operands, op.results
+    (given,) = op.operands
+    (result,) = op.results
     to_integer = _is_float(given) and not _is_float(result) and _element(result) != "i1"
     return "of a fraction to an integer" if to_integer and not _made_by(given, "floor") else None
 
 
 def _constant(op: Operation) -> str | None:
     """An infinity may start a reduction, but arithmetic on it can give NaN."""
-    value, (result,) = op.attributes["value"], op.results
+    value = op.attributes["value"]
+    (result,) = op.results
     if not _is_float(result) or all(_name(u.owner.operation) in _REDUCTIONS for u in result.uses):
         return None
     if value.is_splat:
         infinite = np.isinf(value.get_splat_value().value)
-    else:  # MLIR prints the bytes of a long one, and the bits of an infinity in a short one
+    else:  # MLIR prints a long constant as bytes, and an infinity in a short one as its bits
         infinite = _spells_infinity(str(value), _INFINITIES[_element(result)])
     return "that is infinite" if infinite else None
 
@@ -136,8 +140,8 @@ def _spells_infinity(text: str, infinity: Any) -> bool:
 
 
 def _loop(op: Operation) -> str | None:
-    """Its counter must go from a constant to a constant, in constant steps."""
-    test = _maker(_body(op)[-1].operands[0])
+    """A loop's counter must go from a constant to a constant, in constant steps."""
+    test = _producer(_body(op)[-1].operands[0])
     if test is not None and _name(test) == "compare" and _is_constant(test.operands[1]):
         for number, counter in enumerate(op.regions[0].blocks[0].arguments):
             following = _body(op, 1)[-1].operands[number]
@@ -187,12 +191,13 @@ def _fault(op: Operation) -> str | None:
                 return f"the type {_element(value)}"
             if not value.type.has_static_shape:
                 return "a dynamic shape"
-    reason = _RESTRICTED[name](op) if name in _RESTRICTED else None
-    return reason and f"{name!r} {reason}"
+    if name in _RESTRICTED and (reason := _RESTRICTED[name](op)):
+        return f"{name!r} {reason}"
+    return None
 
 
 def unsupported(lowered: jax.stages.Lowered) -> dict[str, str]:
-    """Each fault, with the first place in the source that has it, if that is known."""
+    """Maps each unsupported operation to its first place in the source, or to "" if unknown."""
     module: Any = lowered.compiler_ir("stablehlo")
     found: dict[str, str] = {}
     with module.context:

@@ -1,4 +1,4 @@
-"""What one pass of a model covers, and where it lies in the paged cache."""
+"""Which tokens one pass of a model computes, and where they lie in the paged KV cache."""
 
 import jax.numpy as jnp
 from flax import struct
@@ -9,11 +9,12 @@ SPARE_PAGE = 0
 
 
 class AttentionMetadata(struct.PyTreeNode):
-    """Nodes that follow each sequence's cached prefix, in the slots after it.
+    """The new tokens of each sequence, a draft tree or a chunk of its prompt, called nodes.
 
-    The pass computes the last `rows` of the nodes; earlier passes have written the others. A row
-    sees the prefix and the nodes that `mask` allows. Rows that are not `live` are padding: they
-    are not cached, and what they hold is unspecified, even NaN.
+    Node n takes the cache slot `prefix_lengths + n`. The pass computes the last `rows` nodes;
+    earlier passes have written the others. A row attends to the whole cached prefix, and to the
+    nodes that `mask` allows. Rows that are not `live` are padding: they are not cached, and their
+    activations may be anything, even NaN.
     """
 
     page_table: Int[Array, "batch pages"]
@@ -21,7 +22,7 @@ class AttentionMetadata(struct.PyTreeNode):
     positions: Int[Array, "batch nodes"]
     mask: Bool[Array, "batch rows nodes"]
     live: Bool[Array, "batch rows"]
-    seats: Int[Array, "batch"] | None = None  # for a model with a recurrent state
+    seats: Int[Array, "batch"] | None = None  # request slots, which index a recurrent state
     lengths: Int[Array, "batch"] | None = None  # of the whole sequences, for LongRoPE
 
     @classmethod

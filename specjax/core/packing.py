@@ -45,6 +45,7 @@ class Group(struct.PyTreeNode):
 
     @property
     def live(self) -> Bool[Array, "1 size"]:
+        """Which of the group's flat tokens are not padding."""
         if self.is_dense:
             return self.metadata.live.reshape(1, -1)
         return jnp.arange(self.size)[None] < self._counts.sum()

@@ -7,9 +7,10 @@ from jaxtyping import Array, Float
 
 from specjax.core.parallel.tensor_parallel import Axis
 
-# A matrix's output and input axes, by which it is cut among devices.
+# The names of a matrix's output and input axes, which tell tensor parallelism how to shard it.
 Axes = tuple[Axis, Axis]
-# Raw streams side by side, whose scales differ too widely for int8. Their matrix is never rounded.
+# An input axis of several layers' residual streams, concatenated without a norm. Their magnitudes
+# differ too widely for int8, so a matrix with this axis is never quantised.
 STREAMS = "streams"
 
 
@@ -24,9 +25,9 @@ class Matrix(Protocol):
 class Weights(Protocol):
     """Hands out a checkpoint's tensors by name.
 
-    `parts` maps names to their number of outputs; several parts are joined along that axis.
-    With `experts`, the joined matrix is cut into a stack of that many. Sizes are those of the
-    whole model, of which a device is given its shard.
+    `parts` maps tensors' names to their numbers of outputs, and several are concatenated along that
+    axis, as for a fused QKV projection. With `experts`, the result is reshaped to a stack of that
+    many matrices. Sizes are those of the whole model; each device receives its own shard.
     """
 
     @property
@@ -39,4 +40,4 @@ class Weights(Protocol):
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Float[Array, "size"]: ...
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
-        """Whole on every device, and never packed or quantised."""
+        """A tensor that is replicated on every device, and never packed or quantised."""

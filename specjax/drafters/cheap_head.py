@@ -23,8 +23,8 @@ OPTIONS = "head_tokens", "head_quantize"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Lent:
-    """The target, but for its head."""
+class _TargetWithCopy:
+    """Stands in for the target, with the cheap copy in place of its head."""
 
     target: Target
     copy: Vocabulary
@@ -40,12 +40,18 @@ class _Lent:
 
 
 class WithCheapHead(Drafter):
+    """Wraps a drafter that uses the target's head, and has it use the copy."""
+
     borrows_head = False
 
     def __init__(self, drafter: Drafter, copy: Vocabulary, title: str) -> None:
-        self.drafter, self.copy, self.title = drafter, copy, title
-        self.fixed_cost, self.reads_states = drafter.fixed_cost, drafter.reads_states
-        self.lookahead, self.max_depth = guard.lookahead_of(drafter), drafter.max_depth
+        self.drafter = drafter
+        self.copy = copy
+        self.title = title
+        self.fixed_cost = drafter.fixed_cost
+        self.reads_states = drafter.reads_states
+        self.lookahead = guard.lookahead_of(drafter)
+        self.max_depth = drafter.max_depth
         self.scratch_slots = drafter.scratch_slots
         self.measurements = drafter.measurements
 
@@ -78,7 +84,7 @@ class WithCheapHead(Drafter):
         return self.drafter.suspects()
 
     def _lend(self, context: DraftContext) -> DraftContext:
-        lent: Any = _Lent(context.target, self.copy)
+        lent: Any = _TargetWithCopy(context.target, self.copy)
         return dataclasses.replace(context, target=lent)
 
 
@@ -91,6 +97,7 @@ def attach(
     head_tokens: Any = None,
     head_quantize: str | None = None,
 ) -> Drafter:
+    """Wraps the drafter if either option asks for a copy of the head."""
     if head_tokens is None and head_quantize is None:
         return drafter
     if not drafter.borrows_head:
@@ -102,7 +109,8 @@ def attach(
         check_choice("head_quantize", head_quantize, ("int8",))
         precision = dataclasses.replace(precision, quantize=head_quantize)
     head = stored_tables(target)[1]
-    (size, width), cap = head.shape, abstract_model(target.config)[0].logit_cap
+    size, width = head.shape
+    cap = abstract_model(target.config)[0].logit_cap
     tokens = None if head_tokens is None else _read_tokens(head_tokens, target, size)
 
     def make_copy(build: BuildContext) -> Vocabulary:
@@ -117,7 +125,10 @@ def attach(
 
 
 def _read_tokens(given: Any, target: Checkpoint, size: int) -> np.ndarray:
-    """Tokenizers number their merges by frequency, so the first ids are the commonest."""
+    """The token ids that `head_tokens` names. A number n means the first n and the special ones.
+
+    Tokenizers number their merges by frequency, so the first ids are the commonest.
+    """
     if is_integer(given):
         special = target.tokenizer.special_ids().values() if target.tokenizer else ()
         first = range(check_integer("For this model, head_tokens", given, 1, size))

@@ -13,17 +13,17 @@ MAX_LAYERS = 1024
 
 @dataclass(frozen=True)
 class Groups:
-    """DeepSeek-V3 chooses experts by sigmoids, within the best groups."""
+    """DeepSeek-V3's grouped routing: experts are scored by sigmoids, within the best groups."""
 
     count: int
-    kept: int
-    normalised: bool
+    kept: int  # how many groups a token may choose from
+    normalised: bool  # whether the chosen experts' weights sum to 1, before `scale`
     scale: float
 
 
 @dataclass(frozen=True)
 class Routing:
-    """Experts beside a shared one. Without groups, that has a gate, as in Qwen."""
+    """Routed experts beside a shared one. Without `groups`, the shared one is gated, as in Qwen."""
 
     expert_size: int
     shared_size: int
@@ -46,20 +46,20 @@ class DecoderConfig:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    value_norm: bool = False  # which has no weights
+    value_norm: bool = False  # a norm without weights on each value head
     norm_offset: float = 0.0  # added to the weights of each norm
-    gated_attention: bool = False
-    score_scale: float | None = None  # if not the usual one
-    gelu: bool = False  # in its tanh form, in place of SiLU
+    gated_attention: bool = False  # a sigmoid gate on each head's output
+    score_scale: float | None = None  # None is 1 / sqrt(head_dim)
+    gelu: bool = False  # whether GELU, in its tanh form, replaces SiLU
     logit_cap: float | None = None
     embed_scale: float = 1.0
-    residual_scale: float = 1.0  # of what each attention and MLP adds
+    residual_scale: float = 1.0  # multiplies what each attention and MLP adds
     final_scale: float = 1.0
-    gate_threshold: float | None = None  # FATReLU's, in place of SiLU
+    gate_threshold: float | None = None  # if set, FATReLU with this threshold replaces SiLU
     experts: int = 0
     experts_per_token: int = 0
-    routing: Routing | None = None  # otherwise experts are Mixtral's
-    dense_layers: int = 0  # the first ones, which have no experts
+    routing: Routing | None = None  # None is Mixtral's layout, with no shared expert
+    dense_layers: int = 0  # how many of the first layers have no experts
     query_growth: tuple[float, int] | None = None  # Llama 4's beta and original context
 
     @property
@@ -79,8 +79,10 @@ def read_decoder_config(
     activations: tuple[str, ...] = ("silu", "swish"),
     rotary_share: float | None = None,
 ) -> DecoderConfig:
+    """Reads Llama's keys. The other arguments are the family's defaults and choices."""
     hf_config.choice("hidden_act", activations, "silu")
-    hidden_size, heads = hf_config.integer("hidden_size"), hf_config.integer("num_attention_heads")
+    hidden_size = hf_config.integer("hidden_size")
+    heads = hf_config.integer("num_attention_heads")
     kv_heads = hf_config.integer("num_key_value_heads", heads)
     if heads % kv_heads:
         hf_config.refuse("num_key_value_heads", f"a divisor of the {heads} attention heads")
@@ -118,11 +120,12 @@ def read_layer_windows(
 
 
 def find_layers(hf_config: HFConfig, kind: str, usually: Callable[[int], bool]) -> tuple[bool, ...]:
-    """Whether each layer is of that kind, and not of full attention."""
-    layers, kinds = (
-        hf_config.integer("num_hidden_layers", high=MAX_LAYERS),
-        hf_config.get("layer_types"),
-    )
+    """Whether each layer is of that `kind`, the other being full attention.
+
+    Without `layer_types` in the config, `usually` decides by the layer's index.
+    """
+    layers = hf_config.integer("num_hidden_layers", high=MAX_LAYERS)
+    kinds = hf_config.get("layer_types")
     if kinds is None:
         return tuple(map(usually, range(layers)))
     known = "full_attention", kind

@@ -1,4 +1,4 @@
-"""The decoder of Llama and its relatives: a `Target` whose cache is one pool per layer."""
+"""The decoder of Llama and its relatives: a `Target` with one KV cache for each layer."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,15 +17,17 @@ from specjax.models.layers.embedding import Embedding, capped
 from specjax.models.layers.experts import Experts, ExpertStack
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm, spec_of
-from specjax.models.layers.rope import Angles
 from specjax.models.target import Capacity, GroupPaths, ImageEmbeddings, Output, Path, States
-from specjax.ops.api import KVCache, Live, Logits
+from specjax.ops.api import Logits
 from specjax.ops.kernels import cast, scaled
+from specjax.ops.specs import Angles, KVCache, Live
 
 KVCaches = tuple[KVCache, ...]
 
 
 class DecoderLayer(nnx.Module):
+    """A pre-norm transformer layer."""
+
     def __init__(
         self,
         build: BuildContext,
@@ -35,12 +37,13 @@ class DecoderLayer(nnx.Module):
         normed: bool = True,
         mixer: Any = None,
     ) -> None:
-        """A `mixer` takes the place of attention."""
+        """Unless `normed`, attention has no norm before it. A `mixer` replaces attention."""
         norm = RMSNorm.of(build, f"{name}.input_layernorm", config) if normed else None
         self.input_layernorm: Any = nnx.data(norm)
         self.self_attn = mixer or Attention(build, f"{name}.self_attn", config, window)
         self.mlp_layernorm: Any = RMSNorm.of(build, f"{name}.post_attention_layernorm", config)
-        self.mlp: Any = (Experts if config.experts else GatedMLP)(build, f"{name}.mlp", config)
+        mlp_class = Experts if config.experts else GatedMLP
+        self.mlp: Any = mlp_class(build, f"{name}.mlp", config)
 
     def __call__(
         self, x: States, metadata: Metadata, angles: Angles, kv_cache: KVCache
@@ -52,43 +55,50 @@ class DecoderLayer(nnx.Module):
 
 @jax.jit
 def run_layer(layer: Any, *arguments: Any) -> Any:
-    """Layers that are alike are traced once."""
+    """Calls a layer under `jit`, so that layers of one structure are traced only once."""
     return layer(*arguments)
 
 
 class Decoder(nnx.Module):
-    """A family with other layers, or another last norm, overrides what makes them."""
+    """A decoder-only transformer. A pass is `embed_inputs`, `run_layers` and `finish`.
+
+    A family with other layers overrides `make_layer`, and one with another last norm `make_norm`.
+    """
 
     recurrent = False
     vision: Any = None
 
     def __init__(self, build: BuildContext, config: DecoderConfig) -> None:
         self.kernels = build.kernels
-        self.config, self.logit_cap = config, config.logit_cap
-        self.vocab_size, self.hidden_size = config.vocab_size, config.hidden_size
-        self.depth, self.context_length = len(config.windows), config.rope.context_length
+        self.config = config
+        self.logit_cap = config.logit_cap
+        self.vocab_size = config.vocab_size
+        self.hidden_size = config.hidden_size
+        self.depth = len(config.windows)
+        self.context_length = config.rope.context_length
 
-        def table(name: str) -> Embedding:
+        def embedding(name: str) -> Embedding:
             return Embedding(build, name, config.vocab_size, config.hidden_size)
 
         # The largest tensors are read first, while most memory is still free.
-        self.embed_tokens = table("model.embed_tokens")
-        self.lm_head = nnx.data(None if config.tied_head else table("lm_head"))
+        self.embed_tokens = embedding("model.embed_tokens")
+        self.lm_head = nnx.data(None if config.tied_head else embedding("lm_head"))
         self.layers = nnx.List(self.make_layer(build, index) for index in range(self.depth))
         self.norm = self.make_norm(build)
 
     def make_layer(self, build: BuildContext, index: int) -> Any:
         config = self.config
-        own = replace(config, experts=0) if index < config.dense_layers else config
-        return DecoderLayer(build, f"model.layers.{index}", own, config.windows[index])
+        if index < config.dense_layers:
+            config = replace(config, experts=0)
+        return DecoderLayer(build, f"model.layers.{index}", config, config.windows[index])
 
     def make_norm(self, build: BuildContext) -> Any:
         return RMSNorm.of(build, "model.norm", self.config)
 
     @property
     def bytes_per_pass(self) -> int:
-        leaves = jax.tree.leaves(self.layers, is_leaf=lambda part: isinstance(part, ExpertStack))
-        idle = sum(part.idle_bytes for part in leaves if isinstance(part, ExpertStack))
+        leaves = jax.tree.leaves(self.layers, is_leaf=lambda leaf: isinstance(leaf, ExpertStack))
+        idle = sum(leaf.idle_bytes for leaf in leaves if isinstance(leaf, ExpertStack))
         return size_in_bytes((self.layers, self.norm, self.head)) - idle
 
     @property

@@ -11,7 +11,7 @@ _COUNT_KEYS = "num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_laye
 
 
 class Names(NamedTuple):
-    """Of a module's parts. In a layout, {} stands for the module's number."""
+    """The checkpoint's names for an MTP module's parts. In a layout, {} stands for its number."""
 
     block: str
     token_norm: str
@@ -26,19 +26,21 @@ class Names(NamedTuple):
 
 @dataclass(frozen=True)
 class Wiring:
-    """The choices on which implementations disagree."""
+    """How an MTP module is connected, in the choices on which implementations disagree."""
 
-    reads_normed_state: bool = True  # or the target's stream before its last norm
-    norm_output: bool = True  # whether the feedback is taken after the last norm
-    blank_first_token: bool = False
+    reads_normed_state: bool = True  # whether it reads the target's state after its last norm
+    norm_output: bool = True  # whether the next step reads this one's state after its last norm
+    blank_first_token: bool = False  # whether the embedding at position 0 is zeroed
 
 
 @dataclass(frozen=True)
 class Layout:
+    """How one family stores and connects its MTP modules."""
+
     names: Names
     wiring: Wiring
     follows_layers: bool = False  # whether the numbers count on from the target's layers
-    state_first: bool = False  # in the projection's input; the names do not tell
+    state_first: bool = False  # whether the state precedes the embedding in the projection's input
     disputed: tuple[str, ...] = ()  # the flags of `wiring` that nothing published settles
 
     def modules(self, config: HFConfig, count: int) -> list[Names]:
@@ -46,7 +48,7 @@ class Layout:
         return [Names(*(n.format(first + m) for n in self.names)) for m in range(count)]
 
     def prefixes(self, config: HFConfig) -> tuple[str, ...]:
-        """Of the tensors of all modules. One may be there though the config counts none."""
+        """The name prefixes of all MTP tensors. A module may be stored though none is counted."""
         return prefixes_of(self.modules(config, max(count_modules(config), 1)))
 
 

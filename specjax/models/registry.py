@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from specjax.checkpoints.hf_config import HFConfig
@@ -20,35 +21,39 @@ def _as_stored(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]
 
 
 class Family(NamedTuple):
-    stem: str  # of its architectures' names
+    stem: str  # what precedes "ForCausalLM" in its architecture's name
     model_type: str
     build: Callable[[HFConfig, BuildContext], Target]
-    mtp: mtp_layouts.Layout | None = None  # of the modules that its checkpoints may hold
-    # The tensors as `build` asks for them, and the settings with whatever only they tell.
+    mtp: mtp_layouts.Layout | None = None  # of any MTP modules in its checkpoints
+    # Renames and splits the tensors as `build` asks for them, and completes the config from them.
     regroup: Callable[[HFConfig, Tensors], tuple[HFConfig, Tensors]] = _as_stored
     multimodal: bool = False  # whether it is also the text model of a larger architecture
 
     @property
     def architectures(self) -> list[str]:
-        tasks = ("CausalLM", "ConditionalGeneration")[: 1 + self.multimodal]
-        return [f"{self.stem}For{task}" for task in tasks]
+        names = [f"{self.stem}ForCausalLM"]
+        if self.multimodal:
+            names.append(f"{self.stem}ForConditionalGeneration")
+        return names
 
 
 _DRAFTERS = re.compile(r"(DraftModel|SparkModel|Eagle\d)$|^Eagle.*ForCausalLM$")
-_QWEN3_5 = qwen3_5.Qwen35, mtp_layouts.QWEN, qwen3_5.regroup, True
-_GEMMA4 = gemma4.Gemma4, None, gemma4.regroup, True
+_gemma4 = partial(Family, build=gemma4.Gemma4, regroup=gemma4.regroup, multimodal=True)
+_qwen3_5 = partial(
+    Family, build=qwen3_5.Qwen35, mtp=mtp_layouts.QWEN, regroup=qwen3_5.regroup, multimodal=True
+)
 FAMILIES = (
-    Family("Gemma4", "gemma4", *_GEMMA4),
-    Family("Gemma4Unified", "gemma4_unified", *_GEMMA4),
-    Family("Glm4Moe", "glm4_moe", glm4_moe.build_model, mtp_layouts.DEEPSEEK),
+    _gemma4("Gemma4", "gemma4"),
+    _gemma4("Gemma4Unified", "gemma4_unified"),
+    Family("Glm4Moe", "glm4_moe", glm4_moe.build_model, mtp=mtp_layouts.DEEPSEEK),
     Family("Llama", "llama", llama.build_model),
-    Family("MiMo", "mimo", qwen2.build_model, mtp_layouts.MIMO),
+    Family("MiMo", "mimo", qwen2.build_model, mtp=mtp_layouts.MIMO),
     Family("MiniCPM", "minicpm", minicpm.build_model),
     Family("Mistral", "mistral", mistral.build_model),
     Family("Qwen2", "qwen2", qwen2.build_model),
     Family("Qwen3", "qwen3", qwen3.build_model),
-    Family("Qwen3_5", "qwen3_5", *_QWEN3_5),
-    Family("Qwen3_5Moe", "qwen3_5_moe", *_QWEN3_5),
+    _qwen3_5("Qwen3_5", "qwen3_5"),
+    _qwen3_5("Qwen3_5Moe", "qwen3_5_moe"),
     Family(
         "RadioMBartPrefix", "nemotron_parse", nemotron_parse.Parse, regroup=nemotron_parse.regroup
     ),
@@ -56,7 +61,8 @@ FAMILIES = (
 
 
 def find_family(config: HFConfig) -> Family | None:
-    named, model_type = config.architecture, config.get("model_type")
+    named = config.architecture
+    model_type = config.get("model_type")
     for family in FAMILIES:
         # Early conversions spell it LLaMAForCausalLM.
         if str(named).lower() in map(str.lower, family.architectures):
@@ -69,7 +75,8 @@ def find_family(config: HFConfig) -> Family | None:
 def family_of(config: HFConfig) -> Family:
     if family := find_family(config):
         return family
-    named, model_type = config.architecture, config.get("model_type")
+    named = config.architecture
+    model_type = config.get("model_type")
     if str(model_type).endswith("_assistant") or _DRAFTERS.search(str(named)):
         raise CheckpointError(
             f"{config.origin} is that of an assistant or drafter, which drafts for another model. "

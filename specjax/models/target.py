@@ -1,4 +1,4 @@
-"""What the round needs of a model."""
+"""What a decoding round needs of the target model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,47 +17,50 @@ GroupPaths = tuple[Path | None, ...]  # one for each group of a pass
 
 @dataclass(frozen=True)
 class Capacity:
-    """How much state an engine holds. Both counts include the spare that padding rows use."""
+    """The size of an engine's KV cache. Each count includes one spare, which padding uses."""
 
     pages: int
     page_size: int
-    seats: int
+    seats: int  # request slots
 
 
 class Output(NamedTuple):
-    final: States  # after the last norm: what the head reads
-    taps: tuple[States, ...]
+    final: States  # the hidden states after the last norm, which the head reads
+    taps: tuple[States, ...]  # the auxiliary hidden states that were asked for
     cache: Any
 
 
 class ImageEmbeddings(NamedTuple):
-    """The rows of a prompt that an image fills."""
+    """Embeddings of an image, which replace those of the tokens at `where`."""
 
     states: States
     where: Live
 
 
 class Vision(Protocol):
-    """An image becomes the first rows of its prompt. Only its `__call__` runs on the devices."""
+    """A vision encoder, which turns an image into the first embeddings of its prompt.
 
-    placeholder: int  # the token that stands for each row
-    prompt: str  # for an image that comes without one
-    buckets: tuple[int, ...]
+    Only `__call__` runs on the devices; the other methods preprocess on the host.
+    """
+
+    placeholder: int  # the token id that stands for each embedding
+    prompt: str  # the default, for an image that comes without a prompt
+    buckets: tuple[int, ...]  # the sizes for which the encoder is compiled
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
         """The size to which an image is resized."""
 
     def measure(self, width: int, height: int) -> tuple[int, int]:
-        """The rows and the bucket of a resized image."""
+        """The number of embeddings of a resized image, and its bucket."""
 
     def arrange(self, pixels: np.ndarray, bucket: int) -> Any:
-        """Arrays whose shapes depend on the bucket alone, from [height, width, 3] bytes."""
+        """The encoder's inputs for [height, width, 3] bytes. Their shapes depend on `bucket`."""
 
     def __call__(self, arranged: Any) -> Float[Array, "rows embed"]: ...
 
 
 class Target(Protocol):
-    """A pytree of weights that never changes. Its cache is a pytree that only it looks into."""
+    """A language model: an immutable pytree of weights, whose cache is opaque to its callers."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -73,15 +76,15 @@ class Target(Protocol):
 
     @property
     def rope_switches(self) -> tuple[int, ...]:
-        """The lengths past which RoPE changes at every position, so that the cache is stale."""
+        """Sequence lengths past which LongRoPE changes, so that the KV cache must be recomputed."""
 
     @property
     def bytes_per_pass(self) -> int:
-        """The weights that a pass reads for one token."""
+        """The size of the weights that a pass reads for one token."""
 
     @property
     def recurrent(self) -> bool:
-        """Whether a sequence has state outside its pages, so that it cannot share a prefix."""
+        """Whether a sequence has state outside its pages, which rules out prefix caching."""
 
     @property
     def logit_cap(self) -> float | None: ...
@@ -92,7 +95,7 @@ class Target(Protocol):
     def empty_cache(self, capacity: Capacity) -> Any: ...
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
-        """Rows of the table, before any scaling."""
+        """The token embeddings, before any scaling."""
 
     def __call__(
         self,
@@ -109,7 +112,7 @@ class Target(Protocol):
 
     @property
     def head(self) -> Callable[[States, Live], Logits]:
-        """Without the cap that `logits` applies."""
+        """The language-model head, without the soft cap that `logits` applies."""
 
     def logits(self, final: States, live: Live) -> Logits: ...
 

@@ -20,7 +20,7 @@ Keys = UInt32[Array, "batch rows 2"]  # of each row's sampling noise
 
 
 class Picks(NamedTuple):
-    """Candidates for the next token, along the last axis."""
+    """Candidates for the next token along the last axis, with their probabilities (`chances`)."""
 
     tokens: Int[Array, "*lead count"]
     chances: Float[Array, "*lead count"]
@@ -28,7 +28,7 @@ class Picks(NamedTuple):
 
 @runtime_checkable
 class Sampler(Protocol):
-    """The operations on whole vocabularies."""
+    """Logit processing and sampling: the operations whose cost follows the vocabulary's size."""
 
     def score(self, logits: Logits, tree: Tree, sequences: Sequences, /) -> Logits:
         """The logits of the tree's last nodes after all sampling options, with a peak of 0.
@@ -41,7 +41,7 @@ class Sampler(Protocol):
     ) -> Picks:
         """Draws without replacement by Gumbel-max; at temperature 0, takes the best.
 
-        The chances are the softmax of the scores with their noise.
+        The `chances` are the softmax of the scores after the noise is added.
         """
 
     def sample(
@@ -55,7 +55,7 @@ class Sampler(Protocol):
 
 @dataclass(frozen=True)
 class AheadOfTime:
-    """Where compiling is so slow that all programs are checked and compiled at start-up.
+    """For a platform that compiles so slowly that all programs are checked and built at start-up.
 
     Each bucket is then one program, for sequences of up to that many tokens.
     """

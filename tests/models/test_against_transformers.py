@@ -58,7 +58,8 @@ def tensor(tokens):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_taps(name, tmp_path):
-    folder, text = write_checkpoint(tmp_path, **MODELS[name]), random_text(90)
+    folder = write_checkpoint(tmp_path, **MODELS[name])
+    text = random_text(90)
     output = theirs(folder)(tensor(text), output_hidden_states=True)
     for platform in PLATFORMS:
         found = Model(folder, platform).read([text], chunk=40, taps=(0, 1))
@@ -68,7 +69,8 @@ def test_logits_and_taps(name, tmp_path):
 
 def test_minicpm_with_neutral_scalings_is_llama(tiny, tmp_path):
     neutral = {"scale_emb": 1, "scale_depth": 2**0.5, "dim_model_base": 72}
-    folder, text = write_checkpoint(tmp_path, "MiniCPM", **neutral), random_text(40)
+    folder = write_checkpoint(tmp_path, "MiniCPM", **neutral)
+    text = random_text(40)
     expected = theirs(tiny)(tensor(text)).logits[0].numpy()
     np.testing.assert_allclose(Model(folder).logits(text), expected, atol=2e-4)
 
@@ -77,7 +79,8 @@ def test_experts_are_those_of_mixtral(tmp_path):
     experts = {"num_experts": 5, "num_local_experts": 5, "num_experts_per_tok": 2}
     neutral = {"scale_depth": 2**0.5, "dim_model_base": 72, "rope_theta": 1e4}
     ours = write_checkpoint(tmp_path / "ours", "MiniCPM", **experts, **neutral)
-    mixtral, text = write_checkpoint(tmp_path, "Mixtral", **experts, **neutral), random_text(40)
+    mixtral = write_checkpoint(tmp_path, "Mixtral", **experts, **neutral)
+    text = random_text(40)
 
     def rename(tensors):
         for name in list(tensors):
@@ -89,14 +92,16 @@ def test_experts_are_those_of_mixtral(tmp_path):
 
 
 def test_a_checkpoint_as_transformers_saves_it(tmp_path):
-    model, text = theirs(write_checkpoint(tmp_path / "in", **MODELS["qwen3"])), random_text(20)
+    model = theirs(write_checkpoint(tmp_path / "in", **MODELS["qwen3"]))
+    text = random_text(20)
     model.save_pretrained(tmp_path / "out", max_shard_size="100KB")
     expected = model(tensor(text)).logits[0].numpy()
     np.testing.assert_allclose(Model(tmp_path / "out").logits(text), expected, atol=2e-4)
 
 
 def test_the_generation_config_is_followed(tmp_path):
-    folder, prompt = write_checkpoint(tmp_path), [1, 2, 3]
+    folder = write_checkpoint(tmp_path)
+    prompt = [1, 2, 3]
     options = {"repetition_penalty": 1.5, "min_new_tokens": 9, "max_new_tokens": 60}
     edit_json(folder / "generation_config.json", eos_token_id=list(range(0, 256, 6)), **options)
     expected = theirs(folder).generate(tensor(prompt))[0, 3:].tolist()
@@ -115,7 +120,8 @@ def test_greedy_text_of_a_real_model():
     )
     assert sum(result.stats.accepted for result in results) > 0
 
-    model, tokenizer = theirs(SMOL), AutoTokenizer.from_pretrained(SMOL)
+    model = theirs(SMOL)
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
     for chat, result in zip(chats, results, strict=True):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         answer = model.generate(tensor(prompt), max_new_tokens=48)[0, len(prompt) :].tolist()

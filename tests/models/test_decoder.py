@@ -22,10 +22,12 @@ def folder(tmp_path_factory):
 
 def logits_in_tree(model, prefix, parents):
     """The logits along the last node's path, on which the tree holds the rest of the text."""
-    path, start = lineage(parents, len(parents) - 1), jnp.array([prefix])
+    path = lineage(parents, len(parents) - 1)
+    start = jnp.array([prefix])
     tokens = np.array(random_text(len(parents), seed=1))
     tokens[path] = TEXT[prefix : prefix + len(path)]
-    (cache, table), tree = model.empty(1, 128), make_tree(tokens, parents)
+    cache, table = model.empty(1, 128)
+    tree = make_tree(tokens, parents)
     metadata = AttentionMetadata.causal(table, 0 * start, start, len(TEXT))
     cache = run_pass(model.target, jnp.array([TEXT]), metadata, cache)[1].cache
     metadata = AttentionMetadata(table, start, prefix + tree.depths, tree.ancestors, tree.live)

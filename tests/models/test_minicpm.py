@@ -17,7 +17,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_logits_follow_the_equations(form, platform, tmp_path):
-    folder, text = write_checkpoint(tmp_path, **MINICPM, **FORMS[form]), random_text(40)
+    folder = write_checkpoint(tmp_path, **MINICPM, **FORMS[form])
+    text = random_text(40)
     expected = TargetEquations(folder).logits(text)
     np.testing.assert_allclose(Model(folder, platform).logits(text, 32), expected, atol=2e-4)
 
@@ -25,7 +26,8 @@ def test_logits_follow_the_equations(form, platform, tmp_path):
 @pytest.mark.long
 @pytest.mark.optimized
 def test_experts_give_the_same_bits_under_any_draft(tmp_path):
-    folder, prompts = write_checkpoint(tmp_path, **MINICPM, **EXPERTS), [[1, 2, 3], random_text(70)]
+    folder = write_checkpoint(tmp_path, **MINICPM, **EXPERTS)
+    prompts = [[1, 2, 3], random_text(70)]
     options = {"max_new_tokens": 30, "logprobs": VOCAB, "logit_bias": dict.fromkeys(range(5), 9)}
     plain = Engine(folder, drafter=None, max_num_seqs=1, platform=one_bucket("cpu"))
     engine = Engine(folder, tree="dynamic:7", max_num_seqs=2, platform=one_bucket("cpu"))

@@ -22,8 +22,10 @@ FAMILIES = {
     "qwen3.5": lambda folder: write_qwen3_5(folder, sparse=True),
     "parse": write_parse,
 }
-ROWS, CHUNK_TOKENS = 32, 48
-PARENTS, PATH = (0, 0, 0, 2, 2), (0, 2, 4)
+ROWS = 32
+CHUNK_TOKENS = 48
+PARENTS = (0, 0, 0, 2, 2)
+PATH = (0, 2, 4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +59,8 @@ def rectangle(pieces, table):
         metadata = AttentionMetadata(pages, starts, positions, tree.ancestors, live)
         path = jnp.where(jnp.array(PATH) < counts[:, None], jnp.array(PATH), 0)
     else:
-        metadata, path = AttentionMetadata.causal(pages, starts, counts, ROWS), None
+        metadata = AttentionMetadata.causal(pages, starts, counts, ROWS)
+        path = None
     rows = metadata.live.shape[1]
     tokens = jnp.array([random_text(rows, seed=100 * p.seat + p.start) for p in pieces])
     return tokens, metadata.replace(seats=seats, lengths=jnp.asarray(LENGTHS)[seats]), path
@@ -88,7 +91,8 @@ def packed_and_alone(model):
     """The states of all live rows, computed both ways."""
     cache, table = model.empty(4, 128)
     own_cache, _ = model.empty(4, 128)
-    packed, alone = [], []
+    packed = []
+    alone = []
     for step in STEPS:
         groups = [pieces for pieces in step if pieces]
         states, cache = run_packed(model.target, [rectangle(g, table) for g in groups], cache)

@@ -11,8 +11,12 @@ from specjax.ops.platforms.select import choose_platform
 from specjax.ops.specs import KVCacheSpec
 from tests.support.passes import lineage, make_tree
 
-PREFIXES, PARENTS, PATH = np.array([0, 30, 150]), (0, 0, 0, 1, 2, 2, 5), [0, 2, 5, 6]
-BATCH, LONGEST, NODES = len(PREFIXES), PREFIXES.max(), len(PARENTS)
+PREFIXES = np.array([0, 30, 150])
+PARENTS = (0, 0, 0, 1, 2, 2, 5)
+PATH = [0, 2, 5, 6]
+BATCH = len(PREFIXES)
+LONGEST = PREFIXES.max()
+NODES = len(PARENTS)
 CASES = [
     ("float32", 64, 3, None),
     ("float32", 12, 1, 3),
@@ -26,7 +30,9 @@ class Scene:
     """Ragged prefixes, a tree after each, and one more token after the kept path."""
 
     def __init__(self, dtype, dim, group, window, sinks=False):
-        self.dtype, self.dim, self.window = dtype, dim, window
+        self.dtype = dtype
+        self.dim = dim
+        self.window = window
         random = np.random.default_rng(0)
         self.sinks = jnp.linspace(-3, 6, 2 * group) if sinks else None
 
@@ -37,14 +43,18 @@ class Scene:
                 return (np.round(values / step) * step).astype(np.float32)
             return values.astype(dtype).astype(np.float32)
 
-        self.queries, self.keys, self.values = normal(2 * group), normal(2), normal(2)
+        self.queries = normal(2 * group)
+        self.keys = normal(2)
+        self.values = normal(2)
 
     def run(self, platform):
-        kernels, each = platform.kernels, 192 // platform.page_size
+        kernels = platform.kernels
+        each = 192 // platform.page_size
         table = jnp.asarray(1 + np.random.default_rng(0).permutation(BATCH * each)).reshape(
             BATCH, -1
         )
-        prefixes, tree = jnp.asarray(PREFIXES), make_tree(0, PARENTS, BATCH)
+        prefixes = jnp.asarray(PREFIXES)
+        tree = make_tree(0, PARENTS, BATCH)
 
         def step(kv_cache, metadata, rows):
             q, k, v = (jnp.asarray(x[:, rows]) for x in (self.queries, self.keys, self.values))

@@ -31,8 +31,10 @@ def all_live(x):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (64, 256), (75, 601)])
 def test_linear_is_the_product(name, outputs, inputs):
-    matrix, x = packed(normal(outputs, inputs), name), normal(2, 7, inputs, seed=1)
-    bias, residual = normal(outputs, seed=2), normal(2, 7, outputs, seed=3)
+    matrix = packed(normal(outputs, inputs), name)
+    x = normal(2, 7, inputs, seed=1)
+    bias = normal(outputs, seed=2)
+    residual = normal(2, 7, outputs, seed=3)
     product = np.asarray(x, np.float64) @ np.asarray(matrix.unpack(), np.float64).T
     found = kernels.linear(x, matrix, all_live(x), bias, residual)
     tolerance = 5e-3 if name == "int8" else 2e-4
@@ -44,15 +46,18 @@ def test_packing_holds_the_values_that_the_reference_holds(name):
     values = np.array(normal(75, 50)).astype(FORMATS[name][0])
     values[3], values[4, :2] = 0, (1e-7, -6e-5)  # float16 holds these as subnormals
     expected = reference.pack(values, FORMATS[name][1]).unpack()
-    matrix, tokens = packed(values, name), jnp.array([[0, 3, 4, 74]])
+    matrix = packed(values, name)
+    tokens = jnp.array([[0, 3, 4, 74]])
     np.testing.assert_allclose(matrix.unpack(), expected, rtol=1e-6)
     np.testing.assert_allclose(kernels.embed(matrix, tokens), expected[tokens], rtol=1e-6)
 
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_row_meets_its_own_expert(name):
-    values, x = np.asarray(normal(5, 75, 50)).astype(FORMATS[name][0]), normal(2, 20, 50, seed=1)
-    experts, live = jnp.abs(normal(2, 20, seed=2) * 3).astype(int) % 4, normal(2, 20, seed=3) > -1
+    values = np.asarray(normal(5, 75, 50)).astype(FORMATS[name][0])
+    x = normal(2, 20, 50, seed=1)
+    experts = jnp.abs(normal(2, 20, seed=2) * 3).astype(int) % 4
+    live = normal(2, 20, seed=3) > -1
     each = [kernels.linear(x, packed(one, name), live, None, None) for one in values]
     expected = np.take_along_axis(np.stack(each), np.asarray(experts)[None, ..., None], 0)[0]
     found = kernels.linear_by_expert(x, packed(values, name), experts, live)
@@ -69,7 +74,8 @@ def test_int8_sums_do_not_overflow():
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_does_not_depend_on_the_others(name):
-    matrix, x = packed(normal(75, 601), name), normal(1, 150, 601, seed=1)
+    matrix = packed(normal(75, 601), name)
+    x = normal(1, 150, 601, seed=1)
     together = kernels.linear(x, matrix, all_live(x), None, None)
     for count in (*range(1, 18), 33, 129):
         live = jnp.asarray(np.random.default_rng(count).permutation(150) < count)[None]
@@ -80,7 +86,8 @@ def test_a_row_does_not_depend_on_the_others(name):
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("fault", [np.nan, np.inf])
 def test_what_is_not_finite_stays_so(name, fault):
-    x, weights = normal(1, 2, 40), normal(5, 40)
+    x = normal(1, 2, 40)
+    weights = normal(5, 40)
     found = kernels.linear(
         x.at[0, 1, 37].set(fault), packed(weights, name), all_live(x), None, None
     )
@@ -91,7 +98,9 @@ def test_what_is_not_finite_stays_so(name, fault):
 
 @pytest.mark.parametrize("width", [2, 64, 70])
 def test_rowwise_kernels_agree_with_the_reference(width):
-    x, heads, angles = 30 * normal(2, 3, width), normal(2, 3, 4, width), normal(2, 3, width // 2)
+    x = 30 * normal(2, 3, width)
+    heads = normal(2, 3, 4, width)
+    angles = normal(2, 3, width // 2)
     live = all_live(x)
     calls = [
         ("rms_norm", x, normal(width), 1e-5, live),

@@ -23,7 +23,8 @@ COUNTS = [7, 5, 0]
 def by_definition(memory, deltas, sequence, rows):
     for row in rows:
         query, key, value, log_decay, rate = (each[sequence, row] for each in deltas)
-        query, key = query.repeat(2, axis=0), key.repeat(2, axis=0)
+        query = query.repeat(2, axis=0)
+        key = key.repeat(2, axis=0)
         memory = memory * np.exp(log_decay)[:, None, None]
         error = value - np.einsum("hkv,hk->hv", memory, key)
         memory = memory + np.einsum("h,hk,hv->hkv", rate, key, error)
@@ -38,7 +39,8 @@ def run(kernels, memories, deltas, metadata, kept):
 
 def check(kernels, seed):
     """The second sequence is new, so whatever its seat holds is ignored."""
-    random, live = np.random.default_rng(seed), np.arange(7) < np.array(COUNTS)[:, None]
+    random = np.random.default_rng(seed)
+    live = np.arange(7) < np.array(COUNTS)[:, None]
     queries, keys = random.normal(size=(2, 3, 7, 2, 10)) / 3
     decays, rates = random.uniform(size=(2, 3, 7, 4))
     deltas = Deltas(queries, keys, random.normal(size=(3, 7, 4, 43)), -300 * decays**12, rates)
@@ -71,8 +73,10 @@ def test_the_cpu_kernels(instruction_set):
 
 
 def test_layer_norm(instruction_set):
-    random, live = np.random.default_rng(0), np.ones((1, 3), bool)
-    x, (weight, bias) = 50 + random.normal(size=(1, 3, 43)), random.normal(size=(2, 43))
+    random = np.random.default_rng(0)
+    live = np.ones((1, 3), bool)
+    x = 50 + random.normal(size=(1, 3, 43))
+    weight, bias = random.normal(size=(2, 43))
     expected = (x - x.mean(-1, keepdims=True)) / np.sqrt(
         x.var(-1, keepdims=True) + 0.1
     ) * weight + bias

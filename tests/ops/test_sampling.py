@@ -17,8 +17,11 @@ from tests.support.sampling import distribution, fit
 
 SAMPLERS = {"cpu": cpu_sampler, "branching": XlaSampler(True), "selecting": XlaSampler(False)}
 SCORE = {name: jax.jit(sampler.score) for name, sampler in SAMPLERS.items()}
-VOCAB, PROMPT, ANSWER = 37, [1, 2, 2, 36], [2, 3, 3, 4]
-TOKENS, PARENTS = (4, 3, 5, 5, 5, 1), (0, 0, 0, 1, 2, 4)
+VOCAB = 37
+PROMPT = [1, 2, 2, 36]
+ANSWER = [2, 3, 3, 4]
+TOKENS = (4, 3, 5, 5, 5, 1)
+PARENTS = (0, 0, 0, 1, 2, 4)
 OPTIONS = st.fixed_dictionaries(
     {"temperature": st.sampled_from([1.0, 0.0, 0.3, 2.5])},
     optional={
@@ -48,10 +51,8 @@ def keys_of(sequences, rows=1):
 @each_sampler
 @given(options=OPTIONS, seed=st.integers(0, 1000))
 def test_each_node_is_scored_with_its_own_branch(name, options, seed):
-    logits, sequences = (
-        normal(1, 6, VOCAB, seed=seed),
-        make_sequences([PROMPT], [ANSWER], **options),
-    )
+    logits = normal(1, 6, VOCAB, seed=seed)
+    sequences = make_sequences([PROMPT], [ANSWER], **options)
     scores = SCORE[name](logits, make_tree(TOKENS, PARENTS), sequences)
     for node, found in enumerate(to_probabilities(scores, sequences.sampling.temperature)[0]):
         answer = ANSWER + [TOKENS[each] for each in lineage(PARENTS, node)[1:]]
@@ -72,7 +73,8 @@ def test_tokens_that_tie_at_a_cut_are_all_kept(name, options):
 def test_picks_are_the_best_with_their_chances(name, vocab, instruction_set):
     scores = np.random.default_rng(0).normal(0, 6, (2, 1, vocab)).astype(np.float32)
     scores[0, 0, [2, -1]] = scores.max()
-    keys, temperature = keys_of(make_sequences([[0]] * 2)), jnp.array([0.0, 1.0])
+    keys = keys_of(make_sequences([[0]] * 2))
+    temperature = jnp.array([0.0, 1.0])
     picks = SAMPLERS[name].pick(jnp.array(scores), jnp.ones((2, 1), bool), temperature, keys, 5)
     scores[1] += np.asarray(gumbel(keys[1], vocab))
     order = np.argsort(-scores, kind="stable")[..., :5]
@@ -83,7 +85,8 @@ def test_picks_are_the_best_with_their_chances(name, vocab, instruction_set):
 
 @each_sampler
 def test_two_picks_are_draws_without_replacement(name):
-    chances, sequences = np.array([0.5, 0.3, 0.15, 0.05]), make_sequences([[0]] * 4000)
+    chances = np.array([0.5, 0.3, 0.15, 0.05])
+    sequences = make_sequences([[0]] * 4000)
     scores = jnp.broadcast_to(jnp.log(chances / chances.max()), (4000, 1, 4))
     live = jnp.ones((4000, 1), bool)
     first, second = (
@@ -97,7 +100,8 @@ def test_two_picks_are_draws_without_replacement(name):
     "options", [{"temperature": 0}, {"temperature": 1}, {"temperature": 0.7, "top_p": 0.9}]
 )
 def test_a_seed_gives_one_token_on_every_sampler(options, instruction_set):
-    logits, tree = normal(40, 1, 5003), make_tree(0, [0], 40)
+    logits = normal(40, 1, 5003)
+    tree = make_tree(0, [0], 40)
     sequences = make_sequences([[0]] * 40, **options)
     found, expected = (
         jax.jit(SAMPLERS[name].sample)(logits, tree, sequences, keys_of(sequences))

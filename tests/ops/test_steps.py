@@ -17,12 +17,18 @@ from tests.support.gemma4 import write_gemma4
 from tests.support.passes import Model, random_text
 from tests.support.qwen3_5 import write_qwen3_5
 
-HEADS, KV_HEADS, KEY_DIM, VALUE_DIM, ROWS, PAIRS = 4, 2, 12, 8, 9, 2
+HEADS = 4
+KV_HEADS = 2
+KEY_DIM = 12
+VALUE_DIM = 8
+ROWS = 9
+PAIRS = 2
 
 
 def rotated(heads, radians):
     a, b, rest = np.split(heads, [PAIRS, 2 * PAIRS], axis=-1)
-    cos, sin = np.cos(radians)[:, None], np.sin(radians)[:, None]
+    cos = np.cos(radians)[:, None]
+    sin = np.sin(radians)[:, None]
     return np.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
 
@@ -51,7 +57,9 @@ def test_values_may_be_narrower_than_keys_or_lie_inside_them(value_in_key, dtype
 
     @jax.jit
     def attention(projected):
-        table, start, count = jnp.array([[3, 1, 2]]), jnp.array([0]), jnp.array([ROWS])
+        table = jnp.array([[3, 1, 2]])
+        start = jnp.array([0])
+        count = jnp.array([ROWS])
         metadata = AttentionMetadata.causal(table, start, count, ROWS)
         angles = (jnp.cos(radians)[None], jnp.sin(radians)[None])
         kv_cache = kernels.init_kv_cache(4, 4, cache)
@@ -74,7 +82,8 @@ def test_other_back_ends_refuse_such_a_cache(attention):
 
 @pytest.mark.parametrize("write", [write_gemma4, write_qwen3_5])
 def test_activations_in_bfloat16(write, tmp_path):
-    folder, text = write(tmp_path), random_text(20)
+    folder = write(tmp_path)
+    text = random_text(20)
     kernels = ReferenceKernels(activation_dtype=jnp.bfloat16)
     model = Model(folder, dataclasses.replace(choose_platform("reference"), kernels=kernels))
     logits, *taps = model.read([text], taps=tuple(range(model.target.depth + 1)))

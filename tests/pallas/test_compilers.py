@@ -16,6 +16,8 @@ from specjax.jobs.compile.run import Plan, scratch_bytes
 from tests.support.shapes import EAGLE3_8B, LLAMA_8B, write_config
 
 pytestmark = pytest.mark.long
+# Neuron's compiler is a separate program that reports no memory to JAX; tests/neuron covers it.
+PLATFORMS = [name for name, chip in CHIPS.items() if chip.platform != "neuron"]
 
 
 @pytest.fixture(autouse=True)
@@ -51,8 +53,8 @@ def test_a_round_with_eagle3_copies_no_cache_or_weight(tmp_path, platform, chips
     assert scratch_bytes(program) < kv_cache
 
 
-@pytest.mark.parametrize("platform", CHIPS)
-def test_a_large_pool_costs_no_scratch_memory_and_no_repeated_work(tmp_path, platform):
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_a_large_cache_costs_no_scratch_memory_and_no_repeated_work(tmp_path, platform):
     small, large = (
         compiled_round(tmp_path, platform, 2, drafter=None, max_num_seqs=count)[1]
         for count in (1, 64)
@@ -63,7 +65,7 @@ def test_a_large_pool_costs_no_scratch_memory_and_no_repeated_work(tmp_path, pla
     assert not re.search(r"\.remat\d* =", large.as_text())
 
 
-@pytest.mark.parametrize("platform", CHIPS)
+@pytest.mark.parametrize("platform", PLATFORMS)
 def test_the_report_counts_scratch_memory(tmp_path, platform):
     need_compiler(platform)
     model = write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 1})

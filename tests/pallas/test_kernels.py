@@ -20,7 +20,8 @@ from specjax.ops.reference.attention import KVCache
 from tests.support.passes import lineage
 
 pytestmark = pytest.mark.long
-PAGE, BATCH = 64, 3
+PAGE = 64
+BATCH = 3
 
 
 class Layout(NamedTuple):
@@ -45,10 +46,12 @@ LAYOUTS = {
 
 
 class Scene:
-    """Every slot that no live row can see holds NaN, and unused pages lie outside the pool."""
+    """Every slot that no live row can see holds NaN, and unused pages lie outside the cache."""
 
     def __init__(self, layout, prefixes, counts, seed):
-        self.layout, self.counts, random = layout, counts, np.random.default_rng(seed)
+        self.layout = layout
+        self.counts = counts
+        random = np.random.default_rng(seed)
         kv_heads, group, dim, nodes, rows, pages = layout[:6]
 
         def normal(*shape):
@@ -58,7 +61,8 @@ class Scene:
         self.sinks = 3 * normal(kv_heads * group) if layout.sinks else None
         self.cache = normal(BATCH, pages * PAGE, 2, kv_heads, dim)
         table = random.permutation(BATCH * pages).reshape(BATCH, pages)
-        mask, positions = np.zeros((BATCH, nodes, nodes), bool), np.zeros((BATCH, nodes), int)
+        mask = np.zeros((BATCH, nodes, nodes), bool)
+        positions = np.zeros((BATCH, nodes), int)
         kv_cache = np.full((BATCH * pages, PAGE, 2 * kv_heads * dim), np.nan, layout.dtype)
         for row, (prefix, count) in enumerate(zip(prefixes, counts, strict=True)):
             parents = [max(n - int(random.geometric(0.5)), 0) for n in range(nodes)]
@@ -71,13 +75,15 @@ class Scene:
             )
             table[row, -(-len(used) // PAGE) :] = 10**6
         live = np.arange(rows) < np.array(counts)[:, None]
-        self.kv_cache, self.metadata = (
-            kv_cache,
-            AttentionMetadata(table, np.array(prefixes), positions, mask[:, -rows:], live),
+        self.kv_cache = kv_cache
+        self.metadata = AttentionMetadata(
+            table, np.array(prefixes), positions, mask[:, -rows:], live
         )
 
     def expected(self, row, node):
-        layout, metadata, prefix = self.layout, self.metadata, self.metadata.prefix_lengths[row]
+        layout = self.layout
+        metadata = self.metadata
+        prefix = self.metadata.prefix_lengths[row]
         seen = [*range(prefix), *prefix + np.flatnonzero(metadata.mask[row, node])]
         keys, values = self.cache[row, seen[-(layout.window or 9999) :]].swapaxes(0, 1)
         queries = self.queries[row, node].reshape(layout.kv_heads, -1, layout.dim).astype(float)
@@ -148,10 +154,8 @@ def test_rows_that_see_only_the_first_node(kernel):
     """As those of Gemma 4's assistant do, from that node's position."""
     layout = LAYOUTS["a drafter's last level, in a window"]
     scene = Scene(layout, [200, 0, 63], [4, 1, 3], 0)
-    scene.metadata.mask[..., 1:], scene.metadata.positions[:] = (
-        False,
-        scene.metadata.prefix_lengths[:, None],
-    )
+    scene.metadata.mask[..., 1:] = False
+    scene.metadata.positions[:] = scene.metadata.prefix_lengths[:, None]
     scene.check(runnable(kernel, layout))
 
 

@@ -19,7 +19,8 @@ TARGETS = {"tpu": ("tpu-v5e", "tpu", "tpu_custom_call"), "gpu": ("cuda", "cuda",
     [(64, 1, None), (128, 512, None), (256, 9, 100), (448, 1, None), (512, 33, 100)],
 )
 def test_it_lowers(family, kernel, dim, rows, window):
-    (name, platform, call), shape = TARGETS[family], jax.ShapeDtypeStruct
+    name, platform, call = TARGETS[family]
+    shape = jax.ShapeDtypeStruct
     integers = (shape(sizes, np.int32) for sizes in ((2, 64), (2,), (2, rows)))
     metadata = AttentionMetadata(*integers, shape((2, rows, rows), bool), shape((2, rows), bool))
     arrays = shape((2, rows, 8, dim), np.float32), shape((99, 64, 4 * dim), "bfloat16"), metadata

@@ -1,7 +1,7 @@
-"""A small decoder that runs once over a block, and knows the past only by the target's states.
+"""A small decoder that runs once over a block, and sees the context as the target's states.
 
-Slot t of each layer's pool holds the key and value of the target's taps at t. A block's own follow
-them for one pass, and the next round overwrites them.
+Slot t of each layer's KV cache holds a key and a value made from the target's taps at position t.
+The block's own keys and values follow them for one pass, and the next round overwrites those.
 """
 
 from collections.abc import Callable
@@ -30,20 +30,26 @@ Finish = Callable[[States], States]
 
 
 class Convolution(nnx.Module):
-    """Mixes each row with those before it, around a sublayer, by weights that the row chooses."""
+    """A dynamic causal convolution before a sublayer, and another after it.
+
+    Each row computes its own filters for both, from the sublayer's input.
+    """
 
     def __init__(self, build: BuildContext, name: str, width: int, length: int, group: int) -> None:
-        self.length, self.group = length, group
+        self.length = length
+        self.group = group
         self.base_kernel = nnx.data(build.weights.array(f"{name}.base_kernel", (2, length, width)))
         outputs = {f"{name}.kernel_projection": 2 * length * width // group}
         self.kernel_projection = Linear(build, outputs, width, ("kernels", "embed"))
 
     def __call__(self, x: States, live: Live) -> tuple[States, Finish]:
+        """Returns the sublayer's convolved input, and the function that convolves its output."""
         changes = self.kernel_projection(x, live).reshape(*live.shape, 2, self.length, -1)
         kernels = self.base_kernel + changes.repeat(self.group, axis=-1)
 
         def convolve(side: int, rows: States) -> States:
-            padded, size = jnp.pad(rows, ((0, 0), (self.length, 0), (0, 0))), rows.shape[1]
+            padded = jnp.pad(rows, ((0, 0), (self.length, 0), (0, 0)))
+            size = rows.shape[1]
             earlier = (padded[:, self.length - back :][:, :size] for back in range(self.length))
             return sum(
                 (kernels[:, :, side, back] * each for back, each in enumerate(earlier)),
@@ -130,28 +136,34 @@ class BlockLayer(nnx.Module):
     ) -> None:
         name = f"layers.{index}"
 
-        def convolution(of: str) -> Any:
+        def convolution(sublayer: str) -> Any:
             if layout.convolution is None:
                 return _unconvolved
-            return Convolution(build, f"{name}.{of}_conv", config.hidden_size, *layout.convolution)
+            length, group = layout.convolution
+            return Convolution(build, f"{name}.{sublayer}_conv", config.hidden_size, length, group)
 
-        self.causal, self.window = layout.causal[index], config.windows[index]
+        self.causal = layout.causal[index]
+        self.window = config.windows[index]
         self.input_layernorm = RMSNorm.of(build, f"{name}.input_layernorm", config)
         self.self_attn = BlockAttention(build, index, config, layout)
         self.mlp_layernorm = RMSNorm.of(build, f"{name}.post_attention_layernorm", config)
         self.mlp = GatedMLP(build, f"{name}.mlp", config)
-        self.attention_conv, self.mlp_conv = convolution("attention"), convolution("mlp")
+        self.attention_conv = convolution("attention")
+        self.mlp_conv = convolution("mlp")
 
     def _mask(self, batch: int, rows: int) -> Bool[Array, "batch rows rows"]:
-        """How far a row looks ahead. Attention itself limits how far it looks back."""
-        reach = 1 if self.causal else self.window or rows
+        """Limits how far a row sees ahead in its block. The window limits how far it sees back."""
+        reach = rows if self.window is None else self.window
+        if self.causal:
+            reach = 1
         ahead = np.arange(rows) - np.arange(rows)[:, None]
         return jnp.broadcast_to(ahead < reach, (batch, rows, rows))
 
     def __call__(
         self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
     ) -> tuple[States, KVCache]:
-        live, metadata = metadata.live, metadata.replace(mask=self._mask(*metadata.live.shape))
+        live = metadata.live
+        metadata = metadata.replace(mask=self._mask(*metadata.live.shape))
         normed, finish = self.attention_conv(self.input_layernorm(x, live), live)
         attended, kv_cache = self.self_attn(normed, metadata, angles, kv_cache)
         x += finish(attended)
@@ -163,7 +175,8 @@ class Backbone(nnx.Module):
     def __init__(
         self, build: BuildContext, config: DecoderConfig, layout: BlockLayout, tap_width: int
     ) -> None:
-        joined, self.rope = len(layout.taps) * tap_width, config.rope
+        joined = len(layout.taps) * tap_width
+        self.rope = config.rope
         self.fc = Linear(build, {"fc": config.hidden_size}, joined, ("embed", STREAMS))
         self.hidden_norm = RMSNorm.of(build, "hidden_norm", config)
         self.layers = nnx.List(
@@ -177,11 +190,11 @@ class Backbone(nnx.Module):
     def remember(
         self, taps: tuple[States, ...], metadata: AttentionMetadata, cache: KVCaches
     ) -> tuple[States, KVCaches]:
-        """Every layer reads the same fusion of the taps, which is returned too."""
-        fused = self.hidden_norm(
-            self.fc(jnp.concatenate(taps, axis=-1), metadata.live), metadata.live
-        )
-        angles, pairs = self.rope.angles(metadata), zip(self.layers, cache, strict=True)
+        """Fuses the taps, and caches them in every layer. Returns the fused states too."""
+        fused = self.fc(jnp.concatenate(taps, axis=-1), metadata.live)
+        fused = self.hidden_norm(fused, metadata.live)
+        angles = self.rope.angles(metadata)
+        pairs = zip(self.layers, cache, strict=True)
         return fused, tuple(
             layer.self_attn.write(fused, metadata, angles, kv_cache) for layer, kv_cache in pairs
         )
@@ -189,7 +202,8 @@ class Backbone(nnx.Module):
     def __call__(
         self, x: States, metadata: AttentionMetadata, cache: KVCaches
     ) -> tuple[States, KVCaches]:
-        angles, kv_caches = self.rope.angles(metadata), list(cache)
+        angles = self.rope.angles(metadata)
+        kv_caches = list(cache)
         for index, layer in enumerate(self.layers):
             x, kv_caches[index] = layer(x, metadata, angles, kv_caches[index])
         return self.norm(x, metadata.live), tuple(kv_caches)

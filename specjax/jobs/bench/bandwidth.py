@@ -12,11 +12,13 @@ _SHAPE = 32768, 4096  # 512 MB, beyond any cache
 
 
 def measure_bandwidth(platform: Platform) -> float:
-    """Bytes a second, at best, in a one-row product, whose arithmetic is negligible."""
+    """The best rate, in bytes a second, of a one-row product, whose arithmetic is negligible."""
     with jax.default_device(platform.device):
         matrix = platform.kernels.pack(np.broadcast_to(np.float32(1), _SHAPE))
-        row, live = jnp.ones((1, 1, _SHAPE[1]), jnp.float32), jnp.ones((1, 1), bool)
-    product, seconds = jax.jit(platform.kernels.linear), []
+        row = jnp.ones((1, 1, _SHAPE[1]), jnp.float32)
+        live = jnp.ones((1, 1), bool)
+    product = jax.jit(platform.kernels.linear)
+    seconds = []
     for _ in range(60):
         began = time.perf_counter()
         product(row, matrix, live, None, None).block_until_ready()

@@ -1,4 +1,4 @@
-"""The text model of Gemma 4: four norms a layer, inputs for each, and pools that layers share."""
+"""The text model of Gemma 4: four norms a layer, per-layer inputs, and shared KV caches."""
 
 import re
 from dataclasses import replace
@@ -115,11 +115,13 @@ class GemmaLayer(nnx.Module):
 
 
 class LayerInputs(nnx.Module):
-    """Each layer's own input: an embedding of the token, and a projection of the usual one."""
+    """Makes the per-layer inputs: a second token embedding, plus a projection of the first."""
 
     def __init__(self, build: BuildContext, config: DecoderConfig, tokens: int, width: int) -> None:
-        self.width, self.embed = width, config.hidden_size
-        self.scale, all_widths = _root(width, build), width * len(config.windows)
+        self.width = width
+        self.embed = config.hidden_size
+        self.scale = _embedding_scale(width, build)
+        all_widths = width * len(config.windows)
         self.table = Embedding(build, "model.embed_tokens_per_layer", tokens, all_widths)
         outputs = {"model.per_layer_model_projection": all_widths}
         self.projection = Linear(build, outputs, self.embed, ("embed", "embed"))
@@ -132,40 +134,48 @@ class LayerInputs(nnx.Module):
         return jnp.unstack(rounded((projected + embedded) * 0.5**0.5), axis=2)
 
 
-def _root(size: int, build: BuildContext) -> float:
-    """Rounded to the weights' type, as it was in training."""
+def _embedding_scale(size: int, build: BuildContext) -> float:
+    """sqrt(size), rounded to the weights' type as it was in training."""
     return float(np.array(size**0.5).astype(build.weights.dtype))
 
 
 def _count_kv_owners(hf_config: HFConfig) -> int:
+    """How many layers have a KV cache of their own. They are the first ones."""
     layers = hf_config.integer("num_hidden_layers")
     return layers - hf_config.integer("num_kv_shared_layers", 0, 0, layers - 1)
 
 
 class Gemma4(Decoder):
     def __init__(self, hf_config: HFConfig, build: BuildContext) -> None:
-        self.configs, self.num_kv_owners = read_layers(hf_config), _count_kv_owners(hf_config)
-        usual = 0 if "unified" in str(hf_config.get("model_type")) else 256
-        self.input_width = hf_config.integer("hidden_size_per_layer_input", usual, low=0)
+        self.configs = read_layers(hf_config)
+        self.num_kv_owners = _count_kv_owners(hf_config)
+        default_width = 0 if "unified" in str(hf_config.get("model_type")) else 256
+        self.input_width = hf_config.integer("hidden_size_per_layer_input", default_width, low=0)
         self.keys_are_values = hf_config.flag("attention_k_eq_v")
-        self.doubles = hf_config.flag("use_double_wide_mlp")
-        last, windows = self.configs[-1], tuple(config.windows[0] for config in self.configs)
+        self.has_double_wide_mlp = hf_config.flag("use_double_wide_mlp")
+        last = self.configs[-1]
+        windows = tuple(config.windows[0] for config in self.configs)
         if set(windows) != set(windows[: self.num_kv_owners]):
             hf_config.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind")
         super().__init__(
-            build, replace(last, windows=windows, embed_scale=_root(last.hidden_size, build))
+            build,
+            replace(last, windows=windows, embed_scale=_embedding_scale(last.hidden_size, build)),
         )
 
         tokens = hf_config.integer("vocab_size_per_layer_input", 262144, low=0)
-        inputs = self.input_width and LayerInputs(build, self.config, tokens, self.input_width)
-        self.inputs = nnx.data(inputs or None)
+        self.inputs = nnx.data(None)
+        if self.input_width:
+            self.inputs = LayerInputs(build, self.config, tokens, self.input_width)
 
     def make_layer(self, build: BuildContext, index: int) -> GemmaLayer:
         config = self.configs[index]
-        projections: Projections = "qk" if self.keys_are_values and not config.windows[0] else "qkv"
+        projections: Projections = "qkv"
         if index >= self.num_kv_owners:
-            wider = config.intermediate_size * (1 + self.doubles)
-            config, projections = replace(config, intermediate_size=wider), "q"
+            projections = "q"
+            if self.has_double_wide_mlp:
+                config = replace(config, intermediate_size=2 * config.intermediate_size)
+        elif self.keys_are_values and config.windows[0] is None:
+            projections = "qk"
         return GemmaLayer(build, f"model.layers.{index}", config, projections, self.input_width)
 
     @property
@@ -173,9 +183,9 @@ class Gemma4(Decoder):
         return tuple({config.rope.long.after for config in self.configs if config.rope.long})
 
     def lender(self, window: int | None) -> int | None:
-        """The layer whose pool is read by those of its kind that have none."""
-        own = enumerate(self.config.windows[: self.num_kv_owners])
-        return max((index for index, each in own if bool(each) == bool(window)), default=None)
+        """The layer whose KV cache the later layers of its kind, sliding or full, share."""
+        owners = enumerate(self.config.windows[: self.num_kv_owners])
+        return max((index for index, each in owners if bool(each) == bool(window)), default=None)
 
     def layer_inputs(self, tokens: Array, x: States, live: Live) -> tuple[Array, ...] | None:
         return self.inputs(tokens, x, live) if self.inputs else None
@@ -194,7 +204,8 @@ class Gemma4(Decoder):
         outputs = []
         for index in layers:
             layer = self.layers[index]
-            owner = min(index, self.lender(layer.window) or 0)
+            owner = index if layer.self_attn.owns_cache else self.lender(layer.window)
+            assert owner is not None  # the constructor has checked that each kind has one
             layer_input = layer_inputs[index] if layer_inputs else None
             x, kv_caches[owner] = run_layer(
                 layer, x, metadata, angles[layer.rope], kv_caches[owner], layer_input
@@ -204,11 +215,11 @@ class Gemma4(Decoder):
 
 
 def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
-    """Layers that borrow a pool may still store the weights that would fill one."""
+    """Splits stacked experts, and drops any key and value weights of layers that share a cache."""
 
-    def is_idle(name: str) -> bool:
+    def is_unused(name: str) -> bool:
         found = re.match(r"model\.layers\.(\d{1,9})\.self_attn\.[kv]_", name)
         return found is not None and int(found[1]) >= _count_kv_owners(hf_config)
 
-    used = {name: tensor for name, tensor in stored.items() if not is_idle(name)}
+    used = {name: tensor for name, tensor in stored.items() if not is_unused(name)}
     return hf_config, single_experts(used)

@@ -10,13 +10,21 @@ from specjax.models.layers.build_context import BuildContext
 
 def build_model(hf_config: HFConfig, build: BuildContext) -> Decoder:
     experts = hf_config.integer("n_routed_experts", high=MAX_EXPERTS)
-    groups, size = hf_config.integer("n_group", 1), hf_config.integer("moe_intermediate_size")
+    expert_size = hf_config.integer("moe_intermediate_size")
+    groups = hf_config.integer("n_group", 1)
     if experts % groups or experts < 2 * groups:
         hf_config.refuse("n_group", f"a divisor of the {experts} experts that leaves 2 in each")
     kept = hf_config.integer("topk_group", 1, high=groups)
-    mixing = hf_config.flag("norm_topk_prob", True), hf_config.number("routed_scaling_factor", 1)
-    shared_size = size * hf_config.integer("n_shared_experts", 1, low=0)
-    routing = Routing(size, shared_size, Groups(groups, kept, *mixing))
+    routing = Routing(
+        expert_size=expert_size,
+        shared_size=expert_size * hf_config.integer("n_shared_experts", 1, low=0),
+        groups=Groups(
+            count=groups,
+            kept=kept,
+            normalised=hf_config.flag("norm_topk_prob", True),
+            scale=hf_config.number("routed_scaling_factor", 1),
+        ),
+    )
     config = replace(
         read_decoder_config(hf_config, default_context=131072, rotary_share=0.5),
         norm_epsilon=hf_config.number("rms_norm_eps", 1e-5),

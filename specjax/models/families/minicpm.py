@@ -10,7 +10,7 @@ from specjax.models.layers.build_context import BuildContext
 
 
 def read_config(hf_config: HFConfig, depth: float) -> DecoderConfig:
-    """Each branch is scaled down by the square root of `depth`."""
+    """What each attention and MLP adds is divided by the square root of `depth`."""
     config = read_decoder_config(hf_config, default_context=4096, activations=("silu", "fatrelu"))
     threshold = None
     if hf_config.get("hidden_act") == "fatrelu":
@@ -26,7 +26,7 @@ def read_config(hf_config: HFConfig, depth: float) -> DecoderConfig:
         final_scale=hf_config.number("dim_model_base", 1) / config.hidden_size,
         gate_threshold=threshold,
         experts=experts,
-        experts_per_token=experts and hf_config.integer("num_experts_per_tok", high=experts),
+        experts_per_token=hf_config.integer("num_experts_per_tok", high=experts) if experts else 0,
     )
 
 

@@ -10,7 +10,8 @@ from specjax.models.layers.build_context import BuildContext
 
 def build_model(hf_config: HFConfig, build: BuildContext) -> Decoder:
     config = read_decoder_config(hf_config, default_context=32768, default_head_dim=128)
-    bias, windows = hf_config.flag("attention_bias"), read_qwen_windows(hf_config)
+    bias = hf_config.flag("attention_bias")
+    windows = read_qwen_windows(hf_config)
     return Decoder(
         build, replace(config, qk_norm=True, qkv_bias=bias, output_bias=bias, windows=windows)
     )

@@ -21,21 +21,28 @@ class Qwen35(Decoder):
     def __init__(self, hf_config: HFConfig, build: BuildContext) -> None:
         period = hf_config.integer("full_attention_interval", 4)
         self.is_linear = find_layers(hf_config, "linear_attention", lambda i: (i + 1) % period > 0)
-        self.recurrent, self.delta = any(self.is_linear), _read_delta_config(hf_config)
+        self.recurrent = any(self.is_linear)
+        self.delta = _read_delta_config(hf_config)
         super().__init__(build, _read_config(hf_config))
 
     def make_layer(self, build: BuildContext, index: int) -> DecoderLayer:
-        name, mixer = f"model.layers.{index}", None
+        name = f"model.layers.{index}"
+        mixer = None
         if self.is_linear[index]:
             mixer = DeltaNet(build, f"{name}.linear_attn", self.config, self.delta)
         return DecoderLayer(build, name, self.config, window=None, mixer=mixer)
 
 
 def _read_config(hf_config: HFConfig) -> DecoderConfig:
-    experts, routing = hf_config.integer("num_experts", 0, 0, MAX_EXPERTS), None
+    experts = hf_config.integer("num_experts", 0, 0, MAX_EXPERTS)
+    experts_per_token = 0
+    routing = None
     if experts:
-        sizes = "moe_intermediate_size", "shared_expert_intermediate_size"
-        routing = Routing(hf_config.integer(sizes[0]), hf_config.integer(sizes[1]))
+        experts_per_token = hf_config.integer("num_experts_per_tok", 8, high=experts)
+        routing = Routing(
+            expert_size=hf_config.integer("moe_intermediate_size"),
+            shared_size=hf_config.integer("shared_expert_intermediate_size"),
+        )
         hf_config = hf_config.with_values(intermediate_size=routing.shared_size)
     return replace(
         read_decoder_config(hf_config, 32768, default_head_dim=256, rotary_share=0.25),
@@ -45,7 +52,7 @@ def _read_config(hf_config: HFConfig) -> DecoderConfig:
         norm_offset=1.0,
         gated_attention=True,
         experts=experts,
-        experts_per_token=experts and hf_config.integer("num_experts_per_tok", 8, high=experts),
+        experts_per_token=experts_per_token,
         routing=routing,
     )
 
@@ -56,7 +63,7 @@ def _read_delta_config(hf_config: HFConfig) -> DeltaConfig:
         heads=hf_config.integer("linear_num_value_heads", 32),
         key_dim=hf_config.integer("linear_key_head_dim", 128, high=4096),
         value_dim=hf_config.integer("linear_value_head_dim", 128, high=4096),
-        taps=hf_config.integer("linear_conv_kernel_dim", 4, 2, 16),
+        kernel_size=hf_config.integer("linear_conv_kernel_dim", 4, 2, 16),
     )
     if config.heads % config.key_heads:
         hf_config.refuse("linear_num_key_heads", f"a divisor of the {config.heads} value heads")
@@ -64,19 +71,21 @@ def _read_delta_config(hf_config: HFConfig) -> DeltaConfig:
 
 
 def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
-    """Queries, keys and values come apart, so that each can be cut among devices by its heads."""
-    config, tensors = _read_delta_config(hf_config), single_experts(stored)
+    """Splits DeltaNet's fused queries, keys and values, so that each can be sharded by heads."""
+    config = _read_delta_config(hf_config)
+    tensors = single_experts(stored)
     for name, tensor in list(tensors.items()):
-        owner, _, part = name.rpartition(".linear_attn.")
-        is_filter = part == "conv1d.weight" and tensor.shape[1:] == (1, config.taps)
-        if is_filter or part == "in_proj_qkv.weight":
-            stem = f"{owner}.linear_attn.{'conv1d' if is_filter else 'in_proj'}"
-            if pieces := cut_rows(
-                tensor, {f"{stem}_{n}.weight": w for n, w in config.widths.items()}
-            ):
-                del tensors[name]
-                tensors |= {
-                    n: t.reshaped(t.shape[0] * config.taps) if is_filter else t
-                    for n, t in pieces.items()
-                }
+        layer, _, member = name.rpartition(".linear_attn.")
+        is_filter = member == "conv1d.weight" and tensor.shape[1:] == (1, config.kernel_size)
+        if not is_filter and member != "in_proj_qkv.weight":
+            continue
+        stem = f"{layer}.linear_attn.{'conv1d' if is_filter else 'in_proj'}"
+        pieces = cut_rows(tensor, {f"{stem}_{n}.weight": w for n, w in config.widths.items()})
+        if not pieces:  # its shape is wrong, which the loader will report
+            continue
+        del tensors[name]
+        for piece_name, piece in pieces.items():
+            if is_filter:
+                piece = piece.reshaped(piece.shape[0] * config.kernel_size)
+            tensors[piece_name] = piece
     return hf_config, tensors

@@ -10,10 +10,11 @@ from specjax.ops.api import Kernels
 
 @dataclass(frozen=True)
 class BuildContext:
-    """What layers are built from: weights, the kernels that run them, and the cache's type."""
+    """A source of weights, the kernels that will run them, the KV cache's type and the sharding."""
 
     weights: Weights
     kernels: Kernels
     cache_dtype: Any
     tp: TensorParallel = field(default_factory=TensorParallel)
-    shard: Any = None  # each device's number in the split, as data: not every platform can ask
+    # Each device's tensor-parallel rank, as an array, since not every platform has `axis_index`.
+    shard: Any = None

@@ -1,6 +1,7 @@
 """Gated DeltaNet (Yang et al. 2024, arXiv 2412.06464), in the place of a layer's attention.
 
-Its state cannot be truncated. So a pass leaves it as it was, and `commit` applies the kept rows.
+Unlike a KV cache, its state cannot be rolled back when drafts are rejected. So a pass leaves the
+state as it was, and `commit` then applies the accepted rows.
 """
 
 from dataclasses import dataclass
@@ -23,19 +24,20 @@ from specjax.models.target import Capacity, GroupPaths, States
 from specjax.ops.kernels import cast
 from specjax.ops.specs import SILU, Deltas, Memories, Norm
 
-_UNIT_EPSILON = 1e-6
+_L2_NORM_EPSILON = 1e-6
 
 
 @dataclass(frozen=True)
 class DeltaConfig:
     key_heads: int
-    heads: int
+    heads: int  # value heads
     key_dim: int
     value_dim: int
-    taps: int  # of the convolution
+    kernel_size: int  # of the causal convolution
 
     @property
     def widths(self) -> dict[str, int]:
+        """The number of channels of the queries, the keys and the values."""
         keys = self.key_heads * self.key_dim
         return {"q": keys, "k": keys, "v": self.heads * self.value_dim}
 
@@ -44,7 +46,7 @@ class Recurrence(NamedTuple):
     """What a recurrent layer keeps for each seat, in place of a KV cache."""
 
     memories: Memories
-    latest: Float[Array, "seats taps-1 channels"]  # the convolution's latest inputs
+    latest: Float[Array, "seats history channels"]  # the convolution's latest inputs
     pending: Any = None  # what a pass leaves for its commit
 
 
@@ -67,14 +69,14 @@ class _ConvInputs(NamedTuple):
     ) -> Int[Array, "batch ends count"]:
         """The entries at `depths` along paths of group `number`. The prefix ends at depth -1."""
         groups = groups_of(metadata)
-        own = groups[number].metadata
-        node_depths = own.positions - own.prefix_lengths[:, None]
+        rectangle = groups[number].metadata
+        node_depths = rectangle.positions - rectangle.prefix_lengths[:, None]
         found = paths[:, :, None] & (node_depths[:, None, None] == depths[..., None])
         nodes = jnp.where(found, jnp.arange(node_depths.shape[1]), 0).max(axis=-1)
         in_pass = groups[number].offsets[:, None, None] + nodes
 
         earlier_sequences = sum(len(group.metadata.live) for group in groups[:number])
-        sequences = earlier_sequences + jnp.arange(len(own.live))
+        sequences = earlier_sequences + jnp.arange(len(rectangle.live))
         prefix_ends = metadata.live.size + self.history * (sequences + 1)
         return jnp.where(depths < 0, prefix_ends[:, None, None] + depths, in_pass)
 
@@ -84,42 +86,46 @@ class _ConvInputs(NamedTuple):
 
 class DeltaNet(nnx.Module):
     def __init__(
-        self, build: BuildContext, name: str, config: DecoderConfig, own: DeltaConfig
+        self, build: BuildContext, name: str, config: DecoderConfig, delta: DeltaConfig
     ) -> None:
-        self.kernels, self.own, embed, widths = build.kernels, own, config.hidden_size, own.widths
-        by_key, by_value, by_head = (
-            HeadAxis(own.key_heads, n) for n in (own.key_dim, own.value_dim, 1)
-        )
-        self.heads, self.key_heads = (
-            build.tp.share(n, by_head) for n in (own.heads, own.key_heads)
-        )
+        embed = config.hidden_size
+        widths = delta.widths
+        # Tensor parallelism shards every tensor by key heads.
+        key_axis = HeadAxis(delta.key_heads, delta.key_dim)
+        value_axis = HeadAxis(delta.key_heads, delta.value_dim)
+        head_axis = HeadAxis(delta.key_heads, 1)
 
-        def project(members: str, size: int, axis: HeadAxis) -> Linear:
-            return Linear(
-                build, {f"{name}.in_proj_{n}": size for n in members}, embed, (axis, "embed")
-            )
+        self.kernels = build.kernels
+        self.delta = delta
+        self.heads = build.tp.share(delta.heads, head_axis)
+        self.key_heads = build.tp.share(delta.key_heads, head_axis)
+
+        def projection(members: str, size: int, axis: HeadAxis) -> Linear:
+            outputs = {f"{name}.in_proj_{member}": size for member in members}
+            return Linear(build, outputs, embed, (axis, "embed"))
 
         def filters(members: str, axis: HeadAxis) -> Array:
-            sizes = {f"{name}.conv1d_{n}.weight": widths[n] * own.taps for n in members}
-            return nnx.data(build.weights.vector(sizes, axis._replace(dim=axis.dim * own.taps)))
+            sizes = {f"{name}.conv1d_{n}.weight": widths[n] * delta.kernel_size for n in members}
+            flat_axis = axis._replace(dim=axis.dim * delta.kernel_size)
+            return nnx.data(build.weights.vector(sizes, flat_axis))
 
-        self.qk_proj, self.vz_proj = (
-            project("qk", widths["k"], by_key),
-            project("vz", widths["v"], by_value),
-        )
-        self.ab_proj = project("ab", own.heads, by_head)
-        self.qk_filters, self.v_filters = filters("qk", by_key), filters("v", by_value)
-        self.log_speeds = nnx.data(build.weights.vector({f"{name}.A_log": own.heads}, by_head))
-        self.step_bias = nnx.data(build.weights.vector({f"{name}.dt_bias": own.heads}, by_head))
-        self.norm = RMSNorm(build, f"{name}.norm", own.value_dim, config.norm_epsilon)
-        self.out_proj = Linear(build, {f"{name}.out_proj": embed}, widths["v"], ("embed", by_value))
+        self.qk_proj = projection("qk", widths["k"], key_axis)
+        self.vz_proj = projection("vz", widths["v"], value_axis)  # values and output gates
+        self.ab_proj = projection("ab", delta.heads, head_axis)  # time steps and update rates
+        self.qk_filters = filters("qk", key_axis)
+        self.v_filters = filters("v", value_axis)
+        self.a_log = nnx.data(build.weights.vector({f"{name}.A_log": delta.heads}, head_axis))
+        self.dt_bias = nnx.data(build.weights.vector({f"{name}.dt_bias": delta.heads}, head_axis))
+        self.norm = RMSNorm(build, f"{name}.norm", delta.value_dim, config.norm_epsilon)
+        outputs = {f"{name}.out_proj": embed}
+        self.out_proj = Linear(build, outputs, widths["v"], ("embed", value_axis))
 
     def init_kv_cache(self, capacity: Capacity) -> Recurrence:
-        own = self.own
-        channels = 2 * self.key_heads * own.key_dim + self.heads * own.value_dim
+        delta = self.delta
+        channels = 2 * self.key_heads * delta.key_dim + self.heads * delta.value_dim
         return Recurrence(
-            jnp.zeros((capacity.seats, self.heads, own.key_dim, own.value_dim)),
-            jnp.zeros((capacity.seats, own.taps - 1, channels)),
+            jnp.zeros((capacity.seats, self.heads, delta.key_dim, delta.value_dim)),
+            jnp.zeros((capacity.seats, delta.kernel_size - 1, channels)),
         )
 
     def __call__(
@@ -148,42 +154,46 @@ class DeltaNet(nnx.Module):
         # This makes the commit's write of `state.latest` depend on the read above. Otherwise XLA
         # would copy the inputs of every seat. The inputs of a row that has failed do not matter.
         inputs = jnp.where(jnp.isnan(output[:, :, 0, :1]), 0, inputs)
-        output = self.norm(output, live).reshape(*live.shape, self.heads * self.own.value_dim)
+        output = self.norm(output, live).reshape(*live.shape, self.heads * self.delta.value_dim)
         gated = self.kernels.activate(jnp.concatenate([gates, output], axis=-1), SILU, live)
         pending = (inputs, prefixes, traces)
         return self.out_proj(gated, live, residual), state._replace(pending=pending)
 
     def _conv_inputs(self, inputs: Array, prefixes: list[Array]) -> _ConvInputs:
         rows = [each.reshape(-1, inputs.shape[-1]) for each in (inputs, *prefixes)]
-        return _ConvInputs(jnp.concatenate(rows), self.own.taps - 1)
+        return _ConvInputs(jnp.concatenate(rows), self.delta.kernel_size - 1)
 
     def _convolve(self, inputs: _ConvInputs, metadata: Metadata) -> Array:
         """The causal convolution of each row with its nearest ancestors."""
-        filters = jnp.concatenate([self.qk_filters, self.v_filters]).reshape(-1, self.own.taps).T
+        filters = jnp.concatenate([self.qk_filters, self.v_filters])
+        filters = filters.reshape(-1, self.delta.kernel_size).T
         indices = []
         for number, group in enumerate(groups_of(metadata)):
-            own = group.metadata
-            depths = own.positions - own.prefix_lengths[:, None]
-            window = depths[..., None] + jnp.arange(1 - self.own.taps, 1)
-            indices.append(inputs.locate(metadata, number, own.mask, window))
+            rectangle = group.metadata
+            depths = rectangle.positions - rectangle.prefix_lengths[:, None]
+            window = depths[..., None] + jnp.arange(1 - self.delta.kernel_size, 1)
+            indices.append(inputs.locate(metadata, number, rectangle.mask, window))
         windows = inputs.read(join_groups(metadata, indices))
         return jax.nn.silu(sum_in_order(rounded(windows * filters), axis=2))
 
     def _deltas(self, convolved: Array, steps_and_rates: Array, live: Array) -> Deltas:
-        dim, width = self.own.key_dim, self.key_heads * self.own.key_dim
+        dim = self.delta.key_dim
+        width = self.key_heads * dim
         queries, keys, values = jnp.split(convolved, [width, 2 * width], axis=-1)
         steps, rates = jnp.split(steps_and_rates, 2, axis=-1)
 
-        def of_length(length: float, x: Array) -> Array:
-            weight, heads = jnp.full(dim, length / dim**0.5), x.reshape(*live.shape, -1, dim)
-            return self.kernels.rms_norm(heads, weight, _UNIT_EPSILON / dim, live)
+        def l2_normalize(x: Array, length: float) -> Array:
+            """Scales each head to an L2 norm of `length`, which RMSNorm can do."""
+            heads = x.reshape(*live.shape, -1, dim)
+            weight = jnp.full(dim, length / dim**0.5)
+            return self.kernels.rms_norm(heads, weight, _L2_NORM_EPSILON / dim, live)
 
         return Deltas(
-            of_length(dim**-0.5, queries),
-            of_length(1, keys),
-            values.reshape(*live.shape, self.heads, -1),
-            -rounded(jnp.exp(self.log_speeds)) * jax.nn.softplus(steps + self.step_bias),
-            jax.nn.sigmoid(rates),
+            queries=l2_normalize(queries, dim**-0.5),
+            keys=l2_normalize(keys, 1),
+            values=values.reshape(*live.shape, self.heads, -1),
+            log_decays=-rounded(jnp.exp(self.a_log)) * jax.nn.softplus(steps + self.dt_bias),
+            rates=jax.nn.sigmoid(rates),
         )
 
     @jax.jit
@@ -192,20 +202,20 @@ class DeltaNet(nnx.Module):
         memories, latest, (rows, prefixes, traces) = state
         inputs = self._conv_inputs(rows, prefixes)
         for number, (group, path) in enumerate(zip(groups_of(metadata), paths, strict=True)):
-            own = group.metadata
-            kept = own.live
+            rectangle = group.metadata
+            kept = rectangle.live
             if path is not None:
                 kept &= (path[..., None] == jnp.arange(kept.shape[1])).any(axis=1)
             depths = kept.sum(axis=1)[:, None, None] + jnp.arange(-inputs.history, 0)
             index = inputs.locate(metadata, number, kept[:, None], depths)
-            latest = put(latest, own.seats, inputs.read(index[:, 0]))
-            memories = self.kernels.update_state(memories, traces[number], own, kept)
+            latest = put(latest, rectangle.seats, inputs.read(index[:, 0]))
+            memories = self.kernels.update_state(memories, traces[number], rectangle, kept)
         return Recurrence(memories, latest)
 
 
 def _prefix_inputs(
     state: Recurrence, metadata: AttentionMetadata
-) -> Float[Array, "batch taps-1 channels"]:
+) -> Float[Array, "batch history channels"]:
     """The convolution's latest inputs. A new sequence has zeros, whatever its seat still holds."""
     has_prefix = metadata.prefix_lengths[:, None, None] > 0
     return jnp.where(has_prefix, state.latest[metadata.seats], 0)

@@ -72,10 +72,14 @@ class ExpertStack(nnx.Module):
         embed = config.hidden_size
         if config.routing:
             inner = config.routing.expert_size
-            gate, up, down = "gate_proj", "up_proj", "down_proj"
+            gate = "gate_proj"
+            up = "up_proj"
+            down = "down_proj"
         else:  # Mixtral's layout
             inner = config.intermediate_size
-            gate, up, down = "w1", "w3", "w2"
+            gate = "w1"
+            up = "w3"
+            down = "w2"
 
         def tensors(size: int, *members: str) -> dict[str, int]:
             return {f"{name}.{e}.{m}.weight": size for e in range(self.experts) for m in members}

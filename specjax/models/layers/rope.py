@@ -15,11 +15,14 @@ from specjax.ops.specs import Angles as Angles
 from specjax.utils.errors import is_number
 
 _KEYS = (
-    *("rope_theta", "rope_scaling", "rope_parameters"),
-    *("max_position_embeddings", "original_max_position_embeddings"),
+    "rope_theta",
+    "rope_scaling",
+    "rope_parameters",
+    "max_position_embeddings",
+    "original_max_position_embeddings",
 )
-# Two of these are the default here. "dynamic" raises the base only past max_position_embeddings,
-# where a sequence ends, and "mrope" differs only for the rows of an image.
+# "dynamic" and "mrope" are treated as "default". The first raises the base only past
+# max_position_embeddings, where a sequence ends, and the second differs only for image tokens.
 _KINDS = "default", "dynamic", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"
 _SHARE = "partial_rotary_factor"
 
@@ -36,7 +39,7 @@ class LongFactors:
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
-    gain: float
+    gain: float  # multiplies the cosines and sines
     context_length: int
     base: float
     scaling: str
@@ -66,14 +69,17 @@ def _sequence_lengths(metadata: AttentionMetadata, offset: int) -> Int[Array, "b
 
 
 def one_rope(hf_config: HFConfig) -> HFConfig:
-    """Of one for each type of layer, a drafter takes the sliding layers', as speculators does."""
+    """Resolves RoPE parameters that are given by type of layer to a single set.
+
+    A drafter takes those of the sliding-window layers, as the speculators library does.
+    """
     by_type = hf_config.section("rope_parameters")
     chosen = by_type.get("sliding_attention", by_type.get("full_attention"))
     return hf_config if chosen is None else hf_config.with_values(rope_parameters=chosen)
 
 
 def borrowed_rope(target: HFConfig) -> dict[str, Any]:
-    """Its settings for a drafter's layer, which turns the whole of each head."""
+    """The target's RoPE settings for a drafter's layer, which rotates the whole of each head."""
     target = one_rope(target)
     rope = {key: target.get(key) for key in _KEYS}
     for key in ("rope_scaling", "rope_parameters"):
@@ -94,12 +100,13 @@ def _is_proportional(hf_config: HFConfig) -> bool:
 
 
 def _place_of_share(hf_config: HFConfig) -> HFConfig:
+    """The section of the config that states `partial_rotary_factor`."""
     places = hf_config.section("rope_parameters"), _scaling_of(hf_config)[0]
     return next((each for each in places if each.get(_SHARE) is not None), hf_config)
 
 
 def stated_rotary_share(hf_config: HFConfig) -> float:
-    """The share of each head that RoPE turns. A proportional RoPE pairs up the whole head."""
+    """The share of each head that RoPE rotates. A proportional RoPE pairs up the whole head."""
     if _is_proportional(hf_config):
         return 1.0
     return _place_of_share(hf_config).number(_SHARE, 1)
@@ -122,7 +129,7 @@ def read_rope(
 ) -> Rope:
     """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
 
-    With a `usual_share`, the family turns only a part of each head.
+    With a `usual_share`, the family may rotate only a part of each head, by default that share.
     """
     rope, kind_key = _scaling_of(hf_config)
     newer = hf_config.section("rope_parameters")
@@ -135,17 +142,18 @@ def read_rope(
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
     kind = rope.choice(kind_key, _KINDS, "default")
     if kind != "proportional":
-        head_dim = _turned_size(_place_of_share(hf_config), head_dim, usual_share)
+        head_dim = _rotary_dim(_place_of_share(hf_config), head_dim, usual_share)
     original = hf_config.integer(
         "original_max_position_embeddings",
         rope.integer("original_max_position_embeddings", context_length),
     )
 
-    frequencies, gain = base ** -(np.arange(0, head_dim, 2) / head_dim), 1.0
+    frequencies = base ** -(np.arange(0, head_dim, 2) / head_dim)
+    gain = 1.0
     long = None
     if kind == "linear":
         frequencies /= rope.number("factor")
-    elif kind == "proportional":  # the slowest pairs stand still
+    elif kind == "proportional":  # the lowest frequencies are not rotated
         frequencies[int(rope.number("partial_rotary_factor", 1) * head_dim // 2) :] = 0
         frequencies /= rope.number("factor", 1)
     elif kind == "llama3":
@@ -172,11 +180,12 @@ def read_rope(
     return Rope(tuple(frequencies.tolist()), gain, context_length, base, kind, long)
 
 
-def _turned_size(stated: HFConfig, head_dim: int, usual_share: float | None) -> int:
+def _rotary_dim(stated: HFConfig, head_dim: int, usual_share: float | None) -> int:
     share = stated.number(_SHARE, usual_share or 1)
     if usual_share is None and share != 1:
         stated.refuse(_SHARE, "1 for this architecture")
-    if share > 1 or not (size := int(head_dim * share)) or size % 2:
+    size = int(head_dim * share)
+    if share > 1 or size == 0 or size % 2:
         stated.with_values(**{_SHARE: share}).refuse(_SHARE, f"a share of {head_dim} that is even")
     return size
 
@@ -190,13 +199,15 @@ def _factors(rope: HFConfig, key: str, count: int) -> np.ndarray:
 
 
 def _slow_down(frequencies: np.ndarray, factor: float, share: np.ndarray) -> np.ndarray:
+    """Blends each frequency with itself divided by `factor`, as far as its `share` says."""
     share = np.clip(share, 0, 1)
     return frequencies * (1 - share + share / factor)
 
 
 def _llama3(rope: HFConfig, frequencies: np.ndarray, original: int) -> np.ndarray:
-    """Pairs that turn few times over the original context are slowed most."""
-    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    """How far each frequency is scaled: most if it rotates few times over the original context."""
+    low = rope.number("low_freq_factor")
+    high = rope.number("high_freq_factor")
     turns = frequencies * original / (2 * math.pi)
     return (high - turns) / max(high - low, 1e-9)
 
@@ -207,11 +218,14 @@ def _yarn(rope: HFConfig, base: float, head_dim: int, original: int) -> np.ndarr
     def pair_with(turns: float) -> float:
         return head_dim * math.log(original / (2 * math.pi * turns)) / (2 * math.log(base))
 
-    first, last = pair_with(rope.number("beta_fast", 32)), pair_with(rope.number("beta_slow", 1))
+    first = pair_with(rope.number("beta_fast", 32))
+    last = pair_with(rope.number("beta_slow", 1))
     if rope.flag("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, head_dim - 1)
-    return (np.arange(head_dim // 2) - first) / (last - first or 1e-3)
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, head_dim - 1)
+    return (np.arange(head_dim // 2) - first) / (1e-3 if last == first else last - first)
 
 
 def _yarn_gain(rope: HFConfig, factor: float) -> float:

@@ -16,6 +16,8 @@ from specjax.ops.specs import QuantSpec
 
 @dataclass(frozen=True)
 class AbstractWeights:
+    """`Weights` that are sharded and quantised as real ones would be, but hold no values."""
+
     platform: Platform
     dtype: np.dtype
     quant: QuantSpec | None
@@ -38,9 +40,10 @@ class AbstractWeights:
         return self._place(ShapeDtypeStruct(shape, self.dtype))
 
     def _share(self, parts: Mapping[str, int], axis: Axis) -> int:
+        """How many of the outputs one device holds."""
         return sum(self.platform.tp.share(size, axis) for size in parts.values())
 
     def _place(self, shard: Any, *axes: Axis) -> Any:
-        split = self.platform.tp
-        degree = split.degree if any(map(split.cuts, axes)) else 1
+        tp = self.platform.tp
+        degree = tp.degree if any(map(tp.cuts, axes)) else 1
         return self.platform.devices.place(lambda _: shard, degree)

@@ -56,7 +56,7 @@ class WeightSpecs:
 
 @dataclass(frozen=True)
 class Renamed:
-    """`Weights` of a checkpoint that spells the names in its own way."""
+    """`Weights` of a checkpoint with other names. `spell` maps a module's names to its."""
 
     weights: Weights
     spell: Callable[[str], str]
@@ -81,7 +81,7 @@ class Renamed:
 def build_abstract(
     build: Callable[[BuildContext], Module], dtype: Any = jnp.float32
 ) -> tuple[Module, WeightSpecs]:
-    """A module of shapes alone, which can be traced and compiled but not run."""
+    """Builds an abstract module, of shapes alone. It can be traced and compiled, but not run."""
     specs = WeightSpecs(dtype)
     return build(BuildContext(specs, ReferenceKernels(), specs.dtype)), specs
 
@@ -97,7 +97,10 @@ def build_from_tensors(
     precision: Precision,
     part: str = "",
 ) -> Module:
-    """Each of `tensors` must be used. `part` names them, if the checkpoint has others too."""
+    """Builds a module on the platform's devices. It must use each of `tensors`, and no other.
+
+    If they are only some of the checkpoint's tensors, `part` names them in the log.
+    """
     _, specs = build_abstract(build)
     check_tensors(checkpoint, tensors, specs)
 
@@ -117,10 +120,12 @@ def build_from_tensors(
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
         logger.info("Loading %s (%s)", title, quant.name if quant else dtype.name)
         weights = StoredWeights(tensors, platform, dtype, quant)
-    cache_dtype, split, shard = jnp.dtype(precision.kv_dtype or dtype), platform.tp, None
-    if split.degree > 1:
-        shard = platform.devices.place(lambda number: np.array([number], np.int32), split.degree)
-    return build(BuildContext(weights, platform.kernels, cache_dtype, split, shard))
+    cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
+    tp = platform.tp
+    shard = None
+    if tp.degree > 1:
+        shard = platform.devices.place(lambda rank: np.array([rank], np.int32), tp.degree)
+    return build(BuildContext(weights, platform.kernels, cache_dtype, tp, shard))
 
 
 def check_tensors(

@@ -1,4 +1,4 @@
-"""Tensors for a config that comes without weights: to compile for it, or to time it."""
+"""Dummy weights, to compile for a config that comes without weights, or to time it."""
 
 import math
 import zlib
@@ -10,7 +10,8 @@ import numpy as np
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 
-_PERIOD = 1_000_003  # a prime, so that no two rows repeat each other
+# Random values repeat with this period. It is a prime, so that no two rows of a matrix are equal.
+_PERIOD = 1_000_003
 
 
 class _DummyTensor(StoredTensor):
@@ -21,7 +22,7 @@ class _DummyTensor(StoredTensor):
 def dummy_tensors(
     shapes: Mapping[str, tuple[int, ...]], config: HFConfig
 ) -> dict[str, StoredTensor]:
-    """In the config's type, or else bfloat16. Values are made only if they are read."""
+    """Tensors of the config's type, or else bfloat16. Their values are made when they are read."""
     stated = config.get("dtype") or config.get("torch_dtype")
     dtype = next((code for code, name in FLOAT_TYPES.items() if name == stated), "BF16")
     return {
@@ -32,7 +33,7 @@ def dummy_tensors(
 
 def _random(name: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
     if len(shape) == 1:
-        return np.full(shape, "norm" in name, dtype)
+        return np.full(shape, 1 if "norm" in name else 0, dtype)
     random = np.random.default_rng(zlib.crc32(name.encode()))
     values = random.standard_normal(min(math.prod(shape), _PERIOD), np.float32) * shape[-1] ** -0.5
     return np.resize(values.astype(dtype), shape)

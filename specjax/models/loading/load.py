@@ -23,11 +23,12 @@ from specjax.utils.errors import CheckpointError, show
 
 
 def abstract_model(config: HFConfig) -> tuple[Target, WeightSpecs]:
+    """The model without weights, and the tensors that it would ask for."""
     return build_abstract(partial(family_of(config).build, config))
 
 
 def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
-    """Gives it random ones, in place of any that it has."""
+    """Gives the checkpoint random weights, in place of any that it has."""
     shapes = abstract_model(checkpoint.config)[1].shapes
     checkpoint.refuse_if_quantised()
     if checkpoint.config.get("draft_vocab_size"):
@@ -37,8 +38,8 @@ def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
-    """Those who share a `Checkpoint` share its weights."""
-    key = platform.description, platform.tp, precision
+    """Loads the weights once for each platform and precision, and keeps them on `checkpoint`."""
+    key = (platform.description, platform.tp, precision)
     if key not in checkpoint.models:
         abstract_model(checkpoint.config)  # refuses a bad config before the download
         config, tensors = _resolve_tied_head(checkpoint)
@@ -55,7 +56,7 @@ def stored_tables(checkpoint: Checkpoint) -> tuple[StoredTensor, StoredTensor]:
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
-    """Tells models apart, fine-tunes too, from their shapes and their last layer's tensors."""
+    """A hash that tells models apart, fine-tunes too: of all shapes, and the last attention."""
     model, specs = abstract_model(checkpoint.config)
     digest = hashlib.sha256(repr(sorted(specs.shapes.items())).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
@@ -70,13 +71,13 @@ def _resolve_tied_head(checkpoint: Checkpoint) -> tuple[HFConfig, dict[str, Stor
     """A tied matrix may be stored under either name or both. If the two differ, both are used."""
     family = family_of(checkpoint.config)
     refuse_as_model(checkpoint)
-    drafting = family.mtp.prefixes(checkpoint.config) if family.mtp else ()
-    own = {
+    mtp_prefixes = family.mtp.prefixes(checkpoint.config) if family.mtp else ()
+    used = {
         name: tensor
         for name, tensor in checkpoint.tensors.items()
-        if not name.endswith("rotary_emb.inv_freq") and not name.startswith(drafting)
+        if not name.endswith("rotary_emb.inv_freq") and not name.startswith(mtp_prefixes)
     }
-    config, tensors = family.regroup(checkpoint.config, own)
+    config, tensors = family.regroup(checkpoint.config, used)
     if HEAD not in tensors or HEAD in abstract_model(config)[1].shapes:
         return config, tensors
     head = tensors[HEAD]
@@ -88,7 +89,7 @@ def _resolve_tied_head(checkpoint: Checkpoint) -> tuple[HFConfig, dict[str, Stor
 
 
 def refuse_as_model(checkpoint: Checkpoint) -> None:
-    """Their configs pass for those of shallow models."""
+    """Refuses a drafter's checkpoint, whose config may pass for that of a shallow model."""
     if fuses(checkpoint):
         raise drafter_as_model(checkpoint)
 

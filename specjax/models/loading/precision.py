@@ -15,12 +15,17 @@ _ALIASES |= {"float": "float32", "half": "float16"}
 
 
 def type_name(name: str, value: Any, *others: str) -> str | None:
+    """Checks the option `name`: a float type, one of `others`, or None for "auto".
+
+    The type may be a string, or a dtype of NumPy, JAX or PyTorch.
+    """
     if isinstance(value, np.dtype | type):
         value = value.name if isinstance(value, np.dtype) else value.__name__
     if type(value).__module__ == "torch":
         value = str(value)
     if isinstance(value, str):
-        value = _ALIASES.get(value := value.removeprefix("torch."), value)
+        value = value.removeprefix("torch.")
+        value = _ALIASES.get(value, value)
     return None if value is None else check_choice(name, value, (*FLOAT_TYPES.values(), *others))
 
 

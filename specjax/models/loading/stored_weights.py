@@ -1,4 +1,4 @@
-"""Takes weights from their files to the devices, one matrix at a time, each device its shard."""
+"""Reads weights from their files one matrix at a time, and gives each device its shard."""
 
 import itertools
 from collections.abc import Mapping
@@ -64,7 +64,7 @@ class StoredWeights:
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
 
     def _rows(self, parts: Mapping[str, int], axis: Axis) -> np.ndarray:
-        """For each shard, its share of each part."""
+        """The indices [shards, rows] of each shard's rows among the concatenated `parts`."""
         starts = itertools.accumulate(parts.values(), initial=0)
         places = (self.platform.tp.cut(size, axis).places for size in parts.values())
         return np.hstack([start + each for start, each in zip(starts, places, strict=False)])

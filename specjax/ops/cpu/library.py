@@ -37,7 +37,7 @@ _HANDLERS = (
 
 
 class KernelsUnavailableError(Exception):
-    """The message says why."""
+    """The compiled CPU kernels cannot be used. The message says why."""
 
 
 class Library:
@@ -59,7 +59,10 @@ class Library:
             jax.ffi.register_ffi_target(f"specjax_{name}", handler, platform="cpu")
 
     def select(self, instruction_set: str) -> None:
-        """Switches the whole process. Weights and caches have one layout on every set."""
+        """Switches the whole process to an instruction set.
+
+        Weights and caches have one layout on every set, so they stay valid.
+        """
         self.instruction_set = check_choice(
             "On this processor, SPECJAX_CPU_ISA", instruction_set, self.supported
         )
@@ -92,8 +95,8 @@ def kernel(
 ) -> Callable[..., Array]:
     """The kernel as a JAX function.
 
-    With `in_place`, its result is its first operand, changed. With `fresh`, XLA does not merge
-    equal calls, which it would then have to copy apart.
+    With `in_place`, it updates its first operand and returns that. With `fresh`, each call gets a
+    buffer of its own: otherwise XLA merges equal calls, and then copies the one result.
     """
     library()
     return jax.ffi.ffi_call(

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, Shaped
 from specjax.ops.cpu.library import library
 from specjax.ops.specs import QuantSpec
 
-PANEL = 32
-_FORMATS = ("float32", "bfloat16", "float16", "int8")
+PANEL = 32  # outputs in a panel, and slots in a page: kPanel in native/kernels.h
+_FORMATS = ("float32", "bfloat16", "float16", "int8")  # in the order of the C++ `Format`
 
 
 def padded(size: int) -> int:
@@ -43,7 +43,8 @@ class _Arena:
     JAX adopts an aligned array without copying it. A block is freed with the last of its arrays.
     """
 
-    BLOCK_BYTES, ALIGNMENT = 256 << 20, 64
+    BLOCK_BYTES = 256 << 20
+    ALIGNMENT = 64
 
     def __init__(self) -> None:
         self._block: Callable[[], np.ndarray | None] = lambda: None
@@ -56,7 +57,8 @@ class _Arena:
             block = self._block()
             if block is None or self._used + self.ALIGNMENT + size > len(block):
                 block = np.empty(max(size + self.ALIGNMENT, self.BLOCK_BYTES), np.uint8)
-                self._block, self._used = weakref.ref(block), 0
+                self._block = weakref.ref(block)
+                self._used = 0
             start = self._used + -(block.ctypes.data + self._used) % self.ALIGNMENT
             self._used = start + size
         return block[start : start + size].view(dtype).reshape(shape)
@@ -71,8 +73,9 @@ def pack(
     values = np.ascontiguousarray(values)
     *experts, outputs, inputs = values.shape
     dtype = quant.dtype if quant else values.dtype
+    # These formats keep the weights of two successive inputs side by side.
     group = 2 if dtype.name in ("bfloat16", "int8") else 1
-    shape = *experts, padded(outputs) // PANEL, padded(inputs) // group, PANEL, group
+    shape = (*experts, padded(outputs) // PANEL, padded(inputs) // group, PANEL, group)
     panels = _arena.empty(shape, dtype)
     if outputs % PANEL or inputs % PANEL:
         panels.fill(0)

@@ -10,19 +10,31 @@ from specjax.ops.cpu.library import kernel
 
 
 def _operands(logits: Logits, tree: Tree, sequences: Sequences) -> list[Array]:
-    options = sequences.sampling
+    """In the order in which `take_sampler` in native/handlers.cc reads them."""
+    params = sequences.sampling
     integers = [
-        *(tree.tokens, tree.parents, jnp.minimum(tree.count, tree.size), sequences.tokens),
-        *(options.stop_ids, options.bias_ids),
-        *(sequences.lengths, sequences.prompt_lengths, options.top_k, options.min_length),
-        options.lasting_biases,
+        tree.tokens,
+        tree.parents,
+        jnp.minimum(tree.count, tree.size),
+        sequences.tokens,
+        params.stop_ids,
+        params.bias_ids,
+        sequences.lengths,
+        sequences.prompt_lengths,
+        params.top_k,
+        params.min_length,
+        params.lasting_biases,
     ]
-    return [
-        logits.astype(jnp.float32),
-        *(array.astype(jnp.int32) for array in integers),
-        *(options.temperature, options.top_p, options.min_p, options.repetition_penalty),
-        *(options.frequency_penalty, options.presence_penalty, options.bias),
+    floats = [
+        params.temperature,
+        params.top_p,
+        params.min_p,
+        params.repetition_penalty,
+        params.frequency_penalty,
+        params.presence_penalty,
+        params.bias,
     ]
+    return [logits.astype(jnp.float32), *(array.astype(jnp.int32) for array in integers), *floats]
 
 
 def score(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
@@ -31,11 +43,14 @@ def score(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
 
 def pick(scores: Logits, live: Live, temperature: Array, keys: Keys, count: int) -> Picks:
     rows = scores.shape[:2]
-    both = kernel("pick", (2, *rows, count), jnp.int32)(
-        *(scores.astype(jnp.float32), jnp.broadcast_to(live, rows).astype(bool)),
-        *(temperature, jnp.broadcast_to(keys, (*rows, 2))),
+    # A kernel has one result, so the probabilities come as their bits, stacked under the tokens.
+    tokens, probability_bits = kernel("pick", (2, *rows, count), jnp.int32)(
+        scores.astype(jnp.float32),
+        jnp.broadcast_to(live, rows).astype(bool),
+        temperature,
+        jnp.broadcast_to(keys, (*rows, 2)),
     )
-    return Picks(both[0], both[1].view(jnp.float32))
+    return Picks(tokens, probability_bits.view(jnp.float32))
 
 
 def sample(

@@ -1,4 +1,4 @@
-"""XLA's kernels with Pallas attention, and the choice of it."""
+"""The back end with Pallas attention, and the engine's option `attention` that chooses it."""
 
 import functools
 import importlib
@@ -23,7 +23,8 @@ from specjax.utils.errors import OptionError, check_choice, summary
 logger = logging.getLogger("specjax")
 
 NAMES = ("auto", "xla", "pallas", "interpret-tpu", "interpret-gpu")
-_GPU_JAX, _GPU_INTERPRETER_JAX = (0, 11, 2), (0, 12, 1)
+_GPU_JAX = (0, 11, 2)
+_GPU_INTERPRETER_JAX = (0, 12, 1)
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class PallasKernels(ReferenceKernels):
         if not reason and self.trial_device is not None:
             reason = _fault(self, spec.heads, spec.key_dim, dtype)
         if reason and reason not in self.objections:
-            _give_way(reason, self.required)
+            _fall_back(reason, self.required)
             self.objections.add(reason)
         return not reason
 
@@ -113,13 +114,14 @@ def _fault(kernels: PallasKernels, heads: int, dim: int, dtype: Any) -> str | No
     return f"in a trial on this device it erred by {trial.result():.2g}"
 
 
-def _give_way(reason: str, required: bool) -> None:
+def _fall_back(reason: str, required: bool) -> None:
     if required:
         raise OptionError(f"Pallas attention cannot be used: {reason}. Use attention='auto'.")
     logger.warning("Using XLA's attention in place of Pallas's, since %s.", reason)
 
 
 def _objection(family: str, device: Any, interpreted: bool) -> str | None:
+    """Why the kernel for `family` cannot run on this device and JAX, if it cannot."""
     if family == "cpu":
         return "it needs a TPU or a GPU ('interpret-tpu' and 'interpret-gpu' run on a CPU)"
     if interpreted and device.platform != "cpu":
@@ -135,14 +137,15 @@ def _objection(family: str, device: Any, interpreted: bool) -> str | None:
 
 
 def with_attention(platform: Platform, name: str) -> Platform:
-    """`platform` is XLA's."""
+    """Gives a platform of plain XLA the attention that the option `attention` names."""
     check_choice("attention", name, NAMES)
-    device, interpreted = platform.device, name.startswith("interpret-")
+    device = platform.device
+    interpreted = name.startswith("interpret-")
     family = name.removeprefix("interpret-") if interpreted else device.platform
     if name == "xla" or (name == "auto" and family not in ("tpu", "gpu")):
         return platform
     if reason := _objection(family, device, interpreted):
-        _give_way(reason, required=name != "auto")
+        _fall_back(reason, required=name != "auto")
         return platform
     kernel = importlib.import_module(f"pallas_kernels.{family}")
     interpret = kernel.interpreter() if interpreted else None
@@ -163,11 +166,14 @@ def with_attention(platform: Platform, name: str) -> Platform:
 
 
 def settled(platform: Platform) -> Platform:
-    """Once the pools are planned, it is known whether XLA's attention must serve any of them."""
+    """Updates the platform by whether any layer has fallen back to XLA's attention.
+
+    Call it after the KV caches have been traced, since each layer decides there.
+    """
     if not isinstance(platform.kernels, PallasKernels):
         return platform
     if platform.kernels.objections:
         description = platform.description.replace(" with ", " with its own attention in place of ")
         return replace(platform, description=description)
-    # The kernel's work follows the live length, so a few wide buckets do.
+    # The kernel's work follows each sequence's true length, so a few wide buckets are enough.
     return replace(platform, context_buckets=(2048, 16384, 131072))

@@ -14,16 +14,16 @@ from specjax.utils.errors import OptionError, show
 
 class Plugin(Protocol):
     def translate(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """An engine's options, with those that its `platform_options` imply. Twice is as once."""
+        """Expands `platform_options` into engine options. Must be idempotent."""
 
     def device(self, options: Mapping[str, Any]) -> Any:
-        """The first on this host."""
+        """The platform's first device on this host."""
 
     def platform(self, device: Any, options: Mapping[str, Any]) -> Platform:
-        """On one device, which may be a stand-in."""
+        """The platform on one device, which may be a stand-in that is only compiled for."""
 
     def compile_offline(self, lowered: jax.stages.Lowered, chip: str, stem: Path | None) -> bool:
-        """False if the compiler is not installed. Its files are `stem` with suffixes added."""
+        """Compiles for `chip`, into files named after `stem`. False if there is no compiler."""
 
 
 @functools.cache
@@ -36,20 +36,21 @@ def plugin_names() -> tuple[str, ...]:
 
 
 def find_plugin(platform: Any) -> Plugin | None:
-    """With "auto", that of JAX's default back end."""
+    """The plugin of that name, if there is one. "auto" names JAX's default back end."""
     if not isinstance(platform, str):
         return None
     if platform == "auto":
         try:
             platform = jax.default_backend()
-        except (RuntimeError, AssertionError):  # which the search for a device will explain
+        except (RuntimeError, AssertionError):  # `choose_platform` will report these
             return None
     return _entry_points()[platform].load() if platform in plugin_names() else None
 
 
 def resolve_platform_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options of an engine, with those that its platform's own imply."""
-    platform, own = options.get("platform", "auto"), options.get("platform_options")
+    """An engine's options, with `platform_options` expanded by the platform's plugin."""
+    platform = options.get("platform", "auto")
+    own = options.get("platform_options")
     if own is not None and not isinstance(own, Mapping):
         raise OptionError(f"platform_options must be a dictionary, but got {show(own)}.")
     if plugin := find_plugin(platform):

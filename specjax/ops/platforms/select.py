@@ -24,7 +24,8 @@ from specjax.utils.errors import OptionError, check_choice, summary
 from specjax.utils.forks import refuse_forked_child
 
 _BUILT_IN = ("auto", "cpu", "gpu", "tpu", "reference")
-# This pass counts a donated cache twice, and then repeats whole products to save memory.
+# XLA's rematerialization pass counts a donated cache twice, and then repeats whole
+# products to save memory.
 _GPU_OPTIONS = (("xla_disable_hlo_passes", "rematerialization"),)
 
 
@@ -52,8 +53,8 @@ def xla_platform(device: Any, branches: bool = True) -> Platform:
 
 def cpu_platform(device: Any) -> Platform:
     native = library()
-    threads = f"{native.threads} thread{'s' * (native.threads > 1)}"
-    # These kernels skip padding and follow the live length, so a few wide buckets do.
+    threads = "1 thread" if native.threads == 1 else f"{native.threads} threads"
+    # These kernels skip padding and follow each true length, so a few wide buckets are enough.
     return dataclasses.replace(
         xla_platform(device),
         description=f"{native.instruction_set} CPU kernels on {threads}",
@@ -82,13 +83,17 @@ def _warn_once(reason: str) -> None:
 
 
 def platform_for(options: Mapping[str, Any]) -> Platform:
-    """On the devices that an engine's options ask for. Otherwise a `Platform` keeps its own."""
+    """The platform that an engine's options name, on as many devices as they ask for.
+
+    A `Platform` object keeps its own devices, unless the options ask for parallelism.
+    """
     named = options.get("platform", "auto")
     platform = choose_platform(named, options)
-    asked = options.get("tensor_parallel"), options.get("data_parallel")
-    if platform is named and asked == (None, None):
+    tensor_parallel = options.get("tensor_parallel")
+    data_parallel = options.get("data_parallel")
+    if platform is named and tensor_parallel is None and data_parallel is None:
         return platform
-    devices = arrange(platform.device.platform, *asked)
+    devices = arrange(platform.device.platform, tensor_parallel, data_parallel)
     if devices == platform.devices:
         return platform
     layout = f"tensor_parallel={devices.tp_size}, data_parallel={devices.replicas}"
@@ -102,7 +107,7 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
 
 
 def choose_platform(name: str | Platform, options: Mapping[str, Any] | None = None) -> Platform:
-    """On one device. The `options` are an engine's."""
+    """The named platform on one device. The `options` are an engine's."""
     refuse_forked_child()
     if isinstance(name, Platform):
         return name

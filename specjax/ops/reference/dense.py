@@ -14,7 +14,7 @@ from specjax.ops.specs import Angles, Heads, Live, QuantSpec, Rows
 
 
 class DenseMatrix(struct.PyTreeNode):
-    values: Shaped[Any, "*experts outputs inputs"]  # an array, or in an outline only its shape
+    values: Shaped[Any, "*experts outputs inputs"]  # an array, or in an abstract model its shape
     scales: Float[Any, "*experts outputs"] | None
     dtype: Any = struct.field(pytree_node=False)  # of the product's operands
 
@@ -24,7 +24,7 @@ class DenseMatrix(struct.PyTreeNode):
 
 
 def _blocks(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Rows in float32, a few at a time to spare memory."""
+    """Yields a matrix's rows in float32, a block at a time to spare memory."""
     rows = values.reshape(-1, values.shape[-1])
     for start in range(0, len(rows), 1024):
         yield slice(start, start + 1024), rows[start : start + 1024].astype(np.float32)

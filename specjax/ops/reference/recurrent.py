@@ -18,28 +18,34 @@ from specjax.ops.specs import Deltas, Heads, Live, Memories
 _einsum = partial(jnp.einsum, precision="highest")
 
 
-def _before(memories: Memories, metadata: AttentionMetadata) -> Array:
+def _prefix_memories(memories: Memories, metadata: AttentionMetadata) -> Array:
+    """Each sequence's memory after its prefix. A new one has zeros, whatever its seat holds."""
     return jnp.where(metadata.prefix_lengths[:, None, None, None] > 0, memories[metadata.seats], 0)
 
 
-def _only(rows: Live, arrays: Any) -> Any:
+def _keep_rows(rows: Live, arrays: Any) -> Any:
+    """Zeroes all other rows of each array, so that they neither decay nor update a memory."""
     return jax.tree.map(lambda x: jnp.where(jnp.expand_dims(rows, range(2, x.ndim)), x, 0), arrays)
 
 
 def gated_delta_rule(
     memories: Memories, deltas: Deltas, metadata: AttentionMetadata
 ) -> tuple[Heads, Any]:
-    queries, keys, values, log_decays, rates = _only(metadata.live, deltas)
+    queries, keys, values, log_decays, rates = _keep_rows(metadata.live, deltas)
     queries, keys = (x.repeat(values.shape[2] // x.shape[2], axis=2) for x in (queries, keys))
-    memory, sees = _before(memories, metadata), metadata.mask.astype(jnp.float32)
-    # Each stretch is summed by itself, as a difference of running sums would lose its digits.
+    memory = _prefix_memories(memories, metadata)
+    sees = metadata.mask.astype(jnp.float32)
+    # The decay from row j to its descendant i. Each such sum is taken afresh, since a difference
+    # of running sums would lose its digits.
     between = jnp.exp(_einsum("bik,bkh,bjk->bhij", sees, log_decays, 1 - sees)) * sees[:, None]
     since_prefix = jnp.exp(_einsum("bik,bkh->bhi", sees, log_decays))[..., None]
 
     def of_prefix(probes: Heads) -> Array:
+        """What each row's query or key reads from the prefix's memory."""
         return since_prefix * _einsum("bihk,bhkv->bhiv", probes, memory)
 
     def of_rows(probes: Heads) -> Array:
+        """The weight with which each row's query or key reads each ancestor's update."""
         return between * _einsum("bihk,bjhk->bhij", probes, keys)
 
     rates = rates.swapaxes(1, 2)[..., None]
@@ -57,9 +63,9 @@ def gated_delta_rule(
 def update_state(
     memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
 ) -> Memories:
-    keys, updates, log_decays = _only(kept, trace)
+    keys, updates, log_decays = _keep_rows(kept, trace)
     later = jnp.triu(jnp.ones((kept.shape[1],) * 2), 1)
-    left = jnp.exp(_einsum("jk,bkh->bjh", later, log_decays))
-    memory = jnp.exp(log_decays.sum(axis=1))[..., None, None] * _before(memories, metadata)
-    memory += _einsum("bjhk,bjhv->bhkv", keys * left[..., None], updates)
+    remaining = jnp.exp(_einsum("jk,bkh->bjh", later, log_decays))  # of each update, at the end
+    memory = jnp.exp(log_decays.sum(axis=1))[..., None, None] * _prefix_memories(memories, metadata)
+    memory += _einsum("bjhk,bjhv->bhkv", keys * remaining[..., None], updates)
     return put(memories, metadata.seats, memory)

@@ -32,15 +32,16 @@ def _tally(
 
 
 def _penalize(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
+    """Applies the three penalties. A node's drafted ancestors count as part of the answer."""
     rows, vocab = logits.shape[1:]
     options = sequences.sampling
     places = jnp.arange(sequences.tokens.shape[1])
     known = places < sequences.lengths[:, None]
     in_prompt = places < sequences.prompt_lengths[:, None]
     drafted = tree.ancestors[:, -rows:] & (jnp.arange(tree.size) > 0)
-    counts = _tally(sequences.tokens, known & ~in_prompt, vocab)[:, None] + _tally(
-        jnp.broadcast_to(tree.tokens[:, None], drafted.shape), drafted, vocab
-    )
+    answer_counts = _tally(sequences.tokens, known & ~in_prompt, vocab)[:, None]
+    draft_counts = _tally(jnp.broadcast_to(tree.tokens[:, None], drafted.shape), drafted, vocab)
+    counts = answer_counts + draft_counts
     seen = counts + _tally(sequences.tokens, in_prompt, vocab)[:, None] > 0
 
     repetition = _column(options.repetition_penalty)
@@ -53,6 +54,7 @@ def _penalize(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
 
 
 def _adjust(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
+    """Applies the logit bias, the penalties and the minimum length."""
     rows, vocab = logits.shape[1:]
     options = sequences.sampling
     lengths = sequences.lengths[:, None] + tree.depths[:, -rows:]
@@ -68,6 +70,7 @@ def _adjust(logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
 
 
 def _adjusts(sequences: Sequences) -> Bool[Array, ""]:
+    """Whether `_adjust` would change the logits of any sequence."""
     options = sequences.sampling
     reasons = [
         options.bias_ids[:, 0] != NO_TOKEN,
@@ -80,11 +83,14 @@ def _adjusts(sequences: Sequences) -> Bool[Array, ""]:
 
 
 def _smallest_gap(gaps: Logits, weights: Array, wanted: Array, limit: Array) -> Array:
-    """The smallest gap, up to `limit`, that holds `wanted` weight. Gaps order as their bits do."""
+    """The least distance from the best logit, up to `limit`, within which is `wanted` weight.
+
+    It bisects the bits of a float32, since positive floats are ordered as their bits are.
+    """
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
-        middle = low + (high - low >> 1)
+        middle = low + ((high - low) >> 1)
         held = jnp.where(gaps <= middle.view(jnp.float32), weights, 0).sum(-1, keepdims=True)
         enough = held >= wanted
         above = jnp.minimum(middle + 1, high)
@@ -101,13 +107,15 @@ class XlaSampler:
     branches: bool
 
     def _if_any(self, needed: Array, change: Callable[[Array], Array], value: Array) -> Array:
-        """`change` must leave alone the sequences that do not need it."""
+        """Applies `change` if any sequence needs it. It must leave the others as they are."""
         if not self.branches:
             return change(value)
         return jax.lax.cond(needed.any(), change, lambda same: same, value)
 
     def _filter(self, scores: Logits, options: Sampling) -> Logits:
-        greedy, gaps = _column(options.temperature == 0), -scores
+        """Applies temperature, min-p, top-k and top-p. Each filter is a gap below the peak."""
+        greedy = _column(options.temperature == 0)
+        gaps = -scores
         temperature = jnp.where(greedy, 1, _column(options.temperature))
         top_k, top_p, min_p = map(_column, (options.top_k, options.top_p, options.min_p))
 
@@ -121,7 +129,8 @@ class XlaSampler:
 
         gap = jnp.where(min_p > 0, jnp.abs(temperature * jnp.log(min_p)), -MASKED / 2)
         gap = jnp.broadcast_to(gap, (*scores.shape[:2], 1))
-        gap = self._if_any(top_p < 1, apply_top_p, self._if_any(top_k > 0, apply_top_k, gap))
+        gap = self._if_any(top_k > 0, apply_top_k, gap)
+        gap = self._if_any(top_p < 1, apply_top_p, gap)
         kept = jnp.where(gaps <= gap, jnp.maximum(scores / temperature, MASKED), MASKED)
         return jnp.where(greedy, scores, kept)
 
@@ -138,7 +147,9 @@ class XlaSampler:
         def add_noise(x: Logits) -> Logits:
             return x + jnp.where(_column(temperature > 0), gumbel(keys, vocab), 0)
 
-        scores, tokens, picked = self._if_any(temperature > 0, add_noise, scores), [], []
+        scores = self._if_any(temperature > 0, add_noise, scores)
+        tokens = []
+        picked = []
         total = log_sum_exp(scores)
         for _ in range(count):
             tokens.append(first_max(scores))
@@ -151,7 +162,5 @@ class XlaSampler:
         self, logits: Logits, tree: Tree, sequences: Sequences, keys: Keys
     ) -> Int[Array, "batch rows"]:
         scores = self.score(logits, tree, sequences)
-        tokens = self.pick(scores, tree.live, sequences.sampling.temperature, keys, 1).tokens[
-            ..., 0
-        ]
-        return jnp.where(all_finite(logits), tokens, NO_TOKEN)
+        picks = self.pick(scores, tree.live, sequences.sampling.temperature, keys, 1)
+        return jnp.where(all_finite(logits), picks.tokens[..., 0], NO_TOKEN)

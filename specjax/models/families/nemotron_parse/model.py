@@ -1,4 +1,4 @@
-"""Nemotron Parse 3.5: a page's rows are the prefix of mBART's decoder, which has no positions."""
+"""Nemotron Parse 3.5: mBART's decoder, without positions, after a prefix of image embeddings."""
 
 import math
 import re
@@ -64,7 +64,8 @@ def _read_config(hf_config: HFConfig) -> DecoderConfig:
             "causal_vision_prefix", "true, as the encoder-decoders before Parse 3.5 are not read"
         )
     decoder.choice("activation_function", ("gelu",), "gelu")
-    width, heads = decoder.integer("d_model"), decoder.integer("decoder_attention_heads")
+    width = decoder.integer("d_model")
+    heads = decoder.integer("decoder_attention_heads")
     kv_heads = decoder.integer("self_attention_kv_heads", heads)
     if width % heads or heads % kv_heads:
         decoder.refuse(
@@ -87,19 +88,20 @@ def _read_config(hf_config: HFConfig) -> DecoderConfig:
 
 
 def _read_tower(hf_config: HFConfig) -> Tower:
-    """The config only names the tower. Its sizes serve until the tensors are at hand."""
+    """The config only names the vision tower, so its sizes are defaults until `regroup` has run."""
     encoder = hf_config.section("encoder")
     encoder.section("args").choice("model", (_SO400M,), _SO400M)
-    width, heads = (
-        hf_config.integer("vision_spatial_dim", 1152),
-        encoder.integer("num_attention_heads", 16),
-    )
+    width = hf_config.integer("vision_spatial_dim", 1152)
+    heads = encoder.integer("num_attention_heads", 16)
     if width % heads:
         hf_config.refuse("vision_spatial_dim", f"a multiple of the {heads} heads")
     prepended = encoder.integer("num_prefix_tokens", 10, high=1024)
     summarised = encoder.listed(
         "summary_idxs", f"rows below {prepended}", lambda n: is_integer(n) and 0 <= n < prepended
     )
+    if not summarised:
+        count = hf_config.integer("vision_summary_dim", 2 * width) // width
+        summarised = list(range(min(count, prepended)))
     return Tower(
         width=width,
         depth=encoder.integer("num_hidden_layers", 27, high=MAX_LAYERS),
@@ -107,31 +109,31 @@ def _read_tower(hf_config: HFConfig) -> Tower:
         inner=encoder.integer("intermediate_size", 4304),
         field=encoder.integer("position_grid", 128, high=1024),
         prepended=prepended,
-        summarised=tuple(
-            summarised
-            or range(min(hf_config.integer("vision_summary_dim", 2 * width) // width, prepended))
-        ),
+        summarised=tuple(summarised),
     )
 
 
 def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
+    """Renames the decoder's tensors, flattens convolutions and splits the tower's fused QKV."""
+    unused = (*HEAD_PREFIXES, f"{RADIO}.input_conditioner.", f"{RADIO}.summary_idxs")
     tensors: Tensors = {}
     width = _read_tower(hf_config).width
     for name, tensor in stored.items():
-        if name.startswith(
-            (*HEAD_PREFIXES, f"{RADIO}.input_conditioner.", f"{RADIO}.summary_idxs")
-        ):
+        if name.startswith(unused):
             continue
         if name.startswith("encoder.conv") and len(tensor.shape) > 2:
             tensor = tensor.reshaped(tensor.shape[0], math.prod(tensor.shape[1:]))
         name = re.sub(r"^decoder\.", "model.", name).replace(".out_proj.", ".o_proj.")
         thirds = {name.replace(".qkv.", f".{n}."): width for n in "qkv"}
-        tensors |= (".qkv." in name and cut_rows(tensor, thirds)) or {name: tensor}
+        if ".qkv." in name and (pieces := cut_rows(tensor, thirds)):
+            tensors |= pieces
+        else:
+            tensors[name] = tensor
     return _complete(hf_config, stored), tensors
 
 
 def _complete(hf_config: HFConfig, stored: Tensors) -> HFConfig:
-    """With the sizes that only the tensors tell."""
+    """Adds to the config the vision tower's sizes, which only its tensors tell."""
     found: dict[str, Any] = {}
     numbers = (re.match(rf"{RADIO}\.model\.blocks\.(\d{{1,4}})\.", name) for name in stored)
     if blocks := {int(number[1]) for number in numbers if number}:

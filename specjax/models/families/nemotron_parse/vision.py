@@ -1,4 +1,4 @@
-"""The eyes of Nemotron Parse: RADIO's vision transformer, and a neck that merges its patches."""
+"""Nemotron Parse's vision encoder: RADIO's transformer, and a neck that merges its patches."""
 
 from typing import NamedTuple
 
@@ -25,26 +25,30 @@ RADIO = "encoder.model_encoder.radio_model"
 EPSILON = 1e-6
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 _DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
-_QUERY_BLOCK = 256  # a whole page's scores would take gigabytes
+_QUERY_BLOCK = 256  # the attention scores of a whole image would take gigabytes
 
 
 class Tower(NamedTuple):
+    """The sizes of the vision transformer."""
+
     width: int
     depth: int
     heads: int
     inner: int
-    field: int  # the side of the position embedding
-    prepended: int
-    summarised: tuple[int, ...]  # the prepended rows that make the summary
+    field: int  # the side of the square grid of position embeddings
+    prepended: int  # class and register tokens, which come before the patches
+    summarised: tuple[int, ...]  # the prepended tokens that make the summary embedding
 
 
 class VisionBlock(nnx.Module):
     def __init__(self, build: BuildContext, name: str, tower: Tower) -> None:
-        width, self.dim, self.dtype = tower.width, tower.width // tower.heads, build.weights.dtype
-        axis, outputs = HeadAxis(tower.heads, self.dim), {f"{name}.attn.{n}": width for n in "qkv"}
-        self.norm1, self.norm2 = (
-            LayerNorm(build, f"{name}.norm{n}", width, EPSILON) for n in (1, 2)
-        )
+        width = tower.width
+        self.dim = tower.width // tower.heads
+        self.dtype = build.weights.dtype
+        axis = HeadAxis(tower.heads, self.dim)
+        outputs = {f"{name}.attn.{n}": width for n in "qkv"}
+        self.norm1 = LayerNorm(build, f"{name}.norm1", width, EPSILON)
+        self.norm2 = LayerNorm(build, f"{name}.norm2", width, EPSILON)
         self.qkv = Linear(build, outputs, width, (axis, "embed"), bias=True)
         self.proj = Linear(build, {f"{name}.attn.proj": width}, width, ("embed", axis), bias=True)
         self.mlp = PlainMLP(build, f"{name}.mlp", width, tower.inner)
@@ -60,8 +64,8 @@ class VisionBlock(nnx.Module):
 
         queries = jnp.pad(queries, ((0, 0), (0, -live.size % _QUERY_BLOCK), (0, 0)))
         blocks = queries.reshape(len(queries), -1, _QUERY_BLOCK, self.dim).swapaxes(0, 1)
-        mixed = jax.lax.map(attend, blocks).swapaxes(1, 2).reshape(1, queries.shape[1], -1)
-        x = self.proj(mixed[:, : live.size], live, x)
+        attended = jax.lax.map(attend, blocks).swapaxes(1, 2).reshape(1, queries.shape[1], -1)
+        x = self.proj(attended[:, : live.size], live, x)
         return self.mlp(x, live, residual=x, norm=self.norm2.spec)
 
 
@@ -69,12 +73,12 @@ class ParseVision(nnx.Module):
     prompt = "</s><s><predict_bbox><predict_classes><output_markdown><predict_text_in_pic>"
 
     def __init__(self, build: BuildContext, hf_config: HFConfig, tower: Tower, embed: int) -> None:
-        self.format, self.tower = PageFormat.read(hf_config, tower.field), nnx.static(tower)
-        self.placeholder, self.buckets = (
-            hf_config.integer("pad_token_id", 1, low=0),
-            self.format.buckets,
-        )
-        width, stem = tower.width, f"{RADIO}.model.patch_generator"
+        self.format = PageFormat.read(hf_config, tower.field)
+        self.tower = nnx.static(tower)
+        self.placeholder = hf_config.integer("pad_token_id", 1, low=0)
+        self.buckets = self.format.buckets
+        width = tower.width
+        stem = f"{RADIO}.model.patch_generator"
 
         def linear(name: str, outputs: int, inputs: int, bias: bool) -> Linear:
             return Linear(build, {name: outputs}, inputs, ("embed", "embed"), bias)
@@ -105,19 +109,22 @@ class ParseVision(nnx.Module):
         return self.format.arrange(pixels, bucket)
 
     def __call__(self, image: Patches) -> Float[Array, "rows embed"]:
-        size, extra = len(image.patches), self.tower.prepended
+        size = len(image.patches)
+        extra = self.tower.prepended
         live = jnp.arange(-extra, size)[None] < image.count
         x = jnp.hstack([self.prepended[None], self._embed(image, live[:, extra:])])
         for block in self.blocks:
             x = run_layer(block, x, live)
 
-        one, live = live[:, :1], live[:, extra:]
+        summary_live = live[:, :1]
+        live = live[:, extra:]
         summary = x[:, np.array(self.tower.summarised)].reshape(1, 1, -1)
-        summary = self.norms[2](self.summarise(summary, one), one)
-        x, live = self.norms[0](self.narrow(x[:, extra:], live), live), live[:, ::MERGED]
+        summary = self.norms[2](self.summarise(summary, summary_live), summary_live)
+        x = self.norms[0](self.narrow(x[:, extra:], live), live)
+        live = live[:, ::MERGED]
         neighbours = x.reshape(*live.shape, MERGED, -1).swapaxes(2, 3).reshape(*live.shape, -1)
         merged = self.norms[1](self.merge(neighbours, live), live)
-        # The summary follows the last live row.
+        # The summary must follow the last live embedding, so it fills all the padding too.
         return jnp.hstack([jnp.where(live[..., None], merged, summary), summary])[0]
 
     def _embed(self, image: Patches, live: Live) -> States:

@@ -3,7 +3,7 @@
 // A node's result equals, bit for bit, that of the same tokens decoded one at a time: unseen slots
 // add exact zeros, and the softmax sums a node's ancestors as if they lay side by side.
 
-// Query heads that share one walk over the cache.
+// The most (query, head) pairs that share one pass over a key head's pages.
 constexpr int64_t kAttentionRows = 24;
 
 // One query head's scores, which lie kPanel to a page.
@@ -15,7 +15,7 @@ struct ScoreRow {
   float& at(uint64_t slot) const { return page(slot / kPanel)[slot % kPanel]; }
 };
 
-// What one node may see.
+// What one node attends to: the prefix from position `oldest`, and the nodes in `mask`.
 struct View {
   int64_t prefix, nodes, oldest;
   const bool* mask;
@@ -51,6 +51,7 @@ inline float exponentiate(const ScoreRow& row, const View& view, const float* si
     }
   }
 
+  // The visible slots after the whole pages go to the lanes that they would have in plain decoding.
   float lanes[kPanel];
   SPECJAX_UNROLLED(v, kVectors) store(lanes + v * kLanes, sums[v]);
   const int64_t end = least(view.prefix + view.nodes, row.end_page * kPanel);
@@ -106,8 +107,8 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
 
   float* const q =
       scratch<float>(Scratch::kTask, (2 * chunks + 1 + end_page - first_page) * stride);
-  float* const mixed = q + chunks * stride;
-  float* const totals = mixed + chunks * stride;
+  float* const sums = q + chunks * stride;
+  float* const totals = sums + chunks * stride;
   float* const scores = totals + stride;
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < chunks * kPanel; i += kLanes) {
@@ -135,7 +136,7 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
     if constexpr (HeadPages<T>::kScaled) scale_slots(weights, rows, pages.value_scales(page));
     for (int64_t chunk = 0; chunk < chunks; ++chunk) {
       const int64_t offset = chunk * kPanel * kPanel;
-      multiply<T>({weights, stride, pages.values(page) + offset, 1, mixed + chunk * stride,
+      multiply<T>({weights, stride, pages.values(page) + offset, 1, sums + chunk * stride,
                    page > first_page, next + offset},
                   rows);
     }
@@ -143,7 +144,7 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
 
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < head_dim; i += kLanes) {
-      const Floats sum = load(mixed + i / kPanel * stride + row * kPanel + i % kPanel);
+      const Floats sum = load(sums + i / kPanel * stride + row * kPanel + i % kPanel);
       store_some(outputs + offset_of(row) + i, sum / totals[row], head_dim - i);
     }
   }

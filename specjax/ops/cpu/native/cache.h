@@ -1,9 +1,10 @@
-// The layout of a page, and writing to it.
+// The layout of a page of the KV cache, and writing to it.
 //
 // A head's keys are one panel whose columns are the page's slots. Its values are panels whose
 // inputs are the slots. Attention is then two products with the same loop as a linear layer.
 // In int8, the keys and the values are each followed by a float scale for every slot.
 
+// One key head of one sequence, across its pages.
 template <typename T>
 struct HeadPages {
   static constexpr bool kScaled = std::is_same_v<T, Byte>;
@@ -67,7 +68,7 @@ inline void write(const KVCache& cache, const AttentionMetadata& metadata, const
       while (end > 0 && !live[end - 1]) --end;
       for (int64_t query = 0; query < end; ++query) {
         const int64_t slot = first + query;
-        // A pool starts as untouched memory, so a page is cleared when a sequence enters it.
+        // The cache starts as untouched memory, so a page is cleared when a sequence enters it.
         if (slot % kPanel == 0) {
           __builtin_memset(pages.keys(slot / kPanel), 0, 2 * pages.size * sizeof(T));
         }

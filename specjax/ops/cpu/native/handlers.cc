@@ -169,7 +169,7 @@ void apply_rope(const Kernels& kernels, Call& call) {
   kernels.apply_rope(rows, cos, sin, dim, cos.dim(-1), call.integer("heads") * dim);
 }
 
-// Leaves its result untouched, so that the system backs a page of it only once it is used.
+// Returns uninitialised memory, so that the operating system commits it only as it is used.
 void allocate(const Kernels&, Call&) {}
 
 void write(const Kernels& kernels, Call& call) {

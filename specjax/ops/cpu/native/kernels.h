@@ -35,13 +35,14 @@ struct RowArgs {
   int64_t rows, width;  // the width of `out`
 };
 
-// [pages][heads][keys, values][padded head_dim * kPanel, then any scales]
+// One layer's KV cache: [pages][heads][keys, values][padded head_dim * kPanel, then any scales]
 struct KVCache {
   Format format;
   void* data;
   int64_t heads, head_dim;
 };
 
+// Each sequence's page table, of `width` entries, and the length of its cached prefix.
 struct Pages {
   const int32_t *table, *lengths;
   int64_t batch, width;
@@ -77,7 +78,7 @@ struct AttentionArgs {
   float scale;
 };
 
-// The memories are [seats][heads][key_dim][value_dim]. A prefix of no tokens has one of zeros.
+// The memories are [seats][heads][key_dim][value_dim]. A new sequence starts from zeros.
 struct RecurrentArgs {
   float* memories;
   const int32_t *seats, *lengths;
@@ -102,7 +103,7 @@ struct PickArgs {
   const bool* live;
   const float* temperature;
   const uint32_t* keys;
-  int32_t* out;  // all the tokens, then the bits of all their chances
+  int32_t* out;  // all the tokens, then the bits of all their probabilities
   int64_t batch, rows, vocab, count;
 };
 

@@ -1,6 +1,7 @@
-// x times a packed matrix, for the live rows of x. Dead rows are neither read nor written.
+// x times a packed matrix, for the live rows of x. Padding rows are neither read nor written.
 
-// Inputs per stretch, in chunks: it stays in L1, and its int8 x int16 sums fit in 32 bits.
+// A panel is multiplied one stretch of inputs at a time. With this many chunks of kPanel inputs, a
+// stretch stays in L1, and its int8 x int16 sums fit in 32 bits.
 constexpr int64_t kStretchChunks = 8;
 // Rows are taken in blocks whose operands stay in L2.
 constexpr int64_t kBlockBytes = 512 << 10, kMinBlockRows = 32, kMaxBlockRows = 128;
@@ -24,6 +25,7 @@ float stage_row(const float* x, int64_t inputs, X* staged, int64_t chunk_stride)
   return largest / 32767;
 }
 
+// Writes one row's outputs of the panel that starts at `first`, with scales, bias and residual.
 inline void finish_row(const LinearArgs& args, const float* sums, float scale, int64_t row,
                        int64_t first) {
   const int64_t outputs = args.matrix.outputs;

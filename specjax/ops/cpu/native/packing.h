@@ -1,6 +1,6 @@
 // Into and out of panels: packing a matrix at load time, and reading rows of an embedding.
 
-// One output's weights as int8; returns the factor that restores them, which is `scale` unless 0.
+// Quantises a row to int8 and returns its scale. A `scale` of 0 asks for one to be computed.
 template <typename Source>
 float quantize_row(const Source* row, int64_t inputs, float scale, int8_t* out) {
   float* const values = scratch<float>(Scratch::kTask, inputs);

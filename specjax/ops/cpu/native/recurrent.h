@@ -1,7 +1,7 @@
 // The gated delta rule, one row after another, so that a node's result equals that of plain
 // decoding bit for bit. A memory's columns are independent, and are taken kPanel at a time.
 
-// Some columns of one head's memory, copied to where they stay in the nearest cache.
+// kPanel columns of one head's memory, copied to scratch memory that stays in the L1 cache.
 class Slab {
  public:
   Slab(const RecurrentArgs& args, int64_t sequence, int64_t head, int64_t column)
@@ -15,6 +15,7 @@ class Slab {
                 column),
         held_(scratch<float>(Scratch::kTask, args.key_dim * kPanel)) {}
 
+  // Loads the memory as the prefix left it.
   void start() {
     const int64_t width = args_.lengths[sequence_] > 0 ? width_ : 0;
     for (int64_t i = 0; i < args_.key_dim; ++i) {
@@ -32,6 +33,7 @@ class Slab {
     }
   }
 
+  // Decays the memory, and adds one row's update.
   void apply(int64_t row) {
     const int64_t place = place_of(row);
     const float* key = args_.keys + key_offset(row);
@@ -50,6 +52,7 @@ class Slab {
     }
   }
 
+  // Reads the memory with one row's query.
   void answer(int64_t row, float* out) const {
     Floats sums[kVectors] = {};
     recall(args_.queries + key_offset(row), sums);
@@ -80,7 +83,7 @@ class Slab {
   float *const stored_, *const held_;
 };
 
-// Skips sequences without a live row.
+// Calls body(slab, first row) for each slab of each sequence that has a live row.
 template <typename Body>
 void for_slabs(const RecurrentArgs& args, const Body& body) {
   parallel_for(args.batch * args.heads, [&](int64_t task) {
@@ -98,7 +101,7 @@ inline void gated_delta_rule(const RecurrentArgs& args, const bool* mask, float*
   for_slabs(args, [&](Slab& slab, int64_t first) {
     for (int64_t row = 0; row < args.rows && args.live[first + row]; ++row) {
       const bool* ancestors = mask + (first + row) * args.rows;
-      if (row > 0 && !ancestors[row - 1]) {  // another branch
+      if (row > 0 && !ancestors[row - 1]) {  // a new branch: replay its ancestors
         slab.start();
         for (int64_t earlier = 0; earlier < row; ++earlier) {
           if (ancestors[earlier]) slab.apply(earlier);

@@ -1,4 +1,4 @@
-// Operations on one row at a time. Dead rows are neither read nor written.
+// Operations on one row at a time. Padding rows are neither read nor written.
 
 template <typename Body>
 void for_live_rows(const RowArgs& args, const Body& body) {
@@ -64,7 +64,7 @@ inline void swiglu(const RowArgs& args) {
   });
 }
 
-// Turns the first 2 * pairs values of each head; value i is paired with value i + pairs.
+// Rotates the first 2 * pairs values of each head; value i is paired with value i + pairs.
 inline void apply_rope(const RowArgs& args, const float* cos, const float* sin, int64_t head_dim,
                        int64_t pairs, int64_t x_width) {
   for_live_rows(args, [&](int64_t row, float* out) {

@@ -21,7 +21,7 @@ inline void add_noise(float* row, int64_t size, const uint32_t* key) {
   }
 }
 
-// The first of the largest values.
+// The index of the largest value; of equal ones, the first.
 inline int32_t best_token(const float* row, int64_t size) {
   const float peak = row_peak(row, size);
   Ints first = Ints{} + INT32_MAX, tokens = lane_numbers();
@@ -37,7 +37,7 @@ inline int32_t best_token(const float* row, int64_t size) {
 // A row is searched through the peaks of its blocks, so each further pick costs little.
 constexpr int64_t kPickBlock = 256;
 
-inline void pick_from(float* row, int64_t vocab, int64_t count, int32_t* tokens, int32_t* chances) {
+inline void pick_from(float* row, int64_t vocab, int64_t count, int32_t* tokens, int32_t* probs) {
   const int64_t size = padded(vocab), blocks = divide_up(size, kPickBlock);
   const auto width = [&](int64_t block) { return least(kPickBlock, size - block * kPickBlock); };
   float* const peaks = row + size;
@@ -60,7 +60,7 @@ inline void pick_from(float* row, int64_t vocab, int64_t count, int32_t* tokens,
     float* const values = row + block * kPickBlock;
     const int64_t token = least(block * kPickBlock + best_token(values, width(block)), vocab - 1);
     tokens[rank] = token;
-    store(chances + rank, __builtin_expf(row[token] - peak) / total);
+    store(probs + rank, __builtin_expf(row[token] - peak) / total);
     row[token] = -kInfinity;
     peaks[block] = row_peak(values, width(block));
   }
@@ -80,7 +80,8 @@ inline void pick(const PickArgs& args) {
   });
 }
 
-// Samples down each tree for as long as the sample is a child; no other node is looked at.
+// Samples at each root, and goes on to a child while the sampled token is that child's draft.
+// No other node is scored.
 inline void sample(const SamplerArgs& args, const uint32_t* keys, int32_t* out) {
   parallel_for(args.batch, [&](int64_t sequence) {
     const int64_t base = sequence * args.nodes, size = padded(args.vocab);

@@ -25,7 +25,7 @@ inline void penalize(const SamplerArgs& args, int64_t sequence, int64_t node, fl
   const float frequency = args.frequency[sequence], presence = args.presence[sequence];
   if (repetition == 1 && frequency == 0 && presence == 0) return;
 
-  // Twice the count in the output, plus one if seen at all.
+  // For each token: twice its count in the answer, plus one if it is in the prompt or the answer.
   int32_t* const marks = scratch<int32_t>(Scratch::kCounts, args.vocab);
   __builtin_memset(marks, 0, args.vocab * sizeof(int32_t));
   const auto mark = [&](int32_t token, bool generated) {
@@ -44,6 +44,7 @@ inline void penalize(const SamplerArgs& args, int64_t sequence, int64_t node, fl
   }
 }
 
+// Applies the logit bias, the penalties and the minimum length.
 inline void adjust(const SamplerArgs& args, int64_t sequence, int64_t node, float* row) {
   int64_t length = args.lengths[sequence];
   for_path(args, sequence, node, [&](int32_t) { ++length; });
@@ -83,7 +84,8 @@ inline float weight_within(const float* row, const float* weights, int64_t size,
   return sum_lanes(total);
 }
 
-// The smallest gap, up to `limit`, that holds `wanted` weight. Floats order as their bits do.
+// The least distance from the peak, up to `limit`, within which is `wanted` weight. It bisects
+// the bits of a float, since positive floats are ordered as their bits are.
 inline float smallest_gap(const float* row, const float* weights, int64_t size, float wanted,
                           float limit) {
   int32_t low = 0, high = load<int32_t>(&limit);

@@ -15,7 +15,7 @@ namespace {
 // Long enough to bridge the host's work between two rounds.
 constexpr auto kSpinTime = std::chrono::milliseconds(2);
 
-// Spins politely: now and then the core is offered to whoever else wants it.
+// One turn of a spin loop. Now and then it yields the core to other threads.
 void relax(unsigned spins) {
   if (spins % 256 == 0) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -35,7 +35,7 @@ class ThreadPool {
     }
   }
 
-  // False if another caller has the pool.
+  // Returns false, having run nothing, if another caller is using the pool.
   bool try_run(int64_t count, Task task, const void* context) {
     std::unique_lock<std::mutex> owner(owner_, std::try_to_lock);
     if (!owner) return false;
@@ -53,7 +53,7 @@ class ThreadPool {
       wake_.notify_all();
     }
     work(0);
-    // Closing the step means never waiting for a thread that has not woken up yet.
+    // Close the step, so that a thread that wakes up late skips it and need not be waited for.
     ++epoch_;
     for (unsigned spins = 1; working_ > 0; ++spins) relax(spins);
     return true;
