@@ -7,13 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.core.arrays import size_in_bytes
 from specjax.core.attention_metadata import SPARE_PAGE, AttentionMetadata
 from specjax.core.packing import PackedMetadata
-from specjax.models.target import ImageEmbeddings
+from specjax.models.target import Capacity, ImageEmbeddings
 from tests.support.checkpoints import LONGROPE, write_checkpoint
 from tests.support.gemma4 import write_gemma4
 from tests.support.parse import write_parse
-from tests.support.passes import Model, make_tree, random_text
+from tests.support.passes import PLATFORMS, Model, make_tree, random_text
 from tests.support.qwen3_5 import write_qwen3_5
 
 FAMILIES = {
@@ -117,3 +118,16 @@ def test_packing_changes_no_bit_on_the_cpu_kernels(family, tmp_path):
 def test_packing_changes_only_rounding_on_the_reference_kernels(tmp_path):
     model = Model(FAMILIES["qwen3.5"](tmp_path), "reference")
     np.testing.assert_allclose(*packed_and_alone(model), atol=2e-4)
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+def test_two_groups_update_the_cache_in_place(platform, tmp_path):
+    """With no path, as in plain decoding, only the layers order their writes after their reads."""
+    model = Model(write_qwen3_5(tmp_path), platform)
+    _, table = model.empty(4, 128)
+    groups = [(*rectangle(pieces, table)[:2], None) for pieces in STEPS[1]]
+    capacity = Capacity(pages=4096, page_size=model.platform.page_size, seats=4096)
+    cache = jax.eval_shape(lambda: model.target.empty_cache(capacity))
+    program = jax.jit(run_packed, donate_argnums=2).lower(model.target, groups, cache).compile()
+    smallest = min(map(size_in_bytes, jax.tree.leaves(cache)))
+    assert program.memory_analysis().temp_size_in_bytes < smallest / 2
