@@ -200,11 +200,12 @@ def time_rounds(platform: Platform, size: Size, peak: float, folder: Path) -> No
 
     engines = {nodes: engine_of(nodes) for nodes in (1, *size.trees)}
     with ThreadPoolExecutor() as compilers:
-        programs = [engine._scheduler.runner.programs for engine in engines.values()]
-        list(compilers.map(lambda each: each.compile_all(), programs[:2]))
-        list(compilers.map(lambda each: each.compile_all(), programs[2:]))
+        # The first two fill the compilation cache with the prefills that the others share.
+        list(compilers.map(specjax.Engine.warmup, list(engines.values())[:2]))
+        list(compilers.map(specjax.Engine.warmup, list(engines.values())[2:]))
     times = interleave({n: partial(round_seconds, e) for n, e in engines.items()}, size.repeats)
-    read = programs[0].models.target.bytes_per_pass / platform.devices.tp_size
+    target = engines[1].with_core(lambda core: core.runner.programs.lowering.models.target)
+    read = target.bytes_per_pass / platform.devices.tp_size
     print("\n| nodes | round, ms | against plain | weights, of peak |\n|---|---|---|---|")
     for nodes, seconds in times.items():
         shares = f"{seconds / times[1]:.2f} | {read / seconds / peak:.0%}"

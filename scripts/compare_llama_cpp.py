@@ -35,7 +35,7 @@ def our_pass(engine: specjax.Engine, prompt: list[int]) -> float:
 
 
 def our_prefill(engine: specjax.Engine, prompt: list[int]) -> float:
-    engine._scheduler.start_over()  # or the prompt would be found in the cache
+    engine.with_core(lambda core: core.reset())  # or the prompt would be found in the cache
     engine.generate(prompt[-8:], max_new_tokens=1)  # makes the new cache
     began = time.perf_counter()
     engine.generate(prompt, max_new_tokens=1)

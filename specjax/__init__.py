@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from specjax.engine.convenience import generate as generate
     from specjax.engine.engine import Engine as Engine
     from specjax.engine.inputs.prompts import Request as Request
+    from specjax.engine.outputs.results import Piece as Piece
     from specjax.engine.outputs.results import Result as Result
     from specjax.jobs.batch.run import batch as batch
     from specjax.jobs.bench.run import bench as bench
@@ -31,6 +32,7 @@ _HOMES = {
     "generate": "engine.convenience",
     "Engine": "engine.engine",
     "Request": "engine.inputs.prompts",
+    "Piece": "engine.outputs.results",
     "Result": "engine.outputs.results",
     "batch": "jobs.batch.run",
     "bench": "jobs.bench.run",

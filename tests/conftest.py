@@ -35,7 +35,7 @@ if sys.version_info >= (3, 15):  # jaxtyping 0.3's import hook fails there
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
     import specjax.engine.engine
 
-from specjax.engine.runner.programs import Programs  # noqa: E402
+from specjax.engine.runner.lowering import Lowering  # noqa: E402
 from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402
 
 
@@ -104,7 +104,7 @@ def no_compilation(monkeypatch):
     def refuse(*arguments):
         pytest.fail("A program was compiled")
 
-    monkeypatch.setattr(Programs, "lower", refuse)
+    monkeypatch.setattr(Lowering, "lower", refuse)
 
 
 @pytest.fixture

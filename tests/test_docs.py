@@ -8,7 +8,7 @@ import pytest
 
 import specjax
 from specjax.cli.main import build_parser
-from specjax.engine.engine import ENGINE_OPTIONS
+from specjax.engine.config import ENGINE_OPTIONS
 from specjax.engine.inputs.options import OPTION_NAMES
 from tests.support.parse import noise, write_parse
 

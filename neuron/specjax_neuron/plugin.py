@@ -21,6 +21,7 @@ MOST_ROWS = 512  # tokens in one chunk of prefill
 class Neuron:
     simulated: bool
 
+    option_names = settings.OPTIONS
     translate = staticmethod(settings.translate)
     compile_offline = staticmethod(offline.compile_offline)
 

@@ -10,11 +10,13 @@ from specjax.cli.flags import (
     add_drafting_flags,
     add_file_flags,
     add_model_flags,
+    add_option_flags,
     add_sampling_flags,
     add_seed_flags,
     merge_drafter_options,
 )
 from specjax.cli.terminal import report
+from specjax.engine.inputs.options import LOGPROB_OPTIONS
 from specjax.jobs.batch.run import batch, describe
 
 HELP = "answer a file of prompts; the same command resumes"
@@ -32,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_drafting_flags(parser)
     sampling = add_sampling_flags(parser)
     add_seed_flags(sampling)
-    sampling.add_argument("--n", type=int, help="samples for each row")
-    sampling.add_argument("--logprobs", type=int, metavar="K", help="with K alternatives")
+    add_option_flags(sampling, ["n", *LOGPROB_OPTIONS])
     add_cluster_flags(parser)
 
 

@@ -4,18 +4,16 @@ import argparse
 from typing import Any
 
 from specjax.cli.flags import (
-    DRAFTERS,
     PROMPTS,
-    TREES,
     add_file_flags,
     add_model_flags,
     add_sampling_flags,
     drafter_names,
+    help_of,
     json_object,
     with_options,
 )
 from specjax.cli.terminal import report
-from specjax.decode.acceptance import RULES
 from specjax.jobs.bench.run import bench
 
 HELP = "time drafters against plain decoding"
@@ -34,13 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def axis(*flags: str, **options: Any) -> None:
         grid.add_argument(*flags, nargs="+", action="extend", **options)
 
-    axis("--drafters", "--drafter", type=drafter_names, metavar="NAME", help=DRAFTERS)
+    axis("--drafters", "--drafter", type=drafter_names, metavar="NAME", help=help_of("drafter"))
     axis("--drafter-options", type=json_object, metavar="JSON", help="for each of --drafters")
     axis("--num-speculative-tokens", type=int, metavar="K", help="chains (default: the policy)")
-    axis("--trees", "--tree", metavar="TREE", help=TREES)
-    axis(
-        "--acceptances", "--acceptance", metavar="RULE", help=f"{', '.join(RULES)} (default: match)"
-    )
+    axis("--trees", "--tree", metavar="TREE", help=help_of("tree"))
+    axis("--acceptances", "--acceptance", metavar="RULE", help=help_of("acceptance"))
     axis("--temperatures", "--temperature", type=float, metavar="T", help="default: 0")
     axis("--seeds", "--seed", type=int, metavar="N", help="default: 0")
     axis("--batch-sizes", "--batch-size", type=int, metavar="N", help="default: 1")

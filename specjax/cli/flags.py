@@ -1,26 +1,72 @@
 """The options of engines and requests as flags. An absent flag leaves its option unset."""
 
 import argparse
+import collections.abc
 import contextlib
 import json
 import os
+import typing
+from collections.abc import Iterable
+from types import NoneType, UnionType
 from typing import Any
 
 from specjax.data.files import FORMATS
-from specjax.decode.acceptance import RULES
-from specjax.drafters.registry import NAMED, Draft
-from specjax.engine.inputs.options import as_list
-from specjax.ops.pallas import kernels as pallas
+from specjax.drafters.registry import Draft
+from specjax.engine.config import DECLARED_ENGINE_OPTIONS, TARGET_OPTIONS, DraftingConfig
+from specjax.engine.inputs.options import (
+    DECLARED_REQUEST_OPTIONS,
+    LOGPROB_OPTIONS,
+    OPTION_NAMES,
+    PROMPT_OPTIONS,
+    as_list,
+)
+from specjax.ops.pallas.kernels import NAMES as ATTENTION_NAMES
 from specjax.ops.platforms.select import platform_names
 from specjax.utils.errors import show
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DRAFTERS = (
-    f"{', '.join(NAMED)}, mtp, a hub id, a folder or module:Class[@FOLDER]; "
-    "A+B joins two (default: auto)"
-)
 PROMPTS = "a .jsonl, .json, .csv, .tsv or .txt file"
-TREES = "a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"
+
+_DECLARED = DECLARED_ENGINE_OPTIONS | DECLARED_REQUEST_OPTIONS
+_TEMPLATE_OPTIONS = (*(name for name in PROMPT_OPTIONS if name != "chat"), "generation_config")
+# Commands differ in these, so each adds those that it has.
+_PER_COMMAND = {"temperature", "seed", "n", "chat", "images", "max_num_seqs", *LOGPROB_OPTIONS}
+
+
+def help_of(option: str) -> str:
+    return _DECLARED[option].spec.help
+
+
+def add_option_flags(group: Any, options: Iterable[str], **overrides: Any) -> None:
+    """Adds a flag for each option, as its declaration describes it."""
+    for option in options:
+        annotation, spec = _DECLARED[option]
+        arguments = _parsing_of(annotation) | {"help": spec.help}
+        if spec.metavar:
+            arguments["metavar"] = spec.metavar
+        group.add_argument(f"--{option.replace('_', '-')}", **arguments | overrides)
+
+
+def _parsing_of(annotation: Any) -> dict[str, Any]:
+    """How argparse reads a value of this type. Text is left as it is, for the option's check."""
+    is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
+    types = set(typing.get_args(annotation) if is_union else [annotation]) - {NoneType}
+    origins = set(map(typing.get_origin, types))
+    if types == {bool}:
+        return {"action": argparse.BooleanOptionalAction}
+    if types == {int}:
+        return {"type": int, "metavar": "N"}
+    if types == {float}:
+        return {"type": float, "metavar": "X"}
+    if types == {collections.abc.Sequence[int]}:
+        return {"type": int, "nargs": "+"}
+    if types == {str, collections.abc.Sequence[str]}:
+        return {"action": "append"}
+    if origins == {collections.abc.Mapping}:
+        return {"type": json_object, "metavar": "JSON"}
+    if origins == {collections.abc.Sequence}:
+        return {"type": json_array, "metavar": "JSON"}
+    return {}
 
 
 def _json(text: str, kind: type, name: str) -> Any:
@@ -43,53 +89,46 @@ def drafter_names(text: str) -> str | list[str]:
 
 
 def add_drafter_flags(group: Any) -> None:
-    group.add_argument("--drafter", type=drafter_names, help=DRAFTERS)
+    add_option_flags(group, ["drafter"], type=drafter_names)
     group.add_argument(
         "--drafter-options", type=json_object, metavar="JSON", help='such as \'{"rope": "target"}\''
     )
 
 
-def with_options(drafter: Any, own: dict[str, Any]) -> Any:
-    """They belong to the first drafter, if several are joined."""
-    if not own:
+def with_options(drafter: Any, drafter_options: dict[str, Any]) -> Any:
+    """If several drafters are joined, the options belong to the first."""
+    if not drafter_options:
         return drafter
     first, *others = as_list(drafter)
-    return [Draft(first, **own), *others] if others else Draft(first, **own)
+    first = Draft(first, **drafter_options)
+    return [first, *others] if others else first
 
 
 def merge_drafter_options(options: dict[str, Any]) -> None:
-    if own := options.pop("drafter_options", None):
-        options["drafter"] = with_options(options.get("drafter", "auto"), own)
+    if drafter_options := options.pop("drafter_options", None):
+        options["drafter"] = with_options(options.get("drafter", "auto"), drafter_options)
 
 
 def add_drafting_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("drafting")
     add_drafter_flags(group)
-    add = group.add_argument
-    add("--num-speculative-tokens", type=int, metavar="K", help="draft a chain of K tokens")
-    add("--tree", help=TREES)
-    add("--acceptance", help=f"{', '.join(RULES)} (default: match)")
+    add_option_flags(group, (name for name in DraftingConfig.__annotations__ if name != "drafter"))
 
 
 def add_model_flags(parser: argparse.ArgumentParser, runs: bool = True) -> Any:
     """`runs` is whether the command runs the model."""
     group = parser.add_argument_group("model")
-    add = group.add_argument
-    add("--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)")
-    add("--revision", help="the model's branch, tag or commit on the hub")
-    add("--dtype", help="float32, bfloat16 or float16 (default: the checkpoint's)")
-    add("--quantize", metavar="int8", help="hold the weights in 8 bits")
-    add("--kv-dtype", help="int8 halves the cache (default: --dtype)")
-    add("--max-model-len", type=int, metavar="N", help="most tokens in prompt and answer together")
-    add("--cache-bytes", type=int, metavar="N", help="most memory for a device's cache")
-    attentions = (name for name in pallas.NAMES if runs or "interpret" not in name)
-    add("--attention", help=f"{', '.join(attentions)} (default: auto)")
-    add("--tensor-parallel", type=int, metavar="N", help="cut the model among N devices")
-    add("--platform-options", type=json_object, metavar="JSON", help="Neuron's own settings")
-    if runs:
-        add("--data-parallel", type=int, metavar="N", help="copies of it (default: as many as fit)")
-        add("--platform", help=f"{', '.join(platform_names())} (default: auto)")
-        add("--lora", metavar="ADAPTER", help="a PEFT adapter to merge: a hub id or a folder")
+    group.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub id or a folder (default: %(default)s)"
+    )
+    attentions = [name for name in ATTENTION_NAMES if runs or "interpret" not in name]
+    choices = {"attention": attentions, "platform": platform_names()}
+    left_out = _PER_COMMAND if runs else _PER_COMMAND | {"data_parallel", "platform", "lora"}
+    for option in TARGET_OPTIONS:
+        if option in left_out:
+            continue
+        listed = f"; one of {', '.join(choices[option])}" if option in choices else ""
+        add_option_flags(group, [option], help=help_of(option) + listed)
     return group
 
 
@@ -97,46 +136,26 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
     group = parser.add_argument_group(
         "sampling", "Defaults come from the model's generation config."
     )
-    add = group.add_argument
-    add("--max-new-tokens", type=int, metavar="N", help="stop after N tokens")
-    add("--min-new-tokens", type=int, metavar="N", help="do not stop before N tokens")
-    add_filter_flags(group)
-    add("--frequency-penalty", type=float, metavar="X", help="0 is off")
-    add("--presence-penalty", type=float, metavar="X", help="0 is off")
-    add("--logit-bias", type=json_object, metavar="JSON", help="such as '{\"504\": -100}'")
-    add("--stop", action="append", metavar="TEXT", help="stop before this text; repeatable")
-    add("--stop-token-ids", type=int, nargs="+", metavar="ID", help="stop at these tokens too")
-    add("--ignore-eos", action="store_true", help="go on past the model's end of text")
-    add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="on by default")
+    left_out = {*_PER_COMMAND, *_TEMPLATE_OPTIONS}
+    add_option_flags(group, (name for name in OPTION_NAMES if name not in left_out))
     add_template_flags(group)
     return group
 
 
 def add_filter_flags(group: Any) -> None:
-    add = group.add_argument
-    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; 0 or -1 is off")
-    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P")
-    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest")
-    add("--repetition-penalty", type=float, metavar="X", help="1 is off")
+    add_option_flags(group, ["top_k", "top_p", "min_p", "repetition_penalty"])
 
 
 def add_template_flags(group: Any) -> None:
-    add = group.add_argument
-    add("--chat-template", metavar="JINJA", help="replaces the model's template")
-    add("--chat-template-kwargs", type=json_object, metavar="JSON", help="the template's variables")
-    add("--tools", type=json_array, metavar="JSON", help="functions that the model may call")
-    add("--template-date", metavar="DATE", help="for a template that prints one (default: today)")
-    add(
-        "--parse-special-tokens",
-        action="store_true",
-        help="let text such as <|im_end|> in a message become that token",
-    )
-    add(
-        "--generation-config",
-        type=json_object,
-        metavar="JSON",
-        help="changes to the model's, such as '{\"num_beams\": null}'",
-    )
+    add_option_flags(group, _TEMPLATE_OPTIONS)
+
+
+def add_batch_flag(group: Any) -> None:
+    add_option_flags(group, ["max_num_seqs"])
+
+
+def add_seed_flags(group: Any) -> None:
+    add_option_flags(group, ["temperature", "seed"])
 
 
 def add_file_flags(parser: argparse.ArgumentParser) -> None:
@@ -145,14 +164,3 @@ def add_file_flags(parser: argparse.ArgumentParser) -> None:
     names: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     add("--option-fields", **names, help="fields such as Temperature that are a row's options")
     add("--data-fields", **names, help="fields that are only data, whatever their names")
-
-
-def add_batch_flag(group: Any) -> None:
-    group.add_argument(
-        "--max-num-seqs", type=int, metavar="N", help="most sequences in a replica's batch"
-    )
-
-
-def add_seed_flags(group: Any) -> None:
-    group.add_argument("--temperature", type=float, metavar="T", help="0 is greedy")
-    group.add_argument("--seed", type=int, help="makes sampling repeatable")

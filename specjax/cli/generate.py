@@ -15,7 +15,8 @@ from specjax.cli.flags import (
     merge_drafter_options,
 )
 from specjax.cli.terminal import highlight, report
-from specjax.engine.engine import Engine, take_engine_options
+from specjax.engine.config import take_engine_options
+from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import check_options
 from specjax.engine.outputs.results import Piece, Result, succeeded
 from specjax.utils.errors import PromptError
@@ -80,7 +81,8 @@ def _shown(piece: Piece, show_drafts: bool) -> str:
 def _closing_line(result: Result, kernels: str) -> str:
     count, stats = len(result.token_ids), result.stats
     cut = " (length limit reached)" if result.finish_reason == "length" else ""
+    speed = count / stats.decode_seconds if count else 0.0
     return (
-        f"{count} token{'s' * (count != 1)}{cut}, {count / stats.decode_seconds:.1f} tokens/s, "
+        f"{count} token{'s' * (count != 1)}{cut}, {speed:.1f} tokens/s, "
         f"{stats.tokens_per_round:.2f} tokens per round, seed {result.seed}, {kernels}"
     )

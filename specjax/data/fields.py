@@ -9,7 +9,12 @@ from typing import Any, NamedTuple
 from specjax.data.rows import PROMPT_KEYS, Cells
 from specjax.data.sharegpt import from_sharegpt
 from specjax.data.tables import parse_cell
-from specjax.engine.inputs.options import OPTION_NAMES, as_list, check_options
+from specjax.engine.inputs.options import (
+    DECLARED_REQUEST_OPTIONS,
+    OPTION_NAMES,
+    as_list,
+    check_options,
+)
 from specjax.utils.errors import OptionError, PromptError, SpecjaxError, is_integer, show
 
 OPTION_ALIASES = {
@@ -58,7 +63,9 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 # Fields in which other programs nest options. One that holds no option is data.
 _BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kwargs", "extra_body"}
-_INTEGER_OPTIONS = "max_new_tokens", "min_new_tokens", "top_k", "seed", "logprobs", "n"
+_INTEGER_OPTIONS = [
+    name for name, (kind, _) in DECLARED_REQUEST_OPTIONS.items() if kind == int | None
+]
 _TEXT_OPTIONS = "chat_template", "template_date", "images", "system"
 
 

@@ -16,6 +16,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import NO_TOKEN, take
 from specjax.core.attention_metadata import SPARE_PAGE
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.engine.core import EngineCore
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.request_state import RequestState
@@ -68,8 +69,7 @@ class Recording:
     def __init__(self, target: Checkpoint, taps: tuple[int, ...], **options: Any) -> None:
         recorder = _Recorder(taps, abstract_model(target.config)[0].hidden_size)
         self._engine = Engine(target, drafter=recorder, num_speculative_tokens=1, **options)
-        self._scheduler = self._engine._scheduler
-        if self._scheduler.runner.hosts.several:
+        if self._engine.with_core(lambda core: core.hosts.several):
             raise OptionError(
                 "Hidden states are recorded on one host. Set data_parallel so that its own devices "
                 "suffice."
@@ -78,45 +78,43 @@ class Recording:
 
     @property
     def unfinished(self) -> list[tuple[Any, RequestState]]:
-        return [(label, generation) for generation, label in self._labels.items()]
+        return [(label, request) for request, label in self._labels.items()]
 
     def wind_up(self) -> None:
         """Each answer ends at its next token, but no sooner than its second."""
-        for generation in self._labels:
-            generation.max_length = min(generation.max_length, len(generation.prompt) + 2)
-
-    @property
-    def _has_room(self) -> bool:
-        return len(self._labels) < self._scheduler.seats
+        for request in self._labels:
+            request.end_soon(min_tokens=2)
 
     def submit(self, label: Any, request: Request) -> None:
-        (generation,), _ = self._engine._prepare(request, {}, "a recording")
-        self._labels[generation] = label
-        self._scheduler.submit([generation])
-
-    def _step(self) -> list[Recorded]:
-        """Those that this step finished. Their pages are not reused before the next."""
-        leases = list(self._scheduler.running)
-        self._scheduler.step()
-        return [self._collect(lease) for lease in leases if lease.generation.over]
+        (state,), _ = self._engine.prepare(request, {}, "a recording")
+        self._labels[state] = label
+        self._engine.with_core(lambda core: core.add([state]))
 
     def steps(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[list[Recorded]]:
-        """Keeps the batch full, and holds no more than that."""
+        """Yields what each step finishes. It keeps the batch full, and holds no more than that."""
         while True:
-            while self._has_room and (labelled := next(requests, None)):
+            while len(self._labels) < self._engine.seats and (labelled := next(requests, None)):
                 self.submit(*labelled)
             if not self._labels:
                 return
-            yield self._step()
+            finished = self._engine.with_core(_step)
+            yield [self._recorded(request, states) for request, states in finished.items()]
 
     def run(self, requests: Iterator[tuple[Any, Request]]) -> Iterator[Recorded]:
         return itertools.chain.from_iterable(self.steps(requests))
 
-    def _collect(self, lease: RunningRequest) -> Recorded:
-        generation, pages, runner = lease.generation, lease.pages, self._scheduler.runner
-        result = succeeded(generation.result)
-        # Reading them compiles, so their number is rounded up to a power of two.
-        padded = np.resize(pages, 1 << (len(pages) - 1).bit_length())
-        held = runner.devices.read(runner.drafter_state, lease.replica, padded)
-        states = held.reshape(-1, *held.shape[2:])[: generation.length - 1]
-        return Recorded(self._labels.pop(generation), result, states[:, 0], states[:, 1:])
+    def _recorded(self, request: RequestState, pages: np.ndarray) -> Recorded:
+        result = succeeded(request.result)
+        states = pages.reshape(-1, *pages.shape[2:])[: request.length - 1]
+        return Recorded(self._labels.pop(request), result, states[:, 0], states[:, 1:])
+
+
+def _step(core: EngineCore) -> dict[RequestState, np.ndarray]:
+    """The recorder's pages of each request that the step finishes."""
+    finished = {}
+
+    def read_pages(running: RunningRequest) -> None:
+        finished[running.request] = core.runner.read_drafter_pages(running)
+
+    core.step(before_free=read_pages)
+    return finished

@@ -155,6 +155,8 @@ def encode_requests(
             task_options = closed(task_options)
         with blaming(task.origin):
             tokens, image = encoder.read(task.prompt, task_options)
+            if task_options.max_new_tokens is not None:  # these commands study the answers
+                check_integer("max_new_tokens", task_options.max_new_tokens, 1)
         text_tokens = tokens[image.rows :] if image else tokens
         requests.append(Request(text_tokens, images=task.images or None))
         longest = max(longest, len(tokens) + (task_options.max_new_tokens or max_model_len))

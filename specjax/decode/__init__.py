@@ -1,1 +1,1 @@
-"""The device side of decoding: prefill, the round and the acceptance rules."""
+"""The device side of decoding: prefill, the round, acceptance rules and log-probabilities."""

@@ -40,7 +40,8 @@ def match(
 
     The noise depends on the position alone, so the tokens are those of plain decoding.
     """
-    tree, nodes = proposal.tree, jnp.arange(proposal.tree.size)
+    tree = proposal.tree
+    nodes = jnp.arange(tree.size)
     positions = sequences.lengths[:, None] + tree.depths
     keys = make_keys(sequences.sampling.seed, Stream.TARGET, positions)
     samples = sampler.sample(logits, tree, sequences, keys)
@@ -57,11 +58,14 @@ def rejection(
     logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler
 ) -> AcceptResult:
     """Rejection sampling (Leviathan et al. 2023), applied to a node's children in turn."""
-    tree, drafts = proposal.tree, proposal.probabilities
-    if drafts is None:  # for fixed choices, the two rules are the same
+    tree = proposal.tree
+    drafts = proposal.probabilities
+    if drafts is None:  # for drafts that were not sampled, the two rules are the same
         return match(logits, proposal, sequences, sampler)
-    targets, finite = _target_probabilities(logits, tree, sequences, sampler), all_finite(logits)
+    targets = _target_probabilities(logits, tree, sequences, sampler)
+    finite = all_finite(logits)
     uniforms = _uniforms(sequences, tree.size)
+    # The last accepted node, and what is left of its target and draft distributions.
     Walk = tuple[Array, Distribution, Distribution]
 
     def test_child(child: Array, walk: Walk) -> Walk:
@@ -85,31 +89,34 @@ def rejection(
 
     start = jnp.zeros_like(tree.count), targets[:, 0], drafts[:, 0]
     node, residual, _ = jax.lax.fori_loop(1, tree.size, test_child, start)
-    return AcceptResult(
-        node, jnp.where(take(finite, node), _draw(residual, sequences, sampler), NO_TOKEN)
-    )
+    token = _draw(residual, sequences, sampler)
+    return AcceptResult(node, jnp.where(take(finite, node), token, NO_TOKEN))
 
 
 def block(
     logits: Logits, proposal: Proposal, sequences: Sequences, sampler: Sampler
 ) -> AcceptResult:
     """Block verification of a chain (Sun et al. 2024, arXiv 2403.10444)."""
-    tree, drafts = proposal.tree, proposal.probabilities
-    if drafts is None:  # fixed choices gain nothing from it
+    tree = proposal.tree
+    drafts = proposal.probabilities
+    if drafts is None:  # drafts that were not sampled gain nothing from this rule
         return match(logits, proposal, sequences, sampler)
-    nodes, finite = jnp.arange(tree.size), all_finite(logits)
-    last = jnp.minimum(tree.cut_at(tree.parents != nodes - 1).count - 1, first_true(~finite))
+    nodes = jnp.arange(tree.size)
+    finite = all_finite(logits)
+    chain = tree.cut_at(tree.parents != nodes - 1)
+    last = jnp.minimum(chain.count - 1, first_true(~finite))
     targets = _target_probabilities(logits, tree, sequences, sampler)
     drafts = jnp.where((nodes < last[:, None])[..., None], drafts, 0)
 
     survival = [jnp.ones(len(last))]
     for parent in range(tree.size - 1):
         token = tree.tokens[:, parent + 1]
-        mass, drawn = survival[-1] * take(targets[:, parent], token), take(drafts[:, parent], token)
+        mass = survival[-1] * take(targets[:, parent], token)
+        drawn = take(drafts[:, parent], token)
         survival.append(jnp.where(mass < drawn, mass / drawn, mass > 0))
     weights = jnp.stack(survival, axis=1)
 
-    # At the last node there is no draft to subtract, so its chance comes out as its weight.
+    # The last node has no draft to subtract, so its probability of passing is its weight.
     residuals = jnp.maximum(weights[..., None] * targets - drafts, 0)
     spare = residuals.sum(axis=-1)
     passed = _uniforms(sequences, tree.size) * (spare + (1 - weights)) <= spare
@@ -128,7 +135,7 @@ def _target_probabilities(
 
 
 def _uniforms(sequences: Sequences, count: int) -> Float[Array, "batch count"]:
-    """Fresh in each round, since no two rounds of a sequence start at one length."""
+    """The noise is fresh in each round, since no two rounds of a sequence start at one length."""
     keys = make_keys(sequences.sampling.seed, Stream.ACCEPT, sequences.lengths[:, None])
     return uniform(keys[:, 0], count)
 
@@ -144,5 +151,6 @@ def _draw(
 ) -> Int[Array, "batch"]:
     keys = make_keys(sequences.sampling.seed, Stream.CORRECT, sequences.lengths[:, None])
     scores = jnp.where(distribution > 0, jnp.log(distribution), MASKED)
-    live, temperature = sequences.active[:, None], sequences.sampling.temperature
+    live = sequences.active[:, None]
+    temperature = sequences.sampling.temperature
     return sampler.pick(scores[:, None], live, temperature, keys, 1).tokens[:, 0, 0]

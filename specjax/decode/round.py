@@ -1,62 +1,25 @@
-"""The steps that an engine compiles. None asks which drafter, target or platform it has."""
+"""One round of speculative decoding. It never asks which drafter, target or platform it has."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from specjax.core.arrays import take
-from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Metadata, PackedMetadata
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import Shape
 from specjax.decode import trimming
 from specjax.decode.acceptance import AcceptResult, Rule, match
-from specjax.decode.suspension import HiddenStateBuffer
+from specjax.decode.sequence_table import RoundRows
+from specjax.decode.state import DeviceState, Models
 from specjax.drafters import guard
-from specjax.drafters.protocol import (
-    Checked,
-    DraftContext,
-    Drafter,
-    Observation,
-    Proposal,
-)
-from specjax.models.target import Capacity, ImageEmbeddings, States, Target
+from specjax.drafters.protocol import Checked, DraftContext, Observation, Proposal
+from specjax.models.target import States
 from specjax.ops.api import Logits, Sampler
-
-
-class Models(NamedTuple):
-    target: Target
-    drafter: Drafter
-
-
-class State(NamedTuple):
-    """What outlives a step. It is donated, and updated in place."""
-
-    cache: Any
-    drafter: Any
-    record: trimming.Record
-    backlog: Any  # the state of the drafter's stand-in
-
-
-class RoundOutput(NamedTuple):
-    tokens: Int[Array, "batch path"]  # the accepted drafts, the target's own token, then filler
-    accepted: Int[Array, "batch"]
-    drafted: Int[Array, "batch"]
-    path: Int[Array, "batch path"]  # the node whose logits gave each token
-    logits: Logits
-
-
-class Scored(NamedTuple):
-    """A tree that the target has read."""
-
-    tree: Tree
-    metadata: AttentionMetadata
-    final: States
-    taps: tuple[States, ...]
-    logits: Logits
 
 
 @dataclass(frozen=True)
@@ -64,131 +27,183 @@ class RoundConfig:
     """The static choices of a round."""
 
     shape: Shape
+    context: int  # the most tokens that a sequence of its batch can hold
+    page_size: int
     rule: Rule
     sampler: Sampler
     trims: bool = False
 
-    def draft_context(self, models: Models, state: State, sequences: Sequences) -> DraftContext:
-        lent = sequences, self.shape, models.target, state.cache, self.sampler
-        least_chance = trimming.LEAST_CHANCE * self.trims
-        return DraftContext(*lent, shares_noise=self.rule is match, least_chance=least_chance)
+    @property
+    def is_plain(self) -> bool:
+        """Whether the tree is only its root. The drafter is then suspended, and is not called."""
+        return self.shape.size == 1
+
+    def draft_context(
+        self, models: Models, state: DeviceState, sequences: Sequences
+    ) -> DraftContext:
+        return DraftContext(
+            sequences=sequences,
+            shape=self.shape,
+            target=models.target,
+            target_cache=state.kv_cache,
+            sampler=self.sampler,
+            shares_noise=self.rule is match,
+            least_chance=trimming.LEAST_CHANCE if self.trims else 0.0,
+        )
 
 
-def initial_state(models: Models, capacity: Capacity) -> State:
-    target, drafter = models
-    own, backlog = (
-        each.init_state(capacity) for each in (drafter, HiddenStateBuffer(drafter, target))
-    )
-    return State(target.empty_cache(capacity), own, trimming.Record.empty(), backlog)
+class RoundInputs(NamedTuple):
+    rows: RoundRows
+    costs: trimming.Costs | None  # with which to trim the drafts
 
 
-def prefill(
-    method: RoundConfig,
-    rows: int,
-    models: Models,
-    state: State,
-    sequences: Sequences,
-    start: Int[Array, "batch"],
-    begins: Bool[Array, "batch"],
-    pictured: ImageEmbeddings | None = None,
-) -> State:
-    """Caches up to `rows` tokens from `start`. The last token is left to be the first root."""
-    target, drafter = models
-    tokens = sequences.read(start, rows)
-    count = jnp.minimum(sequences.root_positions - start, rows)
-    metadata = sequences.attention_metadata(start, count, rows)
-    final, taps, cache = target(tokens, metadata, state.cache, drafter.taps(), pictured)
-    cache = target.commit(cache, metadata, None)
-    seen = Observation(tokens, start, count, final, taps, checked=None, begins=begins)
-    return observe(method, models, state._replace(cache=cache), sequences, seen)
+class RoundOutput(NamedTuple):
+    tokens: Int[Array, "batch path"]  # the accepted drafts, the target's own token, then filler
+    num_tokens: Int[Array, "batch"]  # 0 for a padding row
+    path: Int[Array, "batch path"]  # the node whose logits gave each token
+    tree: Tree
+    logits: Logits
+
+
+class Drafted(NamedTuple):
+    sequences: Sequences
+    proposal: Proposal
+    tree: Tree  # the proposal's, trimmed
+
+
+class Scored(NamedTuple):
+    """What the target computed at each node of a tree."""
+
+    metadata: Metadata  # of the pass; if it is packed, the trees are its first group
+    final: States
+    taps: tuple[States, ...]
+    logits: Logits
+
+
+class Committed(NamedTuple):
+    sequences: Sequences  # with the new tokens
+    seen: Observation
 
 
 def decode_round(
-    method: RoundConfig,
-    models: Models,
-    state: State,
-    sequences: Sequences,
-    costs: trimming.Costs | None,
-) -> tuple[State, Sequences, RoundOutput]:
-    state, proposal = propose(method, models, state, sequences)
-    state, sequences, outcome, seen = verify(method, models, state, sequences, proposal, costs)
-    return observe(method, models, state, sequences, seen), sequences, outcome
+    config: RoundConfig, models: Models, state: DeviceState, inputs: RoundInputs
+) -> tuple[DeviceState, RoundOutput]:
+    state, drafted = draft(config, models, state, inputs)
+    state, scored = score(models, state, drafted)
+    result = accept(config, drafted, scored.logits)
+    state, committed, output = commit(config, models, state, drafted, scored, result)
+    return observe_round(config, models, state, committed), output
 
 
-def propose(
-    method: RoundConfig, models: Models, state: State, sequences: Sequences
-) -> tuple[State, Proposal]:
-    context = method.draft_context(models, state, sequences)
+def draft(
+    config: RoundConfig, models: Models, state: DeviceState, inputs: RoundInputs
+) -> tuple[DeviceState, Drafted]:
+    state, sequences = _read_batch(config, state, inputs.rows)
+    context = config.draft_context(models, state, sequences)
+    if config.is_plain:
+        proposal, _ = models.hidden_state_buffer.propose(None, context)
+        return state, Drafted(sequences, proposal, proposal.tree)
+
     proposal, drafter_state = guard.propose(models.drafter, state.drafter, context)
-    if method.rule is match:
+    if config.rule is match:  # which never reads them
         proposal = proposal._replace(probabilities=None)
-    return state._replace(drafter=drafter_state), proposal
+    tree = proposal.tree
+    if inputs.costs is not None:
+        tree = trimming.trim(proposal, state.calibration, inputs.costs, sequences)
+    return state._replace(drafter=drafter_state), Drafted(sequences, proposal, tree)
 
 
-def verify(
-    method: RoundConfig,
-    models: Models,
-    state: State,
-    sequences: Sequences,
-    proposal: Proposal,
-    costs: trimming.Costs | None,
-) -> tuple[State, Sequences, RoundOutput, Observation]:
-    """Runs the target on the tree once, accepts a path and commits it. `costs` trims the tree."""
-    record = state.record
-    tree = proposal.tree if costs is None else trimming.trim(proposal, record, costs, sequences)
-    state, scored = score(models, state, sequences, tree)
-    checked = Proposal(tree, proposal.probabilities)
-    verdict = method.rule(scored.logits, checked, sequences, method.sampler)
-    state, longer, outcome, seen = commit(method, models, state, sequences, scored, verdict)
-    if costs is not None:
-        record = trimming.learn(record, proposal, sequences, outcome.tokens, seen.count)
-    return state._replace(record=record), longer, outcome, seen
-
-
-def score(models: Models, state: State, sequences: Sequences, tree: Tree) -> tuple[State, Scored]:
-    target, metadata = models.target, tree.attention_metadata(sequences)
-    final, taps, cache = target(tree.tokens, metadata, state.cache, models.drafter.taps())
+def score(models: Models, state: DeviceState, drafted: Drafted) -> tuple[DeviceState, Scored]:
+    """Runs the target on every node at once."""
+    target = models.target
+    metadata = drafted.tree.attention_metadata(drafted.sequences)
+    final, taps, kv_cache = target(
+        drafted.tree.tokens, metadata, state.kv_cache, models.drafter.taps()
+    )
     logits = target.logits(final, metadata.live)
-    return state._replace(cache=cache), Scored(tree, metadata, final, taps, logits)
+    return state._replace(kv_cache=kv_cache), Scored(metadata, final, taps, logits)
+
+
+def accept(config: RoundConfig, drafted: Drafted, logits: Logits) -> AcceptResult:
+    proposal = Proposal(drafted.tree, drafted.proposal.probabilities)
+    return config.rule(logits, proposal, drafted.sequences, config.sampler)
 
 
 def commit(
-    method: RoundConfig,
+    config: RoundConfig,
     models: Models,
-    state: State,
-    sequences: Sequences,
+    state: DeviceState,
+    drafted: Drafted,
     scored: Scored,
-    verdict: AcceptResult,
-) -> tuple[State, Sequences, RoundOutput, Observation]:
-    (tree, metadata, final, taps, logits), (node, token) = scored, verdict
-    path, accepted = tree.path_to(node, method.shape.depth + 1), take(tree.depths, node)
-    cache = models.target.commit(state.cache, metadata, path)
-    kept, final, taps = jax.tree.map(lambda rows: take(rows, path), (tree.tokens, final, taps))
+    result: AcceptResult,
+) -> tuple[DeviceState, Committed, RoundOutput]:
+    """Keeps the accepted path in the KV cache, and appends its tokens to the sequences."""
+    sequences, proposal, tree = drafted
+    path = tree.path_to(result.node, config.shape.depth + 1)
+    accepted = take(tree.depths, result.node)
     count = (accepted + 1) * sequences.active
-    is_draft = jnp.arange(path.shape[1]) < accepted[:, None]
-    emitted = jnp.where(is_draft, jnp.roll(kept, -1, axis=1), token[:, None])
-
-    seen = Observation(
-        kept, sequences.root_positions, count, final, taps, Checked(tree, logits, path)
+    kept, final, taps = jax.tree.map(
+        lambda nodes: take(nodes, path), (tree.tokens, scored.final, scored.taps)
     )
-    outcome = RoundOutput(emitted, accepted, tree.count - 1, path, logits)
-    return state._replace(cache=cache), sequences.extend(emitted, count), outcome, seen
+    is_draft = jnp.arange(path.shape[1]) < accepted[:, None]
+    emitted = jnp.where(is_draft, jnp.roll(kept, -1, axis=1), result.token[:, None])
+
+    # Chunks of prompts that shared the pass are kept whole.
+    paths = (path, None) if isinstance(scored.metadata, PackedMetadata) else path
+    state = state._replace(
+        kv_cache=models.target.commit(state.kv_cache, scored.metadata, paths),
+        sequences=state.sequences.append(sequences, emitted, count),
+    )
+    if config.trims and not config.is_plain:
+        calibration = trimming.learn(state.calibration, proposal, sequences, emitted, count)
+        state = state._replace(calibration=calibration)
+
+    checked = Checked(tree, scored.logits, path)
+    seen = Observation(kept, sequences.root_positions, count, final, taps, checked)
+    output = RoundOutput(emitted, count, path, tree, scored.logits)
+    return state, Committed(sequences.extend(emitted, count), seen), output
+
+
+def observe_round(
+    config: RoundConfig, models: Models, state: DeviceState, committed: Committed
+) -> DeviceState:
+    """Shows the kept tokens to the drafter or, while it is suspended, buffers their states."""
+    sequences, seen = committed
+    if not config.is_plain:
+        return observe(config, models, state, sequences, seen)
+    context = config.draft_context(models, state, sequences)
+    buffered = models.hidden_state_buffer.observe(state.buffered_states, seen, context)
+    return state._replace(buffered_states=buffered)
 
 
 def observe(
-    method: RoundConfig, models: Models, state: State, sequences: Sequences, seen: Observation
-) -> State:
-    context = method.draft_context(models, state, sequences)
+    config: RoundConfig,
+    models: Models,
+    state: DeviceState,
+    sequences: Sequences,
+    seen: Observation,
+) -> DeviceState:
+    context = config.draft_context(models, state, sequences)
     return state._replace(drafter=guard.observe(models.drafter, state.drafter, seen, context))
 
 
-def resume(
-    method: RoundConfig,
+def resume_drafter(
+    config: RoundConfig,
     models: Models,
-    state: State,
-    sequences: Sequences,
+    state: DeviceState,
+    rows: RoundRows,
     missed: Int[Array, "batch"],
-) -> State:
+) -> DeviceState:
     """Shows the drafter the latest of the tokens that it `missed` while it was suspended."""
-    seen = HiddenStateBuffer(models.drafter, models.target).recall(state.backlog, sequences, missed)
-    return observe(method, models, state, sequences, seen)
+    state, sequences = _read_batch(config, state, rows)
+    missed = missed * sequences.active
+    seen = models.hidden_state_buffer.recall(state.buffered_states, sequences, missed)
+    return observe(config, models, state, sequences, seen)
+
+
+def _read_batch(
+    config: RoundConfig, state: DeviceState, rows: RoundRows
+) -> tuple[DeviceState, Sequences]:
+    table = state.sequences.with_new_pages(rows)
+    pages = -(-config.context // config.page_size)
+    return state._replace(sequences=table), table.read_unfinished(rows.seats, config.context, pages)

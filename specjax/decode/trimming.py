@@ -11,72 +11,90 @@ from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.drafters.protocol import Proposal
 
-# The upper ends of the classes of a drafter's stated chances.
-_EDGES = (0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
-_CLASSES = len(_EDGES) + 1
-# Below this, a node earns less than it costs to draft.
+# Nodes are binned by the acceptance probability that the drafter states. These are the upper ends.
+_BIN_EDGES = (0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+_BINS = len(_BIN_EDGES) + 1
+# Below this probability, a node earns less than it costs to draft.
 LEAST_CHANCE = 0.04
-# A stated chance counts as this many trials, and about this many real ones are remembered.
-_PRIOR_TRIALS, _MEMORY = 4, 64
+# The stated probability weighs as much as this many observed nodes.
+_PRIOR_TRIALS = 4
+# A bin remembers about this many observed nodes.
+_REMEMBERED_TRIALS = 64
 
 Costs = Float[Array, "drafts"]  # of a round, by the number of drafts in the whole batch, from 0
 
 
-class Record(NamedTuple):
-    """How often nodes of each class proved right when their parent did; greedy, then sampled."""
+class Calibration(NamedTuple):
+    """How often the nodes of each bin were accepted when their parent was.
 
-    trials: Float[Array, "classes"]
-    hits: Float[Array, "classes"]
+    The bins of greedy sequences come first, then those of sampled ones.
+    """
+
+    trials: Float[Array, "bins"]
+    hits: Float[Array, "bins"]
 
     @classmethod
-    def empty(cls) -> "Record":
-        return cls(jnp.zeros(2 * _CLASSES), jnp.zeros(2 * _CLASSES))
+    def empty(cls) -> "Calibration":
+        return cls(jnp.zeros(2 * _BINS), jnp.zeros(2 * _BINS))
 
 
-def _classes(proposal: Proposal, sequences: Sequences) -> Int[Array, "batch nodes"]:
-    """By stated chance; for a drafter that states none, by the node's number."""
+def _bins(proposal: Proposal, sequences: Sequences) -> Int[Array, "batch nodes"]:
+    """By the stated probability; for a drafter that states none, by the node's number."""
     if proposal.confidences is None:
-        classes = jnp.minimum(jnp.arange(proposal.tree.size), _CLASSES - 1)
+        bins = jnp.minimum(jnp.arange(proposal.tree.size), _BINS - 1)
     else:
-        classes = (proposal.chances[..., None] > jnp.array(_EDGES)).sum(axis=-1)
-    return classes + _CLASSES * (sequences.sampling.temperature[:, None] > 0)
+        bins = (proposal.chances[..., None] > jnp.array(_BIN_EDGES)).sum(axis=-1)
+    is_sampled = sequences.sampling.temperature[:, None] > 0
+    return bins + jnp.where(is_sampled, _BINS, 0)
 
 
-def trim(proposal: Proposal, record: Record, costs: Costs, sequences: Sequences) -> Tree:
+def trim(proposal: Proposal, calibration: Calibration, costs: Costs, sequences: Sequences) -> Tree:
     """Keeps the batch's likeliest nodes, as many as give the most expected tokens for the cost."""
-    tree, stated = proposal.tree, proposal.chances
-    trials, hits = (counts[_classes(proposal, sequences)] for counts in record)
-    chances = jnp.minimum((hits + _PRIOR_TRIALS * stated) / (trials + _PRIOR_TRIALS), 1)
-    tree, survival = keep_best(tree, tree.along_paths(chances * (stated > 0)), tree.size)
+    bins = _bins(proposal, sequences)
+    stated = proposal.chances
+    hits = calibration.hits[bins] + _PRIOR_TRIALS * stated
+    trials = calibration.trials[bins] + _PRIOR_TRIALS
+    probs = jnp.where(stated > 0, jnp.minimum(hits / trials, 1), 0)
+    tree, path_probs = keep_best(
+        proposal.tree, proposal.tree.along_paths(probs), proposal.tree.size
+    )
 
-    gains, plain = survival[:, 1:].ravel(), sequences.active.sum()
+    # Each draft adds its path's probability to the expected number of tokens.
+    gains = path_probs[:, 1:].ravel()
     rank = ranks(gains)
-    expected = plain + jnp.where(rank <= rank[:, None], gains, 0).sum(axis=1)
-    payoffs = jnp.where(gains > 0, expected / costs[rank + 1], 0)
-    last = jnp.where(payoffs.max() > plain / costs[0], rank[first_max(payoffs)], -1)
-    drafts = (rank <= last).reshape(len(survival), -1).sum(axis=1, dtype=jnp.int32)
+    plain_tokens = sequences.active.sum()
+    expected_tokens = plain_tokens + jnp.where(rank <= rank[:, None], gains, 0).sum(axis=1)
+    payoffs = jnp.where(gains > 0, expected_tokens / costs[rank + 1], 0)
+    beats_plain = payoffs.max() > plain_tokens / costs[0]
+    last_rank = jnp.where(beats_plain, rank[first_max(payoffs)], -1)
+    drafts = (rank <= last_rank).reshape(len(path_probs), -1).sum(axis=1, dtype=jnp.int32)
     return tree.replace(count=(1 + drafts) * sequences.active)
 
 
 def learn(
-    record: Record,
+    calibration: Calibration,
     proposal: Proposal,
     sequences: Sequences,
     emitted: Int[Array, "batch path"],
     count: Int[Array, "batch"],
-) -> Record:
-    """The round's tokens also judge nodes that were trimmed, so drafting can come back for free."""
-    tree, drafted = proposal.tree, jnp.arange(proposal.tree.size) > 0
-    judged = tree.live & drafted & (tree.depths <= count[:, None])
-    agrees = ~drafted | judged & (tree.tokens == take(emitted, tree.depths - 1))
-    right = ~(tree.ancestors & ~agrees[:, None]).any(axis=-1)
-    tried = judged & take(right, tree.parents) & (proposal.chances > 0)
+) -> Calibration:
+    """Compares the untrimmed tree with the round's tokens.
 
-    in_class = _classes(proposal, sequences)[..., None] == jnp.arange(len(record.trials))
+    Trimmed nodes are judged too, so a drafter that gets better is noticed at no cost.
+    """
+    tree = proposal.tree
+    is_draft = jnp.arange(tree.size) > 0
+    is_judged = tree.live & is_draft & (tree.depths <= count[:, None])
+    agrees = ~is_draft | is_judged & (tree.tokens == take(emitted, tree.depths - 1))
+    path_agrees = ~(tree.ancestors & ~agrees[:, None]).any(axis=-1)
+    is_trial = is_judged & take(path_agrees, tree.parents) & (proposal.chances > 0)
 
-    def tally(flags: Bool[Array, "batch nodes"]) -> Array:
-        return (in_class & flags[..., None]).sum(axis=(0, 1))
+    in_bin = _bins(proposal, sequences)[..., None] == jnp.arange(len(calibration.trials))
 
-    trials, hits = record.trials + tally(tried), record.hits + tally(tried & right)
-    fading = _MEMORY / jnp.maximum(trials, _MEMORY)
-    return Record(trials * fading, hits * fading)
+    def count_by_bin(flags: Bool[Array, "batch nodes"]) -> Array:
+        return (in_bin & flags[..., None]).sum(axis=(0, 1))
+
+    trials = calibration.trials + count_by_bin(is_trial)
+    hits = calibration.hits + count_by_bin(is_trial & path_agrees)
+    decay = _REMEMBERED_TRIALS / jnp.maximum(trials, _REMEMBERED_TRIALS)
+    return Calibration(trials * decay, hits * decay)

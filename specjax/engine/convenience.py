@@ -3,22 +3,35 @@
 import gc
 import os
 import threading
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Unpack, overload
+
+import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.source import Source
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import MAX_MEMBERS, Draft
-from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
-from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, take_engine_options, with_defaults
+from specjax.engine.engine import Engine, Prompt
+from specjax.engine.inputs.options import OPTION_NAMES, AnswerOptions, RequestOptions, check_options
+from specjax.engine.outputs.results import Result
 from specjax.utils.errors import check_names
 from specjax.utils.forks import refuse_forked_child
 
 
-class _Kept(NamedTuple):
+class GenerateOptions(EngineConfig, RequestOptions, total=False):
+    """The keywords of `specjax.generate`."""
+
+
+class _OneAnswerOptions(EngineConfig, AnswerOptions, total=False):
+    pass
+
+
+class _KeptEngine(NamedTuple):
     arguments: Any
     target: str  # the model itself, unless that is a drafter which names its target
-    target_files: Any  # from before they were read
+    target_files: Any  # their state before they were read
     engine: Engine
 
     def serves(self, arguments: Any) -> bool:
@@ -26,10 +39,28 @@ class _Kept(NamedTuple):
 
 
 _lock = threading.Lock()
-_last: _Kept | None = None
+_last: _KeptEngine | None = None
 
 
-def generate(model: str | os.PathLike[str], prompts: Any, **options: Any) -> Any:
+@overload
+def generate(  # type: ignore[overload-overlap]
+    model: str | os.PathLike[str], prompts: Prompt, **options: Unpack[_OneAnswerOptions]
+) -> Result: ...
+
+
+@overload
+def generate(
+    model: str | os.PathLike[str], prompts: Sequence[Prompt], **options: Unpack[GenerateOptions]
+) -> list[Result]: ...
+
+
+@overload
+def generate(
+    model: str | os.PathLike[str], prompts: Prompt | np.ndarray, **options: Unpack[GenerateOptions]
+) -> Result | list[Result]: ...
+
+
+def generate(model: str | os.PathLike[str], prompts: Any, **options: Any) -> Result | list[Result]:
     """Takes the options of both `Engine` and `Engine.generate`.
 
     The last engine is kept for the next call, unless its files have changed. It is freed before
@@ -45,19 +76,19 @@ def _engine_for(model: str | os.PathLike[str], options: dict[str, Any]) -> Engin
     global _last
     refuse_forked_child()  # before the lock, which a thread of the parent may have held
     with _lock:
-        given = {**(Engine.__init__.__kwdefaults__ or {}), **options, "model": model}
+        given = with_defaults(options) | {"model": model}
         arguments = {name: _snapshot(value) for name, value in given.items()}
         if _last is None or not _last.serves(arguments):
             _last = None
             gc.collect()
             target = Checkpoint.of_target(model, options)
             files = _snapshot(target.name)
-            _last = _Kept(arguments, target.name, files, Engine(target, **options))
+            _last = _KeptEngine(arguments, target.name, files, Engine(target, **options))
         return _last.engine
 
 
 def _snapshot(value: Any) -> Any:
-    """Differs for an argument that was changed in place, and for a folder whose files were."""
+    """A value that changes if the argument is changed in place, or if a folder's files are."""
     if isinstance(value, Drafter):
         return value
     if isinstance(value, Draft):

@@ -21,7 +21,8 @@ from specjax.data.workloads import (
 )
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.registry import Draft, make_drafter
-from specjax.engine.engine import TARGET_OPTIONS, Engine, take_engine_options
+from specjax.engine.config import TARGET_OPTIONS, take_engine_options
+from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import PROMPT_OPTIONS, check_options
 from specjax.engine.outputs.results import Result, acceptance_by_depth, succeeded
 from specjax.models.loading.precision import Precision
@@ -203,7 +204,9 @@ class _TrialRunner:
         options: dict[str, Any],
     ) -> None:
         engine_options = take_engine_options(options, TARGET_OPTIONS)
-        self.options = {"chat": True, "max_new_tokens": 64} | check_options(options, "doctor")
+        self.options: dict[str, Any] = {"chat": True, "max_new_tokens": 64} | check_options(
+            options, "doctor"
+        )
         self._precision = Precision.from_options(engine_options)
         self._platform = platform_for(engine_options)
         self.target = Checkpoint.of_target(model, engine_options)
@@ -257,7 +260,8 @@ class _TrialRunner:
         )
 
     def _answers(self, engine: Engine, **changes: Any) -> list[Result]:
-        options = self.options | {"temperature": 0, "repetition_penalty": 1} | changes
+        greedy: dict[str, Any] = {"temperature": 0, "repetition_penalty": 1}
+        options = self.options | greedy | changes
         requests, _ = encode_requests(self._tasks, self.target, options)
         return list(map(succeeded, engine.generate(requests, **options)))
 

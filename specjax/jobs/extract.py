@@ -20,10 +20,10 @@ from specjax.data.workloads import (
     take_file_options,
 )
 from specjax.drafters.eagle.layout import default_taps
-from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
+from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.chat import dates
 from specjax.engine.inputs.chat.messages import is_finished
-from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.engine.inputs.options import LOGPROB_OPTIONS, OPTION_NAMES, check_options
 from specjax.engine.inputs.prompts import Request, derive_seed
 from specjax.models.loading.load import abstract_model, fingerprint, stored_tables
 from specjax.models.loading.precision import Precision
@@ -35,7 +35,7 @@ FORMAT_VERSION = 2
 _OPTIONS = (
     *FILE_OPTIONS,
     *TARGET_OPTIONS,
-    *(name for name in OPTION_NAMES if name not in ("n", "logprobs", "images")),
+    *(name for name in OPTION_NAMES if name not in ("n", "images", *LOGPROB_OPTIONS)),
 )
 _ONLY_READ = {"max_new_tokens": 1, "min_new_tokens": 0}
 

@@ -13,6 +13,7 @@ from specjax.drafters import guard
 from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
+from specjax.engine.outputs.results import Result
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
@@ -24,6 +25,7 @@ _CHUNK, _PROMPT_LENGTHS, _NEW_TOKENS, _BATCH = 32, (70, 1, 33, 9), 20, 3
 _PAUSES = (True, False, False, True, True, False, False, False)
 # Rounding may turn a near-tie, so a few drafts may differ.
 _LEAST_AGREEMENT, _TOLERANCE = 0.9, 0.02
+_NEAR_TIE = 0.1  # in log-probability
 
 
 def check_drafter(
@@ -49,16 +51,16 @@ def check_drafter(
 
     options |= {"platform": platform, "max_num_seqs": _BATCH}
     options |= {"max_model_len": max(_PROMPT_LENGTHS) + _NEW_TOKENS + 1}
-    requests = _requests(vocab_size)
+    requests = _requests(vocab_size, logprobs=None if platform.exact else 2)
     plain = Engine(target, drafter=None, **options).generate(requests)
     tree = TreeShape.from_paths(path[: made.max_depth] for path in _TREE.paths)
     for shape in shapes or dict.fromkeys((guard.shapes_of(made)[0], tree)):
         engine = WatchedEngine(target, made, shape, **options)
         for when, drafting in (("in a batch", (True,)), ("after a suspension", _PAUSES)):
             results, sightings = engine.run(requests, drafting)
-            if platform.exact:
-                same = [r.token_ids for r in results] == [r.token_ids for r in plain]
-                _require(same, f"The answers {when} differ from plain decoding's.")
+            same = [r.token_ids for r in results] == [r.token_ids for r in plain]
+            is_near = not platform.exact and all(map(_differ_at_a_near_tie, results, plain))
+            _require(same or is_near, f"The answers {when} differ from plain decoding's.")
             _require(any(len(s.tokens) > 1 for s in sightings), "It never drafts a token.")
             for sighting in sightings:
                 _check_form(sighting, shape, vocab_size)
@@ -71,7 +73,21 @@ def _require(condition: Any, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def _requests(vocab_size: int) -> list[Request]:
+def _differ_at_a_near_tie(drafted: Result, plain: Result) -> bool:
+    """Where rounding depends on the batch, two tokens may swap, but no score may move far.
+
+    It also holds for answers that are the same.
+    """
+    steps = zip(drafted.logprobs or (), plain.logprobs or (), strict=True)
+    for (ours, theirs), *tokens in zip(steps, drafted.token_ids, plain.token_ids, strict=True):
+        if not np.allclose(list(ours.top.values()), list(theirs.top.values()), atol=_NEAR_TIE):
+            return False
+        if tokens[0] != tokens[1]:
+            break
+    return True
+
+
+def _requests(vocab_size: int, logprobs: int | None) -> list[Request]:
     """More than fit in a batch, so that a seat is used twice. The texts repeat, for lookups."""
     random = np.random.default_rng(0)
     few = random.choice(vocab_size, 6)
@@ -83,6 +99,7 @@ def _requests(vocab_size: int) -> list[Request]:
             seed=seed,
             temperature=0.9 * (seed > 1),
             logit_bias=bias,
+            logprobs=logprobs,
             **options,
         )
         for seed, length in enumerate(_PROMPT_LENGTHS)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,12 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.tree_shape import Shape
 from specjax.drafters import guard
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.engine.core import EngineCore
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.results import Result
-from specjax.engine.policy.policy import Plan
+from specjax.engine.policy.draft_shapes import PLAIN, DraftShapes
+from specjax.engine.policy.policy import Plan, Policy
 from specjax.models.target import Capacity
 from specjax.ops.api import Platform
 
@@ -72,17 +74,17 @@ class _Spy(Drafter):
         return proposal, state
 
 
-class _Script:
-    """In the policy's place."""
+class _ScriptedPolicy(Policy):
+    """Drafts in the rounds for which `drafting` is true, over and over, and trims nothing."""
 
-    def __init__(self, plans: Iterator[Plan]) -> None:
-        self._plans = plans
+    def __init__(self, shapes: DraftShapes, drafting: Sequence[bool]) -> None:
+        super().__init__(shapes)
+        self._drafting = itertools.cycle(drafting)
 
-    def plan(self, lengths: Sequence[int], bucket: int) -> Plan:
-        return next(self._plans)
-
-    def record(self, *results: Any) -> None:
-        pass
+    def plan(self, lengths: Sequence[int], bucket: int, is_mixed: bool = False) -> Plan:
+        shape = self.shapes.shapes[-1] if next(self._drafting) else PLAIN
+        num_costs = self.shapes.num_costs(shape, bucket)
+        return Plan(shape, np.ones(num_costs, np.float32) if num_costs else None)
 
 
 class WatchedEngine:
@@ -97,10 +99,12 @@ class WatchedEngine:
         self, requests: Sequence[Request], drafting: Sequence[bool] = (True,)
     ) -> tuple[list[Result], list[RecordedProposal]]:
         """`drafting` says, round by round and over again, whether the drafter is awake."""
-        runner: Any = self._engine._scheduler.runner
-        shapes = (runner.menu.shapes[awake] for awake in itertools.cycle(drafting))
-        size = runner.programs.sizes.batches.sizes[-1]
-        runner.policy = _Script(Plan(s, runner.programs.blank_costs(s, size)) for s in shapes)
+
+        def follow_script(core: EngineCore) -> None:
+            planner = core.scheduler.planner
+            planner.policy = _ScriptedPolicy(planner.shapes, drafting)
+
+        self._engine.with_core(follow_script)
         self._log.sightings = []
         results = self._engine.generate(list(requests))
         jax.effects_barrier()

@@ -21,9 +21,9 @@ from specjax.data.workloads import (
 from specjax.drafters.guard import taps_of
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.registry import options_of
-from specjax.engine.engine import TARGET_OPTIONS, take_engine_options
+from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.options import PROMPT_OPTIONS, Options, check_options
-from specjax.engine.runner.compile_cache import enable_compile_cache
+from specjax.engine.runner.compile_cache import compile_cache
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.platforms.select import choose_platform
 from specjax.training.assignments import Assigner, Assignment, mix
@@ -135,7 +135,8 @@ def train(
             gatherer = Gatherer(corpus, target, taps, engine_options, changes)
             start = record.start
             if start is None:
-                longest = options.get("max_new_tokens") or max(sequence_length // 4, 1)
+                longest = options.get("max_new_tokens", max(sequence_length // 4, 1))
+                check_integer("max_new_tokens", longest, 1)
                 sampling = options | {"max_new_tokens": longest}
                 deadline = record.earlier_seconds + _DATA_SHARE * limits.seconds
                 gatherer.add_texts(assignments, sampling, limits.tokens, deadline)
@@ -152,16 +153,16 @@ def train(
                 start = record.begin_training(shards, corpus.seconds)
         target.models.clear()  # the states are on disk, so the target's memory can go
 
-        enable_compile_cache()
-        counts = corpus.token_counts(shards, target_model.vocab_size)
-        student = make_student(counts, seed).calibrated(next(batches.training(0)))
-        steps = Steps(student, _teacher(target, counts), optimizer, devices)
-        budget = Budget(
-            steps=math.ceil(epochs * batches.steps_per_epoch),
-            seconds=max(limits.seconds - start.seconds, (1 - _DATA_SHARE) * limits.seconds),
-        )
-        learner, acceptance = run_loop(steps, batches, budget, schedule, work / CHECKPOINTS)
-        save_drafter(folder, student, learner.weights)
+        with compile_cache():
+            counts = corpus.token_counts(shards, target_model.vocab_size)
+            student = make_student(counts, seed).calibrated(next(batches.training(0)))
+            steps = Steps(student, _teacher(target, counts), optimizer, devices)
+            budget = Budget(
+                steps=math.ceil(epochs * batches.steps_per_epoch),
+                seconds=max(limits.seconds - start.seconds, (1 - _DATA_SHARE) * limits.seconds),
+            )
+            learner, acceptance = run_loop(steps, batches, budget, schedule, work / CHECKPOINTS)
+            save_drafter(folder, student, learner.weights)
     return Trained(folder, acceptance)
 
 

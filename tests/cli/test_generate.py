@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from specjax.cli.main import build_parser, main
-from specjax.engine.engine import ENGINE_OPTIONS
-from specjax.engine.inputs.options import OPTION_NAMES
+from specjax.engine.config import ENGINE_OPTIONS
+from specjax.engine.inputs.options import LOGPROB_OPTIONS, OPTION_NAMES
 from tests.support.checkpoints import RECITED, write_checkpoint
 
 
@@ -91,7 +91,12 @@ def test_every_option_has_a_flag(capsys):
     missing = {
         name for name in (*ENGINE_OPTIONS, *OPTION_NAMES) if name.replace("_", "-") not in flags
     }
-    assert missing == {"n", "logprobs", "chat", "images"}  # it prints one text; --raw; --image
+    assert missing == {
+        "n",
+        *LOGPROB_OPTIONS,
+        "chat",
+        "images",
+    }  # it prints one text; --raw; --image
 
 
 @pytest.mark.slow

@@ -6,6 +6,13 @@ import pytest
 
 from specjax import Engine
 from specjax.core.arrays import size_in_bytes
+from specjax.decode.prefill import PrefillShape
+from specjax.engine.policy.draft_shapes import PLAIN
+from specjax.engine.runner.program_keys import Kind, ProgramKey
+from tests.support.engines import (
+    lower_round,
+    lowering_of,
+)
 from tests.support.passes import PLATFORMS
 from tests.support.qwen3_5 import write_qwen3_5
 
@@ -14,8 +21,7 @@ FORBIDDEN = {"sort", "top_k", "case", "if", "rng", "rng_bit_generator", "custom_
 
 
 def lowered_round(*arguments, **options):
-    runner = Engine(*arguments, **options)._scheduler.runner
-    return runner.programs.lower_round(runner.menu.shapes[-1], 2, 64).program
+    return lower_round(lowering_of(Engine(*arguments, **options)), 2, 64, shape=-1).program
 
 
 @pytest.mark.parametrize(
@@ -54,16 +60,21 @@ def test_the_cache_is_updated_in_place(tiny, platform, dtype):
 @pytest.mark.parametrize("platform", PLATFORMS)
 def test_a_recurrent_state_is_updated_in_place(tmp_path, platform):
     engine = Engine(write_qwen3_5(tmp_path), drafter=None, platform=platform, max_num_seqs=512)
-    programs, (shape,) = engine._scheduler.runner.programs, engine._scheduler.runner.menu.shapes
-    smallest = size_in_bytes(programs.blanks(1, 64)[0].cache[0].latest)
-    for lowered in (programs.lower_round(shape, 1, 64), programs.lower_prefill(8, 64)):
+    lowering = lowering_of(engine)
+    smallest = size_in_bytes(lowering.state_shapes.kv_cache[0].latest)
+    chunks = PrefillShape(chunks=2, rows=6, tokens=8, returns_states=True)
+    for key in (
+        ProgramKey(Kind.ROUND, 64, 1, PLAIN),
+        ProgramKey(Kind.PREFILL, 64, prefill=PrefillShape(1, 8, 8, returns_states=False)),
+        ProgramKey(Kind.MIXED, 64, 1, PLAIN, chunks),
+    ):
+        lowered = lowering.lower(key)
         assert lowered.program.compile().memory_analysis().temp_size_in_bytes < smallest / 2
 
 
 def test_one_row_is_written_in_place(tiny):
     engine = Engine(tiny, drafter=None, platform="reference", max_num_seqs=64)
-    runner = engine._scheduler.runner
-    lowered = runner.programs.lower_round(runner.menu.shapes[0], 1, 64).program
+    lowered = lower_round(lowering_of(engine), 1, 64).program
     memory = lowered.compile().memory_analysis()
     assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 20
 

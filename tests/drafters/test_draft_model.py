@@ -133,8 +133,8 @@ def test_a_suspended_model_catches_up(tiny, monkeypatch):
     pauses = [*[0] * CATCH_UP_TOKENS, 2, 2, *[0] * (CATCH_UP_TOKENS + 5), 2]
     plans = iter(pauses)
 
-    def plan(self, lengths, bucket):
-        shape = self._menu.shapes[next(plans)]
+    def plan(self, lengths, bucket, is_mixed):
+        shape = self.shapes.shapes[next(plans)]
         return Plan(shape, np.ones(shape.size, np.float32) if shape.size > 1 else None)
 
     monkeypatch.setattr(Policy, "plan", plan)

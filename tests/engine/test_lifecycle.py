@@ -18,6 +18,11 @@ from specjax.engine import convenience
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.runner.model_runner import ModelRunner
 from tests.support.checkpoints import RECITAL, edit_tensors, write_reciter
+from tests.support.engines import (
+    check_nothing_is_held,
+    core_of,
+    record_batches,
+)
 from tests.support.passes import PLATFORMS, one_bucket, random_text
 
 PROMPTS = [random_text(length, seed=length) for length in (150, 3, 40, 9, 70, 21)]
@@ -30,10 +35,7 @@ def answers(plain):
 
 
 def check_idle_and_sound(engine, answers):
-    scheduler = engine._scheduler
-    (allocator,), capacity = scheduler.allocators, scheduler.capacity
-    assert sorted([*allocator.free_pages, *allocator.idle_pages]) == list(range(1, capacity.pages))
-    assert sorted(allocator.free_seats) == list(range(1, capacity.seats))
+    check_nothing_is_held(core_of(engine).scheduler)
     assert [result.token_ids for result in engine.generate(PROMPTS, **OPTIONS)] == answers
 
 
@@ -52,21 +54,21 @@ def test_abandoned_streams_leak_nothing(engine, answers):
 
 @pytest.mark.parametrize(
     ("owner", "method"),
-    [(ModelRunner, "prefill_chunk"), (ModelRunner, "run_round"), (RequestState, "_append")],
+    [(ModelRunner, "launch"), (ModelRunner, "collect"), (RequestState, "_append")],
 )
-def test_an_interruption_loses_only_its_own_call(engine, answers, monkeypatch, owner, method):
+def test_a_step_that_fails_loses_only_its_own_call(engine, answers, monkeypatch, owner, method):
     bystander = engine.stream(PROMPTS[1], **OPTIONS)
     first, real = next(bystander), getattr(owner, method)
 
-    def interrupted(self, *arguments, **options):
+    def failing(self, *arguments, **options):
         result = real(self, *arguments, **options)
         if owner is ModelRunner or self.prompt == PROMPTS[0]:
-            raise KeyboardInterrupt
+            raise MemoryError
         return result
 
     with monkeypatch.context() as patch:
-        patch.setattr(owner, method, interrupted)
-        with pytest.raises(KeyboardInterrupt):
+        patch.setattr(owner, method, failing)
+        with pytest.raises(MemoryError):
             list(engine.stream(PROMPTS[0], **OPTIONS))
     assert tokens_of([first, *bystander]) == answers[1]
     check_idle_and_sound(engine, answers)
@@ -87,20 +89,13 @@ def test_threads_share_an_engine(engine, answers):
 
 
 def test_prompts_wait_for_pages_and_join_a_running_batch(tiny, answers, monkeypatch):
-    engine, batches, real = (
-        Engine(tiny, drafter=None, cache_bytes=270_000),
-        [],
-        ModelRunner.run_round,
-    )
-
-    def run_round(self, leases, queued):
-        batches.append({PROMPTS.index(lease.generation.prompt) for lease in leases})
-        return real(self, leases, queued)
-
-    monkeypatch.setattr(ModelRunner, "run_round", run_round)
+    engine = Engine(tiny, drafter=None, cache_bytes=270_000)
+    batches = record_batches(monkeypatch)
     requests = [Request(PROMPTS[0], max_new_tokens=5), *PROMPTS[1:]]
     assert [r.token_ids for r in engine.generate(requests, **OPTIONS)][1:] == answers[1:]
-    assert (batches[0], batches[5]) == ({0, 1}, {1, 2, 3})
+    rounds = [batch.round.requests for batch in batches if batch.round]
+    members = [{PROMPTS.index(each.request.prompt) for each in round} for round in rounds]
+    assert (members[0], members[7]) == ({0, 1}, {1, 2, 3})
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
@@ -138,6 +133,9 @@ def test_nothing_is_compiled_after_warmup(tiny):
         events.clear()
         engine.generate(PROMPTS, **OPTIONS)
         engine.generate(PROMPTS[:2], temperature=0.5, top_p=0.5, logit_bias={1: 2}, logprobs=2)
+        engine.generate(
+            PROMPTS, logprobs=40, logprobs_mode="processed", prompt_logprobs=1, **OPTIONS
+        )
         list(engine.stream("Hi", top_k=3, temperature=2, stop="x", repetition_penalty=2))
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
@@ -151,7 +149,7 @@ def test_jax_in_64_bit_mode(tiny, answers):
 
 def test_closing_frees_the_model(tiny):
     with Engine(tiny) as engine:
-        programs, stream = weakref.ref(engine._scheduler.runner.programs), engine.stream("Hi")
+        programs, stream = weakref.ref(core_of(engine).runner.programs), engine.stream("Hi")
     gc.collect()
     assert programs() is None
     for call in (lambda: engine.generate("Hi"), lambda: next(stream), engine.warmup):

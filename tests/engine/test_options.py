@@ -14,7 +14,7 @@ from tests.support.checkpoints import CONTEXT, VOCAB
 pytestmark = pytest.mark.usefixtures("no_compilation")
 
 BAD_VALUES = {
-    "max_new_tokens": [0, 1.5, "9", True],
+    "max_new_tokens": [-1, 1.5, "9", True],
     "min_new_tokens": [-1],
     "temperature": [-0.1, math.nan, math.inf, "hot", 10**400],
     "top_k": [-2, 0.5],
@@ -29,6 +29,8 @@ BAD_VALUES = {
     "ignore_eos": ["no"],
     "seed": [-1, 2**64, 1.0],
     "logprobs": [-1, VOCAB + 1, 1025],
+    "prompt_logprobs": [-1, VOCAB + 1, True],
+    "logprobs_mode": ["raw_logits", 1],
     "n": [0, 10**9],
     "chat_template_kwargs": ["{}"],
     "tools": ["[]", [{"type": "function"}]],

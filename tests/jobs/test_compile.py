@@ -12,10 +12,14 @@ from specjax.cli.main import main
 from specjax.core.arrays import size_in_bytes
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import Plan
+from specjax.jobs.compile.run import CompileJob
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import RandomEagle
+from tests.support.engines import (
+    lower_round,
+    lowering_of,
+)
 from tests.support.shapes import EAGLE3_8B, LLAMA_8B, LLAMA_70B, write_config
 
 SMALL = {"max_model_len": 100, "max_num_seqs": 1}
@@ -45,8 +49,8 @@ def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platfor
         pytest.skip("The GPU kernel needs JAX 0.11.2")
     model, drafter = write_config(tmp_path / "m", LLAMA_8B), write_config(tmp_path / "d", EAGLE3_8B)
     options = {"tree": "dynamic:31:5", "tensor_parallel": count, "attention": "pallas"}
-    plan = Plan(model, CHIPS[platform], {"drafter": drafter, **options})
-    text = plan.programs.lower_round(plan.menu.shapes[0], 4, 2048).program.as_text()
+    plan = CompileJob(model, CHIPS[platform], {"drafter": drafter, **options})
+    text = lower_round(plan.lowering, 4, 2048).program.as_text()
     kernel = "@mosaic_gpu" if platform == "cuda" else "@tpu_custom_call"
     # The target's layers; the drafter's four levels after the root; and its repair.
     assert count_runs(kernel, functions_of(text)) == 32 + 4 + 1
@@ -61,17 +65,19 @@ def test_a_block_drafter_lowers_with_the_kernel_inside(tmp_path, kind):
     own = HEADS[kind] | {"mask_token_id": 0, "target_layer_ids": [0], "attention_sink_bias": True}
     drafter = layer | {"architectures": ["DFlashDraftModel"], "dflash_config": own}
     options = {"drafter": write_config(tmp_path / "d", drafter), "tensor_parallel": 2}
-    plan = Plan(model, CHIPS["tpu-v5e"], {"tree": "dynamic:7", "attention": "pallas", **options})
-    text = plan.programs.lower_round(plan.menu.shapes[0], 4, 2048).program.as_text()
+    plan = CompileJob(
+        model, CHIPS["tpu-v5e"], {"tree": "dynamic:7", "attention": "pallas", **options}
+    )
+    text = lower_round(plan.lowering, 4, 2048).program.as_text()
     assert count_runs("@tpu_custom_call", functions_of(text)) == 2 + 3
 
 
 @pytest.mark.long
 def test_70b_on_eight_chips_sums_twice_a_layer_and_gathers_only_logits(tmp_path):
     options = {"drafter": None, "tensor_parallel": 8}
-    plan = Plan(write_config(tmp_path, LLAMA_70B), CHIPS["tpu-v6e"], options)
+    plan = CompileJob(write_config(tmp_path, LLAMA_70B), CHIPS["tpu-v6e"], options)
     assert size_in_bytes(plan.shard) == pytest.approx(70.55e9 * 2 / 8, rel=1e-3)
-    text = plan.programs.lower_round(plan.menu.shapes[0], 1, 2048).program.as_text()
+    text = lower_round(plan.lowering, 1, 2048).program.as_text()
     assert count_runs("stablehlo.all_reduce", functions_of(text)) == 2 * 80 + 1  # and the embedding
     assert re.findall(r"all_gather.* -> tensor<(\w+)>", text) == ["1x1x128256xf32"]
 
@@ -111,10 +117,10 @@ def test_configs_alone_give_the_shapes_that_loading_does(deep, tiny, tmp_path, k
         reduced = {"draft_vocab_size": 100} if third else {}
         drafter = RandomEagle(deep, 3 if third else 1, **reduced).save(tmp_path)
     options |= {"drafter": drafter, "attention": "xla", **SMALL}
-    loaded = Engine(model, **options)._scheduler.runner.programs.models
+    loaded = lowering_of(Engine(model, **options)).models
     for file in tmp_path.glob("*.safetensors"):
         file.unlink()
-    planned = Plan(model, CHIPS["tpu-v5e"], options).programs.models
+    planned = CompileJob(model, CHIPS["tpu-v5e"], options).lowering.models
     assert planned.drafter.name == loaded.drafter.name
     shapes = [[(x.shape, x.dtype) for x in jax.tree.leaves(each)] for each in (planned, loaded)]
     assert shapes[0] == shapes[1]

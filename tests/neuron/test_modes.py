@@ -21,6 +21,9 @@ from specjax.ops.platforms.select import choose_platform
 from specjax_neuron import Batch
 from tests.support import neuron
 from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import (
+    core_of,
+)
 from tests.support.jobs import write_rows
 from tests.support.neuron import ON_HOST, REQUESTS, TREE
 
@@ -104,7 +107,7 @@ def test_rows_are_limited_and_can_be_cancelled(lookup):
     assert (batch.step()[1] > 0).tolist() == [True, False, True]
     for row in batch.running:
         batch.cancel(row)
-    assert not lookup._scheduler.running
+    assert not core_of(lookup).scheduler.running
 
 
 def test_a_prompt_beyond_the_largest_bucket(lookup):

@@ -16,11 +16,14 @@ import specjax
 from specjax import Engine, SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters.ngram import NgramDrafter
-from specjax.engine.runner.lowering import Lowered
 from specjax.engine.runner.programs import Programs
+from specjax.ops.lowering import Lowered
 from specjax_neuron.operations import unsupported
 from tests.support.blocks import CONVOLVED, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
+from tests.support.engines import (
+    core_of,
+)
 from tests.support.gemma4 import write_pair
 from tests.support.mtps import write_mtp_model
 from tests.support.neuron import BUCKETS, TREE
@@ -126,7 +129,9 @@ def test_the_command_dumps_the_programs_that_are_simulated(
     flags += ["--dtype", "float32"]
     assert main(["compile", "--platform", "neuron", *map(str, flags)]) == 0
     assert "Every operation is on" in capsys.readouterr().out
-    names = [f"prefill-context{rows + 8}-rows{rows}" for rows in (16, 40, 64)]
+    names = ["logprobs-batch4-nodes8"]
+    names += [f"prefill-context{rows + 8}-rows{rows}" for rows in (16, 40, 64)]
+    names += [f"prompt-logprobs-rows{rows}" for rows in (16, 40, 64)]
     names += [f"round-context{length + 8}-batch4-nodes8" for length in (24, 64)] + ["state"]
     assert sorted(file.name for file in tmp_path.iterdir()) == [
         f"trn2-{name}.{kind}" for name in names for kind in ("hlo", "mlir")
@@ -138,9 +143,10 @@ def test_the_command_dumps_the_programs_that_are_simulated(
 
     monkeypatch.setattr(Programs, "compile_all", lambda self: None)
     engine = Engine(tiny, platform="neuron-sim", drafter=eagle, tree=TREE, platform_options=BUCKETS)
-    step = engine._scheduler.runner.programs.steps()[-1]
-    dumped = (tmp_path / f"trn2-{step.name}.mlir").read_text()
-    assert work(step.lower().program.as_text()) == work(dumped) != []
+    programs = core_of(engine).runner.programs
+    key = [key for key in programs.keys if key.kind == "round"][-1]
+    dumped = (tmp_path / f"trn2-{programs.keys.name(key)}.mlir").read_text()
+    assert work(programs.lowering.lower(key).program.as_text()) == work(dumped) != []
 
 
 def install_compiler(folder, monkeypatch, code):

@@ -15,6 +15,9 @@ from specjax.engine.runner.programs import Programs
 from specjax.ops.platforms.plugins import resolve_platform_options
 from specjax_neuron import cores
 from tests.support.checkpoints import edit_tensors, prefixed
+from tests.support.engines import (
+    lowering_of,
+)
 from tests.support.neuron import ON_HOST, TREE
 
 
@@ -30,8 +33,8 @@ def start(tiny, monkeypatch, no_compilation):
 
 
 def held_types(engine):
-    programs = engine._scheduler.runner.programs
-    matrix, pool = programs.models.target.head.weight, programs.blanks(1, 16)[0].cache[0]
+    lowering = lowering_of(engine)
+    matrix, pool = lowering.models.target.head.weight, lowering.state_shapes.kv_cache[0]
     return matrix.values.dtype.name, matrix.dtype.name, pool.entries.dtype.name
 
 
@@ -48,10 +51,10 @@ def test_overrides_take_effect(start):
         }
     )
     assert held_types(engine) == ("int8", "bfloat16", "int8")
-    assert (engine._scheduler.seats, engine.max_model_len) == (7, 90)
-    (usual, own), _ = engine._prepare(["Hi", specjax.Request("Hi", top_p=0.9)], {}, "a test")
-    assert (usual.options.temperature, usual.options.top_k, usual.options.top_p) == (1, 50, 0.5)
-    assert own.options.top_p == 0.9
+    assert (engine.seats, engine.max_model_len) == (7, 90)
+    (usual, own), _ = engine.prepare(["Hi", specjax.Request("Hi", top_p=0.9)], {}, "a test")
+    assert (usual.params.temperature, usual.params.top_k, usual.params.top_p) == (1, 50, 0.5)
+    assert own.params.top_p == 0.9
 
 
 def test_empty_sections_keep_the_defaults(start):
@@ -88,7 +91,7 @@ def test_dtype_names(start, name, meant):
 @pytest.mark.parametrize("tree", [TREE, "[(0,), (1,), (2,), (0, 0), (0, 1), (1, 0), (0, 0, 0)]"])
 def test_both_notations_of_a_tree(start, tree):
     engine = start(own={"speculative_token_tree": tree}, num_speculative_tokens=4)
-    assert [s.parents for s in engine._scheduler.runner.menu.shapes] == [(0, 0, 0, 0, 1, 1, 2, 4)]
+    assert [s.parents for s in lowering_of(engine).shapes.shapes] == [(0, 0, 0, 0, 1, 1, 2, 4)]
 
 
 def test_is_eagle_tells_a_drafter_that_is_saved_as_a_model(start, eagle, tmp_path):

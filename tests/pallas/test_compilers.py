@@ -10,9 +10,13 @@ import pytest
 
 import specjax
 from specjax.core.arrays import size_in_bytes
+from specjax.engine.runner.program_keys import Kind
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import Plan, scratch_bytes
+from specjax.jobs.compile.run import CompileJob, scratch_bytes
+from tests.support.engines import (
+    lower_round,
+)
 from tests.support.shapes import EAGLE3_8B, LLAMA_8B, write_config
 
 pytestmark = pytest.mark.long
@@ -35,8 +39,8 @@ def need_compiler(platform):
 def compiled_round(tmp_path, platform, layers, **options):
     need_compiler(platform)
     model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": layers})
-    plan = Plan(model, CHIPS[platform], {"attention": "pallas", **options})
-    return plan, plan.compile(plan.programs.lower_round(plan.menu.shapes[0], 1, 2048))
+    plan = CompileJob(model, CHIPS[platform], {"attention": "pallas", **options})
+    return plan, lower_round(plan.lowering, 1, 2048).compile()
 
 
 @pytest.mark.parametrize(
@@ -50,7 +54,7 @@ def test_a_round_with_eagle3_copies_no_cache_or_weight(tmp_path, platform, chips
     kv_cache = size_in_bytes(plan.programs.blanks(1, 2048)[0].cache[0])
     assert program.memory_analysis().alias_size_in_bytes > layers * kv_cache > 10**9
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 2 / chips  # one o_proj
-    assert scratch_bytes(program) < kv_cache
+    assert scratch_bytes(program, Kind.ROUND) < kv_cache
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

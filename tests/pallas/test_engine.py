@@ -11,6 +11,9 @@ from specjax.ops.pallas import kernels as pallas
 from specjax.ops.pallas.kernels import PallasKernels, with_attention
 from specjax.ops.platforms.select import choose_platform, xla_platform
 from tests.support.checkpoints import write_checkpoint
+from tests.support.engines import (
+    lowering_of,
+)
 from tests.support.passes import random_text
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -65,7 +68,7 @@ def test_otherwise_xla_takes_over_and_says_so_once(tiny, plain, caplog):
     (message,) = caplog.messages
     assert "Using XLA's attention" in message
     assert "its own attention in place of" in engine.kernels
-    assert engine._scheduler.runner.platform.context_buckets[0] == 512
+    assert lowering_of(engine).platform.context_buckets[0] == 512
 
 
 @pytest.mark.long

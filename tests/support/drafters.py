@@ -44,12 +44,12 @@ def switch_at_random(monkeypatch):
     """The policy changes shape every few rounds, and its costs come from no clock."""
     random = np.random.default_rng(0)
 
-    def plan(self, lengths, bucket):
-        shapes = self._menu.for_batch(bucket)
+    def plan(self, lengths, bucket, is_mixed):
+        shapes = self.shapes.for_batch(bucket)
         if not hasattr(self, "shape") or self.shape not in shapes or random.random() < 0.4:
             self.shape = shapes[random.integers(len(shapes))]
         drafts = np.arange(bucket * (self.shape.size - 1) + 1, dtype=np.float32)
-        trims = self._menu.trims and self.shape.size > 1
+        trims = self.shapes.trims and self.shape.size > 1
         return Plan(self.shape, 1 + drafts * np.float32(random.random() / 20) if trims else None)
 
     monkeypatch.setattr(Policy, "plan", plan)

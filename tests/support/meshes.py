@@ -9,6 +9,10 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import Engine, Request
+from tests.support.engines import (
+    core_of,
+    lower_round,
+)
 from tests.support.parse import noise
 from tests.support.passes import one_bucket, random_text
 
@@ -53,12 +57,12 @@ def most_on_a_device(arrays):
 
 def footprint(model, width, platform):
     layout = {"tensor_parallel": width, "data_parallel": 1, "platform": platform}
-    runner = Engine(model, drafter=None, max_num_seqs=64, **layout)._scheduler.runner
-    programs, (shape,) = runner.programs, runner.menu.shapes
-    compiled = programs.lower_round(shape, 1, programs.sizes.contexts.sizes[0]).program.compile()
+    runner = core_of(Engine(model, drafter=None, max_num_seqs=64, **layout)).runner
+    lowering = runner.programs.lowering
+    compiled = lower_round(lowering, 1, lowering.sizes.contexts.sizes[0]).program.compile()
     return {
-        "weights": most_on_a_device(programs.models),
-        "cache": most_on_a_device(programs.initial_state()().cache),
+        "weights": most_on_a_device(lowering.models),
+        "cache": most_on_a_device(runner.state.kv_cache),
         "scratch": compiled.memory_analysis().temp_size_in_bytes,
     }
 

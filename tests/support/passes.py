@@ -14,7 +14,7 @@ from specjax.engine.inputs.options import Options, check_options
 from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from specjax.engine.outputs.request_state import RequestState
-from specjax.engine.runner.input_batch import build_batch
+from specjax.engine.runner.input_batch import build_sequences
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
@@ -83,7 +83,7 @@ def make_sequences(prompts, answers=None, context=64, seeds=None, **options):
         generation = RequestState(prompt, params, seeds[row] if seeds else row, context, text)
         generation.tokens = list(answers[row]) if answers else []
         leases.append(RunningRequest(generation, row + 1, []))
-    return jax.device_put(build_batch(leases, len(leases), context, 32))
+    return jax.device_put(build_sequences(leases, len(leases), context, 32))
 
 
 def make_tree(tokens, parents, batch=1):

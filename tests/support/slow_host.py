@@ -16,5 +16,5 @@ def stalling(execute, chance):
     return stall
 
 
-ModelRunner._execute = stalling(ModelRunner._execute, random.Random(0))
+ModelRunner._run_round = stalling(ModelRunner._run_round, random.Random(0))
 sys.exit(program())

@@ -1,13 +1,11 @@
 """The options of a request: what each may be."""
 
-import dataclasses
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
-from functools import partial
-from typing import Any
+from datetime import date, datetime
+from typing import Annotated, Any, Literal, TypedDict, get_args
 
 import numpy as np
 
@@ -15,6 +13,7 @@ from specjax.core.arrays import MASKED
 from specjax.core.sequences import MAX_BIASED_TOKENS
 from specjax.engine.inputs.chat.messages import check_tools
 from specjax.engine.inputs.images import check_images
+from specjax.engine.option_spec import Spec, declared_options, integer, number, one_of
 from specjax.utils.errors import (
     OptionError,
     check_flag,
@@ -31,6 +30,9 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
 # A lower temperature is greedy, as in vLLM; dividing by it would overflow.
 MIN_TEMPERATURE = 1e-5
+
+LogprobsMode = Literal["raw", "processed"]
+_alternatives = integer(0, MAX_LOGPROBS)
 
 
 def _text(name: str, value: Any) -> str:
@@ -51,7 +53,7 @@ def _top_p(name: str, value: Any) -> float:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One value stands for a list of it."""
+    """A single value becomes a list of one."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
     return list(value) if isinstance(value, list | tuple | set | frozenset | range) else [value]
@@ -97,10 +99,11 @@ def _logit_bias(name: str, value: Any) -> dict[int, float]:
     for token, bias in value.items():
         if isinstance(token, str) and token.isdecimal() and len(token) < 10:  # as JSON writes keys
             token = int(token)
-        banned = is_number(bias) and bias <= MASKED
-        biases[check_integer(f"Each key of {name}", token, 0)] = (
-            MASKED if banned else check_number(f"Each value of {name}", bias, -math.inf, 1e30)
-        )
+        token = check_integer(f"Each key of {name}", token, 0)
+        if is_number(bias) and bias <= MASKED:
+            biases[token] = MASKED
+        else:
+            biases[token] = check_number(f"Each value of {name}", bias, -math.inf, 1e30)
     return biases
 
 
@@ -110,48 +113,119 @@ def _variables(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
-def _option(default: Any, check: Callable[..., Any], **bounds: float) -> Any:
-    return field(default_factory=lambda: default, metadata={"check": partial(check, **bounds)})
+class PromptOptions(TypedDict, total=False):
+    """Those that decide how a prompt becomes tokens."""
+
+    chat: Annotated[bool | None, Spec("a string is a user's turn", check_flag)]
+    chat_template: Annotated[str | None, Spec("replaces the model's template", _text, "JINJA")]
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None, Spec("the template's variables", _variables)
+    ]
+    tools: Annotated[
+        Sequence[Mapping[str, Any] | Callable[..., Any]] | None,
+        Spec("functions that the model may call", check_tools),
+    ]
+    parse_special_tokens: Annotated[
+        bool | None, Spec("let text such as <|im_end|> in a message become that token", check_flag)
+    ]
+    template_date: Annotated[
+        str | date | None, Spec("for a template that prints one (default: today)", _date, "DATE")
+    ]
+
+
+class AnswerOptions(PromptOptions, total=False):
+    """Those with which one prompt has one answer."""
+
+    max_new_tokens: Annotated[int | None, Spec("stop after N tokens", integer(0))]
+    min_new_tokens: Annotated[int | None, Spec("do not stop before N tokens", integer(0))]
+    temperature: Annotated[float | None, Spec("0 is greedy", _temperature, "T")]
+    top_k: Annotated[
+        int | None, Spec("keep the K likeliest tokens; 0 or -1 is off", integer(-1), "K")
+    ]
+    top_p: Annotated[float | None, Spec("keep the likeliest tokens that add up to P", _top_p, "P")]
+    min_p: Annotated[
+        float | None, Spec("drop tokens below P times the likeliest", number(0, 1), "P")
+    ]
+    repetition_penalty: Annotated[float | None, Spec("1 is off", number(1e-3, 1e3))]
+    frequency_penalty: Annotated[float | None, Spec("0 is off", number(-2, 2))]
+    presence_penalty: Annotated[float | None, Spec("0 is off", number(-2, 2))]
+    logit_bias: Annotated[
+        Mapping[int, float] | None, Spec("such as '{\"504\": -100}'", _logit_bias)
+    ]
+    stop: Annotated[
+        str | Sequence[str] | None, Spec("stop before this text; repeatable", _stop_strings, "TEXT")
+    ]
+    stop_token_ids: Annotated[
+        Sequence[int] | None, Spec("stop at these tokens too", _token_ids, "ID")
+    ]
+    ignore_eos: Annotated[bool | None, Spec("go on past the model's end of text", check_flag)]
+    skip_special_tokens: Annotated[bool | None, Spec("on by default", check_flag)]
+    seed: Annotated[int | None, Spec("makes sampling repeatable", integer(0, 2**64 - 1))]
+    logprobs: Annotated[
+        int | None,
+        Spec("give each token's log-probability, with K alternatives", _alternatives, "K"),
+    ]
+    prompt_logprobs: Annotated[
+        int | None, Spec("the same for the tokens of the prompt", _alternatives, "K")
+    ]
+    logprobs_mode: Annotated[
+        LogprobsMode | None,
+        Spec(
+            "raw (the default), or processed: after penalties, temperature and filters",
+            one_of(*get_args(LogprobsMode)),
+            "MODE",
+        ),
+    ]
+    generation_config: Annotated[
+        Mapping[str, Any] | None,
+        Spec("changes to the model's, such as '{\"num_beams\": null}'", _variables),
+    ]
+
+
+class RequestOptions(AnswerOptions, total=False):
+    """The keywords of `generate`. None leaves one unset. docs/usage.md says more about each."""
+
+    n: Annotated[int | None, Spec("samples for each prompt", integer(1, MAX_SAMPLES))]
+    images: Annotated[Any, Spec("an image, for a model that reads them", check_images, "FILE")]
 
 
 @dataclass(frozen=True)
 class Options:
-    """docs/usage.md says what each one means."""
+    """Checked `RequestOptions`, each with a value."""
 
-    max_new_tokens: int | None = _option(None, check_integer, low=1)
-    min_new_tokens: int = _option(0, check_integer, low=0)
-    temperature: float = _option(0.0, _temperature)
-    top_k: int = _option(0, check_integer, low=-1)
-    top_p: float = _option(1.0, _top_p)
-    min_p: float = _option(0.0, check_number, low=0, high=1)
-    repetition_penalty: float = _option(1.0, check_number, low=1e-3, high=1e3)
-    frequency_penalty: float = _option(0.0, check_number, low=-2, high=2)
-    presence_penalty: float = _option(0.0, check_number, low=-2, high=2)
-    logit_bias: Mapping[int, float] = _option({}, _logit_bias)
-    stop: tuple[str, ...] = _option((), _stop_strings)
-    stop_token_ids: tuple[int, ...] = _option((), _token_ids)
-    ignore_eos: bool = _option(False, check_flag)
-    skip_special_tokens: bool = _option(True, check_flag)
-    seed: int | None = _option(None, check_integer, low=0, high=2**64 - 1)
-    logprobs: int | None = _option(None, check_integer, low=0, high=MAX_LOGPROBS)
-    n: int = _option(1, check_integer, low=1, high=MAX_SAMPLES)
-    chat: bool = _option(False, check_flag)
-    chat_template: str | None = _option(None, _text)
-    chat_template_kwargs: Mapping[str, Any] = _option({}, _variables)
-    tools: tuple[dict[str, Any], ...] = _option((), check_tools)
-    parse_special_tokens: bool = _option(False, check_flag)
-    template_date: str | None = _option(None, _date)
-    generation_config: Mapping[str, Any] = _option({}, _variables)
-    images: tuple[Any, ...] = _option((), check_images)
+    chat: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tools: tuple[dict[str, Any], ...] = ()
+    parse_special_tokens: bool = False
+    template_date: str | None = None
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    seed: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logprobs_mode: LogprobsMode = "raw"
+    n: int = 1
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    images: tuple[Any, ...] = ()
 
 
-_CHECKS = {option.name: option.metadata["check"] for option in dataclasses.fields(Options)}
-OPTION_NAMES = tuple(_CHECKS)
-# Those that decide how a prompt becomes tokens.
-PROMPT_OPTIONS = (
-    *("chat", "chat_template", "chat_template_kwargs", "tools"),
-    *("parse_special_tokens", "template_date"),
-)
+DECLARED_REQUEST_OPTIONS = declared_options(RequestOptions)
+OPTION_NAMES = tuple(DECLARED_REQUEST_OPTIONS)
+PROMPT_OPTIONS = tuple(declared_options(PromptOptions))
+LOGPROB_OPTIONS = ("logprobs", "prompt_logprobs", "logprobs_mode")
 
 
 def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
@@ -159,4 +233,9 @@ def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
     if "do_sample" in given:
         raise OptionError("There is no do_sample: a temperature above 0 samples, and 0 is greedy.")
     check_names(given, OPTION_NAMES, owner)
-    return {name: _CHECKS[name](name, value) for name, value in given.items() if value is not None}
+    checked = {}
+    for name, value in given.items():
+        check = DECLARED_REQUEST_OPTIONS[name].spec.check
+        if value is not None:
+            checked[name] = check(name, value) if check else value
+    return checked

@@ -1,4 +1,4 @@
-"""Settles a request's options against each other, the model and its generation config."""
+"""Resolves a request's options against each other, the model and its generation config."""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -22,8 +22,10 @@ class SamplingParams(Options):
 
 
 def merge_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Options:
+    """A `min_new_tokens` that is given raises a default `max_new_tokens` that is below it."""
     options = Options(**{**defaults, **given})
-    least, most = options.min_new_tokens, options.max_new_tokens
+    least = options.min_new_tokens
+    most = options.max_new_tokens
     if most is None or least <= most or "min_new_tokens" not in given:
         return options
     if "max_new_tokens" in given:
@@ -31,7 +33,7 @@ def merge_options(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Opti
     return dataclasses.replace(options, max_new_tokens=least)
 
 
-def settle(
+def resolve_params(
     options: Options,
     config: GenerationConfig,
     eos_ids: Collection[int],
@@ -43,6 +45,8 @@ def settle(
         for token in getattr(options, name):
             check_integer(f"For this vocabulary, each id in {name}", token, 0, vocab_size - 1)
     check_integer("For this vocabulary, logprobs", options.logprobs or 0, 0, vocab_size)
+    prompt_logprobs = options.prompt_logprobs or 0
+    check_integer("For this vocabulary, prompt_logprobs", prompt_logprobs, 0, vocab_size)
 
     def in_vocabulary(tokens: Collection[int]) -> set[int]:
         return {token for token in tokens if 0 <= token < vocab_size}
@@ -56,7 +60,7 @@ def settle(
     if forced is not None and (options.ignore_eos or not 0 <= forced < vocab_size):
         forced = None
 
-    settled: dict[str, Any] = {
+    resolved: dict[str, Any] = {
         "top_k": options.top_k if 0 < options.top_k < vocab_size else 0,
         "stop_token_ids": tuple(sorted(stop_ids)),
         "logit_bias": {**options.logit_bias, **suppressed},
@@ -65,7 +69,7 @@ def settle(
         "begin_suppress_tokens": tuple(sorted(in_vocabulary(config.begin_suppress_tokens))),
         "forced_eos_token_id": forced,
     }
-    params = SamplingParams(**vars(options) | settled)
+    params = SamplingParams(**vars(options) | resolved)
     _check_limits(params)
     _check_a_token_is_left(params, prompt_length, vocab_size)
     return params
@@ -87,7 +91,7 @@ def _check_limits(params: SamplingParams) -> None:
 
 
 def _check_a_token_is_left(params: SamplingParams, prompt_length: int, vocab_size: int) -> None:
-    """No later token has more bans than the first."""
+    """Looks at the answer's first token, since no later one has more bans."""
     banned = {token for token, bias in params.logit_bias.items() if bias <= MASKED}
     banned.update(params.begin_suppress_tokens)
     if prompt_length < params.min_length:

@@ -30,14 +30,15 @@ class IncrementalDetokenizer:
         self._stops = [stop.encode() for stop in options.stop]
         self._longest_stop = max(map(len, self._stops), default=0)
 
-        self._searched = bytearray(self._end_of(prompt))
-        self._shown = bytearray()
-        # Where each token begins in those two, and where the last one ends.
+        self._searched = bytearray(self._end_of(prompt))  # where stop strings are sought
+        self._shown = bytearray()  # the text, which may skip special tokens
+        # Where each token begins in each of those, and where the last one ends.
         self._searched_offsets = [len(self._searched)]
         self._shown_offsets = [0]
         self._first_shown: int | None = None  # the number of the first token that is not skipped
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._closed = False
+        self._taken_bytes = 0
         self.length = 0  # in whole characters
 
     def _end_of(self, prompt: Sequence[int]) -> bytes:
@@ -74,7 +75,7 @@ class IncrementalDetokenizer:
         self._searched += self._bytes(token)
         self._searched_offsets.append(len(self._searched))
         self._shown_offsets.append(len(self._shown))
-        if not may_stop:
+        if not may_stop or not self._stops:
             return False
 
         places = (self._searched.find(stop, max(start - len(stop) + 1, 0)) for stop in self._stops)
@@ -95,20 +96,26 @@ class IncrementalDetokenizer:
         return max(self._shown_offsets[following] - rest, self._shown_offsets[following - 1])
 
     def close(self) -> str:
+        """The whole text. Nothing is held back from now on."""
         self._closed = True
-        return self.ready
+        return self._shown.decode(errors="replace")
 
-    @property
-    def ready(self) -> str:
-        """The text so far, up to any unfinished character or possible start of a stop string."""
-        if self._closed:
-            return self._shown.decode(errors="replace")
+    def take_ready_text(self) -> str:
+        """The text since the last call, but no unfinished character or start of a stop string."""
+        end = len(self._shown)
+        if self._stops and not self._closed:
+            end = self._shown_before(self._start_of_possible_stop())
+        ready = self._shown[self._taken_bytes : end]
+        text, used_bytes = codecs.utf_8_decode(ready, "replace", self._closed)
+        self._taken_bytes += used_bytes
+        return text
+
+    def _start_of_possible_stop(self) -> int:
         end = len(self._searched)
         for place in range(max(end - self._longest_stop + 1, 0), end):
             if any(stop.startswith(self._searched[place:]) for stop in self._stops):
-                end = place
-                break
-        return codecs.utf_8_decode(self._shown[: self._shown_before(end)], "replace", False)[0]
+                return place
+        return end
 
     def token_shares(self) -> list[bytes]:
         """Each token's bytes in the text, so none for those that were skipped or cut off."""

@@ -1,17 +1,15 @@
-"""One answer in the making: it takes each round's tokens and decides when to stop."""
+"""One answer in the making: it takes each round's tokens, and decides when to stop."""
 
-import bisect
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from specjax.core.arrays import NO_TOKEN
 from specjax.engine.inputs.images import ImageInput
 from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
-from specjax.engine.outputs.results import FinishReason, Result, Stats, TokenLogprob
+from specjax.engine.outputs.results import FinishReason, Piece, Result, Stats, TokenLogprob
 
 _NOT_FINITE = (
     "The model's logits were not finite. If it runs in float16, try dtype='bfloat16'; "
@@ -25,120 +23,182 @@ class SequenceOutput(NamedTuple):
     tokens: list[int]  # the accepted drafts, then the target's own token
     drafted: int
     nodes: list[int]  # the numbers of the accepted drafts in their tree
-    logits: np.ndarray | None  # a row per token, if log-probabilities are wanted
-    seconds: float
-
-
-def _logprob(logits: np.ndarray, token: int, alternatives: int) -> TokenLogprob:
-    shifted = logits - logits.max()
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    best = np.argpartition(-logprobs, max(alternatives - 1, 0))[:alternatives]
-    ranked = sorted(map(int, best), key=lambda other: (-logprobs[other], other))
-    return TokenLogprob(float(logprobs[token]), {other: float(logprobs[other]) for other in ranked})
+    logprobs: list[TokenLogprob] | None = None
 
 
 class RequestState:
     def __init__(
         self,
         prompt: list[int],
-        options: SamplingParams,
+        params: SamplingParams,
         seed: int,
         max_model_len: int,
-        text: IncrementalDetokenizer,
-        picture: ImageInput | None = None,
+        detokenizer: IncrementalDetokenizer,
+        image: ImageInput | None = None,
     ) -> None:
-        self.prompt, self.options, self.seed, self.picture = prompt, options, seed, picture
-        self.max_length = min(
-            len(prompt) + (options.max_new_tokens or max_model_len), max_model_len
-        )
+        self.prompt = prompt
+        self.params = params
+        self.seed = seed
+        self.image = image
+        self.detokenizer = detokenizer
+        self.max_length = max_model_len
+        if params.max_new_tokens is not None:
+            self.max_length = min(len(prompt) + params.max_new_tokens, max_model_len)
+        # Where the generation config's `forced_eos_token_id` replaces the sampled token.
+        self.forced_position = -1
+        if params.forced_eos_token_id is not None and params.max_new_tokens:
+            self.forced_position = len(prompt) + params.max_new_tokens - 1
+
         self.tokens: list[int] = []
+        self.logprobs: list[TokenLogprob] = []
+        self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.stats = Stats()
         self.result: Result | None = None
-        self.cancelled = False
-        self._drafted: list[tuple[int, int]] = []  # each accepted draft's place in the text
-        self._logprobs: list[TokenLogprob] = []
-        self.text = text
+
+        # What pieces have given out so far, and the (start, end) of later drafts in the text.
+        self._given_tokens = 0
+        self._given_characters = 0
+        self._drafted_text: list[tuple[int, int]] = []
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.tokens)
 
     @property
-    def over(self) -> bool:
-        return self.cancelled or self.result is not None
+    def wants_prompt_logprobs(self) -> bool:
+        """Whether some are still missing."""
+        is_asked = self.params.prompt_logprobs is not None
+        return is_asked and len(self.prompt_logprobs) < len(self.prompt)
 
-    def advance(self, step: SequenceOutput) -> None:
-        """Takes the tokens one by one, so that it ends where plain decoding would."""
+    def tokens_between(self, start: int, end: int) -> list[int]:
+        """Of the prompt and the answer together."""
+        offset = len(self.prompt)
+        return self.prompt[start:end] + self.tokens[max(start - offset, 0) : max(end - offset, 0)]
+
+    def add_prompt_logprobs(self, start: int, logprobs: Sequence[TokenLogprob]) -> None:
+        """Takes those from position `start`. A recomputed prompt repeats some."""
+        new = logprobs[len(self.prompt_logprobs) - start : len(self.prompt) - start]
+        for entry in new:
+            if not math.isfinite(entry.logprob):
+                self.finish("error", _NOT_FINITE)
+                return
+            self.prompt_logprobs.append(entry)
+
+    def advance(self, output: SequenceOutput, seconds: float) -> None:
+        """Takes a round's tokens one by one, so that it ends where plain decoding would."""
         self.stats.rounds += 1
-        self.stats.drafted += step.drafted
-        self.stats.decode_seconds += step.seconds
-        for index, token in enumerate(step.tokens):
+        self.stats.drafted += output.drafted
+        self.stats.decode_seconds += seconds
+        for depth, token in enumerate(output.tokens):
             if token == NO_TOKEN:
-                return self.finish("error", _NOT_FINITE)
-            is_draft, before = index < len(step.tokens) - 1, self.text.length
-            if (forced := self._forced_token()) is not None:
+                self.finish("error", _NOT_FINITE)
+                return
+            is_draft = depth < len(output.tokens) - 1
+            logprob = output.logprobs[depth] if output.logprobs else None
+            if self.length == self.forced_position:
+                forced = self.params.forced_eos_token_id
+                assert forced is not None
                 is_draft = is_draft and token == forced
                 token = forced
-            if is_draft:
-                self._count_draft(index)
-            if step.logits is not None:
-                self._logprobs.append(
-                    _logprob(step.logits[index], token, self.options.logprobs or 0)
-                )
+                if logprob and self.params.logprobs_mode == "processed":
+                    logprob = TokenLogprob(0.0, {forced: 0.0} if self.params.logprobs else {})
+            if logprob:
+                self.logprobs.append(logprob)
+
+            text_start = self.detokenizer.length
             reason = self._append(token)
             if is_draft:
-                self._drafted.append((before, self.text.length))
+                self._count_draft(depth)
+                self._drafted_text.append((text_start, self.detokenizer.length))
             if reason:
-                return self.finish(reason)
-        return None
-
-    def progress(self) -> dict[str, Any]:
-        """As JSON, for `recall`."""
-        scores = [[each.logprob, list(each.top.items())] for each in self._logprobs]
-        return {"tokens": self.tokens, "logprobs": scores}
-
-    def recall(self, progress: Mapping[str, Any]) -> None:
-        """Takes up where an earlier process left off."""
-        self._logprobs = [TokenLogprob(own, dict(top)) for own, top in progress["logprobs"]]
-        for token in progress["tokens"]:
-            if reason := self._append(token):
                 self.finish(reason)
-
-    def _forced_token(self) -> int | None:
-        is_last = len(self.tokens) + 1 == self.options.max_new_tokens
-        return self.options.forced_eos_token_id if is_last else None
-
-    def _count_draft(self, depth: int) -> None:
-        by_depth = self.stats.accepted_by_depth
-        by_depth += [0] * (depth == len(by_depth))
-        by_depth[depth] += 1
-        self.stats.accepted += 1
-
-    def drafted_text(self, start: int, end: int) -> list[tuple[int, int]]:
-        """The drafted stretches of the text from `start` to `end`, counted from `start`."""
-        recent = self._drafted[bisect.bisect(self._drafted, start, key=max) :]
-        clipped = [(max(a, start) - start, min(b, end) - start) for a, b in recent]
-        return [(a, b) for a, b in clipped if a < b]
+                return
 
     def _append(self, token: int) -> FinishReason | None:
-        may_stop = len(self.tokens) >= self.options.min_new_tokens
-        is_stop_token = token in self.options.stop_token_ids
-        is_forced = self._forced_token() is not None
+        may_stop = len(self.tokens) >= self.params.min_new_tokens
+        is_stop_token = token in self.params.stop_token_ids
+        position = self.length
         self.tokens.append(token)
-        at_stop_string = self.text.add(token, may_stop, is_stop_token)
-        if (at_stop_string or is_stop_token) and not is_forced:
+        at_stop_string = self.detokenizer.add(token, may_stop, is_stop_token)
+        if (at_stop_string or is_stop_token) and position != self.forced_position:
             return "stop"
-        return "length" if self.length >= self.max_length else None
+        return "length" if position + 1 >= self.max_length else None
+
+    def _count_draft(self, depth: int) -> None:
+        if depth == len(self.stats.accepted_by_depth):
+            self.stats.accepted_by_depth.append(0)
+        self.stats.accepted_by_depth[depth] += 1
+        self.stats.accepted += 1
+
+    def end_soon(self, min_tokens: int) -> None:
+        """Ends the answer at its next token, or when it has `min_tokens`."""
+        length = max(self.length + 1, len(self.prompt) + min_tokens)
+        self.max_length = min(self.max_length, length)
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
-        per_round = len(self.tokens) / max(self.stats.rounds, 1)
+        tokens_per_round = len(self.tokens) / max(self.stats.rounds, 1)
         self.result = Result(
-            text=self.text.close(),
+            text=self.detokenizer.close(),
             token_ids=list(self.tokens),
             prompt_token_ids=list(self.prompt),
             finish_reason=reason,
-            logprobs=None if self.options.logprobs is None else self._logprobs,
+            logprobs=None if self.params.logprobs is None else self.logprobs,
             seed=self.seed,
-            stats=dataclasses.replace(self.stats, tokens_per_round=per_round),
+            stats=dataclasses.replace(self.stats, tokens_per_round=tokens_per_round),
             error=error,
+            prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
         )
+
+    @property
+    def has_piece(self) -> bool:
+        return len(self.tokens) > self._given_tokens or self.result is not None
+
+    def take_piece(self, request_id: int | None = None, index: int = 0) -> Piece:
+        """All that has come since the last piece."""
+        first_token = self._given_tokens
+        self._given_tokens = len(self.tokens)
+        text = self.detokenizer.take_ready_text()
+        logprobs = None if self.params.logprobs is None else self.logprobs[first_token:]
+        drafted = self._take_drafted_text(len(text))
+        return Piece(
+            text, self.tokens[first_token:], drafted, self.result, logprobs, request_id, index
+        )
+
+    def _take_drafted_text(self, characters: int) -> list[tuple[int, int]]:
+        """The drafted stretches of the next `characters` of the text, counted from their start."""
+        first = self._given_characters
+        last = first + characters
+        self._given_characters = last
+        taken = []
+        later = []
+        for start, end in self._drafted_text:
+            if max(start, first) < min(end, last):
+                taken.append((max(start, first) - first, min(end, last) - first))
+            if end > last:
+                later.append((start, end))
+        self._drafted_text = later
+        return taken
+
+    def progress(self) -> dict[str, Any]:
+        """As JSON, for `restore`."""
+        progress = {"tokens": self.tokens, "logprobs": _as_json(self.logprobs)}
+        if self.params.prompt_logprobs is not None:
+            progress["prompt_logprobs"] = _as_json(self.prompt_logprobs)
+        return progress
+
+    def restore(self, progress: Mapping[str, Any]) -> None:
+        """Takes up where an earlier process left off."""
+        self.logprobs = _from_json(progress["logprobs"])
+        self.prompt_logprobs = [None, *_from_json(progress.get("prompt_logprobs", ()))]
+        for token in progress["tokens"]:
+            if reason := self._append(token):
+                self.finish(reason)
+        self._given_tokens = len(self.tokens)
+
+
+def _as_json(logprobs: Sequence[TokenLogprob | None]) -> list[Any]:
+    return [[each.logprob, list(each.top.items())] for each in logprobs if each]
+
+
+def _from_json(stored: Sequence[Any]) -> list[TokenLogprob]:
+    return [TokenLogprob(logprob, dict(top)) for logprob, top in stored]

@@ -7,12 +7,12 @@ from typing import Literal
 
 from specjax.utils.errors import SpecjaxError
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "abort", "error"]
 
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """Of the model's raw distribution, before any sampling option."""
+    """A token's log-probability, and those of the likeliest tokens in its place."""
 
     logprob: float
     top: dict[int, float]  # by token id, likeliest first
@@ -20,14 +20,14 @@ class TokenLogprob:
 
 @dataclass
 class Stats:
-    """Times leave out compilation; a batched round counts in full for each of its sequences."""
+    """Times leave out compilation. A step counts in full for each of its requests."""
 
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0  # drafts that are in the output
     accepted_by_depth: list[int] = field(default_factory=list)
     tokens_per_round: float = 0.0
-    shared_tokens: int = 0  # of the prompt, found in the cache
+    shared_tokens: int = 0  # of the prompt, found in the prefix cache
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
 
@@ -40,6 +40,8 @@ def acceptance_by_depth(stats: Sequence[Stats]) -> list[float]:
 
 @dataclass(frozen=True)
 class Result:
+    """One whole answer."""
+
     text: str  # without the stop string or stop token
     token_ids: list[int]  # new tokens only, a stop token included
     prompt_token_ids: list[int]
@@ -48,16 +50,20 @@ class Result:
     seed: int
     stats: Stats
     error: str | None = None  # why, when `finish_reason` is "error"
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The next part of a stream. The parts add up to the result, which the last one carries."""
+    """The next part of an answer. The parts add up to the result, which the last one carries."""
 
     text: str
     token_ids: list[int]
     drafted: list[tuple[int, int]]  # the (start, end) of each stretch of `text` that was drafted
     result: Result | None = None
+    logprobs: list[TokenLogprob] | None = None  # of `token_ids`
+    request_id: int | None = None  # as `add_request` returned it
+    index: int = 0  # which of the request's `n` answers it belongs to
 
 
 def succeeded(result: Result | None) -> Result:

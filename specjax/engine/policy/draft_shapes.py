@@ -1,7 +1,6 @@
-"""The shapes that an engine compiles, and among which its policy chooses."""
+"""The shapes of draft that an engine compiles, and among which its policy chooses."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from specjax.core.tree_shape import DynamicTree, Shape, TreeShape
 from specjax.decode.acceptance import Rule, match
@@ -17,20 +16,36 @@ _FREE_ROWS = 64
 
 @dataclass(frozen=True)
 class DraftShapes:
-    shapes: tuple[Shape, ...]  # smallest first; a single one leaves nothing to choose
-    trims: bool = False  # whether the round can cut a draft down, and save by it
-    one_serves_all: bool = False  # whether trimming a large draft is as good as a small one
-    scratch_slots: int = 0
+    shapes: tuple[Shape, ...]  # smallest first; with a choice, the first is `PLAIN`
+    trims: bool = False  # whether the round can cut a draft down, and save time by it
+    # Whether a large draft that is trimmed costs no more than a small one. One shape then serves.
+    large_is_free: bool = False
+    scratch_slots: int = 0  # that the drafter writes in its own pages
 
     @property
     def slots(self) -> int:
+        """The room that a round needs in the KV cache."""
         return max(self.scratch_slots, *(shape.slots for shape in self.shapes))
 
+    @property
+    def max_depth(self) -> int:
+        return max(shape.depth for shape in self.shapes)
+
     def for_batch(self, size: int) -> tuple[Shape, ...]:
-        if not self.one_serves_all:
+        if not self.large_is_free:
             return self.shapes
         fitting = [shape for shape in self.shapes[2:] if size * shape.size <= _FREE_ROWS]
-        return PLAIN, [self.shapes[1], *fitting][-1]
+        return PLAIN, fitting[-1] if fitting else self.shapes[1]
+
+    def for_mixed_step(self) -> tuple[Shape, ...]:
+        """A pass with chunks of prompts is bound by arithmetic, so only small drafts can pay."""
+        return self.shapes[:2]
+
+    def num_costs(self, shape: Shape, batch: int) -> int:
+        """How many entries the round's table of costs has; 0 if it does not trim."""
+        if not self.trims or shape.size == 1:
+            return 0
+        return batch * (shape.size - 1) + 1
 
 
 def resolve_drafting(
@@ -38,32 +53,44 @@ def resolve_drafting(
     asked: TreeShape | DynamicTree | None,
     rule: Rule,
     platform: Platform,
-    depth: int,
+    target_depth: int,
 ) -> tuple[Drafter, DraftShapes]:
-    """The user's shape stands. Only `match` gives the same tokens whatever shapes are chosen."""
+    """A shape that the user has asked for is the only one."""
     if asked == PLAIN or (asked is None and isinstance(drafter, NoDrafter)):
         return NoDrafter(), DraftShapes((PLAIN,))
     if isinstance(drafter, NoDrafter):
         raise OptionError(
             "num_speculative_tokens or tree is set, but there is no drafter. Leave out one of them."
         )
-    guard.taps_of(drafter, depth)
-    menu = partial(DraftShapes, scratch_slots=guard.scratch_slots_of(drafter))
+    guard.taps_of(drafter, target_depth)
+    scratch_slots = guard.scratch_slots_of(drafter)
+    if asked is not None:
+        return drafter, DraftShapes((_asked_shape(drafter, asked),), scratch_slots=scratch_slots)
 
-    if asked and asked.depth and asked.depth > (most := drafter.max_depth or asked.depth):
+    shapes = guard.shapes_of(drafter)
+    if rule is not match:  # under the other rules, the tokens depend on the shape
+        middle = shapes[len(shapes) // 2]
+        return drafter, DraftShapes((middle,), scratch_slots=scratch_slots)
+    return drafter, DraftShapes(
+        (PLAIN, *shapes),
+        trims=platform.skips_padding,
+        large_is_free=platform.skips_padding and drafter.fixed_cost,
+        scratch_slots=scratch_slots,
+    )
+
+
+def _asked_shape(drafter: Drafter, asked: TreeShape | DynamicTree) -> Shape:
+    most = drafter.max_depth
+    if most and asked.depth and asked.depth > most:
+        tokens = "token" if most == 1 else "tokens"
         raise OptionError(
-            f"The drafter {drafter.name} drafts at most {most} token{'s' * (most > 1)} ahead, but "
+            f"The drafter {drafter.name} drafts at most {most} {tokens} ahead, but "
             f"num_speculative_tokens or tree asks for {asked.depth}. Lower it, or leave it unset."
         )
-    if asked is not None:
-        shape = drafter.dynamic_shape(asked) if isinstance(asked, DynamicTree) else asked
-        if shape is None:
-            raise OptionError(
-                f"The drafter {drafter.name} has no scores to grow a DynamicTree by. "
-                "Give a static tree, or num_speculative_tokens."
-            )
-        return drafter, menu((shape,))
-    shapes, trims = guard.shapes_of(drafter), platform.skips_padding
-    if rule is not match:
-        return drafter, menu((shapes[len(shapes) // 2],))
-    return drafter, menu((PLAIN, *shapes), trims, one_serves_all=trims and drafter.fixed_cost)
+    shape = drafter.dynamic_shape(asked) if isinstance(asked, DynamicTree) else asked
+    if shape is None:
+        raise OptionError(
+            f"The drafter {drafter.name} has no scores to grow a DynamicTree by. "
+            "Give a static tree, or num_speculative_tokens."
+        )
+    return shape

@@ -11,194 +11,220 @@ import numpy as np
 
 from specjax.core.tree_shape import Shape
 from specjax.engine.outputs.request_state import SequenceOutput
+from specjax.engine.policy.acceptance_stats import Evenness, NodeAcceptance
 from specjax.engine.policy.cost_model import RoundCosts
 from specjax.engine.policy.draft_shapes import DraftShapes
 
-# Python is slow after a pass has emptied the caches, so decisions wait for this many rounds.
-_REVIEW_ROUNDS, _SHORT_TRIAL, _LONGEST_TRIAL = 6, 2, 24
-# The share of time that trials may lose, and how much of a round must be saved up for one.
-_ALLOWANCE, _TRIAL_PRICE = 0.01, 0.15
-_WORTH_A_TRIAL = 0.85  # of the best payoff, for a smaller shape
-_REGRET = 1.5  # the rounds that another shape must have been able to save
-# A drafter that costs little is given time to learn: at first, this many tokens over √rounds.
-_HOPE = 0.5
+# Python is slow after a pass has emptied the processor's caches, so the choice is reviewed only
+# after this many rounds.
+_REVIEW_ROUNDS = 6
+_SHORT_TRIAL_ROUNDS = 2
+_LONGEST_TRIAL_ROUNDS = 24
+# Trials may lose this share of the time. One starts when this much of a round has been saved up.
+_TRIAL_ALLOWANCE = 0.01
+_TRIAL_PRICE = 0.15
+# A smaller shape is tried if its payoff is at least this share of the chosen shape's.
+_WORTH_A_TRIAL = 0.85
+# The choice changes once another shape would have saved this many rounds.
+_MAX_REGRET = 1.5
+# A drafter that costs little may learn as it goes. So it is credited with this many tokens a
+# round, divided by the square root of the rounds that it has drafted.
+_EXPLORATION_BONUS = 0.5
 # A batch lasts as long as its slowest sequence, so drafts for the others earn less.
-_BATCH_SURCHARGE, _LEAST_EVENNESS = 1.3, 0.25
-_FADING, _LEAST_WEIGHT = 0.85, 4.0
+_BATCH_SURCHARGE = 1.3
+_LEAST_EVENNESS = 0.25
+
+_PLAIN = 0  # its index among the shapes
+
+
+class BatchClass(NamedTuple):
+    """Costs depend on the batch and the context, so they are learned for each class apart."""
+
+    bucket: int
+    log_batch: int
+    log_context: int
 
 
 class Plan(NamedTuple):
     shape: Shape
     costs: np.ndarray | None  # by the number of drafts in the batch, if the round is to trim
+    batch_class: BatchClass | None = None  # None if there is nothing to learn from the round
 
 
 class Policy:
-    """Costs depend on the batch and the context, so each class of them is learned apart."""
+    def __init__(self, shapes: DraftShapes) -> None:
+        self.shapes = shapes
+        self._acceptance = NodeAcceptance(max(shape.size for shape in shapes.shapes))
+        self._choosers: dict[BatchClass, _ShapeChooser] = {}
 
-    def __init__(self, menu: DraftShapes) -> None:
-        self._menu, self._acceptance = menu, _Acceptance(max(s.size for s in menu.shapes))
-        self._choosers: dict[tuple[int, ...], _Chooser] = {}
-
-    def plan(self, lengths: Sequence[int], bucket: int) -> Plan:
-        if len(self._menu.shapes) == 1:
-            return Plan(self._menu.shapes[0], None)
+    def plan(self, lengths: Sequence[int], bucket: int, is_mixed: bool = False) -> Plan:
+        """A round that `is_mixed` with chunks of prompts cannot be timed, so it is no trial."""
+        if len(self.shapes.shapes) == 1:
+            return Plan(self.shapes.shapes[0], None)
         batch = len(lengths)
-        key = bucket, (batch - 1).bit_length(), (sum(lengths) // batch >> 9).bit_length()
+        mean_length = sum(lengths) // batch
+        key = BatchClass(bucket, (batch - 1).bit_length(), (mean_length // 512).bit_length())
         if key not in self._choosers:
-            self._choosers[key] = _Chooser(self._menu, bucket, self._acceptance)
-        self._chooser = self._choosers[key]
-        return self._chooser.plan(batch)
+            self._choosers[key] = _ShapeChooser(self.shapes, key, self._acceptance)
+        chooser = self._choosers[key]
+        return chooser.plan(chooser.safe_choice if is_mixed else chooser.choice, batch)
 
     def record(
         self,
-        advances: Sequence[SequenceOutput],
+        plan: Plan,
+        outputs: Sequence[SequenceOutput],
         seconds: float,
-        resuming: float,
-        queued: bool = False,
-        shape: Shape | None = None,
+        resume_seconds: float,
+        others_wait: bool = False,
     ) -> None:
-        """Takes a round's results, and the seconds that waking the drafter took.
+        """Takes a round's results and its time, and the time that the drafter took to catch up.
 
-        `queued` says whether other sequences wait for a seat. A round that was sent early may have
-        a `shape` that is no longer the plan, and then does not count.
+        A round that was sent early may have a shape that is no longer the choice. It is ignored.
         """
-        if len(self._menu.shapes) > 1 and shape in (None, self._chooser.shape):
-            self._chooser.record(advances, seconds, resuming, queued)
+        chooser = self._choosers.get(plan.batch_class) if plan.batch_class else None
+        if chooser and plan.shape == chooser.shape:
+            chooser.record(outputs, seconds, resume_seconds, others_wait)
 
 
-class _Acceptance:
-    """For each node by its number, the running shares of rounds that checked and accepted it."""
+class _ShapeChooser:
+    """Chooses for one class of batches. Shapes are known by their index."""
 
-    def __init__(self, nodes: int) -> None:
-        self.checked, self.accepted, self._weights = np.zeros((3, nodes))
-        self.drafting_rounds = 1
-
-    def count(self, advances: Sequence[SequenceOutput], rounds: int, size: int) -> None:
-        checked = (np.arange(size)[:, None] <= [each.drafted for each in advances]).sum(axis=1)
-        accepted = np.bincount([n for each in advances for n in (0, *each.nodes)], minlength=size)
-        self.drafting_rounds += rounds * (size > 1)
-        self._weights[self._weights > _LEAST_WEIGHT] *= _FADING
-        self._weights[:size] += rounds
-        for shares, counts in ((self.checked, checked), (self.accepted, accepted)):
-            shares[:size] += (
-                (counts / len(advances) - shares[:size]) * rounds / self._weights[:size]
-            )
-
-
-class _Evenness:
-    """The median sequence's accepted drafts, as a share of the mean.
-
-    Unless others wait for the seats, a few sequences that race ahead end the batch no sooner.
-    """
-
-    def __init__(self) -> None:
-        self.share, self._gains = 1.0, np.zeros(0)
-
-    def count(
-        self, advances: Sequence[SequenceOutput], rounds: int, batch: int, queued: bool
+    def __init__(
+        self, shapes: DraftShapes, batch_class: BatchClass, acceptance: NodeAcceptance
     ) -> None:
-        if queued or batch < 3:
-            self.share = 1.0
-        elif len(advances) == rounds * batch:
-            gains = np.reshape([len(each.nodes) for each in advances], (rounds, batch)).sum(axis=0)
-            self._gains = gains + (_FADING * self._gains if len(self._gains) == batch else 1)
-            self.share = min(float(np.median(self._gains) / max(self._gains.mean(), 1e-9)), 1)
+        self._all_shapes = shapes
+        self._shapes = shapes.for_batch(batch_class.bucket)
+        self._batch_class = batch_class
+        self._acceptance = acceptance
+        self._costs = RoundCosts(len(self._shapes))
+        self._evenness = Evenness()
+        self._exploration_bonus = _EXPLORATION_BONUS if shapes.large_is_free else 0.0
 
+        self._best = 1  # the smallest draft loses least if the drafter is useless
+        self.choice = self._best  # they differ during a trial
+        self._rounds = 0
+        self._trial_rounds = 0
+        self._last_used = [0] * len(self._shapes)
+        self._trial_credit = 0.0  # in rounds
+        self._regret = 0.0  # in rounds
 
-class _Chooser:
-    def __init__(self, menu: DraftShapes, bucket: int, acceptance: _Acceptance) -> None:
-        self._shapes, self._trims, self._bucket = menu.for_batch(bucket), menu.trims, bucket
-        self._acceptance, self._costs = acceptance, RoundCosts(len(self._shapes))
-        self._hope, self._evenness = _HOPE * menu.one_serves_all, _Evenness()
-        # They differ during a trial. The smallest draft loses least if the drafter is useless.
-        self._settled = self._choice = 1
-        self._last_used, self._rounds, self._trial_rounds = [0] * len(self._shapes), 0, 0
-        self._credit = self._regret = 0.0  # in rounds
-        self._begin(_REVIEW_ROUNDS if menu.one_serves_all and bucket == 1 else _SHORT_TRIAL + 1)
+        drafts_are_cheap = shapes.large_is_free and batch_class.bucket == 1
+        self._start_period(_REVIEW_ROUNDS if drafts_are_cheap else _SHORT_TRIAL_ROUNDS + 1)
 
-    def _begin(self, length: int) -> None:
-        self._length, self._left = length, length
-        self._advances: list[SequenceOutput] = []
-        self._plans: dict[int, Plan] = {}
+    def _start_period(self, rounds: int) -> None:
+        self._period_rounds = rounds
+        self._rounds_left = rounds
+        self._outputs: list[SequenceOutput] = []
+        self._plans: dict[tuple[int, int], Plan] = {}
 
     @property
     def shape(self) -> Shape:
-        return self._shapes[self._choice]
+        return self._shapes[self.choice]
 
-    def plan(self, batch: int) -> Plan:
-        if batch not in self._plans:
-            shape, costs = self.shape, None
-            if self._trims and shape.size > 1:
-                rows = batch + np.arange(self._bucket * (shape.size - 1) + 1)
-                costs = self._costs.seconds(self._choice, rows, hopeful=True).astype(np.float32)
-                if batch > 1:
-                    surcharge = _BATCH_SURCHARGE / max(self._evenness.share, _LEAST_EVENNESS)
-                    costs = costs[0] + surcharge * np.maximum(costs - costs[0], 0)
-            self._plans[batch] = Plan(shape, costs)
-        return self._plans[batch]
+    @property
+    def safe_choice(self) -> int:
+        """The best shape; but plain if drafts cannot be trimmed, and are not known to pay."""
+        is_safe = self._all_shapes.trims or self._costs.known(_PLAIN)
+        return self._best if is_safe else _PLAIN
+
+    def plan(self, index: int, batch: int) -> Plan:
+        if (index, batch) not in self._plans:
+            costs = self._trimming_costs(index, batch)
+            self._plans[index, batch] = Plan(self._shapes[index], costs, self._batch_class)
+        return self._plans[index, batch]
+
+    def _trimming_costs(self, index: int, batch: int) -> np.ndarray | None:
+        count = self._all_shapes.num_costs(self._shapes[index], self._batch_class.bucket)
+        if not count:
+            return None
+        costs = self._costs.seconds(index, batch + np.arange(count), True).astype(np.float32)
+        if batch == 1:
+            return costs
+        surcharge = _BATCH_SURCHARGE / max(self._evenness.share, _LEAST_EVENNESS)
+        return costs[0] + surcharge * np.maximum(costs - costs[0], 0)
 
     def record(
-        self, advances: Sequence[SequenceOutput], seconds: float, resuming: float, queued: bool
+        self,
+        outputs: Sequence[SequenceOutput],
+        seconds: float,
+        resume_seconds: float,
+        others_wait: bool,
     ) -> None:
-        batch, size = len(advances), self.shape.size
-        rows = batch + sum(each.drafted for each in advances) if self._trims else batch * size
-        self._costs.record(self._choice, rows, seconds)
-        self._credit = min(self._credit + _ALLOWANCE, 1) - resuming / max(seconds, 1e-9)
-        self._advances += advances
-        self._left -= 1
-        if not self._left:
-            self._acceptance.count(self._advances, self._length, size)
-            if size > 1:
-                self._evenness.count(self._advances, self._length, batch, queued)
-            self._costs.review()
-            self._review([self._payoff(index, batch) for index in range(len(self._shapes))])
+        batch = len(outputs)
+        size = self.shape.size
+        if self._all_shapes.trims:
+            rows = batch + sum(output.drafted for output in outputs)
+        else:
+            rows = batch * size
+        self._costs.record(self.choice, rows, seconds)
+        self._trial_credit = min(self._trial_credit + _TRIAL_ALLOWANCE, 1)
+        self._trial_credit -= resume_seconds / max(seconds, 1e-9)
+        self._outputs += outputs
+        self._rounds_left -= 1
+        if self._rounds_left:
+            return
+
+        self._acceptance.count(self._outputs, self._period_rounds, size)
+        if size > 1:
+            self._evenness.count(self._outputs, self._period_rounds, batch, others_wait)
+        self._costs.review()
+        self._review([self._payoff(index, batch) for index in range(len(self._shapes))])
 
     def _payoff(self, index: int, batch: int) -> float:
-        """Tokens a second for each sequence; nothing until the shape has been timed."""
+        """Tokens a second for each sequence; 0 until the shape has been timed."""
         if not self._costs.known(index):
             return 0.0
-        size, acceptance = self._shapes[index].size, self._acceptance
-        rows = batch * (acceptance.checked[:size].sum() if self._trims else size)
-        hope = self._hope / acceptance.drafting_rounds**0.5 / batch if size > 1 else 0
-        tokens = 1 + self._evenness.share * acceptance.accepted[1:size].sum() + hope
-        return float(tokens / self._costs.seconds(index, rows))
+        size = self._shapes[index].size
+        acceptance = self._acceptance
+        nodes = acceptance.checked[:size].sum() if self._all_shapes.trims else size
+        tokens = 1 + self._evenness.share * acceptance.accepted[1:size].sum()
+        if size > 1:
+            tokens += self._exploration_bonus / acceptance.drafting_rounds**0.5 / batch
+        return float(tokens / self._costs.seconds(index, batch * nodes))
 
     def _review(self, payoffs: list[float]) -> None:
         trial_goes_on = self._charge_trial(payoffs)
-        self._rounds += self._length
-        self._last_used[self._choice] = self._rounds
-        if self._resettle(payoffs) or not trial_goes_on:
-            self._choice = self._next_trial(payoffs)
-        self._begin(_REVIEW_ROUNDS if self._choice == self._settled else _SHORT_TRIAL)
+        self._rounds += self._period_rounds
+        self._last_used[self.choice] = self._rounds
+        if self._update_best(payoffs) or not trial_goes_on:
+            self.choice = self._next_choice(payoffs)
+        self._start_period(_REVIEW_ROUNDS if self.choice == self._best else _SHORT_TRIAL_ROUNDS)
 
     def _charge_trial(self, payoffs: list[float]) -> bool:
         """Whether a trial should go on. A larger shape needs many rounds to show its acceptance."""
-        if self._choice == self._settled:
+        if self.choice == self._best:
             self._trial_rounds = 0
             return False
-        self._trial_rounds += self._length
-        loss = payoffs[self._settled] / payoffs[self._choice] - 1
-        if self._choice or self._last_used[0]:  # plain must be timed once anyway
-            self._credit -= self._length * max(loss, 0.02)
-        unproven = self._choice > self._settled and self._trial_rounds < _LONGEST_TRIAL
-        return unproven and (loss < 0 or self._credit > 0)
+        self._trial_rounds += self._period_rounds
+        loss = payoffs[self._best] / payoffs[self.choice] - 1
+        is_first_plain_trial = self.choice == _PLAIN and not self._last_used[_PLAIN]
+        if not is_first_plain_trial:  # which is free, since plain decoding must be timed once
+            self._trial_credit -= self._period_rounds * max(loss, 0.02)
+        is_unproven = self.choice > self._best and self._trial_rounds < _LONGEST_TRIAL_ROUNDS
+        return is_unproven and (loss < 0 or self._trial_credit > 0)
 
-    def _resettle(self, payoffs: list[float]) -> bool:
-        """Moves to the best shape once staying has cost enough, and says whether it did."""
-        settled = payoffs[self._settled]
-        runner_up = max(payoff for i, payoff in enumerate(payoffs) if i != self._settled)
-        self._regret = max(self._regret + self._length * (runner_up / settled - 1), 0)
-        if moves := self._regret > _REGRET and runner_up > settled:
-            self._settled, self._regret = payoffs.index(runner_up), 0.0
-        return moves
+    def _update_best(self, payoffs: list[float]) -> bool:
+        """Moves to a better shape once staying has cost enough, and says whether it did."""
+        current = payoffs[self._best]
+        rival = max(payoff for index, payoff in enumerate(payoffs) if index != self._best)
+        self._regret = max(self._regret + self._period_rounds * (rival / current - 1), 0)
+        if self._regret <= _MAX_REGRET or rival <= current:
+            return False
+        self._best = payoffs.index(rival)
+        self._regret = 0.0
+        return True
 
-    def _next_trial(self, payoffs: list[float]) -> int:
-        """A larger shape's acceptance is stale. Of a smaller one, only the cost can be."""
-        if not payoffs[0]:
-            return 0
-        close = _WORTH_A_TRIAL * payoffs[self._settled]
-        candidates = [i for i in range(self._settled) if not payoffs[i] or payoffs[i] > close]
-        candidates += range(len(payoffs))[self._settled + 1 :][:1]
-        if self._credit < _TRIAL_PRICE or not candidates:
-            return self._settled
+    def _next_choice(self, payoffs: list[float]) -> int:
+        """The best shape, or one to try.
+
+        A larger shape's acceptance goes stale. Of a smaller one, only the cost can.
+        """
+        if not payoffs[_PLAIN]:
+            return _PLAIN
+        close = _WORTH_A_TRIAL * payoffs[self._best]
+        candidates = [i for i in range(self._best) if not payoffs[i] or payoffs[i] > close]
+        if self._best + 1 < len(payoffs):
+            candidates.append(self._best + 1)
+        if self._trial_credit < _TRIAL_PRICE or not candidates:
+            return self._best
         return min(candidates, key=self._last_used.__getitem__)

@@ -48,11 +48,6 @@ def compile_cache() -> Iterator[None]:
                 _swap_settings(_users_settings)
 
 
-def enable_compile_cache() -> None:
-    """Caches all that the process compiles from now on."""
-    _swap_settings(_our_settings())
-
-
 def _swap_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Applies `settings` to JAX, and returns the values that they replace."""
     current = jax.config.values

@@ -1,7 +1,6 @@
-"""Lays running generations out as the arrays of a device batch."""
+"""Lays one replica's part of a scheduled batch out as the arrays that a program takes."""
 
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,62 +8,96 @@ import numpy as np
 from specjax.core.arrays import MASKED, NO_TOKEN
 from specjax.core.attention_metadata import SPARE_PAGE
 from specjax.core.sequences import MAX_BIASED_TOKENS, MAX_STOP_IDS, Sampling, Sequences
-from specjax.engine.scheduling.kv_cache_manager import SPARE_SEAT, RunningRequest
+from specjax.decode.prefill import PrefillInputs
+from specjax.decode.sequence_table import SPARE_SEAT, RoundRows
+from specjax.engine.outputs.request_state import RequestState
+from specjax.engine.scheduling.batch import Chunk
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
+from specjax.models.target import ImageEmbeddings
 
 
-def build_batch(
-    leases: Sequence[RunningRequest], size: int, context: int, page_size: int
+def round_rows(requests: Sequence[RunningRequest], size: int, entries: int) -> RoundRows:
+    """Padded to `size`. Of each page table, only the last `entries` are sent."""
+    first_entries = [max(len(running.pages) - entries, 0) for running in requests]
+    return RoundRows(
+        seats=column([running.seat for running in requests], size, SPARE_SEAT),
+        first_entries=column(first_entries, size, 0),
+        last_pages=_table([each.pages[-entries:] for each in requests], size, entries, SPARE_PAGE),
+    )
+
+
+def prefill_inputs(
+    chunks: Sequence[Chunk],
+    size: int,
+    context: int,
+    page_size: int,
+    images: ImageEmbeddings | None,
+) -> PrefillInputs:
+    requests = [chunk.running for chunk in chunks]
+    return PrefillInputs(
+        sequences=build_sequences(requests, size, context, page_size),
+        max_lengths=column([running.request.max_length for running in requests], size, 0),
+        start=column([chunk.start for chunk in chunks], size, 0),
+        size=column([chunk.size for chunk in chunks], size, 0),
+        begins=column([chunk.is_first for chunk in chunks], size, False, bool),
+        images=images,
+    )
+
+
+def build_sequences(
+    running: Sequence[RunningRequest], size: int, context: int, page_size: int
 ) -> Sequences:
-    """Padded to `size` sequences of `context` tokens. The padding asks for no sampling work."""
-
-    def column(values: Iterable[Any], filler: float, dtype: Any = np.int32) -> Any:
-        return np.array([*values, *[filler] * (size - len(leases))], dtype)
-
-    table = partial(_table, size)
-    generations = [lease.generation for lease in leases]
-    options = [generation.options for generation in generations]
-
-    def floats(name: str, filler: float) -> Any:
-        return column((getattr(each, name) for each in options), filler, np.float32)
-
-    min_lengths = (min(g.options.min_length, g.max_length) for g in generations)
-    bias_ids = ([*each.logit_bias, *each.begin_suppress_tokens] for each in options)
-    biases = ([*o.logit_bias.values(), *[MASKED] * len(o.begin_suppress_tokens)] for o in options)
-    sampling = Sampling(
-        seed=table(((g.seed % 2**32, g.seed >> 32) for g in generations), 2, 0, np.uint32),
-        temperature=floats("temperature", 0),
-        top_k=column((each.top_k for each in options), 0),
-        top_p=floats("top_p", 1),
-        min_p=floats("min_p", 0),
-        repetition_penalty=floats("repetition_penalty", 1),
-        frequency_penalty=floats("frequency_penalty", 0),
-        presence_penalty=floats("presence_penalty", 0),
-        min_length=column(min_lengths, 0),
-        stop_ids=table((each.stop_token_ids for each in options), MAX_STOP_IDS, NO_TOKEN),
-        bias_ids=table(bias_ids, MAX_BIASED_TOKENS, NO_TOKEN),
-        bias=table(biases, MAX_BIASED_TOKENS, 0, np.float32),
-        lasting_biases=column((len(each.logit_bias) for each in options), 0),
-    )
+    """Padded to `size` sequences of `context` tokens."""
+    requests = [each.request for each in running]
+    pages = -(-context // page_size)
     return Sequences(
-        tokens=table((g.prompt + g.tokens for g in generations), context, 0),
-        lengths=column((g.length for g in generations), 0),
-        prompt_lengths=column((len(g.prompt) for g in generations), 0),
-        seats=column((lease.seat for lease in leases), SPARE_SEAT),
-        page_table=build_page_table(leases, size, context, page_size),
-        sampling=sampling,
+        tokens=_table([each.prompt + each.tokens for each in requests], size, context, 0),
+        lengths=column([each.length for each in requests], size, 0),
+        prompt_lengths=column([len(each.prompt) for each in requests], size, 0),
+        seats=column([each.seat for each in running], size, SPARE_SEAT),
+        page_table=_table([each.pages[:pages] for each in running], size, pages, SPARE_PAGE),
+        sampling=_build_sampling(requests, size),
     )
 
 
-def build_page_table(
-    leases: Sequence[RunningRequest], size: int, context: int, page_size: int
-) -> Any:
-    return _table(size, (lease.pages for lease in leases), -(-context // page_size), SPARE_PAGE)
+def _build_sampling(requests: Sequence[RequestState], size: int) -> Sampling:
+    """Padding rows have the values that ask the sampler for no work."""
+    params = [request.params for request in requests]
+
+    def floats(values: Iterable[float], filler: float) -> Any:
+        return column(list(values), size, filler, np.float32)
+
+    seeds = [(request.seed % 2**32, request.seed >> 32) for request in requests]
+    min_lengths = [min(request.params.min_length, request.max_length) for request in requests]
+    bias_ids = [[*each.logit_bias, *each.begin_suppress_tokens] for each in params]
+    biases = [
+        [*each.logit_bias.values()] + [MASKED] * len(each.begin_suppress_tokens) for each in params
+    ]
+    return Sampling(
+        seed=_table(seeds, size, 2, 0, np.uint32),
+        temperature=floats((each.temperature for each in params), 0),
+        top_k=column([each.top_k for each in params], size, 0),
+        top_p=floats((each.top_p for each in params), 1),
+        min_p=floats((each.min_p for each in params), 0),
+        repetition_penalty=floats((each.repetition_penalty for each in params), 1),
+        frequency_penalty=floats((each.frequency_penalty for each in params), 0),
+        presence_penalty=floats((each.presence_penalty for each in params), 0),
+        min_length=column(min_lengths, size, 0),
+        stop_ids=_table([each.stop_token_ids for each in params], size, MAX_STOP_IDS, NO_TOKEN),
+        bias_ids=_table(bias_ids, size, MAX_BIASED_TOKENS, NO_TOKEN),
+        bias=_table(biases, size, MAX_BIASED_TOKENS, 0, np.float32),
+        lasting_biases=column([len(each.logit_bias) for each in params], size, 0),
+    )
+
+
+def column(values: Sequence[Any], size: int, filler: float, dtype: Any = np.int32) -> Any:
+    return np.array([*values, *[filler] * (size - len(values))], dtype)
 
 
 def _table(
-    size: int, rows: Iterable[Sequence[Any]], width: int, filler: int, dtype: Any = np.int32
+    rows: Sequence[Sequence[Any]], size: int, width: int, filler: int, dtype: Any = np.int32
 ) -> Any:
     array = np.full((size, width), filler, dtype)
-    for target, row in zip(array, rows, strict=False):
-        target[: len(row)] = row[:width]
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
     return array

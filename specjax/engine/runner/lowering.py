@@ -1,226 +1,200 @@
-"""The steps of decode/round.py, lowered for each size of batch and context."""
+"""Traces the functions of decode/ for the sizes that a `ProgramKey` names."""
 
-import itertools
-import re
-from collections.abc import Callable, Iterator
+import dataclasses
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Program
-from specjax.core.tree_shape import Shape
 from specjax.decode.acceptance import AcceptResult, Rule
+from specjax.decode.logprobs import prompt_logprobs, round_logprobs
+from specjax.decode.prefill import PrefillInputs, mixed_step, prefill
 from specjax.decode.round import (
-    Models,
     RoundConfig,
-    State,
+    RoundInputs,
+    accept,
     decode_round,
-    initial_state,
-    prefill,
-    resume,
+    draft,
+    observe_round,
+    resume_drafter,
 )
-from specjax.decode.suspension import HiddenStateBuffer
+from specjax.decode.state import DeviceState, Models, initial_state
 from specjax.engine.policy.draft_shapes import DraftShapes
-from specjax.engine.runner import stages
-from specjax.engine.runner.buckets import Sizes
-from specjax.engine.runner.input_batch import build_batch
-from specjax.models.target import Capacity, ImageEmbeddings
+from specjax.engine.runner import logprobs, stages
+from specjax.engine.runner.input_batch import build_sequences, prefill_inputs, round_rows
+from specjax.engine.runner.multimodal import blank_image, no_embeddings
+from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
+from specjax.engine.scheduling.buckets import Sizes
+from specjax.models.target import Capacity
 from specjax.ops.api import Platform
-from specjax.utils.errors import OptionError, summary
+from specjax.ops.lowering import FlatModules, Lowered
 
-_UNKNOWN_PLATFORM = re.compile(r"not found for platform|not supported on|require devices")
-
-
-class _Flat(NamedTuple):
-    """Flattening modules is slow, so it is done once and they are rebuilt inside each trace."""
-
-    weights: list[Any]
-    structure: Any
-
-    @classmethod
-    def of(cls, models: Models, platform: Platform) -> "_Flat":
-        weights, structure = jax.tree.flatten(models)
-        return cls(platform.devices.replicate(weights), structure)
-
-
-class Lowered(NamedTuple):
-    program: jax.stages.Lowered
-    weights: list[Any]  # its first argument
-    results: Any  # their shapes, as one device sees them
-
-    def compile(self, options: dict[str, Any]) -> Program:
-        return partial(self.program.compile(options), self.weights)
-
-
-class Step(NamedTuple):
-    name: str
-    lower: Callable[[], Lowered]
-    shape: Shape | None = None  # if it runs the target on a tree
-    tokens: int = 0  # that its batch can hold
-
-
-def _shape_of(value: Any) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jax.typeof(value).shape, jax.typeof(value).dtype)
-
-
-def suspended(state: State) -> State:
-    return state._replace(drafter=state.backlog, backlog=None)
+_DONATE_STATE = (1,)
 
 
 class Lowering:
-    """Lists an engine's programs, and traces each for its sizes."""
-
     def __init__(
         self,
         models: Models,
-        menu: DraftShapes,
+        shapes: DraftShapes,
         rule: Rule,
         platform: Platform,
         capacity: Capacity,
-        max_length: int,
+        sizes: Sizes,
     ) -> None:
-        self._both = _Flat.of(models, platform)
-        stand_in = HiddenStateBuffer(models.drafter, models.target)
-        self._suspended = _Flat.of(self.models._replace(drafter=stand_in), platform)
-        self._menu, self._capacity = menu, capacity
-        self.method = partial(RoundConfig, rule=rule, sampler=platform.sampler, trims=menu.trims)
-        self._platform, self._devices, self._rule = platform, platform.devices, rule
-        self._first_halves: dict[tuple[Shape, int, int], Lowered] = {}
-        self.sizes = Sizes(platform, capacity.seats - 1, max_length, menu.slots)
-        self.vision, self._width = self.models.target.vision, models.target.hidden_size
+        self._both_models = FlatModules(models, platform)
+        self.models: Models = self._both_models.modules
+        target_alone = self.models._replace(drafter=self.models.hidden_state_buffer)
+        self._target_alone = FlatModules(target_alone, platform)
+        self._no_models = FlatModules((), platform)
+        self.shapes = shapes
+        self.platform = platform
+        self.capacity = capacity
+        self.sizes = sizes
+        self._rule = rule
+        self._result_shapes: dict[ProgramKey, Any] = {}
 
-    @property
-    def models(self) -> Models:
-        return jax.tree.unflatten(self._both.structure, self._both.weights)
+    def modules_for(self, key: ProgramKey) -> FlatModules:
+        """A program is not handed weights that it never reads, since each argument takes time."""
+        if key.kind == Kind.LOGPROBS:
+            return self._no_models
+        return self._target_alone if is_plain_round(key) else self._both_models
 
-    def steps(self) -> list[Step]:
-        """Every program that the devices may be given."""
-        return [
-            self._state_step(),
-            *map(self._encoder_step, self.vision.buckets if self.vision else ()),
-            *(self._prefill_step(*sizes) for sizes in self.sizes.prefills),
-            *(step for sizes in self._round_sizes() for step in self._batch_steps(*sizes)),
-        ]
+    def lower(self, key: ProgramKey) -> Lowered:
+        """The program takes the weights of `modules_for(key)`, then the arguments seen here."""
+        lower = self.modules_for(key).lower
+        step: Program
+        arguments: tuple[Any, ...]
+        match key.kind:
+            case Kind.STATE:
+                return lower(self._initial_state, ())
+            case Kind.ENCODER:
+                image = blank_image(self.models.target, key.patches)
+                return lower(lambda models, image: models.target.vision(image), (image,))
+            case Kind.PREFILL:
+                assert key.prefill
+                step = partial(prefill, self._prefill_config(key), key.prefill)
+                return lower(step, (self.state_shapes, self._dummy_chunks(key)), _DONATE_STATE)
+            case Kind.ROUND:
+                return self._lower_round(key)
+            case Kind.MIXED:
+                assert key.prefill
+                step = partial(
+                    mixed_step, self._config(key), self._prefill_config(key), key.prefill
+                )
+                arguments = (self.state_shapes, self.dummy_inputs(key), self._dummy_chunks(key))
+                return lower(step, arguments, _DONATE_STATE)
+            case Kind.RESUME:
+                key = key._replace(shape=self.shapes.for_batch(key.batch)[-1])
+                rows = self.dummy_inputs(key).rows
+                arguments = (self.state_shapes, rows, np.zeros(key.batch, np.int32))
+                return lower(partial(resume_drafter, self._config(key)), arguments, _DONATE_STATE)
+            case Kind.LOGPROBS:
+                assert key.shape
+                inputs = logprobs.dummy_round_inputs(key.batch, key.shape, self._vocab_size)
+                return lower(
+                    lambda _, *rest: round_logprobs(self.platform, *rest),
+                    (self.state_shapes.sequences, *inputs),
+                )
+            case Kind.PROMPT_LOGPROBS:
+                assert key.prefill
+                hidden_size = self.models.target.hidden_size
+                inputs = logprobs.dummy_prompt_inputs(key.prefill.tokens, hidden_size)
+                return lower(partial(prompt_logprobs, self.platform), inputs)
 
-    def _round_sizes(self) -> Iterator[tuple[int, int]]:
-        return itertools.product(self.sizes.batches.sizes, self.sizes.contexts.sizes)
+    def _lower_round(self, key: ProgramKey) -> Lowered:
+        state = self.state_shapes
+        if is_plain_round(key):
+            state = state._replace(drafter=None)
+        function: Program
+        inputs: list[Any]
+        match key.stage:
+            case None:
+                function, inputs = decode_round, [self.dummy_inputs(key)]
+            case Stage.SCORE:
+                function, inputs = stages.draft_and_score, [self.dummy_inputs(key)]
+            case Stage.COMMIT:
+                state, drafted, scored = self._results_of(key, Stage.SCORE)
+                result = AcceptResult(drafted.tree.count, drafted.tree.count)
+                function, inputs = stages.commit_and_observe, [drafted, scored, result]
+            case Stage.DRAFT:
+                function, inputs = draft, [self.dummy_inputs(key)]
+            case Stage.VERIFY:
+                function, inputs = stages.verify, [self._results_of(key, Stage.DRAFT)[1]]
+            case Stage.OBSERVE:
+                function, inputs = observe_round, [self._results_of(key, Stage.VERIFY)[1]]
+        step = partial(function, self._config(key))
+        lowered = self.modules_for(key).lower(step, (state, *inputs), _DONATE_STATE)
+        self._result_shapes[key] = lowered.results
+        return lowered
 
-    def _state_step(self) -> Step:
-        return Step("state", self.lower_state)
+    def _results_of(self, key: ProgramKey, stage: Stage) -> Any:
+        """The shapes of what an earlier stage of the same round returns."""
+        earlier = key._replace(stage=stage)
+        if earlier not in self._result_shapes:
+            self.lower(earlier)
+        return self._result_shapes[earlier]
 
-    def _encoder_step(self, bucket: int) -> Step:
-        return Step(f"encoder-patches{bucket}", partial(self.lower_encoder, bucket))
-
-    def _prefill_step(self, rows: int, context: int) -> Step:
-        lower = partial(self.lower_prefill, rows, context)
-        return Step(f"prefill-context{context}-rows{rows}", lower)
-
-    def _batch_steps(self, batch: int, context: int) -> list[Step]:
-        """The largest first, since it takes longest."""
-        shapes, resume = self._menu.for_batch(batch), partial(self.lower_resume, batch, context)
-        steps = [step for each in shapes[::-1] for step in self._round_steps(each, batch, context)]
-        return steps + [Step(f"resume-context{context}-batch{batch}", resume)] * (len(shapes) > 1)
-
-    def _round_steps(self, shape: Shape, batch: int, context: int) -> list[Step]:
-        sizes, tokens = (shape, batch, context), batch * context
-        name = f"round-context{context}-batch{batch}-nodes{shape.size}"
-        if alike := [each for each in self._menu.shapes if each.size == shape.size][1:]:
-            name += f"-{alike.index(shape) + 2}" if shape in alike else ""
-        if not self._platform.sampling_host:
-            return [Step(name, partial(self.lower_round, *sizes), shape, tokens)]
-        return [
-            Step(f"{name}-score", partial(self._first_half, *sizes), shape, tokens),
-            Step(f"{name}-commit", partial(self._second_half, *sizes)),
-        ]
-
-    def lower_state(self) -> Lowered:
-        return self.lower(partial(initial_state, capacity=self._capacity), (), ())
-
-    def lower_prefill(self, rows: int, context: int) -> Lowered:
-        step = partial(prefill, self.method(self._menu.shapes[-1]), rows)
-        arguments = *self.blanks(1, context), np.zeros(1, np.int32), np.zeros(1, bool)
-        return self.lower(step, (*arguments, self.blank_pictured(rows)), donated=(1,))
-
-    def lower_encoder(self, bucket: int) -> Lowered:
-        arguments = (self.blank_image(bucket),)
-        return self.lower(lambda models, image: models.target.vision(image), arguments, ())
-
-    def lower_resume(self, batch: int, context: int) -> Lowered:
-        step = partial(resume, self.method(self._menu.for_batch(batch)[-1]))
-        return self.lower(step, (*self.blanks(batch, context), np.zeros(batch, np.int32)), (1,))
-
-    def lower_round(self, shape: Shape, batch: int, context: int) -> Lowered:
-        flat, *blanks = self._round_blanks(shape, batch, context)
-        arguments = *blanks, self.blank_costs(shape, batch)
-        return self.lower(partial(decode_round, self.method(shape)), arguments, (1, 2), flat)
-
-    def _first_half(self, shape: Shape, batch: int, context: int) -> Lowered:
-        if (key := (shape, batch, context)) not in self._first_halves:
-            flat, *blanks = self._round_blanks(*key)
-            step = partial(stages.first_half, self.method(shape))
-            self._first_halves[key] = self.lower(step, tuple(blanks), (1,), flat)
-        return self._first_halves[key]
-
-    def _second_half(self, shape: Shape, batch: int, context: int) -> Lowered:
-        flat, _, sequences = self._round_blanks(shape, batch, context)
-        state, scored, _ = self._first_half(shape, batch, context).results
-        arguments = state, sequences, scored, AcceptResult(sequences.lengths, sequences.lengths)
-        step = partial(stages.second_half, self.method(shape))
-        return self.lower(step, arguments, (1, 2), flat)
-
-    def _round_blanks(self, shape: Shape, batch: int, context: int) -> tuple[_Flat, State, Any]:
-        """A plain round is not handed the drafter, since even idle arguments take time."""
-        state, sequences = self.blanks(batch, context)
-        if shape.size == 1:
-            return self._suspended, suspended(state), sequences
-        return self._both, state, sequences
-
-    def blanks(self, batch: int, context: int) -> tuple[State, Any]:
-        """A state and a batch of the right shapes."""
-        return self._state_shapes, build_batch([], batch, context, self._capacity.page_size)
-
-    def blank_image(self, bucket: int) -> Any:
-        return self.vision and self.vision.arrange(np.zeros((1, 1, 3), np.uint8), bucket)
-
-    def blank_pictured(self, rows: int) -> Any:
-        arrays: Any = np.zeros((1, rows, self._width), np.float32), np.zeros((1, rows), bool)
-        return self.vision and ImageEmbeddings(*arrays)
-
-    def blank_costs(self, shape: Shape, batch: int) -> np.ndarray | None:
-        trims = self._menu.trims and shape.size > 1
-        return np.ones(batch * (shape.size - 1) + 1, np.float32) if trims else None
+    def lower_host_rule(self, key: ProgramKey, host: Platform) -> Lowered:
+        """The acceptance rule of a round, for the platform that samples. It has no weights."""
+        _, drafted, scored = self._results_of(key, Stage.SCORE)
+        config = dataclasses.replace(self._config(key), sampler=host.sampler)
+        return FlatModules((), host).lower(
+            lambda _, *rest: accept(config, *rest), (drafted, scored.logits)
+        )
 
     @cached_property
     @jax.enable_x64(False)
-    def _state_shapes(self) -> State:
-        return jax.eval_shape(partial(initial_state, self.models, self._capacity))
+    def state_shapes(self) -> DeviceState:
+        return jax.eval_shape(partial(self._initial_state, self.models))
 
-    @jax.enable_x64(False)  # the caller's program may have turned it on
-    def lower(
-        self,
-        step: Program,
-        arguments: tuple[Any, ...],
-        donated: tuple[int, ...],
-        flat: _Flat | None = None,
-    ) -> Lowered:
-        """`step` takes the models, then `arguments`."""
-        (weights, structure), shapes = flat or self._both, []
+    @property
+    def page_table_entries(self) -> int:
+        """How many pages at a page table's end each round is sent: all that can be new."""
+        page_size = self.capacity.page_size
+        new_pages = -(-self.sizes.slots_ahead // page_size)
+        return min(new_pages, -(-self.sizes.contexts.sizes[-1] // page_size))
 
-        def program(leaves: list[Any], *rest: Any) -> Any:
-            results = step(jax.tree.unflatten(structure, leaves), *rest)
-            shapes.append(jax.tree.map(_shape_of, results))
-            return results
+    def dummy_inputs(self, key: ProgramKey) -> RoundInputs:
+        """A round of padding."""
+        assert key.shape
+        num_costs = self.shapes.num_costs(key.shape, key.batch)
+        costs: Any = np.ones(num_costs, np.float32) if num_costs else None
+        return RoundInputs(round_rows([], key.batch, self.page_table_entries), costs)
 
-        try:
-            lowered = self._devices.lower(program, weights, arguments, donated)
-        except (NotImplementedError, ValueError) as error:
-            # JAX lowers callbacks and kernels only for the platforms that it knows.
-            if not self._platform.ahead_of_time or not _UNKNOWN_PLATFORM.search(str(error)):
-                raise
-            raise OptionError(
-                f"A program cannot run on this platform, since it has a callback or a kernel "
-                f"({summary(error)}). Choose another drafter."
-            ) from error
-        return Lowered(lowered, weights, shapes[0])
+    def _dummy_chunks(self, key: ProgramKey) -> PrefillInputs:
+        shape = key.prefill
+        assert shape
+        images = no_embeddings(self.models.target, shape.tokens)
+        return prefill_inputs([], shape.chunks, key.context, self.capacity.page_size, images)
+
+    def _initial_state(self, models: Models) -> DeviceState:
+        padding = build_sequences([], 1, 1, self.capacity.page_size)
+        return initial_state(models, self.capacity, self.sizes.contexts.sizes[-1], padding)
+
+    @property
+    def _vocab_size(self) -> int:
+        return self.models.target.vocab_size
+
+    def _config(self, key: ProgramKey) -> RoundConfig:
+        shape = key.shape
+        assert shape
+        return RoundConfig(
+            shape=shape,
+            context=key.context,
+            page_size=self.capacity.page_size,
+            rule=self._rule,
+            sampler=self.platform.sampler,
+            trims=self.shapes.trims,
+        )
+
+    def _prefill_config(self, key: ProgramKey) -> RoundConfig:
+        """While it observes a prompt, the drafter is lent the largest shape."""
+        return self._config(key._replace(shape=self.shapes.shapes[-1]))
+
+
+def is_plain_round(key: ProgramKey) -> bool:
+    """Such a program takes neither the drafter's weights nor its state."""
+    return key.kind == Kind.ROUND and key.shape is not None and key.shape.size == 1

@@ -1,241 +1,288 @@
-"""Runs the compiled steps on the devices, and owns the state between them.
+"""Runs scheduled batches on the devices, and owns the state between them.
 
-All replicas take each step together, each on its own batch.
+All replicas take each step together, each on its own part of the batch. `launch` does not wait for
+the devices, so the next step can be launched before this one is collected.
 """
 
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Fetched
-from specjax.core.sequences import Sequences
-from specjax.core.tree_shape import Shape
-from specjax.decode.round import RoundOutput, State
+from specjax.decode.prefill import PrefillInputs
+from specjax.decode.round import RoundInputs, RoundOutput
+from specjax.decode.state import DeviceState
 from specjax.engine.outputs.request_state import SequenceOutput
-from specjax.engine.policy.draft_shapes import DraftShapes
-from specjax.engine.policy.policy import Plan, Policy
-from specjax.engine.runner.input_batch import build_batch, build_page_table
-from specjax.engine.runner.multimodal import pictured
-from specjax.engine.runner.programs import Programs, Rounds
+from specjax.engine.outputs.results import TokenLogprob
+from specjax.engine.runner import logprobs, stages
+from specjax.engine.runner.input_batch import column, prefill_inputs, round_rows
+from specjax.engine.runner.logprobs import PendingLogprobs
+from specjax.engine.runner.multimodal import ImageEncoder
+from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage, prompt_logprobs_key
+from specjax.engine.runner.programs import Programs
+from specjax.engine.scheduling.batch import (
+    ScheduledBatch,
+    ScheduledPrefill,
+    ScheduledRound,
+    StageSeconds,
+    StepOutput,
+)
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
-from specjax.ops.api import Platform
 
-# An exchange between hosts waits for the round that is under way, so they are rare.
-_ROUNDS_PER_AGREEMENT = 8
+_TIMED_STAGES = (Stage.DRAFT, Stage.VERIFY, Stage.OBSERVE)
 
 
-class Batch(NamedTuple):
-    by_replica: list[list[RunningRequest]]
-    size: int
-    context: int
+@dataclass
+class PendingStep:
+    """A batch that has been sent to the devices."""
 
-    @property
-    def leases(self) -> list[RunningRequest]:
-        return [lease for leases in self.by_replica for lease in leases]
-
-    @property
-    def fullest(self) -> list[RunningRequest]:
-        """The replica's that sets the pace."""
-        return max(self.by_replica, key=len)
-
-
-class PendingStep(NamedTuple):
-    """A round that has been sent to the devices."""
-
-    batch: Batch
-    shape: Shape
-    results: Fetched
-    resuming: float  # the seconds that waking the drafter took
-    timed: bool = True  # whether the wait for it tells its cost
-
-
-def _wants_logits(lease: RunningRequest) -> bool:
-    return lease.generation.options.logprobs is not None
+    batch: ScheduledBatch
+    round_arrays: Fetched | None = None
+    logprobs: PendingLogprobs | None = None
+    prompt_logprobs: PendingLogprobs | None = None
+    # A result of a prefill for the host to wait for, since the next step may take the state.
+    prefill_done: Any = None
+    launch_seconds: float = 0.0  # without compilation, or the drafter's catching up
+    resume_seconds: float = 0.0
+    stages: StageSeconds | None = None
+    # Whether the host has waited for the devices since, so that this step's time is not known.
+    was_overtaken: bool = False
 
 
 class ModelRunner:
-    def __init__(self, programs: Programs, menu: DraftShapes, platform: Platform) -> None:
-        self.programs, self.menu, self.platform, self.slots = programs, menu, platform, menu.slots
-        self.devices, self.hosts = platform.devices, platform.devices.hosts
-        self._rehearsed: set[tuple[int, int]] = set()
+    """If `time_stages_every` is set, one round in that many runs in stages that are timed."""
+
+    def __init__(self, programs: Programs) -> None:
+        self.programs = programs
+        self.time_stages_every: int | None = None
+        self._lowering = programs.lowering
+        self._platform = programs.lowering.platform
+        self._devices = self._platform.devices
+        self._images = ImageEncoder(self._lowering.models.target, self._devices)
+        self._warmed_up: set[tuple[int, int]] = set()
+        self._rounds = 0
         self.reset()
 
     def reset(self) -> None:
-        """Forgets all that is cached or learned; the next step starts afresh."""
-        self.policy = Policy(self.menu)
-        self._state: State | None = None
-        self._resident: tuple[Batch, int, Sequences] | None = None
-        self._flight: PendingStep | None = None
-        self._agreed: list[
-            tuple[int, Plan]
-        ] = []  # for the next rounds, if the batch keeps its size
+        """Drops the KV cache and the drafter's state. The next step starts afresh."""
+        self._state: DeviceState | None = None
+        self._last_launched: PendingStep | None = None
 
     @property
-    def drafter_state(self) -> Any:
-        return self._current_state().drafter
+    def state(self) -> DeviceState:
+        if self._state is None:
+            self._state = self.programs[ProgramKey(Kind.STATE)]()
+        return self._state
 
-    def prefill_chunk(self, leases: Sequence[RunningRequest]) -> float:
-        """Takes at most one lease for each replica, and returns the seconds it took."""
-        left = [lease.generation.length - 1 - lease.cached for lease in leases]
-        rows, context = self.programs.sizes.prefill(max(left), self._most_slots(leases))
-        batch = self._arrange(leases)._replace(size=1, context=context)
-        program, state = self.programs.prefill(rows, context), self._current_state()
+    def read_drafter_pages(self, running: RunningRequest) -> np.ndarray:
+        """A request's pages of a drafter's state that is one array of pages."""
+        # Reading them compiles, so their number is rounded up to a power of two.
+        count = len(running.pages)
+        padded = np.resize(running.pages, 1 << (count - 1).bit_length())
+        return self._devices.read(self.state.drafter, running.replica, padded)[:count]
 
-        self._flight = self._flight and self._flight._replace(timed=False)
-        began, compiling = time.perf_counter(), self.programs.compile_seconds
-        image = pictured(self.programs, self.devices, leases, rows)
-        began += self.programs.compile_seconds - compiling
-        start = self._column(batch, lambda lease: lease.cached, np.int32)
-        begins = self._column(batch, lambda lease: lease.cached == lease.shared, bool)
-        sequences = self._build(build_batch, batch)
-        self._state = jax.block_until_ready(program(state, sequences, start, begins, image))
-        for lease, count in zip(leases, left, strict=True):
-            lease.cached, lease.prefilled = lease.cached + min(rows, count), count <= rows
-        return time.perf_counter() - began
+    def launch(self, batch: ScheduledBatch) -> PendingStep:
+        pending = PendingStep(batch)
+        began = time.perf_counter()
+        compile_seconds = self.programs.compile_seconds
+        if batch.round and batch.round.missed_tokens:
+            pending.resume_seconds = self._resume_drafter(batch.round)
 
-    def run_round(
-        self, leases: Sequence[RunningRequest], queued: bool
-    ) -> dict[RunningRequest, SequenceOutput]:
-        """The results of the next round. If that was sent early, it may lack the newest leases.
+        if batch.prefill and batch.round and self._lowering.sizes.mixes_prefill:
+            self._launch_mixed(batch.prefill, batch.round, pending)
+        else:
+            if batch.prefill:
+                self._launch_prefill(batch.prefill, pending)
+            if batch.round:
+                self._launch_round(batch.round, pending)
 
-        Where the platform overlaps, the round after it is sent first, for as long as the batch
-        stays the same. So the devices never wait for the host between tokens.
+        paused = self.programs.compile_seconds - compile_seconds + pending.resume_seconds
+        pending.launch_seconds = time.perf_counter() - began - paused
+        if self._last_launched and (paused or pending.stages):
+            self._last_launched.was_overtaken = True
+        self._last_launched = pending
+        return pending
+
+    def collect(self, pending: PendingStep, earlier_seconds: float) -> StepOutput:
+        """Waits for a step. `earlier_seconds` of its time have passed already."""
+        began = time.perf_counter()
+        jax.block_until_ready(pending.prefill_done)
+        sequences = self._read_round(pending)
+        prompt_logprobs = self._read_prompt_logprobs(pending)
+        seconds = earlier_seconds + time.perf_counter() - began
+        shows_cost = not pending.was_overtaken
+        if self._last_launched is pending:
+            self._last_launched = None
+        return StepOutput(
+            sequences, prompt_logprobs, seconds, pending.resume_seconds, shows_cost, pending.stages
+        )
+
+    def _launch_prefill(self, prefill: ScheduledPrefill, pending: PendingStep) -> None:
+        program = self.programs[ProgramKey(Kind.PREFILL, prefill.context, prefill=prefill.shape)]
+        self._state, final = program(self.state, self._prefill_inputs(prefill))
+        pending.prefill_done = final
+        self._launch_prompt_logprobs(prefill, final, pending)
+
+    def _launch_round(self, round: ScheduledRound, pending: PendingStep) -> None:
+        self._warm_up(round.size, round.context)
+        key = ProgramKey(Kind.ROUND, round.context, round.size, round.plan.shape)
+        inputs = self._round_inputs(round)
+        self._rounds += 1
+        # The first rounds of an engine are often slow, so the first to be timed is not among them.
+        if self.time_stages_every and self._rounds % self.time_stages_every == 2:
+            self._state, output, pending.stages = self._run_timed_round(key, inputs)
+        else:
+            self._state, output = self._run_round(key, self.state, inputs)
+        self._fetch_round(round, output, pending)
+
+    def _launch_mixed(
+        self, prefill: ScheduledPrefill, round: ScheduledRound, pending: PendingStep
+    ) -> None:
+        key = ProgramKey(Kind.MIXED, round.context, round.size, round.plan.shape, prefill.shape)
+        inputs = self._round_inputs(round)
+        chunks = self._prefill_inputs(prefill)
+        self._state, output, final = self.programs[key](self.state, inputs, chunks)
+        self._fetch_round(round, output, pending)
+        self._launch_prompt_logprobs(prefill, final, pending)
+
+    def _run_round(
+        self, key: ProgramKey, state: DeviceState, inputs: RoundInputs
+    ) -> tuple[DeviceState, RoundOutput]:
+        """Runs `decode_round` of decode/round.py."""
+        if self._platform.sampling_host is None:
+            return self.programs[key](state, inputs)
+        first_half = self.programs[key._replace(stage=Stage.SCORE)]
+        second_half = self.programs[key._replace(stage=Stage.COMMIT)]
+        host_rule = self.programs.host_rule(key)
+        return stages.run_with_host_rule(
+            first_half, host_rule, second_half, self._devices, state, inputs
+        )
+
+    def _run_timed_round(
+        self, key: ProgramKey, inputs: RoundInputs
+    ) -> tuple[DeviceState, RoundOutput, StageSeconds]:
+        if key.shape and key.shape.size > 1:
+            draft, verify, observe = (self.programs[key._replace(stage=s)] for s in _TIMED_STAGES)
+            return stages.run_timed(draft, verify, observe, self.state, inputs)
+        (state, output), seconds = stages.timed(
+            lambda state: self._run_round(key, state, inputs), self.state
+        )
+        return state, output, StageSeconds(drafter=0.0, total=seconds)
+
+    def _resume_drafter(self, round: ScheduledRound) -> float:
+        """Returns the seconds that it took, which the policy charges to its change of mind."""
+        program = self.programs[ProgramKey(Kind.RESUME, round.context, round.size)]
+        missed = [
+            column([round.missed_tokens.get(running, 0) for running in own], round.size, 0)
+            for own in round.by_replica
+        ]
+        inputs = (self._round_inputs(round).rows, self._devices.shard_inputs(missed))
+        self._state, seconds = stages.timed(program, self.state, *inputs)
+        return seconds
+
+    def _warm_up(self, batch: int, context: int) -> None:
+        """Compiles all of a batch's programs, so that a change of shape never stalls.
+
+        Runs each once on a batch of padding, so that its slow first run is left out of the
+        policy's timings.
         """
-        batch = self._arrange(leases)
-        rounds, began = self._ready(batch.size, batch.context), time.perf_counter()
-        flight = self._flight or self._send(batch, rounds)
-        goes_on = self.platform.overlaps and flight.batch == batch
-        goes_on = goes_on and all(self._can_run_ahead(lease, batch) for lease in leases)
-        self._flight = self._send(batch, rounds) if goes_on else None
-        advances = self._read(flight, began)
+        if (batch, context) in self._warmed_up:
+            return
+        programs = self.programs
+        shapes = self._lowering.shapes.for_batch(batch)
+        with programs.counted_as_compilation():
+            description = f"the round for a batch of {batch}"
+            programs.compile(programs.keys.for_rounds(batch, context), description)
+            for shape in shapes:
+                key = ProgramKey(Kind.ROUND, context, batch, shape)
+                padding = self._to_all_replicas(self._lowering.dummy_inputs(key))
+                self._state, _ = self._run_round(key, self.state, padding)
+                if self.time_stages_every:
+                    self._state, _, _ = self._run_timed_round(key, padding)
+            if len(shapes) > 1:
+                missed = self._to_all_replicas(np.zeros(batch, np.int32))
+                resume = programs[ProgramKey(Kind.RESUME, context, batch)]
+                self._state = resume(self.state, padding.rows, missed)
+            jax.block_until_ready(self._state)
+        self._warmed_up.add((batch, context))
 
-        if self.hosts.leads and flight.timed:
-            paced = [advances[lease] for lease in flight.batch.fullest]
-            seconds = max(paced[0].seconds - flight.resuming, paced[0].seconds / 10)
-            self.policy.record(paced, seconds, flight.resuming, queued, flight.shape)
-        return {lease: advances[lease] for lease in leases if lease in advances}
+    def _round_inputs(self, round: ScheduledRound) -> RoundInputs:
+        entries = self._lowering.page_table_entries
+        costs: Any = round.plan.costs
+        return self._devices.shard_inputs(
+            [RoundInputs(round_rows(own, round.size, entries), costs) for own in round.by_replica]
+        )
 
-    def slots_needed(self, length: int) -> int:
-        """In the cache, for the rounds that may be under way."""
-        room = self.slots * (1 + self.platform.overlaps)
-        return min(length + room, self.programs.sizes.contexts.sizes[-1])
+    def _prefill_inputs(self, prefill: ScheduledPrefill) -> PrefillInputs:
+        images = self._images.embeddings_for(
+            prefill, lambda patches: self.programs[ProgramKey(Kind.ENCODER, patches=patches)]
+        )
+        page_size = self._platform.page_size
+        return self._devices.shard_inputs(
+            [
+                prefill_inputs(chunks, prefill.shape.chunks, prefill.context, page_size, own_images)
+                for chunks, own_images in zip(prefill.by_replica, images, strict=True)
+            ]
+        )
 
-    def _most_slots(self, leases: Sequence[RunningRequest]) -> int:
-        return self.slots_needed(max(lease.generation.length for lease in leases))
+    def _to_all_replicas(self, inputs: Any) -> Any:
+        return self._devices.shard_inputs([inputs] * self._devices.replicas)
 
-    def _can_run_ahead(self, lease: RunningRequest, batch: Batch) -> bool:
-        length = lease.generation.length
-        return length + 1 < lease.generation.max_length and length + 2 * self.slots <= batch.context
+    def _fetch_round(
+        self, round: ScheduledRound, output: RoundOutput, pending: PendingStep
+    ) -> None:
+        arrays = [output.tokens, output.num_tokens, output.path, output.tree.count]
+        pending.round_arrays = self._devices.fetch(arrays)
+        if any(running.request.params.logprobs is not None for running in round.requests):
+            key = ProgramKey(Kind.LOGPROBS, batch=round.size, shape=round.plan.shape)
+            pending.logprobs = logprobs.launch_for_round(
+                self.programs[key], round, self.state.sequences, output, self._devices
+            )
 
-    def _send(self, batch: Batch, rounds: Rounds) -> PendingStep:
-        state, leases = self._current_state(), batch.leases
-        began, pages = time.perf_counter(), sum(len(lease.pages) for lease in leases)
-        sequences, plan = self._sequences(batch, pages), self._plan(batch.fullest, batch.size)
-        suspended, resuming = plan.shape.size == 1, 0.0
-        if rounds.resume and not suspended and any(lease.unobserved for lease in leases):
-            missed = self._column(batch, lambda lease: lease.unobserved, np.int32)
-            state = jax.block_until_ready(rounds.resume(state, sequences, missed))
-            resuming = time.perf_counter() - began
-        self._state, sequences, outcome = self._execute(rounds, plan, state, sequences)
-        self._resident = batch, pages, sequences
-        for lease in leases:
-            lease.unobserved = lease.unobserved + 1 if suspended else 0
-        scored = any(map(_wants_logits, leases))
-        return PendingStep(batch, plan.shape, self.devices.fetch(outcome[: 4 + scored]), resuming)
+    def _launch_prompt_logprobs(
+        self, prefill: ScheduledPrefill, final: jax.Array, pending: PendingStep
+    ) -> None:
+        if any(chunk.wants_logprobs for chunk in prefill.chunks):
+            program = self.programs[prompt_logprobs_key(prefill.shape)]
+            pending.prompt_logprobs = logprobs.launch_for_prompts(
+                program, prefill, final, self._devices
+            )
 
-    def _plan(self, leases: Sequence[RunningRequest], size: int) -> Plan:
-        """The policy goes by the clock, so on several hosts only the first may ask it."""
-        lengths, shapes = [lease.generation.length for lease in leases], self.menu.for_batch(size)
-        if not self.hosts.several or len(shapes) == 1:
-            return self.policy.plan(lengths, size)
-        if not self._agreed or self._agreed[-1][0] != size:
-            self._agreed = [(size, self._agree(lengths, size))] * _ROUNDS_PER_AGREEMENT
-        return self._agreed.pop()[1]
-
-    def _agree(self, lengths: list[int], size: int) -> Plan:
-        shapes = self.menu.for_batch(size)
-        choice, costs = 0, np.zeros(size * shapes[-1].size, np.float32)
-        if self.hosts.leads:
-            plan = self.policy.plan(lengths, size)
-            choice = shapes.index(plan.shape)
-            if plan.costs is not None:
-                costs[: len(plan.costs)] = plan.costs
-        choice, costs = self.hosts.broadcast((np.int32(choice), costs))
-        blank = self.programs.blank_costs(shapes[choice], size)
-        return Plan(shapes[choice], None if blank is None else costs[: len(blank)])
-
-    def _read(self, flight: PendingStep, began: float) -> dict[RunningRequest, SequenceOutput]:
-        fetched = [list(map(np.asarray, arrays)) for arrays in flight.results]
-        seconds, advances = time.perf_counter() - began, {}
-        for leases, arrays in zip(flight.batch.by_replica, fetched, strict=True):
-            tokens, accepted, drafted, paths = (array.tolist() for array in arrays[:4])
-            for row, lease in enumerate(leases):
-                path = paths[row][: accepted[row] + 1]
-                logits = arrays[4][row, path] if _wants_logits(lease) else None
-                advances[lease] = SequenceOutput(
-                    tokens[row][: len(path)], drafted[row], path[1:], logits, seconds
+    def _read_round(self, pending: PendingStep) -> dict[RunningRequest, SequenceOutput]:
+        if pending.batch.round is None or pending.round_arrays is None:
+            return {}
+        outputs = {}
+        for replica, requests in enumerate(pending.batch.round.by_replica):
+            tokens, counts, paths, nodes = (
+                np.asarray(array)[: len(requests)].tolist()
+                for array in pending.round_arrays[replica]
+            )
+            for row, running in enumerate(requests):
+                count = counts[row]
+                top_k = running.request.params.logprobs
+                own_logprobs = None
+                if pending.logprobs and top_k is not None:
+                    own_logprobs = pending.logprobs.read(replica, row, 0, count, top_k)
+                outputs[running] = SequenceOutput(
+                    tokens[row][:count], nodes[row] - 1, paths[row][1:count], own_logprobs
                 )
-        return advances
+        return outputs
 
-    def _ready(self, size: int, context: int) -> Rounds:
-        rounds = self.programs.rounds(size, context)
-        if (size, context) not in self._rehearsed:
-            with self.programs.preparing():
-                self._state = jax.block_until_ready(self._rehearse(rounds, size, context))
-            self._rehearsed.add((size, context))
-        return rounds
-
-    def _rehearse(self, rounds: Rounds, size: int, context: int) -> State:
-        """A program's first run is slow, which would mislead the policy. Padding can have it."""
-        state = self._current_state()
-        for shape, program in rounds.by_shape.items():
-            costs = self._to_all(self.programs.blank_costs(shape, size))
-            state, _, _ = program(state, self._padding(size, context), costs)
-        if rounds.resume:
-            missed = self._to_all(np.zeros(size, np.int32))
-            state = rounds.resume(state, self._padding(size, context), missed)
-        return state
-
-    def _padding(self, size: int, context: int) -> Sequences:
-        return self._to_all(self.programs.blanks(size, context)[1])
-
-    def _execute(
-        self, rounds: Rounds, plan: Plan, state: State, sequences: Sequences
-    ) -> tuple[State, Sequences, RoundOutput]:
-        return rounds.by_shape[plan.shape](state, sequences, self._to_all(plan.costs))
-
-    def _current_state(self) -> State:
-        return self.programs.initial_state()() if self._state is None else self._state
-
-    def _arrange(self, leases: Sequence[RunningRequest]) -> Batch:
-        by_replica: list[list[RunningRequest]] = [[] for _ in range(self.devices.replicas)]
-        for lease in leases:
-            by_replica[lease.replica].append(lease)
-        sizes = self.programs.sizes
-        size = sizes.batches.fit(max(map(len, by_replica)))
-        return Batch(by_replica, size, sizes.contexts.fit(self._most_slots(leases)))
-
-    def _sequences(self, batch: Batch, pages: int) -> Sequences:
-        """The batch stays on the devices for as long as its members do."""
-        if self._resident is None or self._resident[0] != batch:
-            return self._build(build_batch, batch)
-        _, pages_before, sequences = self._resident
-        if pages == pages_before:
-            return sequences
-        return sequences.replace(page_table=self._build(build_page_table, batch))
-
-    def _build(self, build: Callable[..., Any], batch: Batch) -> Any:
-        sizes = batch.size, batch.context, self.platform.page_size
-        return self.devices.shard_inputs([build(leases, *sizes) for leases in batch.by_replica])
-
-    def _column(self, batch: Batch, value: Callable[[RunningRequest], Any], dtype: Any) -> Any:
-        columns = np.zeros((len(batch.by_replica), batch.size), dtype)
-        for column, leases in zip(columns, batch.by_replica, strict=True):
-            column[: len(leases)] = list(map(value, leases))
-        return self.devices.shard_inputs(list(columns))
-
-    def _to_all(self, argument: Any) -> Any:
-        return self.devices.shard_inputs([argument] * self.devices.replicas)
+    def _read_prompt_logprobs(
+        self, pending: PendingStep
+    ) -> dict[RunningRequest, list[TokenLogprob]]:
+        prefill = pending.batch.prefill
+        if prefill is None or pending.prompt_logprobs is None:
+            return {}
+        found = {}
+        for replica, chunks in enumerate(prefill.by_replica):
+            for chunk, offset in zip(chunks, prefill.offsets(chunks), strict=True):
+                if chunk.wants_logprobs:
+                    top_k = chunk.running.request.params.prompt_logprobs or 0
+                    found[chunk.running] = pending.prompt_logprobs.read(
+                        replica, 0, offset, offset + chunk.size, top_k
+                    )
+        return found

@@ -1,47 +1,82 @@
-"""Encodes the images of prompts, and hands their rows to each chunk of the prefill."""
+"""Encodes the images of prompts, and gives each chunk of a prefill its image embeddings."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from specjax.core.parallel.devices import Devices
-from specjax.engine.runner.programs import Programs
+from specjax.core.parallel.devices import Devices, Program
+from specjax.engine.scheduling.batch import Chunk, ScheduledPrefill
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
-from specjax.models.target import ImageEmbeddings
+from specjax.models.target import ImageEmbeddings, Target
 
 
-def pictured(
-    programs: Programs, devices: Devices, leases: Sequence[RunningRequest], rows: int
-) -> ImageEmbeddings | None:
-    """Takes at most one lease for each replica."""
-    if programs.vision is None:
+def blank_image(target: Target, patches: int) -> Any:
+    assert target.vision
+    return target.vision.arrange(np.zeros((1, 1, 3), np.uint8), patches)
+
+
+def no_embeddings(target: Target, tokens: int) -> ImageEmbeddings | None:
+    """For flat tokens of which none is an image's. None if the model reads no images."""
+    if target.vision is None:
         return None
-    _encode(programs, devices, leases)
-    chunks = [programs.blank_pictured(rows) for _ in range(devices.replicas)]
-    for lease in leases:
-        if lease.image_rows is not None and (chunk := chunks[lease.replica]):
-            own = lease.image_rows[lease.cached : lease.cached + rows]
-            chunk.states[0, : len(own)], chunk.where[0, : len(own)] = own, True
-            if lease.cached + rows >= len(lease.image_rows):
-                lease.image_rows = None
-    return devices.shard_inputs(chunks)
+    states: Any = np.zeros((1, tokens, target.hidden_size), np.float32)
+    is_image: Any = np.zeros((1, tokens), bool)
+    return ImageEmbeddings(states, is_image)
 
 
-def _encode(programs: Programs, devices: Devices, leases: Sequence[RunningRequest]) -> None:
-    """An image whose pages are all shared with an earlier prompt is never encoded."""
-    due = {
-        lease: picture
-        for lease in leases
-        if (picture := lease.generation.picture)
-        and lease.image_rows is None
-        and lease.cached < picture.rows
-    }
-    assert programs.vision
-    for bucket in sorted({picture.bucket for picture in due.values()}):
-        alike = {lease: picture for lease, picture in due.items() if picture.bucket == bucket}
-        pages = [programs.blank_image(bucket)] * devices.replicas
-        for lease, picture in alike.items():
-            pages[lease.replica] = programs.vision.arrange(picture.pixels(), bucket)
-        found = devices.fetch([programs.encoder(bucket)(devices.shard_inputs(pages))])
-        for lease, picture in alike.items():
-            lease.image_rows = np.asarray(found[lease.replica][0])[: picture.rows]
+class ImageEncoder:
+    def __init__(self, target: Target, devices: Devices) -> None:
+        self._target = target
+        self._devices = devices
+        # An image's embeddings are kept until its last chunk, or until its request is gone.
+        self._embeddings: weakref.WeakKeyDictionary[RunningRequest, np.ndarray]
+        self._embeddings = weakref.WeakKeyDictionary()
+
+    def embeddings_for(
+        self, prefill: ScheduledPrefill, encoder_for: Callable[[int], Program]
+    ) -> list[ImageEmbeddings | None]:
+        """Each replica's, by flat token. An image found in the prefix cache is not encoded."""
+        by_replica = [no_embeddings(self._target, prefill.shape.tokens) for _ in prefill.by_replica]
+        if self._target.vision is None:
+            return by_replica
+        self._encode_new_images(prefill, encoder_for)
+        for chunks, flat in zip(prefill.by_replica, by_replica, strict=True):
+            for chunk, offset in zip(chunks, prefill.offsets(chunks), strict=True):
+                if chunk.running in self._embeddings:
+                    self._fill(flat, chunk, offset)
+        return by_replica
+
+    def _fill(self, flat: Any, chunk: Chunk, offset: int) -> None:
+        whole = self._embeddings[chunk.running]
+        own = whole[chunk.start : chunk.start + chunk.size]
+        states, is_image = flat
+        states[0, offset : offset + len(own)] = own
+        is_image[0, offset : offset + len(own)] = True
+        if chunk.start + chunk.size >= len(whole):
+            del self._embeddings[chunk.running]
+
+    def _encode_new_images(
+        self, prefill: ScheduledPrefill, encoder_for: Callable[[int], Program]
+    ) -> None:
+        """A call of the encoder takes one image for each replica, all of one bucket."""
+        vision = self._target.vision
+        assert vision
+        pending = {
+            chunk.running: image
+            for chunk in prefill.chunks
+            if chunk.is_first
+            and (image := chunk.running.request.image)
+            and chunk.start < image.rows
+        }
+        while pending:
+            bucket = next(iter(pending.values())).bucket
+            chosen = {each.replica: each for each in pending if pending[each].bucket == bucket}
+            inputs = [blank_image(self._target, bucket)] * self._devices.replicas
+            for replica, running in chosen.items():
+                inputs[replica] = vision.arrange(pending[running].pixels(), bucket)
+            encoded = self._devices.fetch([encoder_for(bucket)(self._devices.shard_inputs(inputs))])
+            for replica, running in chosen.items():
+                rows = pending.pop(running).rows
+                self._embeddings[running] = np.asarray(encoded[replica][0])[:rows]

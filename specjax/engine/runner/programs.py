@@ -6,107 +6,106 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from specjax.core.parallel.devices import Program
-from specjax.core.tree_shape import Shape
-from specjax.decode.round import State
-from specjax.engine.runner import stages
-from specjax.engine.runner.lowering import Lowered, Lowering, Step, suspended
+from specjax.decode.state import DeviceState
+from specjax.engine.runner.compile_cache import compile_cache
+from specjax.engine.runner.lowering import Lowering, is_plain_round
+from specjax.engine.runner.program_keys import Kind, ProgramKey, ProgramKeys, Stage
+from specjax.ops.lowering import Lowered
 from specjax.utils.progress import progress_bar
 from specjax.utils.system import usable_cores
 
 logger = logging.getLogger("specjax")
 
-_MOST_AT_ONCE = 8  # each compilation takes gigabytes
+_MAX_COMPILER_THREADS = 8  # each compilation takes gigabytes
 
 
-class Rounds(NamedTuple):
-    """All that a batch may need is compiled together, so that changing shapes never stalls."""
-
-    by_shape: dict[Shape, Program]
-    resume: Program | None
+def compiler_threads() -> int:
+    return min(usable_cores(), _MAX_COMPILER_THREADS)
 
 
-def compilers() -> int:
-    """How many compilations may run at once."""
-    return min(usable_cores(), _MOST_AT_ONCE)
-
-
-def _with_drafter_aside(program: Program, state: State, *arguments: Any) -> Any:
-    new_state, *results = program(suspended(state), *arguments)
-    return new_state._replace(drafter=state.drafter, backlog=new_state.drafter), *results
-
-
-class Programs(Lowering):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._compiled: dict[str, Program] = {}
-        self._rounds: dict[tuple[int, int], Rounds] = {}
+class Programs:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
+        vision = lowering.models.target.vision
+        self.keys = ProgramKeys(
+            lowering.shapes,
+            lowering.sizes,
+            image_buckets=vision.buckets if vision else (),
+            host_samples=lowering.platform.sampling_host is not None,
+        )
         self.compile_seconds = 0.0
+        self._compiled: dict[ProgramKey, Program] = {}
+        self._host_rules: dict[ProgramKey, Program] = {}
 
-    def initial_state(self) -> Program:
-        return self.get(None, [self._state_step()])[0]
+    def __getitem__(self, key: ProgramKey) -> Program:
+        """Takes the arguments of its function in decode/ that follow the models."""
+        if key not in self._compiled:
+            self.compile([key], _describe(key))
+        return self._compiled[key]
 
-    def prefill(self, rows: int, context: int) -> Program:
-        title = f"prefill for {rows} tokens at a time"
-        return self.get(title, [self._prefill_step(rows, context)])[0]
-
-    def encoder(self, bucket: int) -> Program:
-        title = f"the encoder for images of up to {bucket} patches"
-        return self.get(title, [self._encoder_step(bucket)])[0]
-
-    def rounds(self, batch: int, context: int) -> Rounds:
-        if (batch, context) not in self._rounds:
-            shapes, steps = self._menu.for_batch(batch), self._batch_steps(batch, context)
-            programs = self.get(f"the round for a batch of {batch}", steps)
-            by_shape = {shape: self._round(shape, batch, context) for shape in shapes}
-            self._rounds[batch, context] = Rounds(by_shape, programs[-1] if shapes[1:] else None)
-        return self._rounds[batch, context]
-
-    def _round(self, shape: Shape, batch: int, context: int) -> Program:
-        program, *second = self.get(None, self._round_steps(shape, batch, context))
-        if host := self._platform.sampling_host:
-            question = self._first_half(shape, batch, context).results[2]
-            with self.preparing():
-                rule = stages.compile_rule(self._rule, host, question)
-            program = stages.joined(program, rule, second[0], self._devices)
-        return program if shape.size > 1 else partial(_with_drafter_aside, program)
+    def host_rule(self, key: ProgramKey) -> Program:
+        """Goes between the two stages of a round where the host samples."""
+        return self._host_rules[key._replace(stage=Stage.SCORE)]
 
     def compile_all(self) -> None:
-        steps = self.steps()
-        self.get(f"all {len(steps)} programs", steps)
-        for sizes in self._round_sizes():
-            self.rounds(*sizes)
+        keys = list(self.keys)
+        self.compile(keys, f"all {len(keys)} programs")
+
+    def compile(self, keys: Iterable[ProgramKey], description: str | None) -> None:
+        missing = [key for key in keys if key not in self._compiled]
+        if not missing:
+            return
+        if description:
+            logger.info("Compiling %s", description)
+        with self.counted_as_compilation(), compile_cache():
+            self._compile(missing)
 
     @contextlib.contextmanager
-    def preparing(self) -> Iterator[None]:
-        """Counts as compilation. It may be nested."""
-        before, began = self.compile_seconds, time.perf_counter()
+    def counted_as_compilation(self) -> Iterator[None]:
+        """Blocks may be nested."""
+        before = self.compile_seconds
+        began = time.perf_counter()
         yield
         self.compile_seconds = before + time.perf_counter() - began
 
-    def get(self, title: str | None, steps: list[Step]) -> list[Program]:
-        if missing := [step for step in steps if step.name not in self._compiled]:
-            if title:
-                logger.info("Compiling %s", title)
-            with self.preparing():
-                self._compile(missing)
-        return [self._compiled[step.name] for step in steps]
-
-    def _compile(self, steps: list[Step]) -> None:
+    def _compile(self, keys: list[ProgramKey]) -> None:
         """Each compiles while the next is traced, unless all must first be checked."""
-        ahead, options = self._platform.ahead_of_time, dict(self._platform.compiler_options)
-        lowered: Iterable[Lowered] = (step.lower() for step in steps)
-        if ahead:
+        platform = self.lowering.platform
+        lowered: Iterable[Lowered] = map(self.lowering.lower, keys)
+        if platform.ahead_of_time:
             lowered = list(lowered)
-            for step, each in zip(steps, lowered, strict=True):
-                ahead.check(step.name, each.program)
+            for key, each in zip(keys, lowered, strict=True):
+                each.check(self.keys.name(key))
+        is_quick = platform.ahead_of_time is None
         with (
-            ThreadPoolExecutor(compilers()) as pool,
-            progress_bar("Compiling", len(steps), unit=" programs", disable=not ahead) as bar,
+            ThreadPoolExecutor(compiler_threads()) as pool,
+            progress_bar("Compiling", len(keys), unit=" programs", disable=is_quick) as bar,
         ):
-            compiled = pool.map(lambda each: each.compile(options), lowered)
-            for step, program in zip(steps, compiled, strict=True):
-                self._compiled[step.name] = program
+            for key, compiled in zip(keys, pool.map(Lowered.compile, lowered), strict=True):
+                if platform.sampling_host and key.stage == Stage.SCORE:
+                    rule = self.lowering.lower_host_rule(key, platform.sampling_host)
+                    self._host_rules[key] = partial(rule.compile(), [])
+                program = partial(compiled, self.lowering.modules_for(key).weights)
+                if is_plain_round(key):
+                    program = partial(_without_drafter_state, program)
+                self._compiled[key] = program
                 bar.update()
+
+
+def _without_drafter_state(program: Program, state: DeviceState, *inputs: Any) -> Any:
+    new_state, *results = program(state._replace(drafter=None), *inputs)
+    return new_state._replace(drafter=state.drafter), *results
+
+
+def _describe(key: ProgramKey) -> str | None:
+    """None for the programs that compile in a moment."""
+    if key.kind == Kind.ENCODER:
+        return f"the encoder for images of up to {key.patches} patches"
+    if key.kind == Kind.PREFILL and key.prefill:
+        return f"prefill for {key.prefill.tokens} tokens at a time"
+    if key.kind == Kind.MIXED:
+        return f"prefill beside the round for a batch of {key.batch}"
+    return None

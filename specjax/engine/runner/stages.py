@@ -1,75 +1,98 @@
-"""A round as two programs, between which the host draws the target's tokens."""
+"""A round as several programs, for when the host must step in.
 
-from functools import partial
-from typing import Any, NamedTuple
+| Why | Programs |
+|---|---|
+| The host draws the target's tokens | `draft_and_score`, the host's rule, `commit_and_observe` |
+| A benchmark times the drafter | `draft`, `verify`, `observe_round` |
+"""
+
+import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Devices, Program
-from specjax.core.sequences import Sequences
-from specjax.decode.acceptance import AcceptResult, Rule
+from specjax.decode.acceptance import AcceptResult
 from specjax.decode.round import (
-    Models,
+    Committed,
+    Drafted,
     RoundConfig,
+    RoundInputs,
     RoundOutput,
     Scored,
-    State,
+    accept,
     commit,
-    observe,
-    propose,
+    draft,
+    observe_round,
     score,
 )
-from specjax.drafters.protocol import Proposal
-from specjax.ops.api import Logits, Platform
+from specjax.decode.state import DeviceState, Models
+from specjax.engine.scheduling.batch import StageSeconds
 
 
-class Question(NamedTuple):
-    """What an acceptance rule needs."""
-
-    logits: Logits
-    proposal: Proposal
-    sequences: Sequences
-
-
-def first_half(
-    method: RoundConfig, models: Models, state: State, sequences: Sequences
-) -> tuple[State, Scored, Question]:
-    state, proposal = propose(method, models, state, sequences)
-    state, scored = score(models, state, sequences, proposal.tree)
-    return state, scored, Question(scored.logits, proposal, sequences)
+def draft_and_score(
+    config: RoundConfig, models: Models, state: DeviceState, inputs: RoundInputs
+) -> tuple[DeviceState, Drafted, Scored]:
+    state, drafted = draft(config, models, state, inputs)
+    state, scored = score(models, state, drafted)
+    return state, drafted, scored
 
 
-def second_half(
-    method: RoundConfig,
+def commit_and_observe(
+    config: RoundConfig,
     models: Models,
-    state: State,
-    sequences: Sequences,
+    state: DeviceState,
+    drafted: Drafted,
     scored: Scored,
-    verdict: AcceptResult,
-) -> tuple[State, Sequences, RoundOutput]:
-    state, sequences, outcome, seen = commit(method, models, state, sequences, scored, verdict)
-    return observe(method, models, state, sequences, seen), sequences, outcome
+    result: AcceptResult,
+) -> tuple[DeviceState, RoundOutput]:
+    state, committed, output = commit(config, models, state, drafted, scored, result)
+    return observe_round(config, models, state, committed), output
 
 
-@jax.enable_x64(False)
-def compile_rule(rule: Rule, host: Platform, question: Question) -> Program:
-    def answer(no_weights: list[Any], asked: Question) -> AcceptResult:
-        return rule(*asked, host.sampler)
-
-    lowered = host.devices.lower(answer, [], (question,), ())
-    return partial(lowered.compile(dict(host.compiler_options)), [])
+def verify(
+    config: RoundConfig, models: Models, state: DeviceState, drafted: Drafted
+) -> tuple[DeviceState, Committed, RoundOutput]:
+    state, scored = score(models, state, drafted)
+    return commit(config, models, state, drafted, scored, accept(config, drafted, scored.logits))
 
 
-def joined(first: Program, rule: Program, second: Program, devices: Devices) -> Program:
-    """Stands for a whole round, but trims nothing."""
+def run_with_host_rule(
+    first_half: Program,
+    host_rule: Program,
+    second_half: Program,
+    devices: Devices,
+    state: DeviceState,
+    inputs: RoundInputs,
+) -> tuple[DeviceState, RoundOutput]:
+    state, drafted, scored = first_half(state, inputs)
+    leaves, structure = jax.tree.flatten((drafted, scored.logits))
+    results = []
+    for replica_leaves in devices.fetch(leaves):
+        arguments = jax.tree.unflatten(structure, map(np.asarray, replica_leaves))
+        results.append(jax.device_get(host_rule(*arguments)))
+    return second_half(state, drafted, scored, devices.shard_inputs(results))
 
-    def run(state: State, sequences: Sequences, costs: None) -> Any:
-        state, scored, question = first(state, sequences)
-        leaves, structure = jax.tree.flatten(question)
-        fetched = devices.fetch(leaves)
-        asked = (jax.tree.unflatten(structure, map(np.asarray, each)) for each in fetched)
-        verdicts = [jax.device_get(rule(each)) for each in asked]
-        return second(state, sequences, scored, devices.shard_inputs(verdicts))
 
-    return run
+def run_timed(
+    draft_stage: Program,
+    verify_stage: Program,
+    observe_stage: Program,
+    state: DeviceState,
+    inputs: RoundInputs,
+) -> tuple[DeviceState, RoundOutput, StageSeconds]:
+    (state, drafted), draft_seconds = timed(draft_stage, state, inputs)
+    (state, committed, output), verify_seconds = timed(verify_stage, state, drafted)
+    state, observe_seconds = timed(observe_stage, state, committed)
+    drafter_seconds = draft_seconds + observe_seconds
+    return state, output, StageSeconds(drafter_seconds, drafter_seconds + verify_seconds)
+
+
+def timed(program: Callable[..., Any], state: DeviceState, *inputs: Any) -> tuple[Any, float]:
+    """A program's results and its own time, after any step that is under way."""
+    jax.block_until_ready(state)
+    began = time.perf_counter()
+    results = jax.block_until_ready(program(state, *inputs))
+    return results, time.perf_counter() - began

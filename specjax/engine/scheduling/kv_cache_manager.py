@@ -1,4 +1,4 @@
-"""Hands out one replica's cache pages and seats. Prompts that start alike share pages."""
+"""Hands out one replica's seats and pages of the KV cache, with prefix caching."""
 
 import hashlib
 import itertools
@@ -9,112 +9,150 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from specjax.core.attention_metadata import SPARE_PAGE
+from specjax.decode.sequence_table import SPARE_SEAT
 from specjax.engine.outputs.request_state import RequestState
 from specjax.models.target import Capacity
 
-SPARE_SEAT = 0
+
+class PageKeys:
+    """For each full page of a sequence, a hash of all that the page's contents depend on.
+
+    That is `salt` (an image, say), the tokens up to the page's end, and `lookahead` more for the
+    drafter's own state. The last token is never cached, so a page that holds it has no key.
+    """
+
+    def __init__(self, page_size: int, lookahead: int, salt: bytes = b"") -> None:
+        self.keys: list[bytes] = []
+        self._page_size = page_size
+        self._lookahead = lookahead
+        self._hash = hashlib.sha256(salt)
+        self._hashed_tokens = 0
+
+    def update(self, request: RequestState) -> None:
+        """Adds the keys of the pages that the request has filled since the last call."""
+        full_pages = (request.length - max(self._lookahead, 1)) // self._page_size
+        while len(self.keys) < full_pages:
+            end = (len(self.keys) + 1) * self._page_size + self._lookahead
+            tokens = request.tokens_between(self._hashed_tokens, end)
+            self._hash.update(np.array(tokens, np.int32).data)
+            self._hashed_tokens = end
+            self.keys.append(self._hash.digest())
 
 
 @dataclass(eq=False)
 class RunningRequest:
-    """A running generation's share of a replica."""
+    """A request with its seat and pages. Only the scheduler changes it."""
 
-    generation: RequestState
+    request: RequestState
     seat: int
     pages: list[int]
     replica: int = 0
-    keys: Sequence[bytes] = field(default_factory=list)  # of the pages that others may share
-    shared: int = 0  # tokens that it found in the cache
-    cached: int = 0  # tokens in the cache so far, while it is prefilled
-    prefilled: bool = False
-    unobserved: int = 0  # tokens that came while the drafter was suspended
-    image_rows: np.ndarray | None = None  # while they are prefilled
+    page_keys: PageKeys | None = None  # None without prefix caching
+    num_cached_tokens: int = 0  # that it found in the prefix cache
+    num_computed_tokens: int = 0  # those, and the chunks that have been scheduled
+    num_published_pages: int = 0
+    is_prefilled: bool = False  # whether its last chunk has been scheduled
+    rounds_in_flight: int = 0
+    unobserved_tokens: int = 0  # that came since the drafter was suspended
+    drafter_has_gap: bool = False  # whether the drafter will never see some of its tokens
 
 
-def page_keys(tokens: list[int], page_size: int, lookahead: int, salt: bytes = b"") -> list[bytes]:
-    """For each whole page, a digest of all that its contents depend on.
-
-    `salt` stands for what they depend on besides the tokens, such as an image.
-    The root and the token before it are left out, since a prefill must start each sequence.
-    """
-    data, digest, keys, start = np.array(tokens, np.int32), hashlib.sha256(salt), [], 0
-    for end in range(page_size, len(tokens) - max(lookahead, 2) + 1, page_size):
-        digest.update(data[start : end + lookahead].data)
-        keys.append(digest.digest())
-        start = end + lookahead
-    return keys
-
-
+@dataclass
 class KVCacheManager:
     """A page is free, in use, or idle: kept for its prefix until the room is needed.
 
     Freed pages are reused first, so the memory that is ever touched stays small.
     """
 
-    def __init__(self, capacity: Capacity, replica: int, most_idle: int) -> None:
-        self._page_size, self._replica, self._most_idle = capacity.page_size, replica, most_idle
-        self.free_pages = list(range(capacity.pages - 1, SPARE_PAGE, -1))
-        self.free_seats = list(range(capacity.seats - 1, SPARE_SEAT, -1))
-        self.idle_pages: dict[int, None] = {}  # oldest first
-        self._users: Counter[int] = Counter()
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+    capacity: Capacity
+    replica: int
+    max_idle_pages: int
+    idle_pages: dict[int, None] = field(default_factory=dict)  # oldest first
+
+    def __post_init__(self) -> None:
+        self.free_pages = list(range(self.capacity.pages - 1, SPARE_PAGE, -1))
+        self.free_seats = list(range(self.capacity.seats - 1, SPARE_SEAT, -1))
+        self._reference_counts: Counter[int] = Counter()
+        self._page_of_key: dict[bytes, int] = {}
+        self._key_of_page: dict[int, bytes] = {}
 
     @property
-    def _available(self) -> int:
+    def num_running(self) -> int:
+        return self.capacity.seats - 1 - len(self.free_seats)
+
+    @property
+    def _num_available_pages(self) -> int:
         return len(self.free_pages) + len(self.idle_pages)
 
-    def lease(
-        self, generation: RequestState, slots: int, keys: Sequence[bytes], reserve: int
-    ) -> RunningRequest | None:
-        """None unless there is a seat, and `reserve` pages would be left."""
-        found = [
-            self._page_of[key] for key in itertools.takewhile(self._page_of.__contains__, keys)
-        ]
-        needed = -(-slots // self._page_size) - sum(page not in self.idle_pages for page in found)
-        if not self.free_seats or needed + reserve > self._available:
-            return None
-        for page in found:
-            self.idle_pages.pop(page, None)
-        self._users.update(found)
-        shared = len(found) * self._page_size
-        lease = RunningRequest(
-            generation, self.free_seats.pop(), found, self._replica, keys, shared, shared
-        )
-        self.grow(lease, slots)
-        return lease
+    def cached_pages(self, keys: Sequence[bytes]) -> list[int]:
+        """Those of the longest prefix that is in the cache."""
+        found = itertools.takewhile(self._page_of_key.__contains__, keys)
+        return [self._page_of_key[key] for key in found]
 
-    def grow(self, lease: RunningRequest, slots: int) -> bool:
+    def allocate(
+        self, request: RequestState, slots: int, cached_pages: list[int]
+    ) -> RunningRequest | None:
+        """A seat and `slots` of the cache, which begin with `cached_pages`. None if it is full."""
+        page_size = self.capacity.page_size
+        in_use = sum(page not in self.idle_pages for page in cached_pages)
+        needed = -(-slots // page_size) - in_use
+        # Each running request keeps room for its next page, or this one would soon be pre-empted.
+        if not self.free_seats or needed + self.num_running > self._num_available_pages:
+            return None
+        for page in cached_pages:
+            self.idle_pages.pop(page, None)
+        self._reference_counts.update(cached_pages)
+        running = RunningRequest(
+            request,
+            self.free_seats.pop(),
+            list(cached_pages),
+            self.replica,
+            num_cached_tokens=len(cached_pages) * page_size,
+            num_computed_tokens=len(cached_pages) * page_size,
+            num_published_pages=len(cached_pages),
+        )
+        self.grow(running, slots)
+        return running
+
+    def grow(self, running: RunningRequest, slots: int) -> bool:
         """False if the pages have run out."""
-        while len(lease.pages) * self._page_size < slots:
-            if not self._available:
+        while len(running.pages) * self.capacity.page_size < slots:
+            if not self._num_available_pages:
                 return False
             if not self.free_pages:
                 self._evict()
-            lease.pages.append(self.free_pages.pop())
-            self._users[lease.pages[-1]] = 1
+            page = self.free_pages.pop()
+            self._reference_counts[page] = 1
+            running.pages.append(page)
         return True
 
-    def publish(self, lease: RunningRequest) -> None:
-        """Offers the pages of a finished prefill to later prompts."""
-        for key, page in zip(lease.keys, lease.pages, strict=False):
-            if key not in self._page_of:
-                self._page_of[key], self._key_of[page] = page, key
+    def publish(self, running: RunningRequest, tokens: int) -> None:
+        """Puts the full pages of a request's first `tokens` in the prefix cache."""
+        if running.page_keys is None:
+            return
+        keys = running.page_keys.keys
+        pages = min(tokens // self.capacity.page_size, len(keys))
+        for index in range(running.num_published_pages, pages):
+            if keys[index] not in self._page_of_key:
+                self._page_of_key[keys[index]] = running.pages[index]
+                self._key_of_page[running.pages[index]] = keys[index]
+            running.num_published_pages = index + 1
 
-    def release(self, lease: RunningRequest) -> None:
-        for page in reversed(lease.pages):  # so that a prefix outlasts what follows it
-            self._users[page] -= 1
-            if self._users[page]:
+    def free(self, running: RunningRequest) -> None:
+        for page in reversed(running.pages):  # so that a prefix is evicted after what follows it
+            self._reference_counts[page] -= 1
+            if self._reference_counts[page]:
                 continue
-            if page in self._key_of:
+            if page in self._key_of_page:
                 self.idle_pages[page] = None
             else:
                 self.free_pages.append(page)
-        self.free_seats.append(lease.seat)
-        while len(self.idle_pages) > self._most_idle:
+        self.free_seats.append(running.seat)
+        while len(self.idle_pages) > self.max_idle_pages:
             self._evict()
 
     def _evict(self) -> None:
         page = next(iter(self.idle_pages))
-        del self.idle_pages[page], self._page_of[self._key_of.pop(page)]
+        del self.idle_pages[page]
+        del self._page_of_key[self._key_of_page.pop(page)]
         self.free_pages.append(page)

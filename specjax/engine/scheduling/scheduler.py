@@ -1,193 +1,347 @@
-"""Continuous batching: a generation joins when there is room, and leaves when it ends.
+"""Continuous batching: decides what each step runs. It touches no device.
 
-Pages are taken as a sequence grows. When they run out, the newest sequence gives up its own, and
-returns to the head of the queue. No one overtakes it there, so no one starves.
+A step has a round for every request that is decoding, and chunks of prompts up to a token budget.
+Pages are taken as a sequence grows. When the KV cache is full, the newest request is pre-empted,
+returns to the head of the queue, and is recomputed when it resumes.
+
+A batch may be scheduled while the one before is still running. Its requests may then have ended or
+been pre-empted by the time that its output arrives, and that part of the output is dropped.
 """
 
-import contextlib
-import threading
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 
+from specjax.decode.suspension import CATCH_UP_TOKENS
 from specjax.engine.outputs.request_state import RequestState, SequenceOutput
-from specjax.engine.runner.model_runner import ModelRunner
-from specjax.engine.scheduling.kv_cache_manager import KVCacheManager, RunningRequest, page_keys
+from specjax.engine.policy.planner import Planner
+from specjax.engine.scheduling.batch import (
+    Chunk,
+    ScheduledBatch,
+    ScheduledPrefill,
+    ScheduledRound,
+    StepOutput,
+)
+from specjax.engine.scheduling.buckets import Sizes
+from specjax.engine.scheduling.kv_cache_manager import KVCacheManager, PageKeys, RunningRequest
 from specjax.models.target import Capacity
-from specjax.utils.forks import refuse_forked_child
-
-# On a host, an untouched page takes no memory, so idle prefixes may not fill the pool.
-_IDLE_TOKENS_ON_HOST = 8192
 
 
-class Scheduler:
-    """Whoever waits for a generation calls `step`, which advances everyone's.
-
-    `lookahead` is the drafter's; with None, no prefix is shared. `rope_switches` are the lengths
-    past which the target turns every position differently (LongRoPE), so that its cache is stale.
-    """
-
-    def __init__(
-        self,
-        runner: ModelRunner,
-        capacity: Capacity,
-        lookahead: int | None,
-        rope_switches: Sequence[int] = (),
-    ) -> None:
-        self.runner, self.capacity, self._lookahead = runner, capacity, lookahead
-        self._rope_switches = sorted(rope_switches)
-        self.waiting: deque[RequestState] = deque()
-        self.running: list[RunningRequest] = []
-        self._lock, self._door = threading.Lock(), threading.Lock()
-        self.start_over()
+@dataclass(frozen=True)
+class SchedulerConfig:
+    capacity: Capacity  # of each replica
+    sizes: Sizes
+    max_idle_pages: int
+    replicas: int = 1
+    # How many tokens after a page the drafter's state in it depends on. None turns prefix caching
+    # off.
+    lookahead: int | None = 0
+    drafter_has_pages: bool = False
+    # The lengths past which LongRoPE turns every position differently, so that the cache is stale.
+    rope_switches: tuple[int, ...] = ()
 
     @property
     def seats(self) -> int:
-        """How many sequences can run at once."""
-        return (self.capacity.seats - 1) * len(self.allocators)
+        """How many requests can run at once."""
+        return (self.capacity.seats - 1) * self.replicas
 
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """The next thread holds the door, or one that steps in a loop would keep the lock."""
-        refuse_forked_child()
-        with contextlib.ExitStack() as stack:
-            with self._door:
-                stack.enter_context(self._lock)
-            yield
 
-    def submit(self, generations: Iterable[RequestState]) -> None:
-        with self.turn():
-            self.waiting.extend(generations)
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, planner: Planner) -> None:
+        self.config = config
+        self.planner = planner
+        self.prefills_first = False  # whether rounds wait until no prompt is left to prefill
+        # A waiting request keeps its page keys once they are computed.
+        self.waiting: OrderedDict[RequestState, PageKeys | None] = OrderedDict()
+        self.running: dict[RequestState, RunningRequest] = {}  # oldest first
+        self.reset()
 
-    def cancel(self, generations: Iterable[RequestState]) -> None:
-        for generation in generations:
-            generation.cancelled = True
-        # The garbage collector may close a stream in the middle of a step, which then tidies up.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._retire()
-            finally:
-                self._lock.release()
-
-    def step(self) -> None:
-        """Prefills one chunk if any prompt needs it; otherwise runs one round."""
-        with self.turn(), self.runner.hosts.connected():
-            try:
-                self._retire()
-                self._admit()
-                if reading := self._due_for_prefill():
-                    self._prefill(reading)
-                elif self.running:
-                    self._run_round()
-                self._retire()
-            except BaseException:
-                self.start_over()
-                raise
-
-    def start_over(self) -> None:
-        """After an interruption the donated cache may be gone, but the tokens can rebuild it."""
-        unfinished = [lease.generation for lease in self.running] + list(self.waiting)
-        self.waiting, self.running = deque(dict.fromkeys(unfinished)), []
-        platform, capacity = self.runner.platform, self.capacity
-        on_host = platform.device.platform == "cpu"
-        idle = _IDLE_TOKENS_ON_HOST // capacity.page_size if on_host else capacity.pages
-        self.allocators = [
-            KVCacheManager(capacity, n, idle) for n in range(platform.devices.replicas)
+    def reset(self) -> None:
+        """Forgets the KV cache. Running requests wait again, and their tokens will rebuild it."""
+        unfinished = [each for each in (*self.running, *self.waiting) if each.result is None]
+        self.waiting = OrderedDict.fromkeys(unfinished)
+        self.running = {}
+        self.managers = [
+            KVCacheManager(self.config.capacity, replica, self.config.max_idle_pages)
+            for replica in range(self.config.replicas)
         ]
-        self._postponed = 0
-        self._next_keys: tuple[RequestState | None, list[bytes]] = None, []
-        self.runner.reset()
+        self.planner.reset()
 
-    def _admit(self) -> None:
-        while self.waiting:
-            if not self.waiting[0].over:
-                if not (lease := self._find_room(self.waiting[0])):
-                    return
-                self.running.append(lease)
-                self._next_keys = None, []
-            self.waiting.popleft()
+    def add(self, request: RequestState) -> None:
+        self.waiting[request] = None
 
-    def _find_room(self, generation: RequestState) -> RunningRequest | None:
-        """A replica reads one prompt at a time, so that the next can share its pages."""
-        loads = Counter(lease.replica for lease in self.running)
-        busy = {lease.replica for lease in self.running if not lease.prefilled}
-        for replica in sorted(set(range(len(self.allocators))) - busy, key=loads.__getitem__):
-            # Each running sequence keeps room for its next page, or it would soon be taken back.
-            slots, keys, reserve = self._slots(generation), self._keys(generation), loads[replica]
-            if lease := self.allocators[replica].lease(generation, slots, keys, reserve):
-                return lease
+    def remove(self, request: RequestState) -> None:
+        """Frees whatever it holds."""
+        self.waiting.pop(request, None)
+        if running := self.running.pop(request, None):
+            self.managers[running.replica].free(running)
+
+    def schedule(self) -> ScheduledBatch | None:
+        """None if nothing can run before the output of an earlier batch has arrived."""
+        decoding = [self._decoding_requests(manager) for manager in self.managers]
+        chunks = self._choose_chunks()
+        sizes = self.config.sizes
+        # Where a round is a pass of its own, new prompts go first, so that it runs on a full batch.
+        # It still goes between the chunks of a long prompt.
+        has_new_prompt = any(chunk.is_first for own in chunks for chunk in own)
+        if (has_new_prompt and not sizes.mixes_prefill) or (any(chunks) and self.prefills_first):
+            decoding = []
+
+        is_mixed = any(chunks) and any(decoding) and sizes.mixes_prefill
+        prefill = self._schedule_prefill(chunks, is_mixed) if any(chunks) else None
+        round = self._schedule_round(decoding, is_mixed) if any(decoding) else None
+        if prefill and round and is_mixed:
+            context = max(prefill.context, round.context)
+            return ScheduledBatch(
+                prefill._replace(context=context), round._replace(context=context)
+            )
+        return ScheduledBatch(prefill, round) if prefill or round else None
+
+    def update(self, batch: ScheduledBatch, output: StepOutput) -> list[RunningRequest]:
+        """Takes in a step's output, and returns the requests that gained tokens or ended.
+
+        The caller removes those that ended.
+        """
+        changed = []
+        if batch.prefill:
+            for chunk in batch.prefill.chunks:
+                if self._is_current(chunk.running):
+                    self._update_prefill(chunk, output)
+                    if chunk.running.request.result:
+                        changed.append(chunk.running)
+        if batch.round:
+            if not batch.prefill and output.shows_cost:
+                self._record_cost(batch.round, output)
+            for running, sequence in output.sequences.items():
+                if self._is_current(running):
+                    self._update_decoding(running, sequence, output.seconds)
+                    changed.append(running)
+        return changed
+
+    def _is_current(self, running: RunningRequest) -> bool:
+        return self.running.get(running.request) is running
+
+    def _decoding_requests(self, manager: KVCacheManager) -> list[RunningRequest]:
+        """Gives each the pages that its round needs, from the oldest request to the newest."""
+        slots_needed = self.config.sizes.slots_needed
+        pending = deque(each for each in self.running.values() if each.replica == manager.replica)
+        decoding = []
+        while pending:
+            running = pending[0]
+            length = running.request.length
+            # Each round in flight gives at least one token.
+            may_go_on = length + running.rounds_in_flight < running.request.max_length
+            if not running.is_prefilled or not may_go_on:
+                pending.popleft()
+            elif manager.grow(running, slots_needed(length)):
+                decoding.append(pending.popleft())
+            else:
+                self._preempt(pending.pop())
+        return decoding
+
+    def _preempt(self, running: RunningRequest) -> None:
+        self.remove(running.request)
+        self.add(running.request)
+        self.waiting.move_to_end(running.request, last=False)
+
+    def _choose_chunks(self) -> list[list[Chunk]]:
+        """Prompts that have begun go on, and waiting ones are admitted while the budget lasts."""
+        chunks: list[list[Chunk]] = [[] for _ in self.managers]
+        for running in self.running.values():
+            if not running.is_prefilled:
+                self._add_chunk(chunks[running.replica], running)
+        self._admit(chunks)
+
+        # A pass with one prompt for each replica can give it the whole budget.
+        if all(len(own) <= 1 and not any(c.wants_logprobs for c in own) for own in chunks):
+            budget = self.config.sizes.packed_prefill.tokens
+            return [[_next_chunk(chunk.running, budget) for chunk in own] for own in chunks]
+        return chunks
+
+    def _room(self, chunks: list[Chunk]) -> int:
+        """How many tokens one more chunk may have."""
+        shape = self.config.sizes.packed_prefill
+        if len(chunks) == shape.chunks:
+            return 0
+        return min(shape.rows, shape.tokens - sum(chunk.size for chunk in chunks))
+
+    def _add_chunk(self, chunks: list[Chunk], running: RunningRequest) -> None:
+        if room := self._room(chunks):
+            chunks.append(_next_chunk(running, room))
+
+    def _admit(self, chunks: list[list[Chunk]]) -> None:
+        """Takes requests in the order of the queue, and stops at the first that finds no room.
+
+        A request whose prefix is being prefilled for another is passed over, so that it can share
+        those pages in a later step. It keeps its place, and a seat is left for it.
+        """
+        admitted = []
+        free_seats = self.config.seats - len(self.running)
+        for request, _ in zip(self.waiting, range(free_seats), strict=False):
+            with_room = [each for each in self.managers if self._room(chunks[each.replica])]
+            if not with_room:
+                break
+            keys = self._reusable_keys(request)
+            choices = [each for each in with_room if not self._is_coming(keys, each, chunks)]
+            if not choices:
+                continue
+            running = self._allocate(request, keys, choices)
+            if running is None:
+                break
+            running.page_keys = self.waiting[request]
+            self.running[request] = running
+            self._add_chunk(chunks[running.replica], running)
+            admitted.append(request)
+        for request in admitted:
+            del self.waiting[request]
+
+    def _reusable_keys(self, request: RequestState) -> list[bytes]:
+        """The keys of the pages that a waiting request need not compute if they are cached."""
+        if self.config.lookahead is None:
+            return []
+        page_size = self.config.capacity.page_size
+        page_keys = self.waiting[request]
+        if page_keys is None:
+            image = request.image.digest if request.image else b""
+            salt = repr((image, self._next_rope_switch(request))).encode()
+            page_keys = PageKeys(page_size, self.config.lookahead, salt)
+            page_keys.update(request)
+            self.waiting[request] = page_keys
+        # A drafter starts each sequence from a prefill of at least one token before the root.
+        reusable_tokens = max(request.length - 2, 0)
+        if request.wants_prompt_logprobs:
+            reusable_tokens = min(reusable_tokens, len(request.prompt_logprobs) - 1)
+        return page_keys.keys[: reusable_tokens // page_size]
+
+    def _is_coming(
+        self, keys: list[bytes], manager: KVCacheManager, chunks: list[list[Chunk]]
+    ) -> bool:
+        """Whether a prompt in this step will fill the first of these pages that is not cached."""
+        index = len(manager.cached_pages(keys))
+        if index == len(keys):
+            return False
+        for chunk in chunks[manager.replica]:
+            other = chunk.running.page_keys
+            is_unpublished = index >= chunk.running.num_published_pages
+            if other and is_unpublished and other.keys[index : index + 1] == [keys[index]]:
+                return True
+        return False
+
+    def _allocate(
+        self, request: RequestState, keys: list[bytes], managers: Iterable[KVCacheManager]
+    ) -> RunningRequest | None:
+        slots = self.config.sizes.slots_needed(request.length)
+        for manager in sorted(managers, key=lambda each: each.num_running):
+            if running := manager.allocate(request, slots, manager.cached_pages(keys)):
+                if not request.tokens:
+                    request.stats.shared_tokens = running.num_cached_tokens
+                return running
         return None
 
-    def _slots(self, generation: RequestState) -> int:
-        return self.runner.slots_needed(generation.length)
+    def _schedule_prefill(self, by_replica: list[list[Chunk]], is_mixed: bool) -> ScheduledPrefill:
+        chunks = [chunk for own in by_replica for chunk in own]
+        for chunk in chunks:
+            running = chunk.running
+            running.num_computed_tokens += chunk.size
+            running.is_prefilled = chunk.is_last
+            # Steps run in order, so a later one finds these pages filled.
+            self.managers[running.replica].publish(running, running.num_computed_tokens)
+        shape, context = self.config.sizes.prefill(
+            chunks=max(map(len, by_replica)),
+            rows=max(chunk.size for chunk in chunks),
+            length=max(chunk.running.request.length for chunk in chunks),
+            needs_states=any(chunk.wants_logprobs for chunk in chunks),
+            is_mixed=is_mixed,
+        )
+        return ScheduledPrefill(by_replica, shape, context)
 
-    def _keys(self, generation: RequestState) -> list[bytes]:
-        """They are kept while it waits at the head of the queue."""
-        if self._lookahead is not None and self._next_keys[0] is not generation:
-            tokens, picture = generation.prompt + generation.tokens, generation.picture
-            image = picture.digest if picture else b""
-            salt = repr((image, self._next_switch(generation))).encode()
-            keys = page_keys(tokens, self.capacity.page_size, self._lookahead, salt)
-            self._next_keys = generation, keys
-        return self._next_keys[1]
+    def _schedule_round(
+        self, by_replica: list[list[RunningRequest]], is_mixed: bool
+    ) -> ScheduledRound:
+        sizes = self.config.sizes
+        lengths = [[running.request.length for running in own] for own in by_replica]
+        fullest = max(lengths, key=len)  # the replica that sets the pace
+        size = sizes.batches.fit(len(fullest))
+        if is_mixed:
+            padded_size = sizes.mixed_batches.fit(size)
+            plan = self.planner.plan_mixed(fullest, size, padded_size)
+            size = padded_size
+        else:
+            plan = self.planner.plan(fullest, size)
 
-    def _next_switch(self, generation: RequestState) -> int | None:
-        return next((each for each in self._rope_switches if generation.length <= each), None)
+        missed_tokens = {}
+        is_plain = plan.shape.size == 1
+        for own in by_replica:
+            for running in own:
+                running.rounds_in_flight += 1
+                if is_plain:
+                    running.unobserved_tokens += 1
+                elif running.unobserved_tokens:
+                    missed_tokens[running] = running.unobserved_tokens
+                    running.drafter_has_gap |= running.unobserved_tokens > CATCH_UP_TOKENS
+                    running.unobserved_tokens = 0
+        longest = max(max(own, default=0) for own in lengths)
+        context = sizes.contexts.fit(sizes.slots_needed(longest))
+        return ScheduledRound(by_replica, size, context, plan, missed_tokens)
 
-    def _due_for_prefill(self) -> list[RunningRequest]:
-        """Replicas step together, so a few prompts wait some rounds for others to join them."""
-        reading = [lease for lease in self.running if not lease.prefilled]
-        few = len(reading) + self._postponed < len(self.allocators)
-        postponing = few and 0 < len(reading) < len(self.running)
-        self._postponed = self._postponed + 1 if postponing else 0
-        return [] if postponing else reading
+    def _update_prefill(self, chunk: Chunk, output: StepOutput) -> None:
+        request = chunk.running.request
+        request.stats.prefill_seconds += output.seconds
+        if chunk.wants_logprobs:
+            request.add_prompt_logprobs(chunk.start + 1, output.prompt_logprobs[chunk.running])
+        if chunk.is_last and request.result is None and request.length >= request.max_length:
+            request.finish("length")
 
-    def _prefill(self, leases: Sequence[RunningRequest]) -> None:
-        seconds = self.runner.prefill_chunk(leases)
-        for lease in leases:
-            stats = lease.generation.stats
-            stats.prefill_seconds += seconds
-            if lease.prefilled:
-                self.allocators[lease.replica].publish(lease)
-                if not lease.generation.tokens:
-                    stats.shared_tokens = lease.shared
-
-    def _make_room(self) -> None:
-        for replica, allocator in enumerate(self.allocators):
-            pending = deque(lease for lease in self.running if lease.replica == replica)
-            while pending:
-                if allocator.grow(pending[0], self._slots(pending[0].generation)):
-                    pending.popleft()
-                else:
-                    self._preempt(pending.pop())
-
-    def _run_round(self) -> None:
-        self._make_room()
-        leases = [lease for lease in self.running if lease.prefilled]
-        for lease, advance in self.runner.run_round(leases, queued=bool(self.waiting)).items():
-            self._advance(lease, advance)
-
-    def _advance(self, lease: RunningRequest, advance: SequenceOutput) -> None:
-        """A round ends at a RoPE switch, and the sequence's cache is then recomputed."""
-        generation = lease.generation
-        switch = self._next_switch(generation)
-        if switch is not None:
-            advance = advance._replace(tokens=advance.tokens[: switch + 1 - generation.length])
+    def _update_decoding(
+        self, running: RunningRequest, sequence: SequenceOutput, seconds: float
+    ) -> None:
+        request = running.request
+        running.rounds_in_flight -= 1
+        switch = self._next_rope_switch(request)
+        if switch is not None:  # later tokens were scored with the wrong factors
+            sequence = sequence._replace(tokens=sequence.tokens[: switch + 1 - request.length])
         try:
-            generation.advance(advance)
-        except BaseException:
-            generation.finish("error", "It was interrupted while it took in a token.")
+            request.advance(sequence, seconds)
+        except BaseException:  # its text and its tokens may no longer agree
+            request.finish("error", "The engine failed while it took in a token.")
             raise
-        if switch is not None and generation.length > switch and not generation.over:
-            self._preempt(lease)
+        self._publish_answer(running)
+        if switch is not None and request.length > switch and request.result is None:
+            self._preempt(running)
 
-    def _preempt(self, lease: RunningRequest) -> None:
-        self.waiting.appendleft(lease.generation)
-        self._release(lease)
+    def _publish_answer(self, running: RunningRequest) -> None:
+        """Pages in which a suspended drafter has left a hole would spoil others' drafts."""
+        drafter_is_behind = running.unobserved_tokens or running.drafter_has_gap
+        if running.page_keys is None or (drafter_is_behind and self.config.drafter_has_pages):
+            return
+        running.page_keys.update(running.request)
+        if len(running.page_keys.keys) > running.num_published_pages:
+            self.managers[running.replica].publish(running, running.request.length)
 
-    def _retire(self) -> None:
-        for lease in [lease for lease in self.running if lease.generation.over]:
-            self._release(lease)
+    def _record_cost(self, round: ScheduledRound, output: StepOutput) -> None:
+        fullest = max(round.by_replica, key=len)
+        sequences = [output.sequences[each] for each in fullest if output.sequences[each].tokens]
+        if sequences:
+            self.planner.record(
+                round.plan, sequences, output.seconds, output.resume_seconds, bool(self.waiting)
+            )
 
-    def _release(self, lease: RunningRequest) -> None:
-        self.running.remove(lease)
-        self.allocators[lease.replica].release(lease)
+    def _next_rope_switch(self, request: RequestState) -> int | None:
+        for switch in self.config.rope_switches:
+            if request.length <= switch:
+                return switch
+        return None
+
+
+def _next_chunk(running: RunningRequest, room: int) -> Chunk:
+    request = running.request
+    start = running.num_computed_tokens
+    remaining = request.length - 1 - start
+    return Chunk(
+        running,
+        start,
+        size=min(remaining, room),
+        is_first=start == running.num_cached_tokens,
+        is_last=remaining <= room,
+        wants_logprobs=request.wants_prompt_logprobs,
+    )

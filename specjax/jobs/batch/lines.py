@@ -46,7 +46,7 @@ class LineWriter:
         if batch_request.error:
             return {"index": index, "error": batch_request.error, **_without_clashes(fields)}
         written = [_answer(succeeded(answer.result)) for answer in answers]
-        row = {"index": index, **_without_clashes(fields), **written[0]}
+        row = {"index": index, **_without_clashes(fields, written[0]), **written[0]}
         if len(written) > 1:
             row["answers"] = written
         return row
@@ -92,16 +92,19 @@ def _answer(result: Result) -> dict[str, Any]:
     answer = {key: getattr(result, key) for key in ("text", "token_ids", "finish_reason", "seed")}
     if result.logprobs is not None:
         answer["logprobs"] = list(map(asdict, result.logprobs))
+    if result.prompt_logprobs is not None:
+        answer["prompt_logprobs"] = [each and asdict(each) for each in result.prompt_logprobs]
     return answer
 
 
-def _without_clashes(fields: Mapping[str, Any]) -> dict[str, Any]:
+def _without_clashes(fields: Mapping[str, Any], answer_keys: Iterable[str] = ()) -> dict[str, Any]:
     """Prefixes "input_" to the input's fields that have the name of an output field."""
 
     def free_name(key: str) -> str:
         return free_name(f"input_{key}") if key in fields else key
 
-    return {free_name(key) if key in _OUTPUT_KEYS else key: value for key, value in fields.items()}
+    taken = {*_OUTPUT_KEYS, *answer_keys}
+    return {free_name(key) if key in taken else key: value for key, value in fields.items()}
 
 
 def _finite(value: Any) -> Any:

@@ -23,7 +23,7 @@ from specjax.utils.errors import (
 
 _CHAT = "/v1/chat/completions"
 _TEXT = "/v1/completions"
-_OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES} - {"chat", "generation_config"}
+_OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES} - {"chat", "generation_config", "prompt_logprobs"}
 # No value of these can change the answer.
 _HARMLESS = {
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier"),

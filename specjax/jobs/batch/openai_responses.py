@@ -96,7 +96,7 @@ def _token_logprobs(answer: RequestState) -> Iterator[tuple[_TokenLogprob, list[
     to none.
     """
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    shares = answer.text.token_shares()
+    shares = answer.detokenizer.token_shares()
     logprobs = succeeded(answer.result).logprobs or ()
     for index, (token, share, step) in enumerate(zip(answer.tokens, shares, logprobs, strict=True)):
         name = decoder.decode(share, final=index == len(shares) - 1)
@@ -107,7 +107,7 @@ def _token_logprobs(answer: RequestState) -> Iterator[tuple[_TokenLogprob, list[
             if other == token:
                 top.append(chosen)
                 continue
-            data = answer.text.spelling(other, index)
+            data = answer.detokenizer.spelling(other, index)
             name = _name(data)
             if name in taken:
                 name = f"token_id:{other}"

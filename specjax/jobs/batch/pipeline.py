@@ -55,10 +55,10 @@ class Pipeline:
         options: Mapping[str, Any],
         begun: Mapping[str, Any],
     ) -> None:
-        self._intake, self._scheduler = engine._intake, engine._scheduler
+        self._engine = engine
         self._orders, self._options, self._recalled = orders, options, dict(begun)
         self._window: deque[_Work] = deque()
-        self._running: dict[RequestState, tuple[_Work, int]] = {}
+        self._running: dict[int, tuple[_Work, int]] = {}  # by request id
         self._last_handed_back = -1
         self.over = False
         self.tokens = self.rounds = 0  # of this process
@@ -80,13 +80,13 @@ class Pipeline:
 
     def step(self) -> Iterator[tuple[BatchRequest, list[RequestState]]]:
         self._fill()
-        before = [(each, len(each.tokens)) for each in self._running]
-        self._scheduler.step()
-        for generation, length in before:
-            self.tokens += len(generation.tokens) - length
-            self.rounds += len(generation.tokens) > length
-            if generation.result:
-                work, number = self._running.pop(generation)
+        for piece in self._engine.step():
+            self.tokens += len(piece.token_ids)
+            if piece.token_ids:
+                self.rounds += 1
+            if piece.result:
+                assert piece.request_id is not None
+                work, number = self._running.pop(piece.request_id)
                 work.running -= 1
                 self._carry_on(work, number + 1)
         while self._window and not (self._window[0].running or self._window[0].has_more):
@@ -97,7 +97,7 @@ class Pipeline:
 
     def _fill(self) -> None:
         """Some always wait for a seat, so that none is left empty for a round."""
-        seats = self._scheduler.seats
+        seats = self._engine.seats
         while len(self._running) < 2 * seats:
             if self._window and (work := self._window[-1]).has_more:
                 work.samples_begun += 1
@@ -125,14 +125,15 @@ class Pipeline:
         """Whether the answer is whole already."""
         try:
             request = work.request(number)
-            (generation,) = self._intake.prepare([request], request.options)
+            (generation,) = self._engine.input_processor.prepare([request], request.options)
         except SpecjaxError as error:
             work.order.fail(error)
             return False
         work.answers[number] = generation
         if progress := self._recalled.pop(f"{work.order.index}/{number}", None):
-            generation.recall(progress)
+            generation.restore(progress)
         if not generation.result:
-            self._running[generation], work.running = (work, number), work.running + 1
-            self._scheduler.submit([generation])
-        return bool(generation.result)
+            self._running[self._engine.add_prepared([generation])] = (work, number)
+            work.running += 1
+            return False
+        return True

@@ -18,7 +18,8 @@ from specjax.core.parallel.hosts import Hosts
 from specjax.data.fields import FieldRules
 from specjax.data.files import format_of
 from specjax.drafters.registry import identify, options_of
-from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
+from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
+from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import OPTION_NAMES, check_options
 from specjax.jobs.batch.input_file import InputFile, Source, read_shard
 from specjax.jobs.batch.lines import LineWriter
@@ -102,7 +103,7 @@ def batch(
             # Options that would fail every row fail the job. The trial prompt has two tokens, since
             # forced_bos_token_id is refused only for a prompt of one.
             trial_prompt = [0] * min(2, engine.max_model_len - 1)
-            engine._prepare(trial_prompt, options, "batch")
+            engine.prepare(trial_prompt, options, "batch")
             manifest.max_model_len = engine.max_model_len
             ledger.begin()
             orders = source.orders(manifest.rows, openai_temperature)

@@ -19,14 +19,15 @@ from specjax.data.workloads import (
 )
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import make_drafter, options_of
-from specjax.engine.engine import ENGINE_OPTIONS, Engine, take_engine_options
+from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
+from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import OPTION_NAMES, as_list, check_options
 from specjax.engine.inputs.prompts import Request, derive_seed
 from specjax.engine.outputs.results import succeeded
 from specjax.jobs.bench.bandwidth import measure_bandwidth
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
-from specjax.jobs.bench.profiler import Meter
+from specjax.jobs.bench.profiler import Profiler
 from specjax.jobs.bench.report import Report, describe_system, free_folder, prepare_folder
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import platform_for
@@ -151,22 +152,26 @@ class _Run:
         starts = range(0, max(len(grid.draftings), 1), _ENGINES_AT_ONCE)
         for batch_size, start in itertools.product(grid.batch_sizes, starts):
             group = [PLAIN, *grid.draftings[start : start + _ENGINES_AT_ONCE]]
-            meters = [Meter(self.engine(drafting, batch_size)) for drafting in group]
+            profilers = [Profiler(self.engine(drafting, batch_size)) for drafting in group]
             for temperature, seed in itertools.product(grid.temperatures, grid.seeds):
                 condition = {"temperature": temperature, "seed": seed, "batch_size": batch_size}
-                compiled = [meter.compile_seconds for meter in meters]
-                categories, answers = self._race(meters, temperature, seed, batch_size)
+                compiled = [profiler.compile_seconds for profiler in profilers]
+                categories, answers = self._race(profilers, temperature, seed, batch_size)
                 for index in range(start > 0, len(group)):
-                    compiling = {"compile_seconds": meters[index].compile_seconds - compiled[index]}
-                    labels = group[index].labels() | {"drafter_kind": meters[index].engine.drafter}
+                    compiling = {
+                        "compile_seconds": profilers[index].compile_seconds - compiled[index]
+                    }
+                    labels = group[index].labels() | {
+                        "drafter_kind": profilers[index].engine.drafter
+                    }
                     yield [
                         labels | condition | figures | compiling
                         for figures in self._by_category(categories, answers[index], answers[0])
                     ]
-            del meters
+            del profilers
 
     def _race(
-        self, meters: list[Meter], temperature: float, seed: int, batch_size: int
+        self, profilers: list[Profiler], temperature: float, seed: int, batch_size: int
     ) -> tuple[list[str], list[list[Answer]]]:
         """Prompts are repeated only within one batch, as a drafter may remember an answer."""
         count = max(len(self._prompts), batch_size)
@@ -175,18 +180,19 @@ class _Run:
             Request(each.prompt, seed=derive_seed(seed, i), **each.options)
             for i, each in enumerate(self._prompts[p] for p in order)
         ]
-        answers: list[list[Answer]] = [[] for _ in meters]
-        for meter in meters:
-            meter.forget()
+        answers: list[list[Answer]] = [[] for _ in profilers]
+        for profiler in profilers:
+            profiler.reset()
         for start in range(0, count, batch_size):
             logger.info(
                 "Prompt %d of %d (temperature %g, seed %d)", start + 1, count, temperature, seed
             )
             batch = requests[start : start + batch_size]
             tallies = [
-                meter.submit(batch, temperature=temperature, **self._options) for meter in meters
+                profiler.submit(batch, temperature=temperature, **self._options)
+                for profiler in profilers
             ]
-            _take_turns(meters, max(_TURN_TOKENS, batch_size))
+            _take_turns(profilers, max(_TURN_TOKENS, batch_size))
             for found, tallied in zip(answers, tallies, strict=True):
                 found += [Answer(succeeded(each.result), tally) for each, tally in tallied.items()]
         return [self._categories[index] for index in order], answers
@@ -203,9 +209,6 @@ class _Run:
             yield {"category": category} | summarise(ours, theirs, self._bandwidth)
 
 
-def _take_turns(meters: Sequence[Meter], turn_tokens: int) -> None:
-    while busy := [meter for meter in meters if meter.busy]:
-        behind = min(busy, key=lambda meter: meter.progress)
-        goal = behind.progress + turn_tokens
-        while behind.busy and behind.progress < goal:
-            behind.step()
+def _take_turns(profilers: Sequence[Profiler], turn_tokens: int) -> None:
+    while busy := [profiler for profiler in profilers if profiler.is_busy]:
+        min(busy, key=lambda profiler: profiler.progress).run_for(turn_tokens)

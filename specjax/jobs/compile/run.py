@@ -15,15 +15,17 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import size_in_bytes
 from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.core.tree_shape import Shape
-from specjax.engine.engine import ENGINE_OPTIONS, Engine
-from specjax.engine.runner.lowering import Lowered, Step
-from specjax.engine.runner.programs import compilers
-from specjax.engine.scheduling.cache_sizing import bytes_per_page, state_bytes
+from specjax.engine.config import ENGINE_OPTIONS
+from specjax.engine.engine import Engine
+from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
+from specjax.engine.runner.programs import compiler_threads
+from specjax.engine.scheduling.cache_sizing import bytes_per_page
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
 from specjax.jobs.compile.report import Program, Report
 from specjax.models.loading.load import with_dummy_weights
 from specjax.ops.api import Platform
+from specjax.ops.lowering import Lowered
 from specjax.ops.pallas.kernels import with_attention
 from specjax.ops.platforms.plugins import find_plugin, resolve_platform_options
 from specjax.ops.platforms.select import xla_platform
@@ -49,7 +51,7 @@ def compile(
     folder = None if dump is None else make_folder("dump", dump)
     with without_hardware():
         try:
-            return Plan(model, chip, options).carry_out(folder)
+            return CompileJob(model, chip, options).carry_out(folder)
         except NoRoomError as error:
             return Report(
                 f"{os.fspath(model)} on {chip.device_kind}", chip.memory, problem=str(error)
@@ -66,7 +68,7 @@ def absent_platform(chip: Chip, count: Any, options: dict[str, Any]) -> Platform
     return with_attention(platform, attention)
 
 
-class Plan:
+class CompileJob:
     """An engine without weights."""
 
     def __init__(self, model: Any, chip: Chip, options: dict[str, Any]) -> None:
@@ -76,13 +78,11 @@ class Plan:
         options = {name: value for name, value in options.items() if name not in _OF_THE_PLATFORM}
         self._target = with_dummy_weights(Checkpoint.of_target(model, options))
         self._engine = Engine(self._target, platform=self._platform, **options)
-        runner, self._capacity = self._engine._scheduler.runner, self._engine._scheduler.capacity
-        self.programs, self.menu = runner.programs, runner.menu
-        self.shard = jax.tree.map(_on_one_chip, self.programs.models)
-        self._page_bytes = bytes_per_page(self.programs.models, self._capacity.page_size)
-
-    def compile(self, lowered: Lowered) -> jax.stages.Compiled:
-        return lowered.program.compile(dict(self._platform.compiler_options))
+        self.programs = self._engine.with_core(lambda core: core.runner.programs)
+        self.lowering = self.programs.lowering
+        self._capacity = self.lowering.capacity
+        self.shard = jax.tree.map(_on_one_chip, self.lowering.models)
+        self._page_bytes = bytes_per_page(self.lowering.models, self._capacity.page_size)
 
     def _seconds(self, shape: Shape, tokens: int) -> float:
         """A drafter's weights are read once for each level of the tree."""
@@ -106,7 +106,7 @@ class Plan:
             title=f"{name}, drafter {engine.drafter!r}; {engine.kernels}; {chips}",
             memory_bytes=self._chip.memory,
             weight_bytes=size_in_bytes(self.shard),
-            cache_bytes=state_bytes(self.programs.models, capacity),
+            cache_bytes=size_in_bytes(self.lowering.state_shapes),
             cache_tokens=(capacity.pages - 1) * capacity.page_size,
             max_model_len=engine.max_model_len,
             compiled=bool(found) and all(program.compiled for program in found),
@@ -117,42 +117,45 @@ class Plan:
 
     def _each_program(self, folder: Path | None) -> Iterator[Program]:
         """Some compile while the next is lowered."""
-        steps, workers = self.programs.steps(), compilers()
+        keys = list(self.programs.keys)
+        workers = compiler_threads()
         pending: deque[Future[Program]] = deque()
         title = "Compiling" if self._platform.devices.compiles else "Lowering"
         with (
-            progress_bar(title, len(steps), unit=" programs") as bar,
+            progress_bar(title, len(keys), unit=" programs") as bar,
             ThreadPoolExecutor(workers) as pool,
         ):
-            for number, step in enumerate(steps, start=1):
-                lowered, stem = step.lower(), folder and folder / f"{self._chip.model}-{step.name}"
+            for number, key in enumerate(keys, start=1):
+                name = self.programs.keys.name(key)
+                lowered = self.lowering.lower(key)
+                stem = folder / f"{self._chip.model}-{name}" if folder else None
                 if stem:
                     with replacing(Path(f"{stem}.mlir")) as temporary:
                         temporary.write_text(lowered.program.as_text(), "utf-8")
-                if self._platform.ahead_of_time:
-                    self._platform.ahead_of_time.check(step.name, lowered.program)
-                pending.append(pool.submit(self._finish, step, lowered, stem))
-                while len(pending) > (workers if number < len(steps) else 0):
+                lowered.check(name)
+                pending.append(pool.submit(self._finish, key, lowered, stem))
+                while len(pending) > (workers if number < len(keys) else 0):
                     yield pending.popleft().result()
                     bar.update()
 
-    def _finish(self, step: Step, lowered: Lowered, stem: Path | None) -> Program:
+    def _finish(self, key: ProgramKey, lowered: Lowered, stem: Path | None) -> Program:
         compiled, scratch = self._platform.devices.compiles, None
         if compiled:
-            scratch = scratch_bytes(self.compile(lowered))
+            scratch = scratch_bytes(lowered.compile(), key.kind)
         elif self._plugin:
             compiled = self._plugin.compile_offline(lowered.program, self._chip.model, stem)
         seconds = None
-        if shape := step.shape:
-            seconds = self._seconds(shape, 0), self._seconds(shape, step.tokens)
-        return Program(step.name, scratch, seconds, compiled)
+        if key.kind == Kind.ROUND and key.shape and key.stage != Stage.COMMIT:
+            seconds = self._seconds(key.shape, 0), self._seconds(key.shape, key.batch * key.context)
+        return Program(self.programs.keys.name(key), scratch, seconds, compiled)
 
 
-def scratch_bytes(compiled: Any) -> int:
-    """Its code, its temporaries, and those of its results that replace no argument."""
+def scratch_bytes(compiled: Any, kind: Kind) -> int:
+    """A program's code, its temporaries, and those of its results that replace no argument."""
     memory = compiled.memory_analysis()
-    is_state = not memory.alias_size_in_bytes  # the one program that makes the cache
-    results = 0 if is_state else memory.output_size_in_bytes - memory.alias_size_in_bytes
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    if kind == Kind.STATE:  # whose result is the KV cache, which is counted apart
+        results = 0
     return memory.generated_code_size_in_bytes + memory.temp_size_in_bytes + results
 
 

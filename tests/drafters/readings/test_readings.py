@@ -22,7 +22,7 @@ from specjax.drafters.readings import choice, scoring
 from specjax.drafters.registry import make_drafter
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import Plan
+from specjax.jobs.compile.run import CompileJob
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
@@ -280,7 +280,7 @@ def test_compile_and_page_readers_keep_the_defaults(
     counter, for_vllm, measured, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(compilers, "targets", lambda *_: [])
-    plan = Plan(counter, CHIPS["tpu-v5e"], {"drafter": for_vllm, "attention": "xla"})
+    plan = CompileJob(counter, CHIPS["tpu-v5e"], {"drafter": for_vllm, "attention": "xla"})
     assert plan.programs.models.drafter.taps() == (3, 4, 5)
     reader = Checkpoint(write_parse(tmp_path / "parse"))
     pair = choice.Pair(reader, reader, choose_platform("cpu"), Precision())

@@ -4,6 +4,9 @@ import pytest
 
 import specjax
 from specjax.jobs.batch import run
+from tests.support.engines import (
+    core_of,
+)
 from tests.support.jobs import read_output, write_rows
 
 
@@ -13,11 +16,12 @@ def shared_engine(engine, monkeypatch):
 
     @contextlib.contextmanager
     def borrow_engine(*_, **__):
-        scheduler = engine._scheduler
         try:
             yield engine
         finally:
-            scheduler.cancel([*scheduler.waiting, *(each.generation for each in scheduler.running)])
+            for request_id in list(core_of(engine).tracked):
+                engine.abort_request(request_id)
+            engine.step()
 
     monkeypatch.setattr(run, "Engine", borrow_engine)
 

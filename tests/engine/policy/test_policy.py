@@ -10,6 +10,9 @@ from specjax.engine.policy.cost_model import RoundCosts
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.policy.policy import Policy
 from tests.support.drafters import switch_at_random
+from tests.support.engines import (
+    lowering_of,
+)
 
 SIZES = (0, 1, 3, 6)
 
@@ -33,13 +36,16 @@ class Machine:
         """The speed-up that the policy got."""
         tokens = spent = 0
         for _ in range(rounds):
-            size = self.policy.plan([100] * batch, batch).shape.size - 1
+            plan = self.policy.plan([100] * batch, batch)
+            size = plan.shape.size - 1
             runs = (self.random.random((batch, size)) < acceptance).cumprod(axis=1).sum(axis=1)
             waking, self.suspended = 3 * self.step * (self.suspended and size > 0), size == 0
             self.pace = 0.98 * self.pace + self.random.normal(0, 0.03)
             noise = np.exp(self.pace + self.random.normal(0, 0.05) + (self.random.random() < 0.02))
-            advances = [SequenceOutput([], size, list(range(1, run + 1)), None, 0) for run in runs]
-            self.policy.record(advances, noise * self.cost(size, batch), noise * waking, queued)
+            outputs = [SequenceOutput([], size, list(range(1, run + 1))) for run in runs]
+            self.policy.record(
+                plan, outputs, noise * self.cost(size, batch), noise * waking, queued
+            )
             tokens, spent = tokens + 1 + runs.mean(), spent + self.cost(size, batch) + waking
         return tokens * self.cost(0, batch) / spent
 
@@ -90,9 +96,9 @@ def test_costs_are_learned_through_a_drifting_pace():
     ids=str,
 )
 def test_a_given_shape_or_another_rule_leaves_no_choice(tiny, options, sizes):
-    menu = Engine(tiny, **options)._scheduler.runner.menu
-    assert [shape.size for shape in menu.for_batch(1)] == sizes
-    assert menu.trims == (not options)
+    shapes = lowering_of(Engine(tiny, **options)).shapes
+    assert [shape.size for shape in shapes.for_batch(1)] == sizes
+    assert shapes.trims == (not options)
 
 
 def test_switching_compiles_nothing(tiny, tiny_draft, monkeypatch, request):
@@ -102,3 +108,12 @@ def test_switching_compiles_nothing(tiny, tiny_draft, monkeypatch, request):
     switch_at_random(monkeypatch)
     stats = engine.generate("Hi", max_new_tokens=100, ignore_eos=True).stats
     assert 0 < stats.drafted < 6 * stats.rounds
+
+
+def test_a_round_beside_prompts_drafts_only_once_drafts_are_known_to_pay():
+    machine = Machine(step=0.05, free_rows=128)
+    assert machine.policy.plan([100] * 8, 8, is_mixed=True).shape.size == 1
+    machine.run(0.9, 100, batch=8)
+    assert machine.policy.plan([100] * 8, 8, is_mixed=True).shape.size > 1
+    machine.run(0, 500, batch=8)
+    assert machine.policy.plan([100] * 8, 8, is_mixed=True).shape.size == 1

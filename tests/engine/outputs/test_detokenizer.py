@@ -30,9 +30,9 @@ def build(tokenizer, prompt, tokens, starts_text=False, **options):
     for token in tokens:
         if builder.add(token, may_stop=True):
             break
-        shown.append(builder.ready)
+        shown.append(builder.take_ready_text())
     text = builder.close()
-    assert all(text.startswith(part) for part in shown)
+    assert "".join(shown) + builder.take_ready_text() == text
     assert b"".join(builder.token_shares()).decode(errors="replace") == text
     return text, len(builder.token_shares())
 

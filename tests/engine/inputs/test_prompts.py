@@ -3,6 +3,9 @@ import pytest
 
 from specjax import Engine, Request, Result, SpecjaxError
 from tests.support.checkpoints import BOS, CONTEXT, TURN, VOCAB, edit_json, write_checkpoint
+from tests.support.engines import (
+    core_of,
+)
 
 HI = [{"role": "user", "content": "Hi"}]
 TEMPLATED = [BOS, *b"u:Hi", TURN, *b"a:"]
@@ -62,7 +65,7 @@ def test_a_list_of_prompts_gives_a_list_in_order(plain):
 def test_a_bad_prompt_is_refused(plain, no_compilation, prompt, message):
     with pytest.raises(SpecjaxError, match=message):
         plain.generate(prompt)
-    assert not plain._scheduler.waiting
+    assert not core_of(plain).scheduler.waiting
 
 
 def test_a_base_model_refuses_a_chat(tmp_path, no_compilation):

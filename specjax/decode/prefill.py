@@ -1,0 +1,128 @@
+"""Chunked prefill, in a pass of its own or in the same pass as a round.
+
+A prompt's last token is never prefilled: it is the root of the sequence's first tree.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import Group, PackedMetadata
+from specjax.core.sequences import Sequences
+from specjax.decode.round import (
+    RoundConfig,
+    RoundInputs,
+    RoundOutput,
+    Scored,
+    accept,
+    commit,
+    draft,
+    observe,
+    observe_round,
+)
+from specjax.decode.state import DeviceState, Models
+from specjax.drafters.protocol import Observation
+from specjax.models.target import ImageEmbeddings, Output, States
+
+
+class PrefillShape(NamedTuple):
+    """A pass takes up to `chunks` chunks of up to `rows` tokens, and `tokens` in all."""
+
+    chunks: int
+    rows: int
+    tokens: int
+    # Prompt log-probabilities need the final states. Without them, most of the last layer is
+    # never run.
+    returns_states: bool
+
+
+class PrefillInputs(NamedTuple):
+    """Each sequence's chunk is `size` tokens from position `start`."""
+
+    sequences: Sequences
+    max_lengths: Int[Array, "batch"]
+    start: Int[Array, "batch"]
+    size: Int[Array, "batch"]
+    begins: Bool[Array, "batch"]  # whether it is the first, after any cached prefix
+    images: ImageEmbeddings | None  # by flat token
+
+    def attention_metadata(self, shape: PrefillShape) -> AttentionMetadata:
+        return self.sequences.attention_metadata(self.start, self.size, shape.rows)
+
+
+def prefill(
+    config: RoundConfig,
+    shape: PrefillShape,
+    models: Models,
+    state: DeviceState,
+    chunks: PrefillInputs,
+) -> tuple[DeviceState, States]:
+    """Also returns the final states of the chunks' flat tokens.
+
+    Unless the shape asks for them they are a single zero, which is still something to wait for.
+    """
+    target = models.target
+    metadata = PackedMetadata.of([(chunks.attention_metadata(shape), shape.tokens)])
+    tokens = metadata.pack([chunks.sequences.read(chunks.start, shape.rows)])
+    flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), chunks.images)
+    state = state._replace(kv_cache=target.commit(flat.cache, metadata, (None,)))
+    state = _finish_chunks(config, models, state, chunks, metadata.groups[0], flat)
+    return state, flat.final if shape.returns_states else jnp.zeros((1, 1, 1))
+
+
+def mixed_step(
+    config: RoundConfig,
+    prefill_config: RoundConfig,
+    shape: PrefillShape,
+    models: Models,
+    state: DeviceState,
+    inputs: RoundInputs,
+    chunks: PrefillInputs,
+) -> tuple[DeviceState, RoundOutput, States]:
+    """`decode_round` and `prefill`, in one pass over the target's weights."""
+    target = models.target
+    state, drafted = draft(config, models, state, inputs)
+
+    trees = drafted.tree.attention_metadata(drafted.sequences)
+    nodes = trees.live.size
+    metadata = PackedMetadata.of([(trees, nodes), (chunks.attention_metadata(shape), shape.tokens)])
+    tree_group, chunk_group = metadata.groups
+    tokens = metadata.pack([drafted.tree.tokens, chunks.sequences.read(chunks.start, shape.rows)])
+    images = jax.tree.map(lambda rows: _after_padding(nodes, rows), chunks.images)
+    flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), images)
+    state = state._replace(kv_cache=flat.cache)
+
+    final, taps = jax.tree.map(tree_group.unpack, (flat.final, flat.taps))
+    scored = Scored(metadata, final, taps, target.logits(final, trees.live))
+    result = accept(config, drafted, scored.logits)
+    state, committed, output = commit(config, models, state, drafted, scored, result)
+    state = observe_round(config, models, state, committed)
+    state = _finish_chunks(prefill_config, models, state, chunks, chunk_group, flat)
+    return state, output, flat.final[:, nodes:]
+
+
+def _after_padding(count: int, flat: Array) -> Array:
+    padding = jnp.zeros((1, count, *flat.shape[2:]), flat.dtype)
+    return jnp.concatenate([padding, flat], axis=1)
+
+
+def _finish_chunks(
+    config: RoundConfig,
+    models: Models,
+    state: DeviceState,
+    chunks: PrefillInputs,
+    group: Group,
+    flat: Output,
+) -> DeviceState:
+    """Seats the chunks' sequences, and shows the chunks to the drafter as a rectangle."""
+    sequences = chunks.sequences
+    state = state._replace(sequences=state.sequences.write(sequences, chunks.max_lengths))
+    final, taps = jax.tree.map(group.unpack, (flat.final, flat.taps))
+    tokens = sequences.read(chunks.start, final.shape[1])
+    seen = Observation(
+        tokens, chunks.start, chunks.size, final, taps, checked=None, begins=chunks.begins
+    )
+    return observe(config, models, state, sequences, seen)

@@ -1,0 +1,105 @@
+"""Loads the models that a config names, and puts an engine's parts together around them."""
+
+import contextlib
+import hashlib
+import logging
+from typing import Any, NamedTuple
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.decode.acceptance import RULES
+from specjax.decode.state import Models
+from specjax.drafters.guard import lookahead_of
+from specjax.drafters.registry import make_drafter
+from specjax.engine.config import EngineConfig
+from specjax.engine.core import EngineCore
+from specjax.engine.inputs.processor import InputProcessor
+from specjax.engine.policy.draft_shapes import resolve_drafting
+from specjax.engine.policy.planner import Planner
+from specjax.engine.policy.tree_notation import check_rule_fits, read_shape
+from specjax.engine.runner.compile_cache import compile_cache
+from specjax.engine.runner.lowering import Lowering
+from specjax.engine.runner.model_runner import ModelRunner
+from specjax.engine.runner.programs import Programs
+from specjax.engine.scheduling.buckets import Sizes
+from specjax.engine.scheduling.cache_sizing import drafter_has_pages, plan_cache
+from specjax.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from specjax.models.loading.load import abstract_model, load_model
+from specjax.models.loading.precision import Precision
+from specjax.models.target import Capacity
+from specjax.ops.api import Platform
+from specjax.ops.pallas import kernels as pallas
+from specjax.ops.platforms.select import platform_for
+
+logger = logging.getLogger("specjax")
+
+# On a host, an untouched page takes no memory, so idle prefixes may not fill the whole KV cache.
+_IDLE_TOKENS_ON_HOST = 8192
+
+
+class Assembly(NamedTuple):
+    core: EngineCore
+    processor: InputProcessor
+    platform: Platform
+    drafter_name: str
+    max_model_len: int
+
+
+def assemble(model: Any, config: EngineConfig) -> Assembly:
+    """Options are checked before anything is downloaded, and the target's weights load last."""
+    rule = RULES[config["acceptance"]]
+    asked_shape = read_shape(config["num_speculative_tokens"], config["tree"])
+    check_rule_fits(config["acceptance"], asked_shape)
+    precision = Precision.from_options(config)
+    platform = platform_for(config)
+
+    checkpoint = Checkpoint.of_target(model, config)
+    abstract_target, _ = abstract_model(checkpoint.config)
+    # Loading a drafter whose config is ambiguous compiles the programs that measure it.
+    with compile_cache() if platform.devices.present else contextlib.nullcontext():
+        drafter = make_drafter(config["drafter"], checkpoint, platform, precision)
+    drafter, shapes = resolve_drafting(drafter, asked_shape, rule, platform, abstract_target.depth)
+    models = Models(load_model(checkpoint, platform, precision), drafter)
+    if drafter is not config["drafter"]:
+        logger.info("Using the drafter %r", drafter.name)
+
+    capacity, max_model_len = plan_cache(
+        models,
+        platform,
+        shapes.slots,
+        max_model_len=config["max_model_len"],
+        max_num_seqs=config["max_num_seqs"],
+        cache_bytes=config["cache_bytes"],
+    )
+    platform = pallas.settled(platform)
+    processor = InputProcessor(checkpoint, abstract_target, max_model_len, platform)
+    sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
+    hosts = platform.devices.hosts
+    scheduler = Scheduler(
+        _scheduler_config(models, platform, capacity, sizes), Planner(shapes, hosts)
+    )
+    runner = ModelRunner(Programs(Lowering(models, shapes, rule, platform, capacity, sizes)))
+    if hosts.several:
+        hosts.check_same(digest(precision, capacity, shapes, drafter.name), "engine options")
+    core = EngineCore(scheduler, runner, hosts, platform.overlaps)
+    return Assembly(core, processor, platform, drafter.name, max_model_len)
+
+
+def _scheduler_config(
+    models: Models, platform: Platform, capacity: Capacity, sizes: Sizes
+) -> SchedulerConfig:
+    is_host = platform.device.platform == "cpu"
+    lookahead = lookahead_of(models.drafter)
+    return SchedulerConfig(
+        capacity,
+        sizes,
+        max_idle_pages=_IDLE_TOKENS_ON_HOST // capacity.page_size if is_host else capacity.pages,
+        replicas=platform.devices.replicas,
+        lookahead=None if models.target.recurrent else lookahead,
+        drafter_has_pages=drafter_has_pages(models, capacity.page_size),
+        rope_switches=tuple(sorted(models.target.rope_switches)),
+    )
+
+
+def digest(*values: Any) -> str:
+    """For hosts to compare what they were given."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()

@@ -1,0 +1,72 @@
+"""Asks the policy for each round's plan, and keeps several hosts to the same one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.core.parallel.hosts import Hosts
+from specjax.engine.outputs.request_state import SequenceOutput
+from specjax.engine.policy.draft_shapes import DraftShapes
+from specjax.engine.policy.policy import Plan, Policy
+
+# An exchange between hosts waits for the round that is under way, so exchanges are rare.
+_ROUNDS_PER_AGREEMENT = 8
+
+
+class Planner:
+    """The policy goes by the clock, so on several hosts only the first may ask it."""
+
+    def __init__(self, shapes: DraftShapes, hosts: Hosts) -> None:
+        self.shapes = shapes
+        self._hosts = hosts
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets what the policy has learned."""
+        self.policy = Policy(self.shapes)
+        # The plans of the next rounds, by their batch's bucket and whether they are mixed.
+        self._agreed: dict[tuple[int, bool], list[Plan]] = {}
+
+    def plan(self, lengths: Sequence[int], bucket: int, is_mixed: bool = False) -> Plan:
+        if not self._hosts.several or len(self.shapes.for_batch(bucket)) == 1:
+            return self.policy.plan(lengths, bucket, is_mixed)
+        plans = self._agreed.setdefault((bucket, is_mixed), [])
+        if not plans:
+            plans += [self._agree(lengths, bucket, is_mixed)] * _ROUNDS_PER_AGREEMENT
+        return plans.pop()
+
+    def plan_mixed(self, lengths: Sequence[int], bucket: int, padded_bucket: int) -> Plan:
+        """For a round that shares its pass with prompts, and is padded to `padded_bucket`."""
+        plan = self.plan(lengths, bucket, is_mixed=True)
+        if plan.shape.size == 1:
+            return plan
+        shape = self.shapes.for_mixed_step()[-1]
+        if plan.costs is None:
+            return Plan(shape, None)
+        # The batch has too few sequences to reach the entries that are repeated.
+        entries = np.arange(self.shapes.num_costs(shape, padded_bucket))
+        return Plan(shape, plan.costs.take(entries, mode="clip"))
+
+    def record(
+        self,
+        plan: Plan,
+        outputs: Sequence[SequenceOutput],
+        seconds: float,
+        resume_seconds: float,
+        others_wait: bool,
+    ) -> None:
+        if self._hosts.leads:
+            self.policy.record(plan, outputs, seconds, resume_seconds, others_wait)
+
+    def _agree(self, lengths: Sequence[int], bucket: int, is_mixed: bool) -> Plan:
+        shapes = self.shapes.for_batch(bucket)
+        plan = Plan(shapes[0], None)
+        if self._hosts.leads:
+            plan = self.policy.plan(lengths, bucket, is_mixed)
+        costs = np.zeros(bucket * shapes[-1].size, np.float32)
+        if plan.costs is not None:
+            costs[: len(plan.costs)] = plan.costs
+        choice, costs = self._hosts.broadcast((np.int32(shapes.index(plan.shape)), costs))
+        shape = shapes[choice]
+        count = self.shapes.num_costs(shape, bucket)
+        return plan._replace(shape=shape, costs=costs[:count] if count else None)

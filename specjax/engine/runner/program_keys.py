@@ -1,0 +1,130 @@
+"""Names each program that an engine can compile, and lists them all."""
+
+import enum
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from specjax.core.tree_shape import Shape
+from specjax.decode.prefill import PrefillShape
+from specjax.engine.policy.draft_shapes import DraftShapes
+from specjax.engine.scheduling.buckets import Sizes
+
+
+class Kind(enum.StrEnum):
+    """`Lowering.lower` says which function each one runs."""
+
+    STATE = "state"
+    ENCODER = "encoder"
+    PREFILL = "prefill"
+    ROUND = "round"
+    MIXED = "mixed"
+    RESUME = "resume"
+    LOGPROBS = "logprobs"
+    PROMPT_LOGPROBS = "prompt-logprobs"
+
+
+class Stage(enum.StrEnum):
+    """The part of a round that a program runs; see stages.py."""
+
+    SCORE = "score"
+    COMMIT = "commit"
+    DRAFT = "draft"
+    VERIFY = "verify"
+    OBSERVE = "observe"
+
+
+class ProgramKey(NamedTuple):
+    kind: Kind
+    context: int = 0
+    batch: int = 0
+    shape: Shape | None = None  # of the draft trees
+    prefill: PrefillShape | None = None
+    stage: Stage | None = None
+    patches: int = 0  # of an image
+
+
+class ProgramKeys:
+    def __init__(
+        self, shapes: DraftShapes, sizes: Sizes, image_buckets: tuple[int, ...], host_samples: bool
+    ) -> None:
+        self._shapes = shapes
+        self._sizes = sizes
+        self._image_buckets = image_buckets
+        self._host_samples = host_samples
+
+    def __iter__(self) -> Iterator[ProgramKey]:
+        """Every program that generating may run."""
+        sizes = self._sizes
+        yield ProgramKey(Kind.STATE)
+        for patches in self._image_buckets:
+            yield ProgramKey(Kind.ENCODER, patches=patches)
+        for prefill, context in sizes.prefills:
+            yield ProgramKey(Kind.PREFILL, context, prefill=prefill)
+        for batch, context in itertools.product(sizes.batches.sizes, sizes.contexts.sizes):
+            yield from self.for_rounds(batch, context)
+        if sizes.mixes_prefill:
+            for context, batch, shape, prefill in itertools.product(
+                sizes.contexts.sizes,
+                sizes.mixed_batches.sizes,
+                self._shapes.for_mixed_step(),
+                sizes.mixed_prefills,
+            ):
+                yield ProgramKey(Kind.MIXED, context, batch, shape, prefill)
+        yield from self._for_logprobs()
+
+    def for_rounds(self, batch: int, context: int) -> list[ProgramKey]:
+        """All that the policy may choose for a batch. The largest, and slowest, comes first."""
+        shapes = self._shapes.for_batch(batch)
+        stages = (Stage.SCORE, Stage.COMMIT) if self._host_samples else (None,)
+        keys = [
+            ProgramKey(Kind.ROUND, context, batch, shape, stage=stage)
+            for shape in reversed(shapes)
+            for stage in stages
+        ]
+        if len(shapes) > 1:
+            keys.append(ProgramKey(Kind.RESUME, context, batch))
+        return keys
+
+    def _for_logprobs(self) -> Iterator[ProgramKey]:
+        sizes = self._sizes
+        for batch in sizes.batches.sizes:
+            shapes = self._shapes.for_batch(batch)
+            if sizes.mixes_prefill and batch in sizes.mixed_batches.sizes:
+                shapes += self._shapes.for_mixed_step()
+            for shape in dict.fromkeys(shapes):
+                yield ProgramKey(Kind.LOGPROBS, batch=batch, shape=shape)
+        with_states = [prefill for prefill, _ in sizes.prefills if prefill.returns_states]
+        yield from dict.fromkeys(map(prompt_logprobs_key, with_states))
+
+    def name(self, key: ProgramKey) -> str:
+        """For messages and the files of `specjax compile --dump`."""
+        parts: list[str] = [key.kind]
+        if key.context:
+            parts.append(f"context{key.context}")
+        if key.batch:
+            parts.append(f"batch{key.batch}")
+        if key.shape:
+            parts.append(f"nodes{key.shape.size}")
+            alike = [each for each in self._shapes.shapes if each.size == key.shape.size]
+            if key.shape != alike[0]:
+                parts.append(str(alike.index(key.shape) + 1))
+        if key.prefill:
+            is_packed = key.kind != Kind.PROMPT_LOGPROBS and key.prefill == self._packed_prefill
+            if is_packed:
+                parts.append(f"chunks{key.prefill.chunks}")
+            parts.append(f"rows{key.prefill.tokens}")
+        if key.patches:
+            parts.append(f"patches{key.patches}")
+        if key.stage:
+            parts.append(key.stage)
+        return "-".join(parts)
+
+    @property
+    def _packed_prefill(self) -> PrefillShape | None:
+        return None if self._sizes.has_prompt_buckets else self._sizes.packed_prefill
+
+
+def prompt_logprobs_key(prefill: PrefillShape) -> ProgramKey:
+    """It depends only on the number of flat tokens."""
+    return ProgramKey(Kind.PROMPT_LOGPROBS, prefill=PrefillShape(1, 1, prefill.tokens, True))

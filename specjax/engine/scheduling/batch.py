@@ -1,0 +1,74 @@
+"""What the scheduler gives the runner for one step, and what comes back."""
+
+import itertools
+from typing import NamedTuple
+
+from specjax.decode.prefill import PrefillShape
+from specjax.engine.outputs.request_state import SequenceOutput
+from specjax.engine.outputs.results import TokenLogprob
+from specjax.engine.policy.policy import Plan
+from specjax.engine.scheduling.kv_cache_manager import RunningRequest
+
+
+class Chunk(NamedTuple):
+    """`size` tokens of a prompt, from position `start`."""
+
+    running: RunningRequest
+    start: int
+    size: int
+    is_first: bool
+    is_last: bool
+    wants_logprobs: bool
+
+
+class ScheduledPrefill(NamedTuple):
+    by_replica: list[list[Chunk]]
+    shape: PrefillShape
+    context: int
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return [chunk for chunks in self.by_replica for chunk in chunks]
+
+    def offsets(self, chunks: list[Chunk]) -> list[int]:
+        """Where each of a replica's chunks begins among its flat tokens; see core/packing.py."""
+        if self.shape.tokens == self.shape.chunks * self.shape.rows:
+            return [index * self.shape.rows for index in range(len(chunks))]
+        return [0, *itertools.accumulate(chunk.size for chunk in chunks)][:-1]
+
+
+class ScheduledRound(NamedTuple):
+    by_replica: list[list[RunningRequest]]
+    size: int  # the bucket that each replica's batch is padded to
+    context: int
+    plan: Plan
+    # The tokens that the drafter must first catch up on, for the requests that have any.
+    missed_tokens: dict[RunningRequest, int]
+
+    @property
+    def requests(self) -> list[RunningRequest]:
+        return [running for requests in self.by_replica for running in requests]
+
+
+class ScheduledBatch(NamedTuple):
+    """Chunks of prompts, a round, or both."""
+
+    prefill: ScheduledPrefill | None
+    round: ScheduledRound | None
+
+
+class StageSeconds(NamedTuple):
+    """Of a round that was run in stages."""
+
+    drafter: float
+    total: float
+
+
+class StepOutput(NamedTuple):
+    sequences: dict[RunningRequest, SequenceOutput]
+    # For the chunks that want them: those of the token after each of theirs.
+    prompt_logprobs: dict[RunningRequest, list[TokenLogprob]]
+    seconds: float = 0.0  # without compilation
+    resume_seconds: float = 0.0  # that the drafter took to catch up, besides those
+    shows_cost: bool = True  # whether `seconds` is what its programs take
+    stages: StageSeconds | None = None
