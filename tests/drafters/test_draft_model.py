@@ -13,15 +13,17 @@ from tests.support.checkpoints import (
     write_tokenizer,
 )
 from tests.support.drafters import proposals_of
-from tests.support.passes import Model, random_text
+from tests.support.equations import TargetEquations
+from tests.support.passes import one_bucket, random_text
 
 PROMPT, LENGTH = random_text(140), 61
+SMALL = {"platform": one_bucket("cpu"), "max_num_seqs": 1}  # so that few programs are compiled
 
 
 @pytest.mark.parametrize("rule", ["match", "rejection", "block"])
 def test_a_model_that_drafts_for_itself_is_always_right(tiny, rule):
     """A stale cache entry, or noise or options that differ from the target's, would show here."""
-    engine = Engine(tiny, drafter=tiny, num_speculative_tokens=3, acceptance=rule)
+    engine = Engine(tiny, drafter=tiny, num_speculative_tokens=3, acceptance=rule, **SMALL)
     sampled = {"temperature": 0.9, "top_p": 0.8, "frequency_penalty": 0.5, "seed": 1}
     for options in ({}, sampled):
         stats = engine.generate(PROMPT, max_new_tokens=60, ignore_eos=True, **options).stats
@@ -37,7 +39,7 @@ def test_each_round_accepts_what_transformers_would_draft(tiny, tiny_draft, tree
     import torch
     from transformers import AutoModelForCausalLM
 
-    engine = Engine(tiny, drafter=tiny_draft, tree=tree)
+    engine = Engine(tiny, drafter=tiny_draft, tree=tree, **SMALL)
     pieces = list(engine.stream(PROMPT, max_new_tokens=250, ignore_eos=True))
     text = PROMPT + pieces[-1].result.token_ids
     logits = AutoModelForCausalLM.from_pretrained(tiny_draft)(torch.tensor([text])).logits[0]
@@ -68,8 +70,10 @@ def padded(tmp_path_factory):
 def test_vocabularies_may_differ_by_padding(tiny, padded):
     options = {"max_new_tokens": LENGTH, "ignore_eos": True}
     for target, draft in ((tiny, padded), (padded, tiny)):
-        expected = Engine(target, drafter=None).generate(PROMPT, **options)
-        result = Engine(target, drafter=draft, num_speculative_tokens=3).generate(PROMPT, **options)
+        expected = Engine(target, drafter=None, **SMALL).generate(PROMPT, **options)
+        result = Engine(target, drafter=draft, num_speculative_tokens=3, **SMALL).generate(
+            PROMPT, **options
+        )
         assert result.token_ids == expected.token_ids
         assert result.stats.tokens_per_round > 1.5
     assert max(result.token_ids) >= VOCAB  # the draft model was fed ids that it lacks
@@ -110,7 +114,7 @@ def test_dynamic_trees_are_those_of_eagle2_on_transformers(tiny, tmp_path):
 
     edit_tensors(write_checkpoint(tmp_path, disturbance=0.1), sharpen)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path).requires_grad_(False)
-    engine = Engine(tiny, drafter=tmp_path, tree=DynamicTree(9, depth=4, top_k=3))
+    engine = Engine(tiny, drafter=tmp_path, tree=DynamicTree(9, depth=4, top_k=3), **SMALL)
     rounds = proposals_of(engine, PROMPT[:30], max_new_tokens=25, ignore_eos=True)
     for text, found in rounds:
 
@@ -123,7 +127,7 @@ def test_dynamic_trees_are_those_of_eagle2_on_transformers(tiny, tmp_path):
 
 
 def test_a_dynamic_tree_shares_the_targets_noise(tiny):
-    engine = Engine(tiny, drafter=tiny, tree=DynamicTree(3, depth=1, top_k=3))
+    engine = Engine(tiny, drafter=tiny, tree=DynamicTree(3, depth=1, top_k=3), **SMALL)
     stats = engine.generate(PROMPT, temperature=2, max_new_tokens=60, ignore_eos=True).stats
     assert stats.tokens_per_round == 2
 
@@ -139,12 +143,12 @@ def test_a_suspended_model_catches_up(tiny, monkeypatch):
 
     monkeypatch.setattr(Policy, "plan", plan)
     monkeypatch.setattr(Policy, "record", lambda *arguments: None)
-    rounds = proposals_of(Engine(tiny, drafter=tiny), PROMPT, len(pauses), ignore_eos=True)
+    rounds = proposals_of(Engine(tiny, drafter=tiny, **SMALL), PROMPT, len(pauses), ignore_eos=True)
     (first, _), (second, _), (third, drafts) = rounds
     assert len(second) == len(first) + 4
 
     gap = len(second) + 3
-    model, read = Model(tiny), third[:gap] + third[gap + 5 :]
+    model, read = TargetEquations(tiny), third[:gap] + third[gap + 5 :]
     for _ in range(3):
         read.append(int(model.logits(read)[-1].argmax()))
     assert max(drafts, key=len) == tuple(read[-3:])

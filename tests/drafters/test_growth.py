@@ -79,5 +79,5 @@ def test_merged_trees_share_their_common_paths():
     proposals = [Proposal(tree, None, jnp.array([said])) for tree, said in (learned, lookup)]
     union = {(2,): 0.8, (2, 3): 0.505, (1,): 0.5, (2, 3, 4): 0.4, (1, 3): 0.3}
     for size in (4, 12):
-        (found,) = rows_of(_unite(proposals, size))
+        (found,) = rows_of(jax.jit(_unite, static_argnums=1)(proposals, size))
         assert found == pytest.approx(dict(list(union.items())[: size - 1]))

@@ -1,5 +1,6 @@
 """Random block drafters in z-lab's layout, with the equations that they stand for."""
 
+import functools
 import json
 
 import numpy as np
@@ -121,6 +122,7 @@ class BlockEquations(Equations):
     def __init__(self, config, tensors, target):
         super().__init__(config, tensors)
         self.target = target
+        self._states = functools.cache(self._compute_states)  # every node of a tree asks for them
 
     def attend(self, layer, context, x):
         name, size = f"layers.{layer}.self_attn", self.config["head_dim"]
@@ -157,6 +159,9 @@ class BlockEquations(Equations):
         return convolve(1, sublayer(convolve(0, u)))
 
     def states(self, text):
+        return self._states(tuple(text))
+
+    def _compute_states(self, text):
         final, streams = self.target.states(text[:-1]) if len(text) > 1 else (None, None)
         context = np.zeros((0, self.config["hidden_size"]))
         if streams:

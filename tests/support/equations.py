@@ -1,5 +1,6 @@
 """The models' equations on a whole text: float64, no cache, and nothing of specjax."""
 
+import functools
 import json
 
 import numpy as np
@@ -86,14 +87,17 @@ class TargetEquations(Equations):
     def __init__(self, folder):
         config = json.loads((folder / "config.json").read_text())
         super().__init__(config, load_file(folder / "model.safetensors"))
-        self.depth, self.embedding = (
-            config["num_hidden_layers"],
-            self.tensors["embed_tokens.weight"],
-        )
+        self.depth = config["num_hidden_layers"]
+        self.embedding = self.tensors["embed_tokens.weight"]
         self.head = self.tensors.get("lm_head.weight", self.embedding)
+        self._states = functools.cache(self._compute_states)  # every node of a tree asks for them
 
     def states(self, text):
         """What the head reads, and the stream that enters each layer or leaves the last."""
+        final, streams = self._states(tuple(text))
+        return final, list(streams)
+
+    def _compute_states(self, text):
         streams = [self.get("scale_emb", 1) * self.embedding[list(text)]]
         branch = self.get("scale_depth", self.depth**0.5) / self.depth**0.5
         for layer in range(self.depth):
