@@ -58,7 +58,8 @@ def _fill(
         parents = np.array([shape.parents[child] for child in children], np.int32)
         ranks = np.array([shape.paths[child][-1] for child in children])
         carry, picks = expand(carry, tree, level, int(ranks.max()) + 1)
-        tokens, probs = (array[:, parents - level.start, ranks] for array in picks)
+        tokens = picks.tokens[:, parents - level.start, ranks]
+        probs = picks.chances[:, parents - level.start, ranks]
         tree = _with_nodes(tree, tokens, jnp.asarray(parents))
         confidences = _append(confidences, confidences[:, parents] * probs)
     return carry, Proposal(context.tree(tree.tokens[:, 1:]), confidences=confidences)
@@ -78,7 +79,8 @@ def _expand_and_rerank(
     frontier = jnp.zeros_like(candidates.parents)  # the index in `candidates` of each of `level`
     for _ in range(shape.depth):
         carry, picks = expand(carry, expanded, level, shape.width)
-        tokens, probs = (array.reshape(len(array), -1) for array in picks)
+        tokens = picks.tokens.reshape(len(frontier), -1)
+        probs = picks.chances.reshape(tokens.shape)
         probs = jnp.where(tokens != NO_TOKEN, as_chances(probs), 0)
         parents_in_level = jnp.asarray(np.arange(len(level), dtype=np.int32).repeat(shape.width))
         parents = frontier[:, parents_in_level]

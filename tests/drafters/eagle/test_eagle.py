@@ -121,10 +121,13 @@ def test_options_override_the_checkpoint(deep, tmp_path):
 
 
 @pytest.mark.parametrize("version", [long(1), 3])
-def test_every_round_drafts_as_the_equations_do(version, deep, tmp_path):
+def test_every_round_drafts_as_the_equations_do(version, tiny, tmp_path):
     """Whatever was rejected before, in a batch and after a pause."""
-    eagle, target, platform = RandomEagle(deep, version), Checkpoint(deep), one_bucket("cpu")
-    drafter = make_drafter(eagle.save(tmp_path), target, platform, Precision())
+    taps = [0, 1, 2] if version == 3 else []
+    eagle = RandomEagle(tiny, version, meant={"taps": taps})
+    target = Checkpoint(tiny)
+    platform = one_bucket("cpu")
+    drafter = make_drafter(eagle.save(tmp_path, **{TAPS: taps}), target, platform, Precision())
     engine = WatchedEngine(target, drafter, TREE, platform, max_num_seqs=2)
     options = {"temperature": 1, "max_new_tokens": 30, "logit_bias": dict.fromkeys(range(3), 7)}
     requests = [Request(random_text(n), seed=n, ignore_eos=True, **options) for n in (2, 70)]
