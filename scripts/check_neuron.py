@@ -26,7 +26,7 @@ from specjax import Draft, Engine, Request, Result, SpecjaxError
 from specjax.core.noise import Stream, make_keys
 from specjax.jobs.doctor import compare
 from specjax.ops.platforms.select import choose_platform
-from specjax.utils.text import defuse
+from specjax.utils.text import escape_controls
 
 EAGLE = Path(__file__).parent.parent / "examples/smollm2-135m-eagle3"
 PACKAGES = "specjax", "jax", "jaxlib", "flax", "jax-neuronx", "libneuronxla", "neuronx-cc"
@@ -143,7 +143,7 @@ def report(name: str, check: Callable[[], tuple[bool, str]]) -> bool:
             else traceback.format_exception(error, limit=-2)
         )
         passed, details = False, "".join(lines)[:3000]
-    print(f"{'ok  ' if passed else 'FAIL'} {name}: {defuse(details)}", flush=True)
+    print(f"{'ok  ' if passed else 'FAIL'} {name}: {escape_controls(details)}", flush=True)
     return passed
 
 
@@ -157,7 +157,7 @@ def main() -> int:
     known = modes(arguments.model, arguments.eagle)
     chosen = {name: known[name] for name in arguments.modes or known}
 
-    print("```", *map(defuse, describe_system()), sep="\n", flush=True)
+    print("```", *map(escape_controls, describe_system()), sep="\n", flush=True)
     try:
         cores = max(options.get("tensor_parallel", 1) for options in chosen.values())
         device = choose_platform(arguments.platform, {"tensor_parallel": cores}).device
@@ -170,7 +170,7 @@ def main() -> int:
             options = options | {"platform": arguments.platform}
             passed.append(report(name, partial(check_mode, arguments.model, options, *answers)))
     except SpecjaxError as error:
-        print(f"FAIL start: {defuse(str(error))}")
+        print(f"FAIL start: {escape_controls(str(error))}")
         passed = [False]
     print("```")
     return 0 if all(passed) else 1

@@ -14,7 +14,7 @@ from jaxlib import _jax  # JAX's public API converts only an unedited `Lowered` 
 
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import replacing
-from specjax.utils.text import defuse
+from specjax.utils.text import escape_controls
 
 _SHARD_MAP = "sdy.manual_computation"
 _ALIAS = "tf.aliasing_output"  # on a donated argument: the index of the result that reuses it
@@ -110,7 +110,7 @@ def compile_offline(lowered: jax.stages.Lowered, chip: str, stem: Path | None) -
             output = done.stdout.decode(errors="replace").splitlines()[-_LAST_LINES:]
             raise SpecjaxError(
                 f"neuronx-cc made no program{f' of {stem.name}' if stem else ''} (status "
-                f"{done.returncode}). It ended with:\n" + "\n".join(map(defuse, output))
+                f"{done.returncode}). It ended with:\n" + "\n".join(map(escape_controls, output))
             )
         if stem:
             with replacing(Path(f"{stem}.neff")) as temporary:

@@ -12,7 +12,7 @@ from specjax.checkpoints import hub
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.lora import Adapter
 from specjax.checkpoints.regrouping import language_model
-from specjax.checkpoints.source import Source
+from specjax.checkpoints.source import CheckpointFolder
 from specjax.checkpoints.tensors import StoredTensor
 from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from specjax.checkpoints.weight_files import WeightFiles, find_weight_files
@@ -43,7 +43,7 @@ class Checkpoint:
         max_length: int | None = None,
         optional: bool = False,
     ) -> None:
-        self._source = Source("A model", source, revision, optional)
+        self._source = CheckpointFolder("A model", source, revision, optional)
         self.name = self._source.name
         self.folder = self._source.folder
         self.max_length = max_length

@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import language_model
-from specjax.checkpoints.source import Source
+from specjax.checkpoints.source import CheckpointFolder
 from specjax.checkpoints.tensors import EMBEDDING, FLOAT_TYPES, HEAD, StoredTensor
 from specjax.utils.errors import CheckpointError, is_number, show, show_some
 
@@ -45,7 +45,7 @@ Change = dict[str, StoredTensor]  # the adapter's tensors for one parameter, by 
 
 class Adapter:
     def __init__(self, source: Any) -> None:
-        self._source = Source("lora", source)
+        self._source = CheckpointFolder("lora", source)
         self.name = self._source.name
         self.folder = self._source.folder
         if not (self.folder / _CONFIG).exists():

@@ -16,7 +16,7 @@ _SAMPLES = 512
 _SAMPLE_BYTES = 1 << 15
 
 
-class Source:
+class CheckpointFolder:
     """Resolves a hub id or a path to a local folder, and downloads all but the weights.
 
     `title` names the argument in error messages. The hub is given only a short time to answer for

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.checkpoints.source import Source
+from specjax.checkpoints.source import CheckpointFolder
 from specjax.checkpoints.tensors import Tensors
 from specjax.utils.errors import CheckpointError, show
 
@@ -14,7 +14,7 @@ _INDEX = ".index.json"
 
 @dataclass(frozen=True)
 class WeightFiles:
-    source: Source
+    source: CheckpointFolder
     names: list[str]
     weight_map: dict[str, str] = field(default_factory=dict)  # the index's file for each tensor
 
@@ -54,7 +54,7 @@ class WeightFiles:
         return self.names
 
 
-def find_weight_files(source: Source, formats: tuple[str, ...]) -> WeightFiles:
+def find_weight_files(source: CheckpointFolder, formats: tuple[str, ...]) -> WeightFiles:
     """Chooses among `formats`, which name single files or indexes in order of preference.
 
     A format that is already on disk is preferred to a download, so that a second start needs no
@@ -77,7 +77,7 @@ def find_weight_files(source: Source, formats: tuple[str, ...]) -> WeightFiles:
     )
 
 
-def _candidates(source: Source, formats: tuple[str, ...]) -> list[WeightFiles]:
+def _candidates(source: CheckpointFolder, formats: tuple[str, ...]) -> list[WeightFiles]:
     found: dict[str, WeightFiles] = {}
     for name in formats:
         if not name.endswith(_INDEX):
@@ -92,7 +92,7 @@ def _candidates(source: Source, formats: tuple[str, ...]) -> list[WeightFiles]:
     return list(found.values())
 
 
-def _read_index(source: Source, name: str) -> WeightFiles:
+def _read_index(source: CheckpointFolder, name: str) -> WeightFiles:
     index = HFConfig.read(source.folder / name)
     weight_map = dict(index.section("weight_map").values)
     if not weight_map or not all(map(_is_inside_folder, weight_map.values())):

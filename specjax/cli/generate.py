@@ -20,7 +20,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import check_options
 from specjax.engine.outputs.results import Piece, Result, succeeded
 from specjax.utils.errors import PromptError
-from specjax.utils.text import defuse, read_text
+from specjax.utils.text import escape_controls, read_text
 
 HELP = "stream the answer to one prompt"
 
@@ -72,9 +72,9 @@ def _print_answer(pieces: Iterable[Piece], show_drafts: bool) -> Result:
 
 def _shown(piece: Piece, show_drafts: bool) -> str:
     if not show_drafts:
-        return defuse(piece.text) if sys.stdout.isatty() else piece.text
+        return escape_controls(piece.text) if sys.stdout.isatty() else piece.text
     edges = [0, *(edge for stretch in piece.drafted for edge in stretch), len(piece.text)]
-    parts = [defuse(piece.text[start:end]) for start, end in itertools.pairwise(edges)]
+    parts = [escape_controls(piece.text[start:end]) for start, end in itertools.pairwise(edges)]
     return "".join(highlight(part) if index % 2 else part for index, part in enumerate(parts))
 
 

@@ -6,7 +6,7 @@ import warnings
 
 from tqdm import tqdm
 
-from specjax.utils.text import defuse
+from specjax.utils.text import escape_controls
 
 
 def highlight(text: str) -> str:
@@ -15,7 +15,7 @@ def highlight(text: str) -> str:
 
 def report(message: str) -> None:
     """Prints to standard error, without breaking up a progress bar."""
-    tqdm.write(defuse(message), file=sys.stderr)
+    tqdm.write(escape_controls(message), file=sys.stderr)
 
 
 class _ProgressHandler(logging.Handler):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Unpack, overload
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.checkpoints.source import Source
+from specjax.checkpoints.source import CheckpointFolder
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import MAX_MEMBERS, Draft
 from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, take_engine_options, with_defaults
@@ -97,5 +97,5 @@ def _snapshot(value: Any) -> Any:
         return [repr(x) if isinstance(x, list | tuple) else _snapshot(x) for x in value]
     if isinstance(value, str | os.PathLike) and os.path.isdir(os.path.expanduser(value)):
         folder = os.path.realpath(os.path.expanduser(value))
-        return folder, Source("A folder", folder).stamp()
+        return folder, CheckpointFolder("A folder", folder).stamp()
     return repr(value)

@@ -19,7 +19,7 @@ from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, resolve_config
 from specjax.engine.core import EngineCore
 from specjax.engine.core_thread import CoreThread, Task
 from specjax.engine.inputs.options import AnswerOptions, RequestOptions, check_options
-from specjax.engine.inputs.prompts import Request, as_requests, deal_images
+from specjax.engine.inputs.prompts import Request, as_requests, pair_images
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Piece, Result
 from specjax.utils.errors import OptionError, SpecjaxError, is_integer, show
@@ -233,7 +233,7 @@ class Engine:
             is_list = True
         shared = check_options(options, owner)
         if images := shared.pop("images", None):
-            requests = deal_images(requests, images)
+            requests = pair_images(requests, images)
         if "seed" not in shared:
             shared["seed"] = self._hosts.decide(lambda: secrets.randbits(48))
         states = self.input_processor.prepare(requests, shared)

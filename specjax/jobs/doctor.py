@@ -28,7 +28,7 @@ from specjax.engine.outputs.results import Result, acceptance_by_depth, succeede
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import platform_for
 from specjax.utils.errors import OptionError, check_integer, check_names
-from specjax.utils.text import defuse
+from specjax.utils.text import escape_controls
 
 logger = logging.getLogger("specjax")
 
@@ -81,7 +81,7 @@ class Diagnosis:
         if self.better:
             advice = f"It does better with {self.better.change}. Use {self.better.remedy}"
         table = [f"{label:{width}}  {value}".rstrip() for label, value in rows]
-        return defuse("\n".join([*table, "", advice, self.comparison.details]))
+        return escape_controls("\n".join([*table, "", advice, self.comparison.details]))
 
 
 def doctor(

@@ -29,6 +29,6 @@ def read_text(file: BinaryIO, name: str) -> str:
         raise PromptError(f"{name} is not text at byte {error.start}. Save it as UTF-8.") from error
 
 
-def defuse(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escapes control characters, which a terminal would obey instead of showing."""
     return _CONTROL.sub(lambda found: repr(found.group())[1:-1], text)

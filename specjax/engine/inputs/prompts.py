@@ -48,7 +48,7 @@ def as_requests(prompts: Any) -> tuple[list[Request], bool]:
     return requests, several
 
 
-def deal_images(requests: list[Request], images: tuple[Any, ...]) -> list[Request]:
+def pair_images(requests: list[Request], images: tuple[Any, ...]) -> list[Request]:
     """Pairs a call's prompts with its images. A single one of either goes with all the others."""
     count = max(len(requests), len(images))
     if not {len(requests), len(images)} <= {1, count}:

@@ -58,7 +58,7 @@ def digest_rows(rows: Iterator[Row]) -> str:
     return digest.hexdigest()
 
 
-class Source:
+class InputShard:
     """One shard of an input file. Shard I of N has the rows whose index modulo N is I."""
 
     def __init__(self, file: InputFile, shard: tuple[int, int], rules: FieldRules) -> None:
@@ -90,7 +90,7 @@ class Source:
             raise PromptError(f"There are no prompts in {show(self._file.name)}.")
         refuse_doubtful(list(doubtful), self._file.name)
 
-    def orders(self, done: int, openai_temperature: float) -> Iterator[BatchRequest]:
+    def requests(self, done: int, openai_temperature: float) -> Iterator[BatchRequest]:
         """The requests of the shard's rows, without the first `done`."""
         start = self._shard_index + done * self._num_shards
         rows = itertools.islice(enumerate(self._file.rows()), start, None, self._num_shards)
@@ -101,7 +101,7 @@ class Source:
             yield read_batch_request(index, row, self._rules, openai_temperature)
 
     def check_unchanged(self) -> None:
-        """Reads the file anew, since an editor may have replaced the one that `orders` opened."""
+        """Reads the file anew, since an editor may have replaced the one that `requests` opened."""
         if digest_rows(self._file.rows()) != self.digest:
             raise self._changed()
 

@@ -17,7 +17,7 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.data.fields import FieldRules
 from specjax.data.rows import PROMPT_KEYS
 from specjax.engine.inputs.generation_config import OPTION_SETTINGS
-from specjax.jobs.batch.input_file import InputFile, Source, digest_rows
+from specjax.jobs.batch.input_file import InputFile, InputShard, digest_rows
 from specjax.jobs.batch.manifest import FORMAT_VERSION, Manifest
 from specjax.utils.errors import OptionError, PromptError
 
@@ -95,7 +95,7 @@ def _refuse_prose_as_header(names: set[str], input: str) -> None:
 
 def inherited_source(
     manifest: Manifest, name: str, shard: tuple[int, int], given: FieldRules
-) -> Source:
+) -> InputShard:
     """The input as version 1 read it. The user's `given` rules override the inherited ones."""
     inherited = manifest.inherited
     rules = replace(
@@ -105,7 +105,7 @@ def inherited_source(
         first_prompt_wins=True,
     )
     file = InputFile(name, inherited["format"], inherited["compression"], joins_arrays=True)
-    return Source(file, shard, rules)
+    return InputShard(file, shard, rules)
 
 
 def with_later_options(manifest: Manifest, identity: Mapping[str, Any]) -> Manifest:

@@ -21,7 +21,7 @@ from specjax.drafters.registry import identify, options_of
 from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import OPTION_NAMES, check_options
-from specjax.jobs.batch.input_file import InputFile, Source, read_shard
+from specjax.jobs.batch.input_file import InputFile, InputShard, read_shard
 from specjax.jobs.batch.lines import LineWriter
 from specjax.jobs.batch.manifest import Manifest
 from specjax.jobs.batch.migration import (
@@ -106,7 +106,7 @@ def batch(
             engine.prepare(trial_prompt, options, "batch")
             manifest.max_model_len = engine.max_model_len
             ledger.begin()
-            orders = source.orders(manifest.rows, openai_temperature)
+            orders = source.requests(manifest.rows, openai_temperature)
             pipeline = Pipeline(engine, orders, options, manifest.begun)
             writer = LineWriter(target.name, source.for_openai)
             done = _run(pipeline, writer, ledger, source.rows, hosts)
@@ -118,10 +118,10 @@ def batch(
 
 def _read_input(
     name: str, format: Any, shard: tuple[int, int], rules: FieldRules, found: Manifest | None
-) -> Source:
+) -> InputShard:
     if found and found.inherited:
         return inherited_source(found, name, shard, rules)
-    return Source(InputFile(name, format_of(name, format)), shard, rules)
+    return InputShard(InputFile(name, format_of(name, format)), shard, rules)
 
 
 def _field_identity(rules: FieldRules) -> dict[str, list[str]]:

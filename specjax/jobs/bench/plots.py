@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from specjax.utils.text import defuse
+from specjax.utils.text import escape_controls
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -42,7 +42,7 @@ def save_plots(rows: list[dict[str, Any]], labels: Sequence[str], folder: Path) 
             palette = "tab20" if len(cells) > 10 else "tab10"
             axes.set_prop_cycle(color=matplotlib.color_sequences[palette])
             handles = draw(axes, cells)
-            names = [defuse(name)[-110:] for name in cells]
+            names = [escape_controls(name)[-110:] for name in cells]
             figure.legend(handles, names, loc="outside upper left", frameon=False)
             axes.spines[["top", "right"]].set_visible(False)
             figure.savefig(folder / file, dpi=110)
@@ -62,7 +62,7 @@ def _speedups(axes: "Axes", cells: Cells) -> list[Any]:
         handles.append(axes.bar(places, speedups, width))
         axes.vlines(places, low, high, color="black", linewidth=1)
     axes.axhline(1, color="grey", linewidth=1, linestyle="--")
-    names = [textwrap.shorten(defuse(name[:30]), 30) for name in categories]
+    names = [textwrap.shorten(escape_controls(name[:30]), 30) for name in categories]
     axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
     axes.set_ylabel("Speed-up (lines: quartiles)")
     return handles

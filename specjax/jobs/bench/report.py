@@ -17,7 +17,7 @@ from specjax.jobs.bench.plots import save_plots
 from specjax.ops.api import Platform
 from specjax.utils.errors import OptionError
 from specjax.utils.files import make_folder
-from specjax.utils.text import defuse
+from specjax.utils.text import escape_controls
 from specjax.utils.version import __version__
 
 FORMAT_VERSION = 1
@@ -27,7 +27,7 @@ _LABELS = (*_CELL_LABELS, "category")
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     """A benchmark's results.
 
     `setup` has the model, the options, the versions and the hardware. `rows` has the figures of
@@ -103,7 +103,7 @@ def describe_system(platform: Platform) -> dict[str, Any]:
 
 
 def _one_line(value: Any) -> str:
-    return " ".join(defuse(str(value)).split())
+    return " ".join(escape_controls(str(value)).split())
 
 
 def _table(records: list[dict[str, str]]) -> list[str]:
@@ -138,5 +138,5 @@ def _csv_cell(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith(("=", "+", "-", "@")):
-        return "'" + defuse(value)  # or a spreadsheet would run the text as a formula
-    return defuse(value)
+        return "'" + escape_controls(value)  # or a spreadsheet would run the text as a formula
+    return escape_controls(value)

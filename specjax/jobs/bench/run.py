@@ -28,7 +28,7 @@ from specjax.jobs.bench.bandwidth import measure_bandwidth
 from specjax.jobs.bench.figures import Answer, summarise
 from specjax.jobs.bench.grid import PLAIN, Drafting, Grid, make_grid
 from specjax.jobs.bench.profiler import Profiler
-from specjax.jobs.bench.report import Report, describe_system, free_folder, prepare_folder
+from specjax.jobs.bench.report import BenchReport, describe_system, free_folder, prepare_folder
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import platform_for
 from specjax.utils.errors import OptionError, check_choice, check_names
@@ -66,7 +66,7 @@ def bench(
     limit: int | None = None,
     output: str | os.PathLike[str] | None = None,
     **options: Any,
-) -> Report:
+) -> BenchReport:
     """Times each cell of a grid against plain decoding. docs/bench.md describes the arguments."""
     for name in options.keys() & AXES.keys():
         raise OptionError(f"bench varies {name!r}. Give {AXES[name]}=[...] instead.")
@@ -80,7 +80,7 @@ def bench(
         run.engine(drafting, 1)  # a bad drafter is refused before anything is timed
     if output is not None:
         prepare_folder(output)
-    report = Report(run.setup() | {"prompt_file": _file_name(prompts)}, [])
+    report = BenchReport(run.setup() | {"prompt_file": _file_name(prompts)}, [])
     try:
         for rows in run.cells(grid):
             report.rows.extend(rows)

@@ -59,7 +59,7 @@ class AbsentDevices(DeviceMesh):
     Its mesh is abstract, unless the chip's compiler is installed.
     """
 
-    stand_in: _FakeDevice = field(kw_only=True)
+    fake_device: _FakeDevice = field(kw_only=True)
     present = False
 
     @classmethod
@@ -70,7 +70,7 @@ class AbsentDevices(DeviceMesh):
         else:
             kind = AbstractDevice(chip.device_kind, 1, chip.platform)  # type: ignore[call-arg,unused-ignore]
             mesh = AbstractMesh((1, count), (DATA, MODEL), abstract_device=kind)
-        return cls(mesh, stand_in=_FakeDevice(chip))
+        return cls(mesh, fake_device=_FakeDevice(chip))
 
     @property
     def compiles(self) -> bool:
@@ -83,7 +83,7 @@ class AbsentDevices(DeviceMesh):
 
     @property
     def local(self) -> list[Any]:
-        return [self.stand_in]
+        return [self.fake_device]
 
     def place(self, make_shard: Callable[[int], Any], degree: int) -> Any:
         def global_shape(local: Any) -> jax.ShapeDtypeStruct:
@@ -95,10 +95,10 @@ class AbsentDevices(DeviceMesh):
             return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(self.mesh, spec))
 
         shard = make_shard(0)
-        self.stand_in.bytes_in_use += size_in_bytes(shard)
+        self.fake_device.bytes_in_use += size_in_bytes(shard)
         return jax.tree.map(global_shape, shard)
 
     def _lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
-        platform = "cuda" if self.stand_in.platform == "gpu" else self.stand_in.platform
+        platform = "cuda" if self.fake_device.platform == "gpu" else self.fake_device.platform
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jitted.trace(*arguments).lower(lowering_platforms=(platform,))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Program:
+class ProgramReport:
     name: str
     scratch_bytes: int | None  # beyond the weights and the KV cache; None unless it was compiled
     seconds: tuple[float, float] | None  # a round's estimated time, at empty and at full context
@@ -12,7 +12,7 @@ class Program:
 
 
 @dataclass(frozen=True)
-class Report:
+class CompileReport:
     title: str
     memory_bytes: int
     weight_bytes: int = 0
@@ -21,7 +21,7 @@ class Report:
     max_model_len: int = 0
     compiled: bool = False  # False if the programs were only lowered
     checked: bool = False  # whether every operation is on the platform's list of supported ones
-    programs: list[Program] = field(default_factory=list)
+    programs: list[ProgramReport] = field(default_factory=list)
     problem: str | None = None  # why the model does not fit
 
     @property

@@ -22,7 +22,7 @@ from specjax.engine.runner.programs import compiler_threads
 from specjax.engine.scheduling.cache_sizing import bytes_per_page
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
-from specjax.jobs.compile.report import Program, Report
+from specjax.jobs.compile.report import CompileReport, ProgramReport
 from specjax.models.loading.load import with_dummy_weights
 from specjax.ops.api import Platform
 from specjax.ops.lowering import Lowered
@@ -44,7 +44,7 @@ def compile(
     platform: str,
     dump: str | os.PathLike[str] | None = None,
     **options: Any,
-) -> Report:
+) -> CompileReport:
     """Takes an `Engine`'s options, and no weights or accelerator. See docs/accelerators.md."""
     check_names(options, ("dump", *OPTIONS), "compile")
     chip = CHIPS[check_choice("platform", platform, CHIPS)]
@@ -53,7 +53,7 @@ def compile(
         try:
             return CompileJob(model, chip, options).carry_out(folder)
         except NoRoomError as error:
-            return Report(
+            return CompileReport(
                 f"{os.fspath(model)} on {chip.device_kind}", chip.memory, problem=str(error)
             )
 
@@ -62,7 +62,7 @@ def absent_platform(chip: Chip, count: Any, options: dict[str, Any]) -> Platform
     count = check_integer("tensor_parallel", 1 if count is None else count, 1, MAX_CHIPS)
     attention = check_choice("attention", options.get("attention", "auto"), ATTENTIONS)
     devices = AbsentDevices.of(chip, count)
-    plugin, device = find_plugin(chip.platform), devices.stand_in
+    plugin, device = find_plugin(chip.platform), devices.fake_device
     platform = plugin.platform(device, options) if plugin else xla_platform(device)
     platform = dataclasses.replace(platform, devices=devices, tp=TensorParallel(count, count))
     return with_attention(platform, attention)
@@ -91,9 +91,9 @@ class CompileJob:
         weights = target.bytes_per_pass + shape.depth * size_in_bytes(drafter)
         return (weights + pages * self._page_bytes) / self._chip.bandwidth
 
-    def carry_out(self, folder: Path | None) -> Report:
+    def carry_out(self, folder: Path | None) -> CompileReport:
         devices, capacity, problem = self._platform.devices, self._capacity, None
-        found: list[Program] = []
+        found: list[ProgramReport] = []
         try:
             found.extend(self._each_program(folder))
         except jax.errors.JaxRuntimeError as error:
@@ -102,7 +102,7 @@ class CompileJob:
             problem = f"The compiler says: {summary(error)}"
         chips = f"{devices.tp_size} chip{'s' * (devices.tp_size > 1)}"
         engine, name = self._engine, self._target.name
-        return Report(
+        return CompileReport(
             title=f"{name}, drafter {engine.drafter!r}; {engine.kernels}; {chips}",
             memory_bytes=self._chip.memory,
             weight_bytes=size_in_bytes(self.shard),
@@ -115,11 +115,11 @@ class CompileJob:
             problem=problem,
         )
 
-    def _each_program(self, folder: Path | None) -> Iterator[Program]:
+    def _each_program(self, folder: Path | None) -> Iterator[ProgramReport]:
         """Some compile while the next is lowered."""
         keys = list(self.programs.keys)
         workers = compiler_threads()
-        pending: deque[Future[Program]] = deque()
+        pending: deque[Future[ProgramReport]] = deque()
         title = "Compiling" if self._platform.devices.compiles else "Lowering"
         with (
             progress_bar(title, len(keys), unit=" programs") as bar,
@@ -138,7 +138,7 @@ class CompileJob:
                     yield pending.popleft().result()
                     bar.update()
 
-    def _finish(self, key: ProgramKey, lowered: Lowered, stem: Path | None) -> Program:
+    def _finish(self, key: ProgramKey, lowered: Lowered, stem: Path | None) -> ProgramReport:
         compiled, scratch = self._platform.devices.compiles, None
         if compiled:
             scratch = scratch_bytes(lowered.compile(), key.kind)
@@ -147,7 +147,7 @@ class CompileJob:
         seconds = None
         if key.kind == Kind.ROUND and key.shape and key.stage != Stage.COMMIT:
             seconds = self._seconds(key.shape, 0), self._seconds(key.shape, key.batch * key.context)
-        return Program(self.programs.keys.name(key), scratch, seconds, compiled)
+        return ProgramReport(self.programs.keys.name(key), scratch, seconds, compiled)
 
 
 def scratch_bytes(compiled: Any, kind: Kind) -> int:

@@ -20,7 +20,7 @@ import pytest
 import specjax
 from specjax import SpecjaxError
 from specjax.jobs.batch import disk, object_store, run
-from specjax.jobs.batch.input_file import Source
+from specjax.jobs.batch.input_file import InputShard
 from specjax.jobs.batch.pipeline import Pipeline
 from specjax.jobs.batch.writer import OutputWriter
 from tests.support.checkpoints import edit_json
@@ -229,7 +229,7 @@ def test_an_output_that_is_meddled_with_stops_the_job_which_then_resumes(job, ho
     def meddle(*_):
         MEDDLING[how](job.output)
 
-    last_moment = mock.patch.object(Source, "check_unchanged", meddle)
+    last_moment = mock.patch.object(InputShard, "check_unchanged", meddle)
     with (
         at_step(30, meddle) if when == "midway" else last_moment,
         pytest.raises(SpecjaxError, match="while the job ran"),
