@@ -95,6 +95,9 @@ class Kernels(ABC):
             return self.as_activation(rounded(jax.nn.gelu(gate) * up))
         return self.as_activation(jnp.where(gate > activation.threshold, gate, 0) * up)
 
+    def softplus(self, x: Array) -> Array:
+        return jax.nn.softplus(x)
+
     def gated_mlp(
         self,
         x: Rows,

@@ -192,7 +192,7 @@ class DeltaNet(nnx.Module):
             queries=l2_normalize(queries, dim**-0.5),
             keys=l2_normalize(keys, 1),
             values=values.reshape(*live.shape, self.heads, -1),
-            log_decays=-rounded(jnp.exp(self.a_log)) * jax.nn.softplus(steps + self.dt_bias),
+            log_decays=-rounded(jnp.exp(self.a_log)) * self.kernels.softplus(steps + self.dt_bias),
             rates=jax.nn.sigmoid(rates),
         )
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
@@ -26,6 +27,7 @@ from specjax.ops.specs import (
 from specjax.utils.errors import OptionError
 
 _SCALE_BYTES = 4  # of the float32 scale of each key and value in an int8 cache
+_BLOCK = 64  # numbers: a multiple of every vector width
 
 
 def _floats(array: Any) -> Any:
@@ -129,6 +131,12 @@ class CpuKernels(Kernels):
         return kernel("layer_norm", x.shape)(
             _floats(x), live, _floats(weight), _floats(bias), epsilon=np.float32(epsilon)
         )
+
+    def softplus(self, x: Array) -> Array:
+        """XLA rounds `log1p` differently in a loop's remainder, so it gets blocks of one size."""
+        blocks = max(-(-x.size // _BLOCK), 2)  # a loop of one turn would be fused away
+        numbers = jnp.pad(x.ravel(), (0, blocks * _BLOCK - x.size)).reshape(blocks, _BLOCK)
+        return jax.lax.map(jax.nn.softplus, numbers).ravel()[: x.size].reshape(x.shape)
 
     def swiglu(self, x: Rows, live: Live) -> Rows:
         return kernel("swiglu", (*live.shape, x.shape[-1] // 2))(_floats(x), live)
