@@ -4,6 +4,7 @@ Every method here is a thin driver of the core, which one thread owns.
 """
 
 import asyncio
+import contextlib
 import os
 import queue
 import secrets
@@ -56,7 +57,7 @@ class Engine:
         self._home_thread = threading.get_ident()
         self._core_thread = CoreThread(core)
         # Pieces wait here, so that an interrupted `step` loses none.
-        self._pieces: queue.SimpleQueue[Piece] = queue.SimpleQueue()
+        self._pieces: queue.SimpleQueue[list[Piece]] = queue.SimpleQueue()
         if platform.ahead_of_time and platform.devices.present:
             self.warmup()
 
@@ -168,13 +169,14 @@ class Engine:
 
         def step_and_report(core: EngineCore) -> None:
             core.step()
-            for piece in core.take_pieces():
-                pieces.put(piece)
+            if new := core.take_pieces():
+                pieces.put(new)
 
         self.with_core(step_and_report)
         taken = []
-        while not pieces.empty():
-            taken.append(pieces.get())
+        with contextlib.suppress(queue.Empty):
+            while True:
+                taken += pieces.get_nowait()
         return taken
 
     def abort_request(self, request_id: int) -> None:

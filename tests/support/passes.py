@@ -82,6 +82,7 @@ def make_sequences(prompts, answers=None, context=64, seeds=None, **options):
         text = IncrementalDetokenizer(None, prompt, params)
         generation = RequestState(prompt, params, seeds[row] if seeds else row, context, text)
         generation.tokens = list(answers[row]) if answers else []
+        generation.length += len(generation.tokens)
         leases.append(RunningRequest(generation, row + 1, []))
     return jax.device_put(build_sequences(leases, len(leases), context, 32))
 

@@ -50,19 +50,14 @@ class RequestState:
             self.forced_position = len(prompt) + params.max_new_tokens - 1
 
         self.tokens: list[int] = []
+        self.length = len(prompt)  # with the answer
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.stats = Stats()
         self.result: Result | None = None
-
-        # What pieces have given out so far, and the (start, end) of later drafts in the text.
-        self._given_tokens = 0
-        self._given_characters = 0
-        self._drafted_text: list[tuple[int, int]] = []
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt) + len(self.tokens)
+        self._given_tokens = 0  # in pieces
+        # A round with none of these tokens, that stays short of `max_length`, is an ordinary one.
+        self._ending_tokens = frozenset((NO_TOKEN, *params.stop_token_ids))
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -85,50 +80,64 @@ class RequestState:
             self.prompt_logprobs.append(entry)
 
     def advance(self, output: SequenceOutput, seconds: float) -> None:
-        """Takes a round's tokens one by one, so that it ends where plain decoding would."""
-        self.stats.rounds += 1
-        self.stats.drafted += output.drafted
-        self.stats.decode_seconds += seconds
-        for depth, token in enumerate(output.tokens):
-            if token == NO_TOKEN:
-                self.finish("error", _NOT_FINITE)
-                return
-            is_draft = depth < len(output.tokens) - 1
+        """Takes a round's tokens, as far as plain decoding would have gone."""
+        tokens = output.tokens
+        before = len(self.tokens)
+        reason = None
+        is_ordinary = (
+            self.length + len(tokens) < self.max_length
+            and self._ending_tokens.isdisjoint(tokens)
+            and self.detokenizer.add_ordinary(tokens)
+        )
+        if is_ordinary:
+            self.tokens += tokens
+            self.length += len(tokens)
+            self.logprobs += output.logprobs or ()
+            accepted = len(tokens) - 1
+        else:
+            reason, accepted = self._append_one_by_one(output)
+
+        stats = self.stats
+        stats.rounds += 1
+        stats.drafted += output.drafted
+        stats.decode_seconds += seconds
+        if accepted:
+            stats.count_accepted(accepted)
+            self.detokenizer.mark_drafted(before, before + accepted)
+        if reason:
+            self.finish(reason, _NOT_FINITE if reason == "error" else None)
+
+    def _append_one_by_one(self, output: SequenceOutput) -> tuple[FinishReason | None, int]:
+        """Returns why the answer ended, if it did, and how many drafts it kept."""
+        accepted = 0
+        for depth, sampled in enumerate(output.tokens):
+            if sampled == NO_TOKEN:
+                return "error", accepted
+            token = sampled
             logprob = output.logprobs[depth] if output.logprobs else None
-            if self.length == self.forced_position:
-                forced = self.params.forced_eos_token_id
-                assert forced is not None
-                is_draft = is_draft and token == forced
+            forced = self.params.forced_eos_token_id
+            if forced is not None and self.length == self.forced_position:
                 token = forced
                 if logprob and self.params.logprobs_mode == "processed":
                     logprob = TokenLogprob(0.0, {forced: 0.0} if self.params.logprobs else {})
             if logprob:
                 self.logprobs.append(logprob)
-
-            text_start = self.detokenizer.length
-            reason = self._append(token)
-            if is_draft:
-                self._count_draft(depth)
-                self._drafted_text.append((text_start, self.detokenizer.length))
-            if reason:
-                self.finish(reason)
-                return
+            if depth < len(output.tokens) - 1 and token == sampled:
+                accepted += 1
+            if reason := self._append(token):
+                return reason, accepted
+        return None, accepted
 
     def _append(self, token: int) -> FinishReason | None:
         may_stop = len(self.tokens) >= self.params.min_new_tokens
         is_stop_token = token in self.params.stop_token_ids
         position = self.length
         self.tokens.append(token)
+        self.length += 1
         at_stop_string = self.detokenizer.add(token, may_stop, is_stop_token)
         if (at_stop_string or is_stop_token) and position != self.forced_position:
             return "stop"
-        return "length" if position + 1 >= self.max_length else None
-
-    def _count_draft(self, depth: int) -> None:
-        if depth == len(self.stats.accepted_by_depth):
-            self.stats.accepted_by_depth.append(0)
-        self.stats.accepted_by_depth[depth] += 1
-        self.stats.accepted += 1
+        return "length" if self.length >= self.max_length else None
 
     def end_soon(self, min_tokens: int) -> None:
         """Ends the answer at its next token, or when it has `min_tokens`."""
@@ -157,27 +166,11 @@ class RequestState:
         """All that has come since the last piece."""
         first_token = self._given_tokens
         self._given_tokens = len(self.tokens)
-        text = self.detokenizer.take_ready_text()
+        text, drafted = self.detokenizer.take_ready_text()
         logprobs = None if self.params.logprobs is None else self.logprobs[first_token:]
-        drafted = self._take_drafted_text(len(text))
         return Piece(
             text, self.tokens[first_token:], drafted, self.result, logprobs, request_id, index
         )
-
-    def _take_drafted_text(self, characters: int) -> list[tuple[int, int]]:
-        """The drafted stretches of the next `characters` of the text, counted from their start."""
-        first = self._given_characters
-        last = first + characters
-        self._given_characters = last
-        taken = []
-        later = []
-        for start, end in self._drafted_text:
-            if max(start, first) < min(end, last):
-                taken.append((max(start, first) - first, min(end, last) - first))
-            if end > last:
-                later.append((start, end))
-        self._drafted_text = later
-        return taken
 
     def progress(self) -> dict[str, Any]:
         """As JSON, for `restore`."""

@@ -31,6 +31,15 @@ class Stats:
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
 
+    def count_accepted(self, drafts: int) -> None:
+        """Counts a round that accepted that many."""
+        self.accepted += drafts
+        by_depth = self.accepted_by_depth
+        while len(by_depth) < drafts:
+            by_depth.append(0)
+        for depth in range(drafts):
+            by_depth[depth] += 1
+
 
 def acceptance_by_depth(stats: Sequence[Stats]) -> list[float]:
     """The shares of rounds that accepted at least 1, 2, ... drafts."""
@@ -53,7 +62,7 @@ class Result:
     prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Piece:
     """The next part of an answer. The parts add up to the result, which the last one carries."""
 

@@ -19,10 +19,15 @@ from specjax.models.target import ImageEmbeddings
 def round_rows(requests: Sequence[RunningRequest], size: int, entries: int) -> RoundRows:
     """Padded to `size`. Of each page table, only the last `entries` are sent."""
     first_entries = [max(len(running.pages) - entries, 0) for running in requests]
+    last_pages = []
+    for running in requests:
+        last_pages += running.pages[-entries:]
+        if len(running.pages) < entries:
+            last_pages += [SPARE_PAGE] * (entries - len(running.pages))
     return RoundRows(
         seats=column([running.seat for running in requests], size, SPARE_SEAT),
         first_entries=column(first_entries, size, 0),
-        last_pages=_table([each.pages[-entries:] for each in requests], size, entries, SPARE_PAGE),
+        last_pages=column(last_pages, size * entries, SPARE_PAGE).reshape(size, entries),
     )
 
 

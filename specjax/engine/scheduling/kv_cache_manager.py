@@ -27,11 +27,12 @@ class PageKeys:
         self._lookahead = lookahead
         self._hash = hashlib.sha256(salt)
         self._hashed_tokens = 0
+        self.next_length = page_size + max(lookahead, 1)  # at which another page gets its key
 
     def update(self, request: RequestState) -> None:
         """Adds the keys of the pages that the request has filled since the last call."""
-        full_pages = (request.length - max(self._lookahead, 1)) // self._page_size
-        while len(self.keys) < full_pages:
+        while request.length >= self.next_length:
+            self.next_length += self._page_size
             end = (len(self.keys) + 1) * self._page_size + self._lookahead
             tokens = request.tokens_between(self._hashed_tokens, end)
             self._hash.update(np.array(tokens, np.int32).data)
@@ -52,6 +53,7 @@ class RunningRequest:
     num_computed_tokens: int = 0  # those, and the chunks that have been scheduled
     num_published_pages: int = 0
     is_prefilled: bool = False  # whether its last chunk has been scheduled
+    is_current: bool = True  # False once it has ended or been pre-empted
     rounds_in_flight: int = 0
     unobserved_tokens: int = 0  # that came since the drafter was suspended
     drafter_has_gap: bool = False  # whether the drafter will never see some of its tokens

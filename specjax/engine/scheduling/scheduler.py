@@ -74,6 +74,7 @@ class Scheduler:
         """Frees whatever it holds."""
         self.waiting.pop(request, None)
         if running := self.running.pop(request, None):
+            running.is_current = False
             self.managers[running.replica].free(running)
 
     def schedule(self) -> ScheduledBatch | None:
@@ -105,7 +106,7 @@ class Scheduler:
         changed = []
         if batch.prefill:
             for chunk in batch.prefill.chunks:
-                if self._is_current(chunk.running):
+                if chunk.running.is_current:
                     self._update_prefill(chunk, output)
                     if chunk.running.request.result:
                         changed.append(chunk.running)
@@ -113,29 +114,29 @@ class Scheduler:
             if not batch.prefill and output.shows_cost:
                 self._record_cost(batch.round, output)
             for running, sequence in output.sequences.items():
-                if self._is_current(running):
+                if running.is_current:
                     self._update_decoding(running, sequence, output.seconds)
                     changed.append(running)
         return changed
 
-    def _is_current(self, running: RunningRequest) -> bool:
-        return self.running.get(running.request) is running
-
     def _decoding_requests(self, manager: KVCacheManager) -> list[RunningRequest]:
         """Gives each the pages that its round needs, from the oldest request to the newest."""
-        slots_needed = self.config.sizes.slots_needed
+        sizes = self.config.sizes
+        page_size = self.config.capacity.page_size
         pending = deque(each for each in self.running.values() if each.replica == manager.replica)
         decoding = []
         while pending:
-            running = pending[0]
+            running = pending.popleft()
             length = running.request.length
             # Each round in flight gives at least one token.
             may_go_on = length + running.rounds_in_flight < running.request.max_length
             if not running.is_prefilled or not may_go_on:
-                pending.popleft()
-            elif manager.grow(running, slots_needed(length)):
-                decoding.append(pending.popleft())
+                continue
+            has_room = length + sizes.slots_ahead <= len(running.pages) * page_size
+            if has_room or manager.grow(running, sizes.slots_needed(length)):
+                decoding.append(running)
             else:
+                pending.appendleft(running)
                 self._preempt(pending.pop())
         return decoding
 
@@ -297,7 +298,7 @@ class Scheduler:
     ) -> None:
         request = running.request
         running.rounds_in_flight -= 1
-        switch = self._next_rope_switch(request)
+        switch = self._next_rope_switch(request) if self.config.rope_switches else None
         if switch is not None:  # later tokens were scored with the wrong factors
             sequence = sequence._replace(tokens=sequence.tokens[: switch + 1 - request.length])
         try:
@@ -305,17 +306,16 @@ class Scheduler:
         except BaseException:  # its text and its tokens may no longer agree
             request.finish("error", "The engine failed while it took in a token.")
             raise
-        self._publish_answer(running)
+        if running.page_keys and request.length >= running.page_keys.next_length:
+            self._publish_answer(running, running.page_keys)
         if switch is not None and request.length > switch and request.result is None:
             self._preempt(running)
 
-    def _publish_answer(self, running: RunningRequest) -> None:
+    def _publish_answer(self, running: RunningRequest, page_keys: PageKeys) -> None:
         """Pages in which a suspended drafter has left a hole would spoil others' drafts."""
         drafter_is_behind = running.unobserved_tokens or running.drafter_has_gap
-        if running.page_keys is None or (drafter_is_behind and self.config.drafter_has_pages):
-            return
-        running.page_keys.update(running.request)
-        if len(running.page_keys.keys) > running.num_published_pages:
+        if not (drafter_is_behind and self.config.drafter_has_pages):
+            page_keys.update(running.request)
             self.managers[running.replica].publish(running, running.request.length)
 
     def _record_cost(self, round: ScheduledRound, output: StepOutput) -> None:

@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 from specjax import Engine
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.inputs.options import Options
+from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
+from specjax.engine.outputs.request_state import RequestState, SequenceOutput
 from tests.support.checkpoints import RECITED, write_reciter
 from tests.support.tokenizers import KINDS, both_tokenizers, write_sentencepiece
 
@@ -30,9 +32,9 @@ def build(tokenizer, prompt, tokens, starts_text=False, **options):
     for token in tokens:
         if builder.add(token, may_stop=True):
             break
-        shown.append(builder.take_ready_text())
+        shown.append(builder.take_ready_text()[0])
     text = builder.close()
-    assert "".join(shown) + builder.take_ready_text() == text
+    assert "".join(shown) + builder.take_ready_text()[0] == text
     assert b"".join(builder.token_shares()).decode(errors="replace") == text
     return text, len(builder.token_shares())
 
@@ -42,6 +44,33 @@ def test_text_ends_before_the_first_stop_string_to_be_completed(bytewise, answer
     found = [(answer.index(s) + len(s), answer.index(s)) for s in stop if s in answer]
     expected = answer[: min(found)[1]] if found else answer
     assert build(bytewise, b"x", answer.encode(), stop=stop)[0] == expected
+
+
+@given(
+    st.text(ALPHABET),
+    st.lists(st.text(ALPHABET, min_size=2, max_size=3), max_size=2),
+    st.integers(2, 4),
+)
+def test_rounds_of_several_tokens_give_the_same_text_and_mark_their_drafts(
+    bytewise, answer, stop, size
+):
+    data = list(answer.encode())
+    params = SamplingParams(stop=tuple(stop))
+    request = RequestState([120], params, 0, 999, IncrementalDetokenizer(bytewise, [120], params))
+    pieces = []
+    for start in range(0, len(data), size):
+        if request.result is None:
+            request.advance(SequenceOutput(data[start : start + size], size - 1, []), 0)
+            pieces.append(request.take_piece())
+    if request.result is None:
+        request.finish("abort")
+        pieces.append(request.take_piece())
+
+    text, count = build(bytewise, b"x", data, stop=stop)
+    assert ("".join(piece.text for piece in pieces), len(request.tokens)) == (text, count)
+    marks = [any(a <= i < b for a, b in p.drafted) for p in pieces for i in range(len(p.text))]
+    ends = [len(text[: index + 1].encode()) for index in range(len(text))]
+    assert marks == [end % size != 0 and end != len(data) for end in ends]
 
 
 @given(st.binary(max_size=40))
