@@ -35,6 +35,9 @@ if sys.version_info >= (3, 15):  # jaxtyping 0.3's import hook fails there
 with install_import_hook(DEVICE_CODE, "beartype.beartype"):
     import specjax.engine.engine
 
+for name in DEVICE_CODE:  # or moving a module would turn its checks off in silence
+    assert name in sys.modules, f"{name} was not imported, so its shapes are not checked"
+
 from specjax.engine.runner.lowering import Lowering  # noqa: E402
 from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402
 
@@ -51,9 +54,24 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_compilation_cache(tmp_path_factory):
+def own_caches(tmp_path_factory):
+    """All workers, and the processes that they start, share one compilation cache."""
+    import jax
+    from jax.experimental.compilation_cache import compilation_cache
+
+    shared = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        shared = shared.parent
+    settings = {
+        "jax_compilation_cache_dir": os.environ.get("SPECJAX_TEST_CACHE", str(shared / "xla")),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
+        compilation_cache.reset_cache()
         yield
 
 
