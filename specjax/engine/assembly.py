@@ -70,7 +70,7 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
         max_num_seqs=config["max_num_seqs"],
         cache_bytes=config["cache_bytes"],
     )
-    platform = pallas.settled(platform)
+    platform = pallas.after_tracing(platform)
     processor = InputProcessor(checkpoint, abstract_target, max_model_len, platform)
     sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
     hosts = platform.devices.hosts

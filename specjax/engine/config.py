@@ -95,7 +95,7 @@ def _refuse_misplaced(name: str) -> None:
     if name in OPTION_NAMES:
         raise OptionError(f"{name!r} is an option of generate(...), not of Engine. Give it there.")
     for plugin in map(find_plugin, plugin_names()):
-        if name in getattr(plugin, "option_names", ()):
+        if plugin and name in plugin.option_names:
             raise OptionError(f"Give {name} to the platform: platform_options={{{name!r}: ...}}.")
 
 

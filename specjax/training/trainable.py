@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,10 +11,10 @@ from jaxtyping import Array
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.weights import Axes, Matrix
 from specjax.models.layers.build_context import BuildContext
-from specjax.models.loading.build import Module, outline
+from specjax.models.loading.build import Module, build_abstract
 from specjax.ops.api import Kernels
 from specjax.ops.reference.dense import DenseMatrix
-from specjax.ops.training import unrolled
+from specjax.ops.training.unrolled import UNROLLED
 
 
 @dataclass(frozen=True)
@@ -42,10 +41,10 @@ def assemble(
     construct: Callable[[BuildContext], Module],
     weights: Mapping[str, Array],
     dtype: Any,
-    kernels: ModuleType = unrolled,
+    kernels: Kernels = UNROLLED,
 ) -> Module:
     """Builds the module from `weights`. Its matrix products run in `dtype`."""
-    return construct(BuildContext(_Arrays(weights, dtype), cast(Kernels, kernels), dtype))
+    return construct(BuildContext(_Arrays(weights, dtype), kernels, dtype))
 
 
 def initial_weights(construct: Callable[[BuildContext], Any], seed: int) -> dict[str, np.ndarray]:
@@ -62,5 +61,5 @@ def initial_weights(construct: Callable[[BuildContext], Any], seed: int) -> dict
         gain = 0.1 if name.endswith(("o_proj.weight", "down_proj.weight")) else 0.7
         return random.standard_normal(shape, np.float32) * np.float32(gain / shape[1] ** 0.5)
 
-    _, specs = outline(construct)
+    _, specs = build_abstract(construct)
     return {name: draw(name, shape) for name, shape in specs.shapes.items()}

@@ -56,7 +56,8 @@ def test_eagle3_with_a_dynamic_tree(four, deep, tmp_path):
     # Under this rule a sample depends on the drafter's logits, so they are compared too.
     options = {"tree": DynamicTree(nodes=6)}, {"num_speculative_tokens": 2, "acceptance": "block"}
     for each in options:
-        check_like_one_device(four, deep, {"tensor_parallel": 4}, eagle.save(tmp_path), **each)
+        layout = {"tensor_parallel": 4}
+        assert check_like_one_device(four, deep, layout, eagle.save(tmp_path), **each) > 0
 
 
 @long

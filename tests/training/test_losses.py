@@ -42,7 +42,7 @@ def test_attention_in_blocks_is_attention_in_one(window, monkeypatch):
     kv_cache = tuple(map(tuple, random.normal(size=(2, 2, 1, 30, 2, 8))))
 
     def attend():
-        return jax.jit(lambda *given: unrolled.attend(*given, 0.3, window))(
+        return jax.jit(lambda *given: unrolled.UNROLLED.attend(*given, 0.3, window))(
             queries, kv_cache, metadata
         )
 

@@ -21,7 +21,7 @@ from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig, find_layers
 from specjax.models.layers.build_context import BuildContext
-from specjax.models.loading.build import outline
+from specjax.models.loading.build import build_abstract
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
@@ -142,5 +142,5 @@ def dummy_weights(head: type[DFlashHead], draft: Checkpoint, target: Checkpoint)
         tables["embed_tokens.weight"] = (0,)
     files = replace(files, tensors=dummy_tensors(tables, config), vocabulary=tokens)
     loader = BlockLoader(files, target)
-    _, specs = outline(loader.with_stored_names(loader.constructor(head, {}, {})))
+    _, specs = build_abstract(loader.with_stored_names(loader.constructor(head, {}, {})))
     return dummy_tensors(specs.shapes, config) | {"d2t": offsets}

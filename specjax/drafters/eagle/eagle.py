@@ -26,7 +26,7 @@ from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear, scaled
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.loading.build import outline
+from specjax.models.loading.build import build_abstract
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.models.target import States
@@ -140,5 +140,5 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTens
     if config.get("is_eagle") is not True and not looks_like_eagle:
         return None
     loader = EagleLoader(DraftFiles("original", draft.config, {}), target)
-    _, specs = outline(partial(Eagle, loader))
+    _, specs = build_abstract(partial(Eagle, loader))
     return dummy_tensors(specs.shapes, config)

@@ -34,7 +34,7 @@ from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.layers.rope import Angles
-from specjax.models.loading.build import outline
+from specjax.models.loading.build import build_abstract
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
 from specjax.models.target import States
@@ -187,5 +187,5 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> dict[str, StoredTens
     files = DraftFiles("", config, dummy_tensors(tables, config), vocabulary=tokens)
     loader = EagleLoader(files, target)
     wiring = read_wiring(files, loader.target_model.depth, taps=None, flags={})
-    _, specs = outline(partial(Eagle3, wiring, loader))
+    _, specs = build_abstract(partial(Eagle3, wiring, loader))
     return dummy_tensors(specs.shapes, config) | {"d2t": offsets}

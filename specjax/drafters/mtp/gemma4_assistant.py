@@ -28,7 +28,7 @@ from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.embedding import Embedding
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.loading.build import build_from_tensors, outline
+from specjax.models.loading.build import build_abstract, build_from_tensors
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
@@ -225,7 +225,7 @@ def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
         return None
     order = np.arange(draft.config.integer("vocab_size", high=2**24))
     draft.tensors = {_ORDERING: StoredTensor(order.shape, "I64", lambda: order)}
-    _, specs = outline(partial(Assistant, draft, target, 0))
+    _, specs = build_abstract(partial(Assistant, draft, target, 0))
     return dummy_tensors(specs.shapes, draft.config) | draft.tensors
 
 

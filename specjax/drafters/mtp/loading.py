@@ -19,7 +19,7 @@ from specjax.drafters.mtp.single import Mtp, MtpModule
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
-from specjax.models.loading.build import build_from_tensors, outline
+from specjax.models.loading.build import build_abstract, build_from_tensors
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
@@ -173,7 +173,7 @@ def dummy_saved_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    _, specs = outline(_stated_spec(draft, target).construct)
+    _, specs = build_abstract(_stated_spec(draft, target).construct)
     return dummy_tensors(specs.shapes, target.config)
 
 

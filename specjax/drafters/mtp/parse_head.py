@@ -16,7 +16,7 @@ from specjax.models.config import DecoderConfig
 from specjax.models.families.nemotron_parse.model import HEAD_PREFIXES, Parse
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
-from specjax.models.loading.build import build_from_tensors, outline
+from specjax.models.loading.build import build_abstract, build_from_tensors
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
@@ -79,7 +79,7 @@ def _constructor(target: Checkpoint) -> "partial[ParseHead]":
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    _, specs = outline(_constructor(target))
+    _, specs = build_abstract(_constructor(target))
     return dummy_tensors(specs.shapes, target.config)
 
 

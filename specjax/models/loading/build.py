@@ -86,9 +86,6 @@ def build_abstract(
     return build(BuildContext(specs, ReferenceKernels(), specs.dtype)), specs
 
 
-outline = build_abstract
-
-
 def build_from_tensors(
     build: Callable[[BuildContext], Module],
     checkpoint: Checkpoint,

@@ -165,7 +165,7 @@ def with_attention(platform: Platform, name: str) -> Platform:
     )
 
 
-def settled(platform: Platform) -> Platform:
+def after_tracing(platform: Platform) -> Platform:
     """Updates the platform by whether any layer has fallen back to XLA's attention.
 
     Call it after the KV caches have been traced, since each layer decides there.

@@ -13,6 +13,8 @@ from specjax.utils.errors import OptionError, show
 
 
 class Plugin(Protocol):
+    option_names: tuple[str, ...]  # the keys of its `platform_options`
+
     def translate(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """Expands `platform_options` into engine options. Must be idempotent."""
 

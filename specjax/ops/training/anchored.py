@@ -61,8 +61,3 @@ class AnchoredKernels(TrainingKernels):
         output += jnp.einsum("bkargs,baskd->bkargd", block_weights, block_values)
         output /= (prefix_weights.sum(axis=-1) + block_weights.sum(axis=-1))[..., None]
         return jnp.moveaxis(output, 1, 3).reshape(queries.shape)
-
-
-def __getattr__(name: str) -> Any:
-    """The module can be passed in place of its kernels."""
-    return getattr(AnchoredKernels(), name)

@@ -125,6 +125,4 @@ def _attend_block(grouped: Array, passes: Passes, visible: Array) -> Array:
     return (output / total).swapaxes(1, 2)
 
 
-def __getattr__(name: str) -> Any:
-    """The module can be passed in place of its kernels."""
-    return getattr(UnrolledKernels(), name)
+UNROLLED = UnrolledKernels()

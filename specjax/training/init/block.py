@@ -22,7 +22,7 @@ from specjax.drafters.eagle.layout import default_taps
 from specjax.drafters.lesson import Lesson
 from specjax.models.config import DecoderConfig
 from specjax.models.loading.load import abstract_model, stored_tables
-from specjax.ops.training import anchored
+from specjax.ops.training.anchored import AnchoredKernels
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
@@ -125,7 +125,7 @@ def block_student(
     )
     construct = loader.with_stored_names(loader.constructor(head, {}, {}, recipe=recipe))
     constants = reduced_head(target, tokens) if is_reduced else {}
-    student = new_student(saved_config, construct, target, seed, constants, anchored)
+    student = new_student(saved_config, construct, target, seed, constants, AnchoredKernels())
     _init_backbone(student.weights, loader.config)
     if head.name in _HEAD_INITIALISERS:
         _HEAD_INITIALISERS[head.name](student.weights, np.random.default_rng([seed, 1]))

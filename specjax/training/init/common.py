@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,8 @@ from specjax.drafters.protocol import Drafter
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.rope import borrowed_rope
 from specjax.models.loading.load import abstract_model, stored_tables
-from specjax.ops.training import unrolled
+from specjax.ops.kernels import Kernels
+from specjax.ops.training.unrolled import UNROLLED
 from specjax.training import trainable
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number, show
 
@@ -164,7 +165,7 @@ def new_student(
     target: Checkpoint,
     seed: int,
     constants: dict[str, np.ndarray],
-    kernels: ModuleType = unrolled,
+    kernels: Kernels = UNROLLED,
 ) -> Student:
     """Returns a student with random weights, which will be saved in the target's dtype."""
     _, head = stored_tables(target)

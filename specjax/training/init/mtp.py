@@ -14,7 +14,7 @@ from specjax.checkpoints.tensors import Tensors
 from specjax.drafters.draft_model import is_model
 from specjax.drafters.mtp import loading
 from specjax.drafters.mtp.loading import FORMAT_VERSION, HEAD_TOKENS, SECTION, MtpSpec
-from specjax.models.loading.build import check_tensors, outline
+from specjax.models.loading.build import build_abstract, check_tensors
 from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
 from specjax.training.init.common import (
     Student,
@@ -82,7 +82,7 @@ def mtp_student(
     if not (source and old):
         _init_new_modules(student.weights, spec, target, tokens[token_counts[tokens] > 0])
         return student
-    _, old_specs = outline(old.construct)
+    _, old_specs = build_abstract(old.construct)
     check_tensors(source, tensors, old_specs)
     for number, names in enumerate(spec.names):
         old_names = old.names[min(number, len(old.names) - 1)]  # further modules copy the last

@@ -230,7 +230,7 @@ def test_a_second_start_measures_nothing_wherever_the_files_lie(
     assert len(measured) == 2
     edit_json(tmp_path / "same/config.json", rope_theta=99.0)
     load(tmp_path / "same", for_vllm)
-    load(counter, for_vllm, quantize=True)
+    load(counter, for_vllm, quantize="int8")
     load(counter, Draft(for_vllm, rope=99))
     assert len(measured) == 5
 

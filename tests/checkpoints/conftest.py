@@ -1,1 +1,0 @@
-from tests.support.drafters import default_readings  # noqa: F401
