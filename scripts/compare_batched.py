@@ -31,7 +31,7 @@ def with_specjax(engine: specjax.Engine, prompts: Prompts, limit: int) -> Steps:
     """The loop of `specjax batch`."""
     orders = (BatchRequest(index, "", turns=[prompt]) for index, prompt in enumerate(prompts))
     pipeline = Pipeline(engine, orders, {"seed": 0, "max_new_tokens": limit, "temperature": 0}, {})
-    while not pipeline.over:
+    while not pipeline.is_finished:
         began, before = time.perf_counter(), pipeline.tokens
         list(pipeline.step())
         yield pipeline.tokens - before, time.perf_counter() - began

@@ -3,7 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from specjax.utils import forks as _forks  # noqa: F401  (it must see every fork from now on)
+# Imported at once, since it has to observe every fork of this process.
+from specjax.utils import forks as _forks  # noqa: F401
 from specjax.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -23,8 +24,9 @@ if TYPE_CHECKING:
     from specjax.training.run import train as train
     from specjax.utils.errors import SpecjaxError as SpecjaxError
 
-# Imported on first use, so that the command can prepare its process before JAX loads.
-_HOMES = {
+# The module of each public name. They are imported on first use, so that the command line can set
+# up its process before JAX loads.
+_MODULES = {
     "SpecjaxError": "utils.errors",
     "DynamicTree": "core.tree_shape",
     "Drafter": "drafters.protocol",
@@ -42,16 +44,16 @@ _HOMES = {
     "train": "training.run",
 }
 
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name in ("drafters", "testing"):
         return importlib.import_module(f"specjax.{name}")
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"specjax.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"specjax.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*_HOMES, "drafters", "testing", "__version__"})
+    return sorted({*_MODULES, "drafters", "testing", "__version__"})

@@ -17,10 +17,12 @@ from specjax.cli.flags import (
 )
 from specjax.cli.terminal import report
 from specjax.engine.inputs.options import LOGPROB_OPTIONS
-from specjax.jobs.batch.run import batch, describe
+from specjax.jobs.batch.run import batch, describe_speed
 
 HELP = "answer a file of prompts; the same command resumes"
-ROWS_FAILED = 3  # apart from 1, after which it is worth running again
+# The exit status of a finished job with failed rows. It differs from 1, which means that the job
+# stopped early and is worth running again.
+ROWS_FAILED = 3
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(raw: bool, **options: Any) -> int:
     merge_drafter_options(options)
     with joined(options):
-        done = batch(chat=not raw, **options)
-    failed = f", of which {done.failed:,} failed (see their 'error')" * bool(done.failed)
-    speed = f"; {describe(done)}" * bool(done.tokens)
-    report(f"{options['output']} has {done.rows:,} row{'s' * (done.rows != 1)}{failed}{speed}")
-    return ROWS_FAILED if done.failed else 0
+        summary = batch(chat=not raw, **options)
+    rows = "1 row" if summary.rows == 1 else f"{summary.rows:,} rows"
+    message = f"{options['output']} has {rows}"
+    if summary.failed:
+        message += f", of which {summary.failed:,} failed (see their 'error')"
+    if summary.tokens:
+        message += f"; {describe_speed(summary)}"
+    report(message)
+    return ROWS_FAILED if summary.failed else 0

@@ -1,4 +1,4 @@
-"""`specjax bench`: a grid of ablations as a table, and optionally as files."""
+"""`specjax bench`: times a grid of drafters and settings, and prints the results as a table."""
 
 import argparse
 from typing import Any
@@ -48,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(model: str, raw: bool, **options: Any) -> None:
     if variants := options.pop("drafter_options", None):
         drafters = options.get("drafters", ["auto"])
-        options["drafters"] = [with_options(each, own) for each in drafters for own in variants]
+        options["drafters"] = [
+            with_options(drafter, variant) for drafter in drafters for variant in variants
+        ]
     print(bench(model, chat=not raw, **options))
     if "output" in options:
         report(f"The figures and plots are in {options['output']}")

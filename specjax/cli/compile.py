@@ -1,4 +1,4 @@
-"""`specjax compile`: checks a model on accelerators that need not be here."""
+"""`specjax compile`: compiles a model for an accelerator that this machine need not have."""
 
 import argparse
 from typing import Any
@@ -15,7 +15,7 @@ from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.run import compile
 
 HELP = "compile for an accelerator from configs alone, and say whether the model fits"
-NO_ROOM = 3
+NO_ROOM = 3  # the exit status if the model does not fit
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(**options: Any) -> int:
     merge_drafter_options(options)
-    jax.config.update("jax_platforms", "cpu")  # or JAX would look for accelerators, and take them
-    print(report := compile(**options))
+    # Keeps JAX from looking for this machine's accelerators and reserving them.
+    jax.config.update("jax_platforms", "cpu")
+    report = compile(**options)
+    print(report)
     return 0 if report.fits else NO_ROOM

@@ -1,4 +1,4 @@
-"""`specjax doctor`: how a drafter was understood, and whether another reading does better."""
+"""`specjax doctor`: shows how a drafter was loaded, and whether other options draft better."""
 
 import argparse
 from typing import Any
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(raw: bool, **options: Any) -> None:
     merge_drafter_options(options)
-    print(diagnosis := doctor(chat=not raw, **options))
+    diagnosis = doctor(chat=not raw, **options)
+    print(diagnosis)
     if diagnosis.comparison.verdict == "fault":
         raise SpecjaxError("Drafting changed an answer. Please report it, with the lines above.")

@@ -1,4 +1,4 @@
-"""`specjax extract`: the target's hidden states for a file of prompts."""
+"""`specjax extract`: writes the target's hidden states for a file of prompts."""
 
 import argparse
 from typing import Any
@@ -31,4 +31,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(raw: bool, **options: Any) -> None:
     paths = extract(chat=not raw, **options)
-    report(f"The states of {len(paths)} prompt{'s' * (len(paths) != 1)} are in {paths[0].parent}")
+    prompts = "1 prompt" if len(paths) == 1 else f"{len(paths)} prompts"
+    report(f"The states of {prompts} are in {paths[0].parent}")

@@ -1,7 +1,6 @@
 """`specjax generate`: streams one answer to standard output."""
 
 import argparse
-import itertools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -34,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="images",
         action="append",
         metavar="FILE",
-        help="a page, for a model that reads them; repeatable",
+        help="an image, for a model that reads images; repeatable",
     )
     parser.add_argument("--raw", action="store_true", default=False, help="apply no chat template")
     parser.add_argument(
@@ -47,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -> None:
     merge_drafter_options(options)
-    options.setdefault("data_parallel", 1)  # for one prompt
+    options.setdefault("data_parallel", 1)  # one prompt needs only one replica
     engine_options = take_engine_options(options)
     check_options(options, "specjax generate")
     if prompt == "-":
@@ -55,34 +54,46 @@ def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -
     if not prompt and "images" not in options:
         raise PromptError("The prompt is empty. Give some text.")
 
-    pages = options.pop("images", [None])
+    images = options.pop("images", [None])
     with Engine(model, **engine_options) as engine:
-        # Opening a stream checks its page, so a bad one is found before any is answered.
-        streams = [engine.stream(prompt, chat=not raw, images=page, **options) for page in pages]
-        for pieces in streams:
-            report(_closing_line(_print_answer(pieces, show_drafts), engine.kernels))
+        # Opening a stream checks its image, so a bad image is refused before any is answered.
+        streams = [engine.stream(prompt, chat=not raw, images=image, **options) for image in images]
+        for stream in streams:
+            result = _print_answer(stream, show_drafts)
+            report(_closing_line(result, engine.kernels))
 
 
 def _print_answer(pieces: Iterable[Piece], show_drafts: bool) -> Result:
     for piece in pieces:
-        print(_shown(piece, show_drafts), end="", flush=True)
+        if show_drafts:
+            text = _highlight_drafts(piece)
+        elif sys.stdout.isatty():
+            text = escape_controls(piece.text)
+        else:
+            text = piece.text
+        print(text, end="", flush=True)
     print(flush=True)
     return succeeded(piece.result)
 
 
-def _shown(piece: Piece, show_drafts: bool) -> str:
-    if not show_drafts:
-        return escape_controls(piece.text) if sys.stdout.isatty() else piece.text
-    edges = [0, *(edge for stretch in piece.drafted for edge in stretch), len(piece.text)]
-    parts = [escape_controls(piece.text[start:end]) for start, end in itertools.pairwise(edges)]
-    return "".join(highlight(part) if index % 2 else part for index, part in enumerate(parts))
+def _highlight_drafts(piece: Piece) -> str:
+    parts = []
+    position = 0
+    for start, end in piece.drafted:
+        parts.append(escape_controls(piece.text[position:start]))
+        parts.append(highlight(escape_controls(piece.text[start:end])))
+        position = end
+    parts.append(escape_controls(piece.text[position:]))
+    return "".join(parts)
 
 
 def _closing_line(result: Result, kernels: str) -> str:
-    count, stats = len(result.token_ids), result.stats
-    cut = " (length limit reached)" if result.finish_reason == "length" else ""
-    speed = count / stats.decode_seconds if count else 0.0
+    count = len(result.token_ids)
+    length = "1 token" if count == 1 else f"{count} tokens"
+    if result.finish_reason == "length":
+        length += " (length limit reached)"
+    speed = count / result.stats.decode_seconds if count else 0.0
     return (
-        f"{count} token{'s' * (count != 1)}{cut}, {speed:.1f} tokens/s, "
-        f"{stats.tokens_per_round:.2f} tokens per round, seed {result.seed}, {kernels}"
+        f"{length}, {speed:.1f} tokens/s, "
+        f"{result.stats.tokens_per_round:.2f} tokens per round, seed {result.seed}, {kernels}"
     )

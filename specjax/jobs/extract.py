@@ -1,4 +1,7 @@
-"""Writes hidden states in the layout of vLLM's `extract_hidden_states`, which speculators reads."""
+"""Writes the target's hidden states to files, for training a drafter elsewhere.
+
+The files have the layout of vLLM's `extract_hidden_states`, which the speculators library reads.
+"""
 
 import hashlib
 import json
@@ -11,7 +14,7 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, open_safetensors, write_safetensors
-from specjax.data.hidden_states import Recording
+from specjax.data.hidden_states import Recorded, Recording
 from specjax.data.workloads import (
     FILE_OPTIONS,
     Task,
@@ -37,7 +40,8 @@ _OPTIONS = (
     *TARGET_OPTIONS,
     *(name for name in OPTION_NAMES if name not in ("n", "images", *LOGPROB_OPTIONS)),
 )
-_ONLY_READ = {"max_new_tokens": 1, "min_new_tokens": 0}
+# The one token that these options generate is not stored, so a file covers only the prompt.
+_PROMPT_ONLY = {"max_new_tokens": 1, "min_new_tokens": 0}
 
 
 def extract(
@@ -56,79 +60,92 @@ def extract(
     precision = Precision.from_options(engine_options)
     options = {"chat": True, "seed": 0, "max_new_tokens": 256} | check_options(options, "extract")
     if not check_flag("include_output_tokens", include_output_tokens):
-        options |= _ONLY_READ
+        options |= _PROMPT_ONLY
     if prompts is None:
         raise OptionError("extract needs prompts: a file or a list.")
 
     target = Checkpoint.of_target(model, engine_options)
-    depth = abstract_model(target.config)[0].depth
-    taps = (
-        (*default_taps(depth), depth) if layers is None else check_layers("layers", layers, depth)
-    )
+    taps = _resolve_layers(layers, target)
     tasks = read_workload(prompts, **file_options, own_sampling=include_output_tokens)
     date = _date_of_job(local_folder("output", output))
-    encoded, engine_options["max_model_len"] = encode_workload(
+    encoded, max_model_len = encode_workload(
         tasks, target, {"template_date": date} | options, close_finished=True
     )
+    engine_options["max_model_len"] = max_model_len
     folder = make_folder("output", output)
     paths = [folder / f"hs_{index}.safetensors" for index in range(len(encoded))]
 
+    # This text is hashed into stored files. If its form changes, their jobs cannot resume.
     job = repr((fingerprint(target), precision, taps, sorted(options.items())))
-    marks = [_mark(job, tokens, task) for tokens, task in zip(encoded, tasks, strict=True)]
-    left = [index for index, path in enumerate(paths) if not _is_done(path, marks[index])]
-    if not left:
+    digests = [
+        _request_digest(job, tokens, task) for tokens, task in zip(encoded, tasks, strict=True)
+    ]
+    remaining = [index for index, path in enumerate(paths) if not _is_done(path, digests[index])]
+    if not remaining:
         return paths
 
+    def request_for(index: int) -> Request:
+        task = tasks[index]
+        own_options = {**options, "seed": derive_seed(options["seed"], index), **task.options}
+        if is_finished(task.prompt) or not include_output_tokens:
+            own_options |= _PROMPT_ONLY
+            # No sampled token is stored, so the checkpoint's generation settings are all unset.
+            own_options["generation_config"] = dict.fromkeys(target.generation_config.values)
+        return Request(encoded[index], **own_options)
+
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
-
-    def request(index: int) -> Request:
-        own = options | {"seed": derive_seed(options["seed"], index)} | dict(tasks[index].options)
-        if is_finished(tasks[index].prompt) or not include_output_tokens:
-            # Nothing that is drawn is kept, so no setting of the checkpoint's matters.
-            own |= _ONLY_READ | {
-                "generation_config": dict.fromkeys(target.generation_config.values)
-            }
-        return Request(encoded[index], **own)
-
+    metadata = {"format_version": str(FORMAT_VERSION), "layers": json.dumps(taps), "date": date}
     recording = Recording(target, taps, **engine_options)
-    with progress_bar(
-        "Extracting", len(paths), initial=len(paths) - len(left), unit=" prompts"
-    ) as bar:
-        for index, result, _, states in recording.run((index, request(index)) for index in left):
-            tokens = np.array([*result.prompt_token_ids, *result.token_ids[:-1]], np.int64)
-            tensors = {"hidden_states": states.astype(dtype), "token_ids": tokens}
-            notes = {
-                "format_version": str(FORMAT_VERSION),
-                "layers": json.dumps(taps),
-                "date": date,
-            }
-            write_safetensors(paths[index], tensors, request=marks[index], **notes)
+    num_done = len(paths) - len(remaining)
+    with progress_bar("Extracting", len(paths), initial=num_done, unit=" prompts") as bar:
+        for recorded in recording.run((index, request_for(index)) for index in remaining):
+            index = recorded.label
+            tensors = _tensors(recorded, dtype)
+            write_safetensors(paths[index], tensors, request=digests[index], **metadata)
             bar.update()
     return paths
 
 
+def _resolve_layers(layers: Sequence[int] | None, target: Checkpoint) -> tuple[int, ...]:
+    """By default, the layers that EAGLE-3 reads, and the last."""
+    model, _ = abstract_model(target.config)
+    if layers is None:
+        return (*default_taps(model.depth), model.depth)
+    return check_layers("layers", layers, model.depth)
+
+
+def _tensors(recorded: Recorded, dtype: Any) -> dict[str, np.ndarray]:
+    result = recorded.result
+    # The answer's last token never went through the model, so it has no hidden states.
+    token_ids = np.array([*result.prompt_token_ids, *result.token_ids[:-1]], np.int64)
+    return {"hidden_states": recorded.taps.astype(dtype), "token_ids": token_ids}
+
+
 def _date_of_job(folder: Path) -> str:
-    """A job that has begun keeps its date, which a chat template may print into every prompt."""
+    """A resumed job keeps its first run's date, since a chat template may put it in each prompt."""
     path = next(folder.glob("hs_*.safetensors"), None)
     if path is None:
         return dates.now()
-    with open_safetensors(path) as file:
-        stated = (file.metadata() or {}).get("date")
-    return stated or dates.written_at(path)
+    return _read_metadata(path).get("date") or dates.written_at(path)
 
 
-def _mark(job: str, tokens: list[int], task: Task) -> str:
-    """Identifies all that a file's states depend on."""
-    sampling = sorted(task.sampling.items())
-    return hashlib.sha256(f"{job}{tokens}{sampling or ''}".encode()).hexdigest()[:32]
+def _request_digest(job: str, tokens: list[int], task: Task) -> str:
+    """A hash of all that one file's hidden states depend on. The file stores it as "request"."""
+    sampling = str(sorted(task.sampling.items())) if task.sampling else ""
+    return hashlib.sha256(f"{job}{tokens}{sampling}".encode()).hexdigest()[:32]
 
 
-def _is_done(path: Path, mark: str) -> bool:
+def _is_done(path: Path, digest: str) -> bool:
+    """Whether an earlier run wrote `path`. Raises if the file is from another request."""
     if not path.exists():
         return False
-    with open_safetensors(path) as file:
-        if (file.metadata() or {}).get("request") != mark:
-            raise OptionError(
-                f"{path} is from another prompt, model or options. Choose another output folder."
-            )
+    if _read_metadata(path).get("request") != digest:
+        raise OptionError(
+            f"{path} is from another prompt, model or options. Choose another output folder."
+        )
     return True
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    with open_safetensors(path) as file:
+        return file.metadata() or {}

@@ -17,6 +17,12 @@ from specjax.utils.errors import SpecjaxError, check_integer, check_names
 
 
 class InputProcessor:
+    """Tokenizes prompts and resolves their sampling params.
+
+    From weakest to strongest, an option comes from the checkpoint's generation config, the
+    platform, the call and the request.
+    """
+
     def __init__(
         self, checkpoint: Checkpoint, target: Target, max_model_len: int, platform: Platform
     ) -> None:
@@ -27,31 +33,39 @@ class InputProcessor:
         self._encoder = PromptEncoder(
             self._tokenizer, self._vocab_size, max_model_len, target.vision, platform.ahead_of_time
         )
-        self._stated_config = checkpoint.generation_config
-        self._config = GenerationConfig.read(self._stated_config)
+        self._checkpoint_settings = checkpoint.generation_config
+        self._default_config = GenerationConfig.read(self._checkpoint_settings)
 
         self._engine_defaults = dict(platform.request_defaults)
         for token in self._engine_defaults.get("stop_token_ids", ()):
             name = "For this vocabulary, the platform's stop id"
             check_integer(name, token, 0, self._vocab_size - 1)
-        if target.vision:  # its special tokens carry the boxes and classes of a document
+        if target.vision:  # a document model writes its boxes and classes as special tokens
             self._engine_defaults["skip_special_tokens"] = False
 
     def prepare(self, requests: list[Request], shared: Mapping[str, Any]) -> list[RequestState]:
-        """All are checked before any runs. `shared` has the call's options, its seed included."""
+        """Returns a state for each sample of each request, or raises if any request is invalid.
+
+        `shared` holds the options of the whole call, and must include a seed.
+        """
         states: list[RequestState] = []
         for index, request in enumerate(requests):
-            # Samples are numbered through the whole call, unless the request has its own seed.
+            # A sample's seed derives from its number. Samples are numbered across the whole call,
+            # but from 0 in a request that has its own seed.
             first_sample = 0 if "seed" in request.options else len(states)
+            given = {**shared, **request.options}
             try:
-                states += self._samples(request.prompt, {**shared, **request.options}, first_sample)
+                states += self._prepare_samples(request.prompt, given, first_sample)
             except SpecjaxError as error:
                 if len(requests) == 1:
                     raise
                 raise type(error)(f"In prompts[{index}]: {error}") from error
         return states
 
-    def _samples(self, prompt: Any, given: dict[str, Any], first_sample: int) -> list[RequestState]:
+    def _prepare_samples(
+        self, prompt: Any, given: dict[str, Any], first_sample: int
+    ) -> list[RequestState]:
+        """The `n` samples of one prompt. `given` holds the options that the user set."""
         config = self._generation_config(given.get("generation_config"))
         if "min_new_tokens" in given or "min_new_tokens" in config.defaults:
             config = replace(config, min_length=0)  # as in transformers, min_new_tokens wins
@@ -59,8 +73,8 @@ class InputProcessor:
         tokens, image = self._encoder.read(prompt, options)
         if options.stop:
             self._encoder.needs_tokenizer("a stop string")
-        continues = options.chat_template_kwargs.get("continue_final_message")
-        starts_text = is_chat(prompt, options) and not continues
+        continues_message = options.chat_template_kwargs.get("continue_final_message")
+        starts_text = is_chat(prompt, options) and not continues_message
         params = resolve_params(
             options, config, self._eos_ids(config), len(tokens), self._vocab_size
         )
@@ -76,17 +90,19 @@ class InputProcessor:
             for sample in range(first_sample, first_sample + params.n)
         ]
 
-    def _generation_config(self, changes: Mapping[str, Any] | None) -> GenerationConfig:
-        if not changes:
-            return self._config
-        stated = self._stated_config
-        if new := [name for name in changes if name not in stated.values]:
-            check_names(new, sorted(known_settings()), "generation_config")
-        origin = f"{stated.origin} with generation_config"
-        return GenerationConfig.read(HFConfig({**stated.values, **changes}, origin))
+    def _generation_config(self, overrides: Mapping[str, Any] | None) -> GenerationConfig:
+        """The checkpoint's generation config, with a request's `generation_config` applied."""
+        if not overrides:
+            return self._default_config
+        settings = self._checkpoint_settings
+        if new_names := [name for name in overrides if name not in settings.values]:
+            check_names(new_names, sorted(known_settings()), "generation_config")
+        origin = f"{settings.origin} with generation_config"
+        return GenerationConfig.read(HFConfig({**settings.values, **overrides}, origin))
 
     def _eos_ids(self, config: GenerationConfig) -> list[int]:
-        listed = config.eos_token_ids or self._model_eos_ids
+        eos_ids = list(config.eos_token_ids or self._model_eos_ids)
         # Fine-tunes often change the tokenizer's EOS and leave the configs as they were.
-        own = self._tokenizer.eos_id if self._tokenizer else None
-        return listed if own is None else [*listed, own]
+        if self._tokenizer and self._tokenizer.eos_id is not None:
+            eos_ids.append(self._tokenizer.eos_id)
+        return eos_ids

@@ -10,11 +10,14 @@ from specjax.engine.inputs.options import Options
 
 
 class IncrementalDetokenizer:
-    """Works on bytes, since a token may hold a part of a character.
+    """Builds an answer's text in bytes, since a token may hold only part of a character.
 
-    As in transformers, stop strings are sought in the bytes of all tokens, special ones included,
-    and a match may begin in the prompt. `starts_text` is whether the answer is a text of its own,
-    as in a chat, and not the continuation of its prompt.
+    It keeps two buffers. The text leaves out skipped special tokens and the stop token. The search
+    buffer has the end of the prompt and every token, since as in transformers, a stop string may
+    include special tokens and may begin in the prompt. Without stop strings it stays empty.
+
+    `starts_text` says that the answer is a text of its own, as in a chat, and does not continue its
+    prompt. Some tokenizers then drop the first token's leading space.
     """
 
     def __init__(
@@ -30,24 +33,25 @@ class IncrementalDetokenizer:
         self._stops = [stop.encode() for stop in options.stop]
         self._longest_stop = max(map(len, self._stops), default=0)
 
-        self._searched = bytearray(self._end_of(prompt))  # where stop strings are sought
-        self._shown = bytearray()  # the text, which may skip special tokens
-        # Where each token begins in each of those, and where the last one ends.
+        self._searched = bytearray(self._prompt_tail(prompt))
+        self._text = bytearray()
+        # The offset of each token in each buffer, followed by the end of the last token.
         self._searched_offsets = [len(self._searched)]
-        self._shown_offsets = [0]
-        self._first_shown: int | None = None  # the number of the first token that is not skipped
+        self._text_offsets = [0]
+        self._first_text_index: int | None = None  # of the first token that is not skipped
         self._closed = False
-        self._taken_bytes = 0
-        # The (start, end) in `_shown` of each run of drafts that has not all been taken.
+        self._taken_bytes = 0  # how much of the text `take_ready_text` has returned
+        # The (start, end) in the text of each run of drafted tokens that is not yet wholly taken.
         self._drafted: list[tuple[int, int]] = []
 
-    def _end_of(self, prompt: Sequence[int]) -> bytes:
-        end = b""
+    def _prompt_tail(self, prompt: Sequence[int]) -> bytes:
+        """As much of the prompt's end as a stop string could overlap."""
+        tail = b""
         for token in reversed(prompt):
-            if len(end) >= self._longest_stop:
+            if len(tail) >= self._longest_stop:
                 break
-            end = self._bytes(token) + end
-        return end
+            tail = self._bytes(token) + tail
+        return tail
 
     def _bytes(self, token: int, first: bool = False) -> bytes:
         return self._tokenizer.token_bytes(token, first) if self._tokenizer else b""
@@ -58,113 +62,134 @@ class IncrementalDetokenizer:
         return self._tokenizer.is_special(token)
 
     def spelling(self, token: int, index: int) -> bytes:
-        """The bytes that `token` has, or would have, as number `index` of the answer."""
-        first = self._first_shown is None or index <= self._first_shown
-        return self._bytes(token, self._starts_text and first)
+        """The bytes that `token` has, or would have, at position `index` of the answer."""
+        is_first = self._first_text_index is None or index <= self._first_text_index
+        return self._bytes(token, first=self._starts_text and is_first)
 
     def add(self, token: int, may_stop: bool, is_stop_token: bool = False) -> bool:
-        """Returns whether a stop string has appeared, and if so cuts the text before it."""
-        index = len(self._shown_offsets) - 1
+        """Appends a token, and returns whether it completes a stop string.
+
+        If it does, the text is cut before that string. Without `may_stop`, none is looked for.
+        """
         if not is_stop_token and not self._is_skipped(token):
-            self._shown += self.spelling(token, index)
-            if self._first_shown is None:
-                self._first_shown = index
-        self._shown_offsets.append(len(self._shown))
+            index = len(self._text_offsets) - 1
+            self._text += self.spelling(token, index)
+            if self._first_text_index is None:
+                self._first_text_index = index
+        self._text_offsets.append(len(self._text))
         if not self._stops:
             return False
 
-        start = len(self._searched)
+        token_start = len(self._searched)
         self._searched += self._bytes(token)
         self._searched_offsets.append(len(self._searched))
         if not may_stop:
             return False
-        places = (self._searched.find(stop, max(start - len(stop) + 1, 0)) for stop in self._stops)
-        earliest = min((place for place in places if place >= 0), default=None)
-        if earliest is not None:
-            del self._shown[self._shown_before(earliest) :]
-        return earliest is not None
+        stop_start = self._find_stop(token_start)
+        if stop_start is None:
+            return False
+        del self._text[self._to_text_offset(stop_start) :]
+        return True
 
     def add_ordinary(self, tokens: Sequence[int]) -> bool:
-        """A quicker `add` for a round's tokens, of which none is a stop token.
+        """A fast path of `add` for all of a round's tokens, none of which may be a stop token.
 
-        Adds nothing and returns False unless the text has begun, and no stop string appears.
+        Returns whether it added them. It adds none if the text has no token yet, or if a stop
+        string may appear; the caller must then `add` them one by one.
         """
         tokenizer = self._tokenizer
-        if tokenizer is None or self._first_shown is None:
+        if tokenizer is None or self._first_text_index is None:
             return False
         spellings = list(map(tokenizer.token_bytes, tokens))
         if self._stops:
             tail = self._searched[-self._longest_stop :] + b"".join(spellings)
-            if any(map(tail.__contains__, self._stops)):
-                return False
+            for stop in self._stops:
+                if stop in tail:
+                    return False
             for spelling in spellings:
                 self._searched += spelling
                 self._searched_offsets.append(len(self._searched))
         for token, spelling in zip(tokens, spellings, strict=True):
             if not (self._skips_special and tokenizer.is_special(token)):
-                self._shown += spelling
-            self._shown_offsets.append(len(self._shown))
+                self._text += spelling
+            self._text_offsets.append(len(self._text))
         return True
 
     def mark_drafted(self, start: int, end: int) -> None:
-        """Notes that the answer's tokens from number `start` to `end` were drafted."""
-        self._drafted.append((self._shown_offsets[start], self._shown_offsets[end]))
+        """Records that the answer's tokens `[start:end]` were drafted."""
+        self._drafted.append((self._text_offsets[start], self._text_offsets[end]))
 
-    def _shown_before(self, place: int) -> int:
-        """How many bytes of the text come before a place in the searched bytes."""
-        following = bisect.bisect(self._searched_offsets, place)
-        if following == 0:
+    def _find_stop(self, token_start: int) -> int | None:
+        """The offset of the earliest stop string that ends in the token at `token_start`."""
+        matches = []
+        for stop in self._stops:
+            offset = self._searched.find(stop, max(token_start - len(stop) + 1, 0))
+            if offset >= 0:
+                matches.append(offset)
+        return min(matches, default=None)
+
+    def _to_text_offset(self, searched_offset: int) -> int:
+        """Converts an offset in the search buffer to one in the text."""
+        next_token = bisect.bisect(self._searched_offsets, searched_offset)
+        if next_token == 0:  # the offset is in the prompt
             return 0
-        if following == len(self._searched_offsets):
-            return len(self._shown)
-        # Counted from the token's end, since the text may lack its first space, or all of it.
-        rest = self._searched_offsets[following] - place
-        return max(self._shown_offsets[following] - rest, self._shown_offsets[following - 1])
+        if next_token == len(self._searched_offsets):
+            return len(self._text)
+        # Counted back from the token's end, since the text may lack the token's leading space, or
+        # the whole token.
+        bytes_to_token_end = self._searched_offsets[next_token] - searched_offset
+        token_start = self._text_offsets[next_token - 1]
+        token_end = self._text_offsets[next_token]
+        return max(token_end - bytes_to_token_end, token_start)
 
     def close(self) -> str:
-        """The whole text. Nothing is held back from now on."""
+        """Returns the whole text. From now on, `take_ready_text` holds nothing back."""
         self._closed = True
-        return self._shown.decode(errors="replace")
+        return self._text.decode(errors="replace")
 
     def take_ready_text(self) -> tuple[str, list[tuple[int, int]]]:
-        """The text since the last call, and the (start, end) of each drafted stretch of it.
+        """Returns the text that is new since the last call, and the drafted ranges within it.
 
-        An unfinished character, and what may be the start of a stop string, are held back.
+        An incomplete character is held back, and so is text that may turn into a stop string.
         """
-        first = self._taken_bytes
-        last = len(self._shown)
+        ready_start = self._taken_bytes
+        ready_end = len(self._text)
         if self._stops and not self._closed:
-            last = self._shown_before(self._start_of_possible_stop())
-        ready = self._shown[first:last]
-        text, size = codecs.utf_8_decode(ready, "replace", self._closed)
-        self._taken_bytes += size
+            ready_end = self._to_text_offset(self._start_of_possible_stop())
+        ready = self._text[ready_start:ready_end]
+        text, num_bytes = codecs.utf_8_decode(ready, "replace", self._closed)
+        self._taken_bytes += num_bytes
 
-        stretches = []
+        drafted_ranges = []
         held_back = []
         for start, end in self._drafted:
             if end > self._taken_bytes:
                 held_back.append((start, end))
-            start = start - first if start > first else 0
-            end = end - first if end - first < size else size
-            if len(text) != size:  # a character belongs to the token that completes it
-                start = _whole_characters(ready[:start])
-                end = _whole_characters(ready[:end])
+            # Clips the range to the bytes that were taken, and makes it relative to them.
+            start = start - ready_start if start > ready_start else 0
+            end = end - ready_start if end < self._taken_bytes else num_bytes
+            if len(text) != num_bytes:  # a character belongs to the token that completes it
+                start = _count_whole_characters(ready[:start])
+                end = _count_whole_characters(ready[:end])
             if start < end:
-                stretches.append((start, end))
+                drafted_ranges.append((start, end))
         self._drafted = held_back
-        return text, stretches
+        return text, drafted_ranges
 
     def _start_of_possible_stop(self) -> int:
+        """The offset of the search buffer's longest suffix that begins a stop string."""
         end = len(self._searched)
-        for place in range(max(end - self._longest_stop + 1, 0), end):
-            if any(stop.startswith(self._searched[place:]) for stop in self._stops):
-                return place
+        for offset in range(max(end - self._longest_stop + 1, 0), end):
+            if any(stop.startswith(self._searched[offset:]) for stop in self._stops):
+                return offset
         return end
 
     def token_shares(self) -> list[bytes]:
-        """Each token's bytes in the text, so none for those that were skipped or cut off."""
-        return [bytes(self._shown[a:b]) for a, b in itertools.pairwise(self._shown_offsets)]
+        """Each token's bytes in the text. A token that was skipped or cut off has none."""
+        bounds = itertools.pairwise(self._text_offsets)
+        return [bytes(self._text[start:end]) for start, end in bounds]
 
 
-def _whole_characters(data: bytearray) -> int:
-    return len(codecs.utf_8_decode(data, "replace", False)[0])
+def _count_whole_characters(data: bytearray) -> int:
+    text, _ = codecs.utf_8_decode(data, "replace", False)
+    return len(text)

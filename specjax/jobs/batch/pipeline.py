@@ -1,4 +1,4 @@
-"""Keeps an engine busy with a stream of rows, and hands them back in order."""
+"""Keeps an engine busy with a stream of rows, and returns the answered rows in input order."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -12,73 +12,117 @@ from specjax.engine.outputs.results import succeeded
 from specjax.jobs.batch.requests import BatchRequest
 from specjax.utils.errors import SpecjaxError
 
-# How far the engine may run ahead of a slow row, in rows for each seat.
-_WINDOW = 256
+# Rows are returned in order, so those that follow a slow row wait in memory. This limits how many
+# are held, for each seat of the engine.
+_WINDOW_ROWS_PER_SEAT = 256
 
 
 @dataclass(eq=False)
-class _Work:
-    """A row's answers are numbered sample by sample, and turn by turn within each."""
+class _RowState:
+    """The progress of one row, which needs an answer for each turn of each of its `n` samples.
 
-    order: BatchRequest
+    An answer's number is `sample * num_turns + turn`. Samples may run at the same time, but a turn
+    starts only when the turn before it has ended.
+    """
+
+    batch_request: BatchRequest
     options: dict[str, Any]
-    answers: dict[int, RequestState] = field(default_factory=dict)
-    samples_begun: int = 0
-    running: int = 0
+    answers: dict[int, RequestState] = field(default_factory=dict)  # by number
+    num_started_samples: int = 0
+    num_running: int = 0
 
     @property
-    def has_more(self) -> bool:
-        return not self.order.error and self.samples_begun < self.options.get("n", 1)
+    def num_turns(self) -> int:
+        return len(self.batch_request.turns)
+
+    @property
+    def has_samples_to_start(self) -> bool:
+        if self.batch_request.error:
+            return False
+        return self.num_started_samples < self.options.get("n", 1)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.num_running == 0 and not self.has_samples_to_start
+
+    def finished_answers(self) -> list[RequestState]:
+        """The answers in order, or none if the row has failed."""
+        if self.batch_request.error:
+            return []
+        return [self.answers[number] for number in sorted(self.answers)]
+
+    def progress_key(self, number: int) -> str:
+        """The key of an answer in the manifest's `begun`."""
+        return f"{self.batch_request.index}/{number}"
 
     def request(self, number: int) -> Request:
-        turns = self.order.turns
-        turn, prompt = number % len(turns), turns[0]
-        if len(turns) > 1:
-            is_text = isinstance(turns[0], str)  # or it follows a system prompt
-            prompt = [{"role": "user", "content": turns[0]}] if is_text else list(turns[0])
-            for earlier, reply in zip(range(number - turn, number), turns[1:], strict=False):
-                said = succeeded(self.answers[earlier].result).text
-                prompt += [{"role": "assistant", "content": said}]
-                prompt += [{"role": "user", "content": reply}]
-        # Counted downwards, since the first row's seed is the job's, from which rows count upwards.
+        # The index is negative to keep these seeds apart from the rows'. Row 0 has the job's own
+        # seed, so its answer 1 would otherwise get the seed of row 1.
         seed = derive_seed(self.options["seed"], -number)
-        return Request(prompt, **self.options | {"n": 1, "seed": seed})
+        options = self.options | {"n": 1, "seed": seed}
+        return Request(self._prompt(number), **options)
+
+    def _prompt(self, number: int) -> Any:
+        """The row's prompt, or for a row of several turns, the conversation up to this answer."""
+        opening, *follow_ups = self.batch_request.turns
+        if not follow_ups:
+            return opening
+        if isinstance(opening, str):
+            messages = [{"role": "user", "content": opening}]
+        else:  # a system message and the user's first message
+            messages = list(opening)
+        turn = number % self.num_turns
+        first_number = number - turn
+        for earlier_turn in range(turn):
+            answer = succeeded(self.answers[first_number + earlier_turn].result)
+            messages.append({"role": "assistant", "content": answer.text})
+            messages.append({"role": "user", "content": follow_ups[earlier_turn]})
+        return messages
 
 
 class Pipeline:
-    """`begun` is what an earlier process had generated, as its `Pipeline.begun` gave it."""
+    """Drives `engine` through `batch_requests`. Call `step` until `is_finished`.
+
+    `begun` holds the partial answers of an earlier run of the job, from its `Pipeline.begun`.
+    """
 
     def __init__(
         self,
         engine: Engine,
-        orders: Iterator[BatchRequest],
+        batch_requests: Iterator[BatchRequest],
         options: Mapping[str, Any],
         begun: Mapping[str, Any],
     ) -> None:
         self._engine = engine
-        self._orders, self._options, self._recalled = orders, options, dict(begun)
-        self._window: deque[_Work] = deque()
-        self._running: dict[int, tuple[_Work, int]] = {}  # by request id
-        self._last_handed_back = -1
-        self.over = False
-        self.tokens = self.rounds = 0  # of this process
+        self._batch_requests = batch_requests
+        self._options = options
+        self._saved_progress = dict(begun)  # an entry is removed when its answer resumes
+        self._window: deque[_RowState] = deque()  # the rows that are read and not yet returned
+        # The row and the number of each answer that is in the engine, by request id.
+        self._running: dict[int, tuple[_RowState, int]] = {}
+        self._last_returned_index = -1
+        self.is_finished = False
+        # These two leave out the work of earlier runs.
+        self.tokens = 0
+        self.rounds = 0
 
     def begun(self) -> dict[str, Any]:
-        """The answers, whole or not, of the rows that have not been handed back."""
-        # A run that is killed between its rows and its manifest recalls rows that are done.
-        waiting = {
-            name: progress
-            for name, progress in self._recalled.items()
-            if int(name.partition("/")[0]) > self._last_handed_back
-        }
-        return waiting | {
-            f"{work.order.index}/{number}": generation.progress()
-            for work in self._window
-            for number, generation in work.answers.items()
-            if generation.tokens
-        }
+        """The progress of each answer, finished or not, whose row has not been returned."""
+        progress = {}
+        for key, saved in self._saved_progress.items():
+            # A run that was killed after it wrote rows, but before it wrote the manifest, leaves
+            # saved progress for rows that are done. That is dropped here.
+            row_index = int(key.partition("/")[0])
+            if row_index > self._last_returned_index:
+                progress[key] = saved
+        for row in self._window:
+            for number, request in row.answers.items():
+                if request.tokens:
+                    progress[row.progress_key(number)] = request.progress()
+        return progress
 
     def step(self) -> Iterator[tuple[BatchRequest, list[RequestState]]]:
+        """Runs one engine step, and yields the rows that can now be written, with their answers."""
         self._fill()
         for piece in self._engine.step():
             self.tokens += len(piece.token_ids)
@@ -86,54 +130,72 @@ class Pipeline:
                 self.rounds += 1
             if piece.result:
                 assert piece.request_id is not None
-                work, number = self._running.pop(piece.request_id)
-                work.running -= 1
-                self._carry_on(work, number + 1)
-        while self._window and not (self._window[0].running or self._window[0].has_more):
-            work = self._window.popleft()
-            self._last_handed_back = work.order.index
-            answers = () if work.order.error else sorted(work.answers)
-            yield work.order, [work.answers[number] for number in answers]
+                row, number = self._running.pop(piece.request_id)
+                row.num_running -= 1
+                self._start_next_turn(row, number)
+        while self._window and self._window[0].is_finished:
+            row = self._window.popleft()
+            self._last_returned_index = row.batch_request.index
+            yield row.batch_request, row.finished_answers()
 
     def _fill(self) -> None:
-        """Some always wait for a seat, so that none is left empty for a round."""
-        seats = self._engine.seats
-        while len(self._running) < 2 * seats:
-            if self._window and (work := self._window[-1]).has_more:
-                work.samples_begun += 1
-                first = (work.samples_begun - 1) * len(work.order.turns)
-                if self._start(work, first):
-                    self._carry_on(work, first + 1)
-                elif work.order.error:  # which may have taken seconds, so signals get their turn
+        """Gives the engine twice as many requests as it has seats, so that no seat is idle."""
+        while len(self._running) < 2 * self._engine.seats:
+            if self._window and self._window[-1].has_samples_to_start:
+                row = self._window[-1]
+                first_number = row.num_started_samples * row.num_turns
+                row.num_started_samples += 1
+                has_ended = self._start(row, first_number)
+                if has_ended:
+                    self._start_next_turn(row, first_number)
+                elif row.batch_request.error:
+                    # Refusing a row can take seconds, so the caller gets to check for signals.
                     return
-            elif len(self._window) < _WINDOW * seats and (order := next(self._orders, None)):
-                seed = derive_seed(self._options["seed"], order.index)
-                self._window.append(_Work(order, {**self._options, "seed": seed, **order.options}))
-            else:
-                self.over = not self._window
+            elif not self._read_row():
+                self.is_finished = not self._window
                 return
 
-    def _carry_on(self, work: _Work, number: int) -> None:
-        """With the next turn, now that the answer before `number` is whole."""
-        if (result := work.answers[number - 1].result) and result.error:
-            return work.order.fail(result.error)
-        while number % len(work.order.turns) and self._start(work, number):
-            number += 1
-        return None
-
-    def _start(self, work: _Work, number: int) -> bool:
-        """Whether the answer is whole already."""
-        try:
-            request = work.request(number)
-            (generation,) = self._engine.input_processor.prepare([request], request.options)
-        except SpecjaxError as error:
-            work.order.fail(error)
+    def _read_row(self) -> bool:
+        """Adds the next row to the window. Returns False if that is full, or no row is left."""
+        if len(self._window) >= _WINDOW_ROWS_PER_SEAT * self._engine.seats:
             return False
-        work.answers[number] = generation
-        if progress := self._recalled.pop(f"{work.order.index}/{number}", None):
-            generation.restore(progress)
-        if not generation.result:
-            self._running[self._engine.add_prepared([generation])] = (work, number)
-            work.running += 1
+        batch_request = next(self._batch_requests, None)
+        if batch_request is None:
             return False
+        seed = derive_seed(self._options["seed"], batch_request.index)
+        options = {**self._options, "seed": seed, **batch_request.options}
+        self._window.append(_RowState(batch_request, options))
         return True
+
+    def _start_next_turn(self, row: _RowState, ended_number: int) -> None:
+        """Continues the conversation of an answer that has ended, if it has more turns."""
+        result = row.answers[ended_number].result
+        if result and result.error:
+            row.batch_request.fail(result.error)
+            return
+        next_sample = ended_number // row.num_turns + 1
+        for number in range(ended_number + 1, next_sample * row.num_turns):
+            has_ended = self._start(row, number)
+            if not has_ended:
+                return
+
+    def _start(self, row: _RowState, number: int) -> bool:
+        """Starts or resumes an answer. A prompt that is refused fails its row.
+
+        Returns True if the answer has already ended, as when an earlier run finished it.
+        """
+        try:
+            unprepared = row.request(number)
+            (request,) = self._engine.input_processor.prepare([unprepared], unprepared.options)
+        except SpecjaxError as error:
+            row.batch_request.fail(error)
+            return False
+        row.answers[number] = request
+        if progress := self._saved_progress.pop(row.progress_key(number), None):
+            request.restore(progress)
+        if request.result:
+            return True
+        request_id = self._engine.add_prepared([request])
+        self._running[request_id] = (row, number)
+        row.num_running += 1
+        return False

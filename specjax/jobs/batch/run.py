@@ -1,4 +1,4 @@
-"""Runs a batch job."""
+"""Runs a batch job: answers a file of prompts, and resumes where an earlier run stopped."""
 
 import contextlib
 import json
@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -43,14 +44,18 @@ from specjax.utils.progress import progress_bar
 logger = logging.getLogger("specjax")
 
 _SHARED_OPTIONS = tuple(name for name in OPTION_NAMES if name != "images")
-_STEPS_PER_EXCHANGE = 16  # between hosts, since one waits for the round that is under way
+# Hosts agree on whether to commit or stop only once in this many steps, since each exchange has to
+# wait for the step that is running on the devices.
+_STEPS_PER_EXCHANGE = 16
 
 
 @dataclass(frozen=True)
 class Summary:
-    rows: int  # in the output, an earlier run's included
+    """`rows` and `failed` count the whole output. The other figures are for this run alone."""
+
+    rows: int
     failed: int
-    tokens: int = 0  # this and the rest are of this run
+    tokens: int = 0
     seconds: float = 0.0
     tokens_per_round: float = 0.0
 
@@ -70,7 +75,9 @@ def batch(
     check_names(options, (*options_of(batch), *_SHARED_OPTIONS, *ENGINE_OPTIONS), "batch")
     engine_options = take_engine_options(options)
     options = {"chat": True, "seed": 0} | check_options(options, "batch")
-    input, output, shard = _name("input", input), _name("output", output), read_shard(shard)
+    input = _check_path("input", input)
+    output = _check_path("output", output)
+    shard = read_shard(shard)
     if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
         raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
     rules = FieldRules.of(option_fields, data_fields, raw=not options["chat"])
@@ -78,172 +85,221 @@ def batch(
     hosts = platform.devices.hosts
     options = dict(platform.request_defaults) | options
 
-    with contextlib.closing(OutputWriter(output, hosts)) as ledger:
-        found = ledger.claim()
+    with contextlib.closing(OutputWriter(output, hosts)) as writer:
+        stored = writer.claim()
         with hosts.all_or_none():
-            found = migrate(found, input, format)
-            source = _read_input(input, format, shard, rules, found)
+            stored = migrate(stored, input, format)
+            input_shard = _read_input(input, format, shard, rules, stored)
             target = Checkpoint.of_target(model, engine_options)
-            identity: dict[str, Any] = {"input": source.digest, "shard": shard}
-            identity |= _model_identity(target, engine_options) | _bucket_identity(platform)
+            # The identity is all that the answers depend on. A job resumes only if it is unchanged.
+            identity: dict[str, Any] = {"input": input_shard.digest, "shard": shard}
+            identity |= _model_identity(target, engine_options)
+            identity |= _bucket_identity(platform)
         identity |= _field_identity(rules)
-        identity = json.loads(json.dumps(identity | {"n": 1} | options, default=repr))
+        identity = _as_stored(identity | {"n": 1} | options)
         hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
-        if found and found.inherited:
-            found = with_later_options(found, identity)
-        manifest = ledger.take_up(found, identity)
-        if manifest.rows == source.rows and manifest.max_model_len:
-            ledger.finish()
-            return Summary(manifest.rows, manifest.failed)
-        if manifest.max_model_len:
-            logger.info("Resuming after %s of %s rows", f"{manifest.rows:,}", f"{source.rows:,}")
+        if stored and stored.inherited:
+            stored = with_later_options(stored, identity)
+        manifest = writer.take_up(stored, identity)
+        if manifest.max_model_len:  # it is set once a run has begun
+            if manifest.rows == input_shard.rows:
+                writer.finish()
+                return Summary(manifest.rows, manifest.failed)
+            logger.info(
+                "Resuming after %s of %s rows", f"{manifest.rows:,}", f"{input_shard.rows:,}"
+            )
         options, openai_temperature = _job_defaults(manifest, options, target.generation_config)
-        with _load(target, engine_options, manifest.max_model_len) as engine:
-            # Options that would fail every row fail the job. The trial prompt has two tokens, since
-            # forced_bos_token_id is refused only for a prompt of one.
-            trial_prompt = [0] * min(2, engine.max_model_len - 1)
-            engine.prepare(trial_prompt, options, "batch")
+        with _load_engine(target, engine_options, manifest.max_model_len) as engine:
+            _check_shared_options(engine, options)
             manifest.max_model_len = engine.max_model_len
-            ledger.begin()
-            orders = source.requests(manifest.rows, openai_temperature)
-            pipeline = Pipeline(engine, orders, options, manifest.begun)
-            writer = LineWriter(target.name, source.for_openai)
-            done = _run(pipeline, writer, ledger, source.rows, hosts)
+            writer.begin()
+            batch_requests = input_shard.requests(manifest.rows, openai_temperature)
+            pipeline = Pipeline(engine, batch_requests, options, manifest.begun)
+            line_writer = LineWriter(target.name, input_shard.for_openai)
+            summary = _answer_rows(pipeline, line_writer, writer, input_shard.rows, hosts)
         with hosts.all_or_none():
-            source.check_unchanged()
-        ledger.finish()
-        return done
+            input_shard.check_unchanged()
+        writer.finish()
+        return summary
 
 
-def _read_input(
-    name: str, format: Any, shard: tuple[int, int], rules: FieldRules, found: Manifest | None
-) -> InputShard:
-    if found and found.inherited:
-        return inherited_source(found, name, shard, rules)
-    return InputShard(InputFile(name, format_of(name, format)), shard, rules)
-
-
-def _field_identity(rules: FieldRules) -> dict[str, list[str]]:
-    stated = {"option_fields": rules.option_fields, "data_fields": rules.data_fields}
-    return {option: sorted(names) for option, names in stated.items() if names}
-
-
-def _job_defaults(
-    manifest: Manifest, options: dict[str, Any], config: HFConfig
-) -> tuple[dict[str, Any], float]:
-    """The options of every row, and the temperature of an OpenAI request that has none."""
-    options = {"template_date": manifest.date} | options
-    if manifest.inherited:
-        options["generation_config"] = version_1_changes(config) | options.get(
-            "generation_config", {}
-        )
-    config = config.with_values(**options.get("generation_config", {}))
-    return options, options.get("temperature", default_temperature(config))
-
-
-def _load(target: Checkpoint, options: dict[str, Any], settled_length: int | None) -> Engine:
-    """A job keeps its first run's limit on a sequence, since answers may end there."""
-    if settled_length is None:
-        return Engine(target, **options)
-    options = options | {"max_model_len": settled_length}
-    try:
-        return Engine(target, **options)
-    except NoRoomError as error:
-        raise NoRoomError(
-            f"This job was begun with room for sequences of {settled_length:,} tokens, and needs "
-            "as much to resume. Give it more memory, or begin another output."
-        ) from error
-
-
-def _name(option: str, path: Any) -> str:
+def _check_path(option: str, path: object) -> str:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise OptionError(f"{option} must be a file or a URL, but got {show(path)}.")
     return os.fspath(path)
 
 
+def _read_input(
+    name: str,
+    format: str | None,
+    shard: tuple[int, int],
+    rules: FieldRules,
+    stored: Manifest | None,
+) -> InputShard:
+    if stored and stored.inherited:
+        return inherited_source(stored, name, shard, rules)
+    return InputShard(InputFile(name, format_of(name, format)), shard, rules)
+
+
 def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
-    precision, rule = Precision.from_options(options), options.get("acceptance", "match")
-    outline, _ = abstract_model(target.config)  # refuses a bad config before the download
+    """The model, and those of the engine's options that can change an answer."""
+    precision = Precision.from_options(options)
+    rule = options.get("acceptance", "match")
+    model, _ = abstract_model(target.config)  # refuses a bad config before weights are downloaded
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
-    settled = Precision(dtype, precision.quantize, precision.kv_dtype or dtype).as_options()
-    # Under the other rules, a sample depends on what was drafted.
-    drafting = {name: options.get(name) for name in ("num_speculative_tokens", "tree")}
-    if rule != "match":
-        drafting["drafter"] = identify(options.get("drafter", "auto"), target)
+    resolved_precision = Precision(dtype, precision.quantize, precision.kv_dtype or dtype)
+    drafting = {}
+    if rule != "match":  # under the other rules, a sample depends on what was drafted
+        drafting = {
+            "num_speculative_tokens": options.get("num_speculative_tokens"),
+            "tree": options.get("tree"),
+            "drafter": identify(options.get("drafter", "auto"), target),
+        }
     return {
         "model or lora": target.digest(),
-        **settled,
-        "max_model_len": target.max_length or outline.context_length,
+        **resolved_precision.as_options(),
+        "max_model_len": target.max_length or model.context_length,
         "acceptance": rule,
-        **({} if rule == "match" else drafting),
+        **drafting,
     }
 
 
 def _bucket_identity(platform: Platform) -> dict[str, int]:
-    """The largest buckets decide which prompts are refused, and where answers end."""
+    """The largest compiled sizes, which decide which prompts are refused and where answers end."""
     if platform.ahead_of_time is None:
         return {}
     buckets = {"prompt": platform.ahead_of_time.prompt_buckets, "token": platform.context_buckets}
     return {f"the largest {kind} bucket": max(sizes) for kind, sizes in buckets.items() if sizes}
 
 
-def _run(
-    pipeline: Pipeline, writer: LineWriter, ledger: OutputWriter, total: int, hosts: Hosts
+def _field_identity(rules: FieldRules) -> dict[str, list[str]]:
+    fields = {"option_fields": rules.option_fields, "data_fields": rules.data_fields}
+    return {option: sorted(names) for option, names in fields.items() if names}
+
+
+def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
+    """Passes `identity` through JSON, so that it can be compared with the one in a manifest."""
+    return json.loads(json.dumps(identity, default=repr))
+
+
+def _job_defaults(
+    manifest: Manifest, options: dict[str, Any], config: HFConfig
+) -> tuple[dict[str, Any], float]:
+    """The options that all rows share, and the temperature of an OpenAI request that has none."""
+    options = {"template_date": manifest.date} | options
+    overrides = options.get("generation_config", {})
+    if manifest.inherited:
+        overrides = version_1_changes(config) | overrides
+        options["generation_config"] = overrides
+    config = config.with_values(**overrides)
+    return options, options.get("temperature", default_temperature(config))
+
+
+def _load_engine(target: Checkpoint, options: dict[str, Any], stored_length: int | None) -> Engine:
+    """A resumed job keeps the `max_model_len` of its first run, since answers may end there."""
+    if stored_length is None:
+        return Engine(target, **options)
+    options = options | {"max_model_len": stored_length}
+    try:
+        return Engine(target, **options)
+    except NoRoomError as error:
+        raise NoRoomError(
+            f"This job was begun with room for sequences of {stored_length:,} tokens, and needs "
+            "as much to resume. Give it more memory, or begin another output."
+        ) from error
+
+
+def _check_shared_options(engine: Engine, options: dict[str, Any]) -> None:
+    """Raises for options that would fail every row, by preparing a trial prompt with them."""
+    # The prompt has two tokens, since forced_bos_token_id is refused only for a prompt of one.
+    trial_prompt = [0] * min(2, engine.max_model_len - 1)
+    engine.prepare(trial_prompt, options, "batch")
+
+
+def _answer_rows(
+    pipeline: Pipeline, line_writer: LineWriter, writer: OutputWriter, num_rows: int, hosts: Hosts
 ) -> Summary:
-    manifest, began = ledger.manifest, time.perf_counter()
+    """Steps the pipeline and commits its rows, until it finishes or any host gets a signal."""
+    manifest = writer.manifest
+    began = time.perf_counter()
+    steps_per_exchange = _STEPS_PER_EXCHANGE if hosts.several else 1
 
-    def so_far() -> Summary:
-        seconds, per_round = time.perf_counter() - began, pipeline.tokens / max(pipeline.rounds, 1)
-        return Summary(manifest.rows, manifest.failed, pipeline.tokens, seconds, per_round)
+    def summary_so_far() -> Summary:
+        return Summary(
+            rows=manifest.rows,
+            failed=manifest.failed,
+            tokens=pipeline.tokens,
+            seconds=time.perf_counter() - began,
+            tokens_per_round=pipeline.tokens / max(pipeline.rounds, 1),
+        )
 
-    shown = {"initial": manifest.rows, "disable": not hosts.leads}
     with (
-        _signals_deferred() as received,
-        progress_bar("Answering", total, unit=" rows", smoothing=0, **shown) as bar,
+        _signals_deferred() as signals,
+        progress_bar(
+            "Answering",
+            num_rows,
+            unit=" rows",
+            smoothing=0,
+            initial=manifest.rows,
+            disable=not hosts.leads,
+        ) as bar,
     ):
-        while not pipeline.over:
-            for _ in range(_STEPS_PER_EXCHANGE if hosts.several else 1):
-                for order, answers in pipeline.step():
-                    ledger.add(writer.line(order, answers), order.error)
-            due, stops = zip(*hosts.gather([ledger.due, max(received, default=0)]), strict=True)
-            if due[0] or any(stops) or pipeline.over:
-                ledger.commit(pipeline.begun)
-            if any(stops):
-                received.append(max(stops))
+        while not pipeline.is_finished:
+            for _ in range(steps_per_exchange):
+                for batch_request, answers in pipeline.step():
+                    writer.add(line_writer.line(batch_request, answers), batch_request.error)
+            commit_is_due, stop_signal = _agree_with_hosts(hosts, writer.due, signals)
+            if commit_is_due or stop_signal or pipeline.is_finished:
+                writer.commit(pipeline.begun)
+            if stop_signal:
+                signals.append(stop_signal)  # another host may have been the one to receive it
                 break
-            bar.set_postfix_str(describe(so_far()), refresh=False)
+            bar.set_postfix_str(describe_speed(summary_so_far()), refresh=False)
             bar.update(manifest.rows - bar.n)
-    return so_far()
+    return summary_so_far()
 
 
-def describe(done: Summary) -> str:
-    rate = f"{done.tokens / max(done.seconds, 1e-9):,.1f} tokens/s"
-    return f"{rate}, {done.tokens_per_round:.2f} tokens per round"
+def _agree_with_hosts(hosts: Hosts, commit_is_due: bool, signals: list[int]) -> tuple[bool, int]:
+    """Returns whether process 0 wants to commit, and a signal that any host has received, or 0."""
+    own_signal = max(signals, default=0)
+    due_by_host, signal_by_host = zip(*hosts.gather([commit_is_due, own_signal]), strict=True)
+    return due_by_host[0], max(signal_by_host)
+
+
+def describe_speed(summary: Summary) -> str:
+    tokens_per_second = summary.tokens / max(summary.seconds, 1e-9)
+    return f"{tokens_per_second:,.1f} tokens/s, {summary.tokens_per_round:.2f} tokens per round"
 
 
 @contextlib.contextmanager
 def _signals_deferred() -> Iterator[list[int]]:
-    """A first request to stop is noted, and takes effect at the end. A second does not wait."""
-    received: list[int] = []
-    in_main = threading.current_thread() is threading.main_thread()
-    stops = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    usual = {n: h for n in stops if (h := signal.getsignal(n)) not in (None, signal.SIG_IGN)}
+    """Adds the first SIGINT or SIGTERM to the yielded list, and raises it when the block ends.
 
-    def restore() -> None:
-        for number, handler in usual.items():
+    A second signal takes effect at once.
+    """
+    received: list[int] = []
+    previous_handlers = {}
+    if threading.current_thread() is threading.main_thread():  # no other thread may set handlers
+        for number in (signal.SIGINT, signal.SIGTERM):
+            handler = signal.getsignal(number)
+            if handler not in (None, signal.SIG_IGN):
+                previous_handlers[number] = handler
+
+    def restore_handlers() -> None:
+        for number, handler in previous_handlers.items():
             signal.signal(number, handler)
 
-    def note(number: int, _: object) -> None:
+    def record_signal(number: int, frame: FrameType | None) -> None:
         received.append(number)
-        restore()
+        restore_handlers()
 
-    for number in usual:
-        signal.signal(number, note)
+    for number in previous_handlers:
+        signal.signal(number, record_signal)
     try:
         yield received
     finally:
-        restore()
+        restore_handlers()
     if received:
         signal.raise_signal(received[0])
-        raise KeyboardInterrupt  # if the program's own handler has returned
+        raise KeyboardInterrupt  # reached if the program has a handler of its own, which returned

@@ -1,4 +1,4 @@
-"""Lowers and compiles all that an engine would, from configs alone."""
+"""Lowers and compiles every program of an engine, from the model's config and no weights."""
 
 import dataclasses
 import math
@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -35,7 +35,8 @@ from specjax.utils.progress import progress_bar
 
 OPTIONS = tuple(name for name in ENGINE_OPTIONS if name not in ("lora", "data_parallel"))
 ATTENTIONS = "auto", "xla", "pallas"
-_OF_THE_PLATFORM = "platform", "platform_options", "attention", "tensor_parallel", "data_parallel"
+# The options that `absent_platform` has already applied, so that the engine does not get them.
+_PLATFORM_OPTIONS = "platform", "platform_options", "attention", "tensor_parallel", "data_parallel"
 
 
 def compile(
@@ -45,37 +46,51 @@ def compile(
     dump: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> CompileReport:
-    """Takes an `Engine`'s options, and no weights or accelerator. See docs/accelerators.md."""
+    """Reports whether `model` compiles for a chip and fits in its memory.
+
+    It takes an `Engine`'s options, and needs no weights or accelerator. See docs/accelerators.md.
+    """
     check_names(options, ("dump", *OPTIONS), "compile")
     chip = CHIPS[check_choice("platform", platform, CHIPS)]
     folder = None if dump is None else make_folder("dump", dump)
     with without_hardware():
         try:
-            return CompileJob(model, chip, options).carry_out(folder)
+            return CompileJob(model, chip, options).run(folder)
         except NoRoomError as error:
-            return CompileReport(
-                f"{os.fspath(model)} on {chip.device_kind}", chip.memory, problem=str(error)
-            )
+            title = f"{os.fspath(model)} on {chip.device_kind}"
+            return CompileReport(title, chip.memory, problem=str(error))
 
 
-def absent_platform(chip: Chip, count: Any, options: dict[str, Any]) -> Platform:
-    count = check_integer("tensor_parallel", 1 if count is None else count, 1, MAX_CHIPS)
+def absent_platform(chip: Chip, options: dict[str, Any]) -> Platform:
+    """The platform that an engine with `options` would have on chips that are not present."""
+    tp_size = options.get("tensor_parallel")
+    if tp_size is None:
+        tp_size = 1
+    tp_size = check_integer("tensor_parallel", tp_size, 1, MAX_CHIPS)
     attention = check_choice("attention", options.get("attention", "auto"), ATTENTIONS)
-    devices = AbsentDevices.of(chip, count)
-    plugin, device = find_plugin(chip.platform), devices.fake_device
-    platform = plugin.platform(device, options) if plugin else xla_platform(device)
-    platform = dataclasses.replace(platform, devices=devices, tp=TensorParallel(count, count))
+    devices = AbsentDevices.of(chip, tp_size)
+    if plugin := find_plugin(chip.platform):
+        platform = plugin.platform(devices.fake_device, options)
+    else:
+        platform = xla_platform(devices.fake_device)
+    platform = dataclasses.replace(platform, devices=devices, tp=TensorParallel(tp_size, tp_size))
     return with_attention(platform, attention)
 
 
 class CompileJob:
-    """An engine without weights."""
+    """Builds an engine with dummy weights on absent chips, and compiles its programs.
 
-    def __init__(self, model: Any, chip: Chip, options: dict[str, Any]) -> None:
+    Attributes:
+        shard: The shapes of the target's and the drafter's weights on one chip.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], chip: Chip, options: dict[str, Any]) -> None:
         options = resolve_platform_options(options | {"platform": chip.platform})
-        self._chip, self._plugin = chip, find_plugin(chip.platform)
-        self._platform: Any = absent_platform(chip, options.get("tensor_parallel"), options)
-        options = {name: value for name, value in options.items() if name not in _OF_THE_PLATFORM}
+        self._chip = chip
+        self._plugin = find_plugin(chip.platform)
+        self._platform = absent_platform(chip, options)
+        self._devices = cast(AbsentDevices, self._platform.devices)
+        options = {name: value for name, value in options.items() if name not in _PLATFORM_OPTIONS}
         self._target = with_dummy_weights(Checkpoint.of_target(model, options))
         self._engine = Engine(self._target, platform=self._platform, **options)
         self.programs = self._engine.with_core(lambda core: core.runner.programs)
@@ -84,80 +99,103 @@ class CompileJob:
         self.shard = jax.tree.map(_on_one_chip, self.lowering.models)
         self._page_bytes = bytes_per_page(self.lowering.models, self._capacity.page_size)
 
-    def _seconds(self, shape: Shape, tokens: int) -> float:
-        """A drafter's weights are read once for each level of the tree."""
-        pages = min(math.ceil(tokens / self._capacity.page_size), self._capacity.pages)
-        target, drafter = self.shard
-        weights = target.bytes_per_pass + shape.depth * size_in_bytes(drafter)
-        return (weights + pages * self._page_bytes) / self._chip.bandwidth
-
-    def carry_out(self, folder: Path | None) -> CompileReport:
-        devices, capacity, problem = self._platform.devices, self._capacity, None
-        found: list[ProgramReport] = []
+    def run(self, dump_folder: Path | None) -> CompileReport:
+        programs: list[ProgramReport] = []
+        problem = None
         try:
-            found.extend(self._each_program(folder))
+            for program in self._compile_programs(dump_folder):
+                programs.append(program)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise
             problem = f"The compiler says: {summary(error)}"
-        chips = f"{devices.tp_size} chip{'s' * (devices.tp_size > 1)}"
-        engine, name = self._engine, self._target.name
         return CompileReport(
-            title=f"{name}, drafter {engine.drafter!r}; {engine.kernels}; {chips}",
+            title=self._title(),
             memory_bytes=self._chip.memory,
             weight_bytes=size_in_bytes(self.shard),
             cache_bytes=size_in_bytes(self.lowering.state_shapes),
-            cache_tokens=(capacity.pages - 1) * capacity.page_size,
-            max_model_len=engine.max_model_len,
-            compiled=bool(found) and all(program.compiled for program in found),
+            cache_tokens=(self._capacity.pages - 1) * self._capacity.page_size,  # one page is spare
+            max_model_len=self._engine.max_model_len,
+            compiled=bool(programs) and all(program.compiled for program in programs),
             checked=self._platform.ahead_of_time is not None,
-            programs=found,
+            programs=programs,
             problem=problem,
         )
 
-    def _each_program(self, folder: Path | None) -> Iterator[ProgramReport]:
-        """Some compile while the next is lowered."""
+    def _title(self) -> str:
+        engine = self._engine
+        num_chips = self._devices.tp_size
+        chips = "1 chip" if num_chips == 1 else f"{num_chips} chips"
+        return f"{self._target.name}, drafter {engine.drafter!r}; {engine.kernels}; {chips}"
+
+    def _compile_programs(self, dump_folder: Path | None) -> Iterator[ProgramReport]:
+        """Lowers the programs one by one, while worker threads compile the earlier ones."""
         keys = list(self.programs.keys)
         workers = compiler_threads()
         pending: deque[Future[ProgramReport]] = deque()
-        title = "Compiling" if self._platform.devices.compiles else "Lowering"
+        title = "Compiling" if self._devices.compiles else "Lowering"
         with (
             progress_bar(title, len(keys), unit=" programs") as bar,
             ThreadPoolExecutor(workers) as pool,
         ):
-            for number, key in enumerate(keys, start=1):
+
+            def wait_for_oldest() -> ProgramReport:
+                program = pending.popleft().result()
+                bar.update()
+                return program
+
+            for key in keys:
                 name = self.programs.keys.name(key)
                 lowered = self.lowering.lower(key)
-                stem = folder / f"{self._chip.model}-{name}" if folder else None
-                if stem:
-                    with replacing(Path(f"{stem}.mlir")) as temporary:
+                dump_stem = None
+                if dump_folder is not None:
+                    dump_stem = dump_folder / f"{self._chip.model}-{name}"
+                    with replacing(Path(f"{dump_stem}.mlir")) as temporary:
                         temporary.write_text(lowered.program.as_text(), "utf-8")
                 lowered.check(name)
-                pending.append(pool.submit(self._finish, key, lowered, stem))
-                while len(pending) > (workers if number < len(keys) else 0):
-                    yield pending.popleft().result()
-                    bar.update()
+                pending.append(pool.submit(self._compile_program, key, lowered, dump_stem))
+                if len(pending) > workers:
+                    yield wait_for_oldest()
+            while pending:
+                yield wait_for_oldest()
 
-    def _finish(self, key: ProgramKey, lowered: Lowered, stem: Path | None) -> ProgramReport:
-        compiled, scratch = self._platform.devices.compiles, None
-        if compiled:
+    def _compile_program(
+        self, key: ProgramKey, lowered: Lowered, dump_stem: Path | None
+    ) -> ProgramReport:
+        """Uses JAX's compiler for the chip or else the plugin's, if either is installed."""
+        is_compiled = False
+        scratch = None
+        if self._devices.compiles:
             scratch = scratch_bytes(lowered.compile(), key.kind)
+            is_compiled = True
         elif self._plugin:
-            compiled = self._plugin.compile_offline(lowered.program, self._chip.model, stem)
+            is_compiled = self._plugin.compile_offline(lowered.program, self._chip.model, dump_stem)
         seconds = None
         if key.kind == Kind.ROUND and key.shape and key.stage != Stage.COMMIT:
-            seconds = self._seconds(key.shape, 0), self._seconds(key.shape, key.batch * key.context)
-        return ProgramReport(self.programs.keys.name(key), scratch, seconds, compiled)
+            at_empty_context = self._estimate_seconds(key.shape, 0)
+            at_full_context = self._estimate_seconds(key.shape, key.batch * key.context)
+            seconds = (at_empty_context, at_full_context)
+        return ProgramReport(self.programs.keys.name(key), scratch, seconds, is_compiled)
+
+    def _estimate_seconds(self, shape: Shape, cached_tokens: int) -> float:
+        """The time to read a round's weights and KV cache at the chip's peak bandwidth.
+
+        The drafter's weights are read once for each level of the tree.
+        """
+        pages = min(math.ceil(cached_tokens / self._capacity.page_size), self._capacity.pages)
+        target, drafter = self.shard
+        weight_bytes = target.bytes_per_pass + shape.depth * size_in_bytes(drafter)
+        return (weight_bytes + pages * self._page_bytes) / self._chip.bandwidth
 
 
 def scratch_bytes(compiled: Any, kind: Kind) -> int:
-    """A program's code, its temporaries, and those of its results that replace no argument."""
+    """The memory for a program's code, its temporaries, and outputs that reuse no donated input."""
     memory = compiled.memory_analysis()
-    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    if kind == Kind.STATE:  # whose result is the KV cache, which is counted apart
-        results = 0
-    return memory.generated_code_size_in_bytes + memory.temp_size_in_bytes + results
+    output_bytes = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    if kind == Kind.STATE:  # its output is the KV cache, which the report counts separately
+        output_bytes = 0
+    return memory.generated_code_size_in_bytes + memory.temp_size_in_bytes + output_bytes
 
 
-def _on_one_chip(weight: Any) -> jax.ShapeDtypeStruct:
+def _on_one_chip(weight: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(weight.sharding.shard_shape(weight.shape), weight.dtype)
