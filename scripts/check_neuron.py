@@ -46,36 +46,46 @@ SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "repetition_penalty"
 def modes(model: str, eagle: str) -> dict[str, dict[str, Any]]:
     on_host = {"override_neuron_config": {"on_device_generation": None}}
     tree = {"speculative_token_tree": "{0: [1, 2, 3], 1: [4, 5], 2: [6], 4: [7]}"}
-    small, chain = partial(Draft, model, quantize="int8"), {"num_speculative_tokens": 3}
+    draft_model = partial(Draft, model, quantize="int8")
+    chain = {"num_speculative_tokens": 3}
     return {
         "plain": {"drafter": None},
-        "draft-model": {"drafter": small(), **chain},
+        "draft-model": {"drafter": draft_model(), **chain},
         "eagle-chain": {"drafter": eagle, **chain},
         "eagle-tree": {"drafter": eagle, "platform_options": tree},
         "ngram": {"drafter": "ngram", **chain},
         "host-sampling": {"drafter": "ngram", **chain, "platform_options": on_host},
-        "two-cores": {"drafter": small(tensor_parallel=1), **chain, "tensor_parallel": 2},
+        "two-cores": {"drafter": draft_model(tensor_parallel=1), **chain, "tensor_parallel": 2},
     }
 
 
 def reference(model: str) -> tuple[list[Request], list[Result]]:
+    """The requests that every mode gets, and their answers from plain decoding on the CPU."""
     with Engine(model, platform="cpu", dtype="float32", drafter=None, max_model_len=400) as engine:
-        words = TEXT[:360]  # which fits even if each character is a token
+        words = TEXT[:360]  # fits in max_model_len even if each character is a token
         tokens = 2 * engine.generate(words, max_new_tokens=1).prompt_token_ids
         requests = [
-            Request(tokens[:prompt], max_new_tokens=answer, seed=prompt, ignore_eos=True, **options)
+            Request(
+                tokens[:prompt_length],
+                max_new_tokens=answer_length,
+                seed=prompt_length,
+                ignore_eos=True,
+                **options,
+            )
             for options in ({"temperature": 0}, SAMPLING)
-            for prompt, answer in LENGTHS
+            for prompt_length, answer_length in LENGTHS
         ]
         return requests, engine.generate(requests, logprobs=8)
 
 
 @contextlib.contextmanager
 def compilations() -> Iterator[list[str]]:
+    """Yields a list that gains an entry for each compilation inside the block."""
     events: list[str] = []
 
-    def listen(event: str, seconds: float, **details: Any) -> None:
-        events.extend([event] * event.endswith("backend_compile_duration"))
+    def listen(event: str, duration_secs: float, **kwargs: str | int) -> None:
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
@@ -90,30 +100,36 @@ def check_mode(
     options = options | {"platform_options": BUCKETS | options.get("platform_options", {})}
     began = time.perf_counter()
     with Engine(model, dtype="float32", max_num_seqs=3, **options) as engine:
-        started = time.perf_counter()
-        with compilations() as late:
+        ready = time.perf_counter()
+        with compilations() as late_compilations:
             results = engine.generate(requests)
-        seconds = time.perf_counter() - started
-    comparison, tokens = (
-        compare(expected, results, exact=False),
-        sum(len(r.token_ids) for r in results),
+        seconds = time.perf_counter() - ready
+    comparison = compare(expected, results, exact=False)
+    tokens = sum(len(result.token_ids) for result in results)
+    rounds = sum(result.stats.rounds for result in results)
+    errors = [result.error for result in results if result.error]
+    passed = comparison.verdict != "fault" and not late_compilations and not errors
+    outcome = errors[0] if errors else comparison.details
+    details = (
+        f"{outcome} {tokens / rounds:.2f} tokens a round, {tokens / seconds:.1f} a second; "
+        f"{ready - began:.0f} s to start, and {len(late_compilations)} compilations after that."
     )
-    failures = [result.error for result in results if result.error]
-    return comparison.verdict != "fault" and not late and not failures, (
-        f"{failures[0] if failures else comparison.details} "
-        f"{tokens / sum(result.stats.rounds for result in results):.2f} tokens a round, "
-        f"{tokens / seconds:.1f} a second; {started - began:.0f} s to start, and "
-        f"{len(late)} compilations after that."
-    )
+    return passed, details
 
 
 def check_noise(device: Any) -> tuple[bool, str]:
-    """Seeds rest on 32-bit products that wrap around."""
+    """Checks that the noise hash matches the CPU's. It needs 32-bit products to wrap around."""
     seeds = np.array([[1, 0], [2**32 - 1, 2**31]], np.uint32)
-    keys = jax.jit(lambda s, positions: make_keys(s, Stream.TARGET, positions))
-    arguments = seeds, np.arange(256, dtype=np.int32)[None]
-    here, there = (keys(*jax.device_put(arguments, d)) for d in (jax.devices("cpu")[0], device))
-    share = float(np.mean(np.asarray(here) == np.asarray(there)))
+    positions = np.arange(256, dtype=np.int32)[None]
+
+    @jax.jit
+    def hash_keys(seeds: jax.Array, positions: jax.Array) -> jax.Array:
+        return make_keys(seeds, Stream.TARGET, positions)
+
+    def keys_on(where: Any) -> np.ndarray:
+        return np.asarray(hash_keys(jax.device_put(seeds, where), jax.device_put(positions, where)))
+
+    share = float(np.mean(keys_on(jax.devices("cpu")[0]) == keys_on(device)))
     return share == 1, f"{share:.1%} of the hash's words equal the CPU's."
 
 
@@ -125,7 +141,8 @@ def describe_system() -> Iterator[str]:
         except metadata.PackageNotFoundError:
             yield f"{name} is not installed"
     for name, value in sorted(os.environ.items()):
-        if name.startswith(("NEURON_", "XLA_")):  # an address may hold a secret
+        if name.startswith(("NEURON_", "XLA_")):
+            # A URL is left out of the report, since it may hold a secret.
             yield f"{name}={'(an address)' if '://' in value else value}"
     if compiler := shutil.which("neuronx-cc"):
         command = [compiler, "list-operators", "--framework", "XLA"]
@@ -137,12 +154,12 @@ def report(name: str, check: Callable[[], tuple[bool, str]]) -> bool:
     try:
         passed, details = check()
     except Exception as error:
-        lines = (
-            [str(error)]
-            if isinstance(error, SpecjaxError)
-            else traceback.format_exception(error, limit=-2)
-        )
-        passed, details = False, "".join(lines)[:3000]
+        passed = False
+        if isinstance(error, SpecjaxError):
+            details = str(error)
+        else:
+            details = "".join(traceback.format_exception(error, limit=-2))
+        details = details[:3000]
     print(f"{'ok  ' if passed else 'FAIL'} {name}: {escape_controls(details)}", flush=True)
     return passed
 
@@ -162,13 +179,12 @@ def main() -> int:
         cores = max(options.get("tensor_parallel", 1) for options in chosen.values())
         device = choose_platform(arguments.platform, {"tensor_parallel": cores}).device
         print(f"{arguments.platform}: {jax.device_count(device.platform)} of {device.device_kind}")
-        passed, answers = (
-            [report("noise", partial(check_noise, device))],
-            reference(arguments.model),
-        )
+        passed = [report("noise", partial(check_noise, device))]
+        requests, expected = reference(arguments.model)
         for name, options in chosen.items():
             options = options | {"platform": arguments.platform}
-            passed.append(report(name, partial(check_mode, arguments.model, options, *answers)))
+            check = partial(check_mode, arguments.model, options, requests, expected)
+            passed.append(report(name, check))
     except SpecjaxError as error:
         print(f"FAIL start: {escape_controls(str(error))}")
         passed = [False]

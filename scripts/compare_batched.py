@@ -3,7 +3,7 @@
     pip install '.[bench,compare]' && python scripts/compare_batched.py --prompts FILE
 
 All decode greedily on the same threads, and prefill counts. They take turns: whoever has generated
-the fewest tokens goes next. llama.cpp is timed in `llama_decode` alone, which flatters it.
+the fewest tokens goes next. llama.cpp is timed in `llama_decode` alone, which favours it.
 """
 
 import argparse
@@ -11,9 +11,10 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-from llama_cpp_peer import FORMATS, LlamaCpp, Row, common_length, export_gguf
+from llama_cpp_peer import FORMATS, LlamaCpp, Row, common_prefix_length, eos_id_of, export_gguf
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -22,81 +23,105 @@ from specjax.jobs.batch.pipeline import Pipeline
 from specjax.jobs.batch.requests import BatchRequest
 from specjax.ops.cpu.library import library
 
-Steps = Iterator[tuple[int, float]]  # the tokens generated in each, and its seconds
+Steps = Iterator[tuple[int, float]]  # how many tokens each step generated, and its seconds
 Prompts = list[list[int]]
 TURN_SECONDS = 2.0
 
 
 def with_specjax(engine: specjax.Engine, prompts: Prompts, limit: int) -> Steps:
-    """The loop of `specjax batch`."""
-    orders = (BatchRequest(index, "", turns=[prompt]) for index, prompt in enumerate(prompts))
-    pipeline = Pipeline(engine, orders, {"seed": 0, "max_new_tokens": limit, "temperature": 0}, {})
+    """Runs the same loop as `specjax batch`."""
+    requests = (BatchRequest(index, "", turns=[prompt]) for index, prompt in enumerate(prompts))
+    options = {"seed": 0, "max_new_tokens": limit, "temperature": 0}
+    pipeline = Pipeline(engine, requests, options, begun={})
     while not pipeline.is_finished:
-        began, before = time.perf_counter(), pipeline.tokens
+        tokens_before = pipeline.tokens
+        began = time.perf_counter()
         list(pipeline.step())
-        yield pipeline.tokens - before, time.perf_counter() - began
+        yield pipeline.tokens - tokens_before, time.perf_counter() - began
 
 
 def with_llama_cpp(peer: LlamaCpp, slots: int, eos: int, prompts: Prompts, limit: int) -> Steps:
-    """Continuous batching, in which a slot keeps what its last prompt shares with its next."""
-    waiting, texts = deque(prompts), [[] for _ in range(slots)]
-    cached, ends = [0] * slots, {}
-    while waiting or ends:
+    """Continuous batching. A slot reuses the cache of the prefix that its next prompt shares."""
+    waiting = deque(prompts)
+    texts: list[list[int]] = [[] for _ in range(slots)]
+    num_cached = [0] * slots
+    max_lengths: dict[int, int] = {}  # of the slots that are busy
+    while waiting or max_lengths:
         for slot in range(slots):
-            if waiting and slot not in ends:
+            if waiting and slot not in max_lengths:
                 prompt = waiting.popleft()
-                cached[slot] = min(cached[slot], common_length(texts[slot], prompt[:-1]))
-                texts[slot], ends[slot] = list(prompt), len(prompt) + limit
-                peer.forget(slot, cached[slot])
+                shared = common_prefix_length(texts[slot], prompt[:-1])
+                num_cached[slot] = min(num_cached[slot], shared)
+                texts[slot] = list(prompt)
+                max_lengths[slot] = len(prompt) + limit
+                peer.forget(slot, num_cached[slot])
         rows = [
-            Row(texts[slot][place], place, slot, place == len(texts[slot]) - 1)
-            for slot in sorted(ends)
-            for place in range(cached[slot], len(texts[slot]))
+            Row(
+                texts[slot][position], position, slot, wants_logits=position == len(texts[slot]) - 1
+            )
+            for slot in sorted(max_lengths)
+            for position in range(num_cached[slot], len(texts[slot]))
         ]
-        # Mixed with single tokens, a prompt would be cut into many small passes.
-        rows = ([row for row in rows if not row.wants_logits] or rows)[: peer.BATCH]
+        # Prompts run apart from decoding. In a mixed batch, llama.cpp would cut them into many
+        # small passes.
+        if prefill_rows := [row for row in rows if not row.wants_logits]:
+            rows = prefill_rows
+        rows = rows[: peer.BATCH]
         seconds = peer.decode(rows)
-        for number, row in enumerate(rows):
-            cached[row.slot] += 1
+        num_generated = 0
+        for index, row in enumerate(rows):
+            num_cached[row.slot] += 1
             if row.wants_logits:
-                (text := texts[row.slot]).append(peer.best_token(number))
-                if text[-1] == eos or len(text) == ends[row.slot]:
-                    del ends[row.slot]
-        yield sum(row.wants_logits for row in rows), seconds
+                token = peer.best_token(index)
+                texts[row.slot].append(token)
+                num_generated += 1
+                if token == eos or len(texts[row.slot]) == max_lengths[row.slot]:
+                    del max_lengths[row.slot]
+        yield num_generated, seconds
 
 
 def with_transformers(name: str, dtype: str, size: int, prompts: Prompts, limit: int) -> Steps:
-    """Prompts are sorted by length, to spare it padding."""
+    """Static batches of `size`. The prompts are sorted by length, to reduce padding."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_num_threads(library().threads)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
     tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    prompts, eos = sorted(prompts, key=len), tokenizer.eos_token_id
+    prompts = sorted(prompts, key=len)
+    eos = tokenizer.eos_token_id
     for start in range(0, len(prompts), size):
         batch = tokenizer.pad({"input_ids": prompts[start : start + size]}, return_tensors="pt")
         began = time.perf_counter()
         texts = model.generate(**batch, max_new_tokens=limit, do_sample=False)
-        seconds, answers = (
-            time.perf_counter() - began,
-            texts[:, batch.input_ids.shape[1] :].tolist(),
-        )
-        yield sum(each.index(eos) + 1 if eos in each else len(each) for each in answers), seconds
+        seconds = time.perf_counter() - began
+        num_generated = 0
+        for answer in texts[:, batch.input_ids.shape[1] :].tolist():
+            num_generated += answer.index(eos) + 1 if eos in answer else len(answer)
+        yield num_generated, seconds
 
 
-def take_turns(runs: dict[str, Steps]) -> dict[str, tuple[int, float]]:
-    totals, going = dict.fromkeys(runs, (0, 0.0)), set(runs)
-    while going:
-        name = min(going, key=totals.__getitem__)
-        time.sleep(0.05)  # lets the last one's threads stop spinning
-        until = totals[name][1] + TURN_SECONDS
+@dataclass(order=True)
+class Total:
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+def take_turns(runs: dict[str, Steps]) -> dict[str, Total]:
+    totals = {name: Total() for name in runs}
+    unfinished = set(runs)
+    while unfinished:
+        name = min(unfinished, key=lambda name: totals[name])
+        total = totals[name]
+        time.sleep(0.05)  # lets the previous run's threads stop spinning
+        end_of_turn = total.seconds + TURN_SECONDS
         for tokens, seconds in runs[name]:
-            totals[name] = totals[name][0] + tokens, totals[name][1] + seconds
-            if totals[name][1] >= until:
+            total.tokens += tokens
+            total.seconds += seconds
+            if total.seconds >= end_of_turn:
                 break
         else:
-            going.remove(name)
+            unfinished.remove(name)
     return totals
 
 
@@ -112,20 +137,21 @@ def main() -> None:
     add("--transformers", nargs="*", default=[], metavar="BATCH:DTYPE")
     arguments = parser.parse_args()
 
-    (kind, quantize), target = FORMATS[arguments.format], Checkpoint(arguments.model)
-    tasks, limit = (
-        spread(read_workload(arguments.prompts), arguments.limit),
-        arguments.max_new_tokens,
-    )
-    prompts, longest = encode_workload(tasks, target, {"chat": True, "max_new_tokens": limit})
+    gguf_type, quantize = FORMATS[arguments.format]
+    target = Checkpoint(arguments.model)
+    tasks = spread(read_workload(arguments.prompts), arguments.limit)
+    limit = arguments.max_new_tokens
+    prompts, max_length = encode_workload(tasks, target, {"chat": True, "max_new_tokens": limit})
     engine = specjax.Engine(target, dtype="bfloat16", quantize=quantize)
     engine.warmup()
     runs = {"specjax": with_specjax(engine, prompts, limit)}
     with tempfile.TemporaryDirectory() as folder:
-        export_gguf(target, kind, path := Path(folder, kind))
+        path = Path(folder, gguf_type)
+        export_gguf(target, gguf_type, path)
+        eos = eos_id_of(target)
         for setting in arguments.llama_cpp:
-            slots, eos = int(setting.removesuffix(":flash")), target.tokenizer.eos_id
-            peer = LlamaCpp(path, library().threads, "flash" in setting, longest, slots)
+            slots = int(setting.removesuffix(":flash"))
+            peer = LlamaCpp(path, library().threads, "flash" in setting, max_length, slots)
             runs[f"llama.cpp, {setting}"] = with_llama_cpp(peer, slots, eos, prompts, limit)
         for setting in arguments.transformers:
             size, dtype = setting.split(":")
@@ -139,10 +165,11 @@ def main() -> None:
         f"{len(lengths)} prompts of {lengths[0]} to {lengths[-1]} tokens, {sum(lengths)} in all\n"
     )
     print("| | tokens | seconds | tokens/s | specjax's speed-up |\n|---|---|---|---|---|")
-    ours = totals["specjax"][0] / totals["specjax"][1]
-    for name, (tokens, seconds) in totals.items():
-        rate = tokens / seconds
-        print(f"| {name} | {tokens} | {seconds:.1f} | {rate:.1f} | {ours / rate:.2f} |")
+    our_rate = totals["specjax"].tokens / totals["specjax"].seconds
+    for name, total in totals.items():
+        rate = total.tokens / total.seconds
+        speed_up = our_rate / rate
+        print(f"| {name} | {total.tokens} | {total.seconds:.1f} | {rate:.1f} | {speed_up:.2f} |")
 
 
 if __name__ == "__main__":

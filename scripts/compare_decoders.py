@@ -3,7 +3,8 @@
     pip install '.[bench,compare]' && python scripts/compare_decoders.py [--prompts FILE]
 
 All decode greedily on the same threads, and take turns prompt by prompt. Prefill is left out.
-specjax and transformers are timed whole; llama.cpp in `llama_decode` alone, which flatters it.
+specjax and transformers are timed with their host work. llama.cpp is timed in `llama_decode` alone,
+which favours it.
 """
 
 import argparse
@@ -12,10 +13,11 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-from llama_cpp_peer import FORMATS, LlamaCpp, export_gguf
+from llama_cpp_peer import FORMATS, LlamaCpp, eos_id_of, export_gguf
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -24,10 +26,12 @@ from specjax.engine.inputs.options import Options
 from specjax.engine.inputs.prompts import PromptEncoder
 from specjax.ops.cpu.library import library
 
-Decoder = Callable[[list[int], int], tuple[int, float]]  # to the tokens made, and the seconds
+# Takes a prompt and a limit on new tokens. Returns how many it generated, and the seconds.
+Decoder = Callable[[list[int], int], tuple[int, float]]
+# Takes the tokens so far. Returns the drafts, and the seconds that count against llama.cpp.
 Drafter = Callable[[list[int]], tuple[list[int], float]]
-# Their passes grow dear with each token, so short drafts serve them best.
-DRAFT_TOKENS, CONTEXT = 2, 4096
+DRAFT_TOKENS = 2  # llama.cpp's passes cost more with each token, so short drafts suit it best
+CONTEXT = 4096
 
 
 def with_specjax(engine: specjax.Engine, prompt: list[int], limit: int) -> tuple[int, float]:
@@ -39,12 +43,16 @@ def with_specjax(engine: specjax.Engine, prompt: list[int], limit: int) -> tuple
 def with_llama_cpp(
     peer: LlamaCpp, draft: Drafter, eos: int, prompt: list[int], limit: int
 ) -> tuple[int, float]:
+    """Greedy speculative decoding with a chain of drafts."""
+    # Neither the target's prefill nor the drafter's is timed.
     peer.catch_up(prompt[:-1])
     draft(prompt)
-    text, seconds = list(prompt), 0.0
+    text = list(prompt)
+    seconds = 0.0
     while len(text) - len(prompt) < limit and eos not in text[len(prompt) :]:
-        drafts, drafting = draft(text)
-        seconds += drafting + peer.run([text[-1], *drafts], len(text) - 1, all_logits=True)
+        drafts, draft_seconds = draft(text)
+        seconds += draft_seconds
+        seconds += peer.run([text[-1], *drafts], len(text) - 1, all_logits=True)
         for row, drafted in enumerate([*drafts, None]):
             text.append(peer.best_token(row))
             if text[-1] != drafted:
@@ -52,65 +60,74 @@ def with_llama_cpp(
     return len(text) - len(prompt), seconds
 
 
-def lookup(text: list[int]) -> tuple[list[int], float]:
+def draft_by_lookup(text: list[int]) -> tuple[list[int], float]:
     drafter = LlamaPromptLookupDecoding(max_ngram_size=3, num_pred_tokens=DRAFT_TOKENS)
     return drafter(np.array(text, np.intc)).tolist(), 0.0
 
 
-def small_model(peer: LlamaCpp, text: list[int]) -> tuple[list[int], float]:
-    drafts, seconds = [], 0.0
+def draft_by_model(peer: LlamaCpp, text: list[int]) -> tuple[list[int], float]:
+    drafts: list[int] = []
+    seconds = 0.0
     for _ in range(DRAFT_TOKENS):
         seconds += peer.catch_up(text + drafts)
         drafts.append(peer.best_token())
     return drafts, seconds
 
 
-def llama_cpp_modes(target: Checkpoint, draft: Checkpoint, kind: str, folder: Path) -> dict:
-    for name, checkpoint in (("target", target), ("draft", draft)):
-        export_gguf(checkpoint, kind, folder / name)
-    peer, small = (
-        LlamaCpp(folder / n, library().threads, False, CONTEXT) for n in ("target", "draft")
-    )
-    drafters = {
+def llama_cpp_modes(
+    target: Checkpoint, draft: Checkpoint, gguf_type: str, folder: Path
+) -> dict[str, Decoder]:
+    def load(checkpoint: Checkpoint, path: Path) -> LlamaCpp:
+        export_gguf(checkpoint, gguf_type, path)
+        return LlamaCpp(path, library().threads, flash_attention=False, context=CONTEXT)
+
+    peer = load(target, folder / "target")
+    draft_model = load(draft, folder / "draft")
+    drafters: dict[str, Drafter] = {
         "plain": lambda _: ([], 0.0),
-        "lookup": lookup,
-        "draft model": partial(small_model, small),
+        "lookup": draft_by_lookup,
+        "draft model": partial(draft_by_model, draft_model),
     }
-    eos = target.tokenizer.eos_id
-    return {f"llama.cpp, {n}": partial(with_llama_cpp, peer, d, eos) for n, d in drafters.items()}
+    return {
+        f"llama.cpp, {name}": partial(with_llama_cpp, peer, drafter, eos_id_of(target))
+        for name, drafter in drafters.items()
+    }
 
 
-def transformers_modes(target: Checkpoint, draft: Checkpoint, dtype: str) -> dict:
+def transformers_modes(target: Checkpoint, draft: Checkpoint, dtype: str) -> dict[str, Decoder]:
     import torch
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(library().threads)
-    model, small = (
-        AutoModelForCausalLM.from_pretrained(c.name, dtype=dtype) for c in (target, draft)
-    )
+    model = AutoModelForCausalLM.from_pretrained(target.name, dtype=dtype)
+    draft_model = AutoModelForCausalLM.from_pretrained(draft.name, dtype=dtype)
 
     class Clock:
-        """A streamer, which is handed the prompt and then each step's tokens."""
+        """A transformers streamer. It is given the prompt, and then each step's tokens."""
 
         def __init__(self) -> None:
-            self.steps = []
+            self.counts: list[int] = []
+            self.times: list[float] = []
 
         def put(self, tokens: torch.Tensor) -> None:
-            self.steps.append((tokens.numel(), time.perf_counter()))
+            self.counts.append(tokens.numel())
+            self.times.append(time.perf_counter())
 
         def end(self) -> None:
             pass
 
-    def decode(options: dict, prompt: list[int], limit: int) -> tuple[int, float]:
-        clock, ids = Clock(), torch.tensor([prompt])
+    def decode(options: dict[str, Any], prompt: list[int], limit: int) -> tuple[int, float]:
+        clock = Clock()
+        ids = torch.tensor([prompt])
         mask = torch.ones_like(ids)
         model.generate(ids, attention_mask=mask, max_new_tokens=limit, streamer=clock, **options)
-        return sum(count for count, _ in clock.steps[2:]), clock.steps[-1][1] - clock.steps[1][1]
+        # Entry 0 is the prompt, and entry 1 is the step that includes the prefill.
+        return sum(clock.counts[2:]), clock.times[-1] - clock.times[1]
 
-    modes = {
+    modes: dict[str, dict[str, Any]] = {
         "plain": {},
         "lookup": {"prompt_lookup_num_tokens": 3},
-        "assisted": {"assistant_model": small},
+        "assisted": {"assistant_model": draft_model},
     }
     return {f"transformers, {name}": partial(decode, options) for name, options in modes.items()}
 
@@ -127,7 +144,8 @@ def main() -> None:
     parser.add_argument("--max-new-tokens", type=int, default=128)
     arguments = parser.parse_args()
 
-    (kind, quantize), target = FORMATS[arguments.format], Checkpoint(arguments.model)
+    gguf_type, quantize = FORMATS[arguments.format]
+    target = Checkpoint(arguments.model)
     draft = Checkpoint(arguments.draft_model)
     engine = specjax.Engine(target, dtype="bfloat16", quantize=quantize, max_num_seqs=1)
     engine.warmup()
@@ -135,10 +153,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         decoders: dict[str, Decoder] = {"specjax": partial(with_specjax, engine)}
         if arguments.peer == "llama.cpp":
-            decoders |= llama_cpp_modes(target, draft, kind, Path(folder))
+            decoders |= llama_cpp_modes(target, draft, gguf_type, Path(folder))
         else:
             decoders |= transformers_modes(target, draft, arguments.their_dtype)
-        totals = {name: np.zeros(2) for name in decoders}
+        totals = {name: np.zeros(2) for name in decoders}  # tokens and seconds
         for task in spread(read_workload(arguments.prompts), arguments.limit):
             prompt = encoder.encode(task.prompt, Options(chat=True))
             for name, decode in decoders.items():

@@ -23,7 +23,11 @@ import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.ops.cpu.library import library
 
-PASS_SIZES, PASSES = (1, 4, 8), 12
+PASS_SIZES = (1, 4, 8)  # in tokens
+PASSES = 12  # in each timing
+PEERS = {"llama.cpp": False, "llama.cpp, flash": True}  # whether each uses flash attention
+
+Case = tuple[str, int | str]  # who runs, and a pass size or "prefill"
 
 
 def our_pass(engine: specjax.Engine, prompt: list[int]) -> float:
@@ -35,8 +39,8 @@ def our_pass(engine: specjax.Engine, prompt: list[int]) -> float:
 
 
 def our_prefill(engine: specjax.Engine, prompt: list[int]) -> float:
-    engine.with_core(lambda core: core.reset())  # or the prompt would be found in the cache
-    engine.generate(prompt[-8:], max_new_tokens=1)  # makes the new cache
+    engine.with_core(lambda core: core.reset())  # empties the prefix cache
+    engine.generate(prompt[-8:], max_new_tokens=1)  # allocates the new KV cache, untimed
     began = time.perf_counter()
     engine.generate(prompt, max_new_tokens=1)
     return time.perf_counter() - began
@@ -47,9 +51,9 @@ def their_pass(peer: LlamaCpp, prompt: list[int], size: int) -> float:
     return statistics.mean(peer.run(prompt[:size], start, all_logits=True) for start in starts)
 
 
-def interleave(runs: dict[tuple, Callable[[], float]], repeats: int) -> dict[tuple, list[float]]:
-    """Runs each in turn, again and again. The first turn warms up and is dropped."""
-    seconds = {name: [] for name in runs}
+def interleave(runs: dict[Case, Callable[[], float]], repeats: int) -> dict[Case, list[float]]:
+    """Times each case in turn, `repeats` times, after one more turn that warms them up."""
+    seconds: dict[Case, list[float]] = {name: [] for name in runs}
     for _ in range(repeats + 1):
         for name, run in runs.items():
             time.sleep(0.05)  # lets the other side's threads stop spinning
@@ -57,45 +61,64 @@ def interleave(runs: dict[tuple, Callable[[], float]], repeats: int) -> dict[tup
     return {name: values[1:] for name, values in seconds.items()}
 
 
-def ratio(above: list[float], below: list[float]) -> str:
-    ratios = [a / b for a, b in zip(above, below, strict=True)]
+def format_ratio(numerators: list[float], denominators: list[float]) -> str:
+    """The median and the quartiles of the ratios of paired timings."""
+    ratios = [above / below for above, below in zip(numerators, denominators, strict=True)]
     low, middle, high = statistics.quantiles(ratios, n=4)
     return f"{middle:.2f} ({low:.2f}-{high:.2f})"
 
 
-def compare(arguments: argparse.Namespace, name: str, folder: Path) -> None:
-    (kind, quantize), checkpoint = FORMATS[name], Checkpoint(arguments.model)
-    export_gguf(checkpoint, kind, folder / kind)
+def compare(arguments: argparse.Namespace, format_name: str, folder: Path) -> None:
+    gguf_type, quantize = FORMATS[format_name]
+    checkpoint = Checkpoint(arguments.model)
+    gguf_path = folder / gguf_type
+    export_gguf(checkpoint, gguf_type, gguf_path)
     context = sample_tokens(checkpoint, arguments.context)
     prompt = sample_tokens(checkpoint, arguments.prefill)
-    room = max(len(context), len(prompt)) + 64
+    max_length = max(len(context), len(prompt)) + 64
 
-    load = partial(specjax.Engine, arguments.model, dtype="bfloat16", quantize=quantize)
-    engines = {n: load(drafter=WrongDrafter(), num_speculative_tokens=n - 1) for n in PASS_SIZES}
-    runs = {("specjax", "prefill"): partial(our_prefill, engines[1], prompt)}
-    runs |= {("specjax", n): partial(our_pass, engines[n], context) for n in PASS_SIZES}
-    for flash in (False, True):
-        reader, decoder = (
-            LlamaCpp(folder / kind, library().threads, flash, room) for _ in range(2)
+    # The drafts are wrong, so each round is a pass over `size` tokens that yields one.
+    engines = {
+        size: specjax.Engine(
+            arguments.model,
+            dtype="bfloat16",
+            quantize=quantize,
+            drafter=WrongDrafter(),
+            num_speculative_tokens=size - 1,
         )
+        for size in PASS_SIZES
+    }
+    runs: dict[Case, Callable[[], float]] = {}
+    runs["specjax", "prefill"] = partial(our_prefill, engines[1], prompt)
+    for size in PASS_SIZES:
+        runs["specjax", size] = partial(our_pass, engines[size], context)
+    for peer, flash_attention in PEERS.items():
+        prefiller = LlamaCpp(gguf_path, library().threads, flash_attention, max_length)
+        decoder = LlamaCpp(gguf_path, library().threads, flash_attention, max_length)
         decoder.run(context, 0, all_logits=False)
-        theirs = decoder.best_token()
-        if [theirs] != engines[1].generate(context, max_new_tokens=1, temperature=0).token_ids:
+        our_tokens = engines[1].generate(context, max_new_tokens=1, temperature=0).token_ids
+        if our_tokens != [decoder.best_token()]:
             print("Warning: the two disagree on the next token, so their weights may differ.")
-        runs[flash, "prefill"] = partial(reader.run, prompt, 0, all_logits=False)
-        runs |= {(flash, n): partial(their_pass, decoder, context, n) for n in PASS_SIZES}
+        runs[peer, "prefill"] = partial(prefiller.run, prompt, 0, all_logits=False)
+        for size in PASS_SIZES:
+            runs[peer, size] = partial(their_pass, decoder, context, size)
     seconds = interleave(runs, arguments.repeats)
 
-    print(f"\n{name} against {kind}; {engines[1].kernels}; median (quartiles)\n")
+    print(f"\n{format_name} against {gguf_type}; {engines[1].kernels}; median (quartiles)\n")
+    print_table(seconds, len(prompt))
+
+
+def print_table(seconds: dict[Case, list[float]], prompt_length: int) -> None:
     print("| | specjax, ms | llama.cpp, ms | speed-up | cost against our 1-token pass |")
     print("|---|---|---|---|---|")
-    for case in (*PASS_SIZES, "prefill"):
-        ours = seconds["specjax", case]
-        theirs = min(seconds[False, case], seconds[True, case], key=statistics.median)
-        title = f"prefill of {len(prompt)}" if case == "prefill" else f"{case}-token pass"
+    titles: dict[int | str, str] = {size: f"{size}-token pass" for size in PASS_SIZES}
+    titles["prefill"] = f"prefill of {prompt_length}"
+    for work, title in titles.items():
+        ours = seconds["specjax", work]
+        theirs = min([seconds[peer, work] for peer in PEERS], key=statistics.median)
         times = " | ".join(f"{statistics.median(side) * 1e3:.1f}" for side in (ours, theirs))
-        cost = ratio(ours, seconds["specjax", 1]) if case in PASS_SIZES[1:] else ""
-        print(f"| {title} | {times} | {ratio(theirs, ours)} | {cost} |")
+        cost = format_ratio(ours, seconds["specjax", 1]) if work in PASS_SIZES[1:] else ""
+        print(f"| {title} | {times} | {format_ratio(theirs, ours)} | {cost} |")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""How a batch job scales: its memory with the number of rows, and the price of a shared prefix.
+"""Measures how a batch job's memory grows with its rows, or what prefix caching saves.
 
 python scripts/measure_batch.py memory|prefix [--quantize int8]
 """
@@ -10,29 +10,38 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Literal
 
 from sample_text import sample_tokens
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 
-PREFIX, QUESTION, PROMPTS = 1000, 20, 64
+PREFIX_TOKENS = 1000
+QUESTION_TOKENS = 20
+PROMPT_TOKENS = PREFIX_TOKENS + QUESTION_TOKENS
+NUM_PROMPTS = 64
 
 
 def peak_gigabytes(rows: int, flags: list[str]) -> float:
+    """The peak memory of `specjax batch` on that many short prompts."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "in.txt").write_text("".join(f"{row} is\n" for row in range(rows)))
-        files = "--input", Path(folder, "in.txt"), "--output", Path(folder, "out.jsonl")
-        command = sys.executable, "-m", "specjax", "batch", "--raw", "--max-new-tokens", "3"
-        with subprocess.Popen([*command, *files, *flags]) as process:
+        input_path = Path(folder, "in.txt")
+        input_path.write_text("".join(f"{row} is\n" for row in range(rows)))
+        command = [sys.executable, "-m", "specjax", "batch", "--raw", "--max-new-tokens", "3"]
+        command += ["--input", str(input_path), "--output", str(Path(folder, "out.jsonl")), *flags]
+        with subprocess.Popen(command) as process:
             _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit("The job failed.")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return usage.ru_maxrss * bytes_per_unit / 1e9
 
 
-def memory(model: str, quantize: str | None) -> None:
-    flags = ["--model", model, *(["--quantize", quantize] if quantize else [])]
+def measure_memory(model: str, quantize: Literal["int8"] | None) -> None:
+    flags = ["--model", model]
+    if quantize:
+        flags += ["--quantize", quantize]
     peak_gigabytes(100, flags)  # fills the compilation cache
     peaks = {rows: peak_gigabytes(rows, flags) for rows in (1000, 10_000)}
     print("| rows | peak memory, GB |\n|---|---|")
@@ -40,24 +49,31 @@ def memory(model: str, quantize: str | None) -> None:
         print(f"| {rows:,} | {peak:.3f} |")
 
 
-def prefix(model: str, quantize: str | None) -> None:
-    """Now and then comes a prompt as long that shares nothing."""
-    text = sample_tokens(Checkpoint(model), 8 * PREFIX)
+def measure_prefix(model: str, quantize: Literal["int8"] | None) -> None:
+    """Times prompts that share a prefix. After every 16th, one that shares nothing is timed too."""
+    text = sample_tokens(Checkpoint(model), 8 * PREFIX_TOKENS)
+    prefix = text[:PREFIX_TOKENS]
     engine = specjax.Engine(model, quantize=quantize)
-    shared, apart = [], []
-    for number in range(PROMPTS):
-        question = text[PREFIX + number * QUESTION :][:QUESTION]
-        shared.append(engine.generate(text[:PREFIX] + question, max_new_tokens=1).stats)
+    computed_tokens = 0
+    shared_seconds = 0.0
+    unshared_seconds = []
+    for number in range(NUM_PROMPTS):
+        start = PREFIX_TOKENS + number * QUESTION_TOKENS
+        question = text[start : start + QUESTION_TOKENS]
+        stats = engine.generate(prefix + question, max_new_tokens=1).stats
+        computed_tokens += PROMPT_TOKENS - stats.shared_tokens
+        shared_seconds += stats.prefill_seconds
         if number % 16 == 0:
-            other = text[3 * PREFIX + number * 50 :][: PREFIX + QUESTION]
-            apart.append(engine.generate(other, max_new_tokens=1).stats.prefill_seconds)
-    computed = sum(PREFIX + QUESTION - stats.shared_tokens for stats in shared)
-    seconds, each = sum(stats.prefill_seconds for stats in shared), statistics.median(apart)
-    print(f"{PROMPTS} prompts of {PREFIX + QUESTION} tokens, {PREFIX} of them alike")
-    print(f"computed {computed:,} of {PROMPTS * (PREFIX + QUESTION):,} tokens in {seconds:.1f} s")
-    print(
-        f"one that shares nothing takes {each:.1f} s: {PROMPTS * each / seconds:.1f} times as long"
-    )
+            start = 3 * PREFIX_TOKENS + number * 50
+            stats = engine.generate(text[start : start + PROMPT_TOKENS], max_new_tokens=1).stats
+            unshared_seconds.append(stats.prefill_seconds)
+
+    total_tokens = NUM_PROMPTS * PROMPT_TOKENS
+    unshared = statistics.median(unshared_seconds)
+    ratio = NUM_PROMPTS * unshared / shared_seconds
+    print(f"{NUM_PROMPTS} prompts of {PROMPT_TOKENS} tokens, {PREFIX_TOKENS} of them alike")
+    print(f"computed {computed_tokens:,} of {total_tokens:,} tokens in {shared_seconds:.1f} s")
+    print(f"one that shares nothing takes {unshared:.1f} s: {ratio:.1f} times as long")
 
 
 def main() -> None:
@@ -66,7 +82,10 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--quantize")
     arguments = parser.parse_args()
-    {"memory": memory, "prefix": prefix}[arguments.what](arguments.model, arguments.quantize)
+    if arguments.what == "memory":
+        measure_memory(arguments.model, arguments.quantize)
+    else:
+        measure_prefix(arguments.model, arguments.quantize)
 
 
 if __name__ == "__main__":

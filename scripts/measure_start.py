@@ -16,8 +16,8 @@ COMMAND = [sys.executable, "-m", "specjax", "generate", "Why is the sky blue?", 
 LATER_STARTS = 3
 
 
-def start(cache: str) -> tuple[float, float]:
-    """Seconds until the first output, and the most gigabytes that were ever resident."""
+def time_start(cache: str) -> tuple[float, float]:
+    """Runs the command. Returns the seconds until its first output, and its peak memory in GB."""
     began = time.perf_counter()
     with subprocess.Popen(
         [*COMMAND, "--max-new-tokens", "64"],
@@ -25,23 +25,29 @@ def start(cache: str) -> tuple[float, float]:
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     ) as process:
+        assert process.stdout
+        assert process.stderr
         process.stdout.read(1)
         seconds = time.perf_counter() - began
         messages = process.stderr.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(messages.decode())
-    return seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return seconds, usage.ru_maxrss * bytes_per_unit / 1e9
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as unused, tempfile.TemporaryDirectory() as cache:
-        start(unused)
-        first, *later = (start(cache) for _ in range(1 + LATER_STARTS))
+    with tempfile.TemporaryDirectory() as discarded_cache:
+        time_start(discarded_cache)  # downloads the model
+    with tempfile.TemporaryDirectory() as cache:
+        first_seconds, first_memory = time_start(cache)
+        later = [time_start(cache) for _ in range(LATER_STARTS)]
+    later_seconds = statistics.median(seconds for seconds, _ in later)
+    later_memory = max(memory for _, memory in later)
     print("| | first token, s | peak memory, GB |\n|---|---|---|")
-    print(f"| first start | {first[0]:.1f} | {first[1]:.2f} |")
-    seconds, memory = zip(*later, strict=True)
-    print(f"| later starts | {statistics.median(seconds):.1f} | {max(memory):.2f} |")
+    print(f"| first start | {first_seconds:.1f} | {first_memory:.2f} |")
+    print(f"| later starts | {later_seconds:.1f} | {later_memory:.2f} |")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""Speculation where it should not pay: wrong drafters, and a long context.
+"""Times speculation where it should not pay: with wrong drafters, and on a long context.
 
-python scripts/measure_worst_cases.py [--quantize int8]
+    python scripts/measure_worst_cases.py [--quantize int8]
+
+Each case is timed against plain decoding, as in `specjax bench`.
 """
 
 import argparse
@@ -11,14 +13,14 @@ from sample_text import sample_tokens
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters import DraftContext, Proposal
-from specjax.drafters.draft_model import DraftModel
+from specjax.drafters.draft_model import DraftModel, DraftModelState
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
 
 
 class WrongDrafter(specjax.Drafter):
-    """Costs nothing, and fills the whole shape."""
+    """Proposes one fixed token at every node, so it costs nothing and is nearly always wrong."""
 
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
         shape = len(context.sequences.lengths), context.shape.size - 1
@@ -26,15 +28,16 @@ class WrongDrafter(specjax.Drafter):
 
 
 class WrongModel(DraftModel):
-    """As costly and as confident as a real draft model."""
+    """A draft model whose tokens are spoiled, so it is wrong but keeps its cost and confidence."""
 
     name = "WrongModel"
 
-    def propose(self, state: tuple, context: DraftContext) -> tuple[Proposal, tuple]:
+    def propose(
+        self, state: DraftModelState, context: DraftContext
+    ) -> tuple[Proposal, DraftModelState]:
         proposal, state = super().propose(state, context)
-        return proposal._replace(
-            tree=proposal.tree.replace(tokens=proposal.tree.tokens ^ 1024)
-        ), state
+        wrong_tree = proposal.tree.replace(tokens=proposal.tree.tokens ^ 1024)
+        return proposal._replace(tree=wrong_tree), state
 
 
 def main() -> None:
@@ -47,15 +50,13 @@ def main() -> None:
     options = {"quantize": arguments.quantize, "ignore_eos": True}
 
     precision = Precision.from_options(vars(arguments))
-    small = load_model(Checkpoint(arguments.draft_model), choose_platform("auto"), precision)
-    question = ["Why do we have seasons?", "Tell me a story.", "How is bread made?"]
-    print(
-        specjax.bench(
-            arguments.model, question, drafters=[WrongDrafter(), WrongModel(small)], **options
-        )
-    )
-    long = sample_tokens(Checkpoint(arguments.model), arguments.context)
-    print(specjax.bench(arguments.model, [long], temperatures=1, **options))
+    draft_model = load_model(Checkpoint(arguments.draft_model), choose_platform("auto"), precision)
+    drafters = [WrongDrafter(), WrongModel(draft_model)]
+    questions = ["Why do we have seasons?", "Tell me a story.", "How is bread made?"]
+    print(specjax.bench(arguments.model, questions, drafters=drafters, **options))
+
+    long_prompt = sample_tokens(Checkpoint(arguments.model), arguments.context)
+    print(specjax.bench(arguments.model, [long_prompt], temperatures=1, **options))
 
 
 if __name__ == "__main__":

@@ -6,5 +6,8 @@ from specjax.checkpoints.checkpoint import Checkpoint
 
 
 def sample_tokens(checkpoint: Checkpoint, count: int, text: str | None = None) -> list[int]:
-    text = text or "\n".join(topics[name] for name in sorted(topics))
+    """The first `count` tokens of `text`, or by default of the language reference."""
+    if not text:
+        text = "\n".join(topics[name] for name in sorted(topics))
+    assert checkpoint.tokenizer is not None
     return checkpoint.tokenizer.encode(text, add_special_tokens=False)[:count]
