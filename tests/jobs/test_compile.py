@@ -86,15 +86,23 @@ def test_the_command_dumps_every_program_and_reports(tmp_path, command_line, cap
     model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": 1})
     flags = "--platform tpu-v6e --drafter none --max-model-len 100 --max-num-seqs 1"
     assert main(f"compile --model {model} --dump {tmp_path / 'dump'} {flags}".split()) == 0
-    names = ["prefill-context101-rows101", "round-context101-batch1-nodes1", "state"]
+    round_name = "round-context101-batch1-nodes1"
+    names = [
+        "logprobs-batch1-nodes1",
+        "prefill-context101-chunks1-rows101",
+        "prefill-context101-rows101",
+        "prompt-logprobs-rows101",
+        round_name,
+        "state",
+    ]
     assert sorted(file.stem for file in (tmp_path / "dump").iterdir()) == [
         f"v6e-{name}" for name in names
     ]
-    assert "tpu_custom_call" in (tmp_path / "dump" / f"v6e-{names[1]}.mlir").read_text()
+    assert "tpu_custom_call" in (tmp_path / "dump" / f"v6e-{round_name}.mlir").read_text()
     out = capsys.readouterr().out
     # A layer has 218.1 million weights, and the embedding and the head 525.3 million each.
     assert re.search(r"weights +2.54 GB", out)
-    assert re.search(rf"{names[1]} +0.9 to 0.9", out)
+    assert re.search(rf"{round_name} +0.9 to 0.9", out)
     assert "estimate is no measurement" in out
     assert "compiler is not installed" in out
 
