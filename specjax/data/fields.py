@@ -41,7 +41,7 @@ _UNSUPPORTED = {
     *("structured_outputs", "json_schema"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("do_sample", "num_beams", "use_beam_search", "length_penalty", "penalty_alpha"),
-    *("best_of", "num_return_sequences", "top_logprobs", "prompt_logprobs"),
+    *("best_of", "num_return_sequences", "top_logprobs"),
     *("typical_p", "epsilon_cutoff", "eta_cutoff", "guidance_scale", "no_repeat_ngram_size"),
     *("bad_words", "bad_words_ids", "allowed_token_ids", "sequence_bias"),
     *("suppress_tokens", "begin_suppress_tokens", "eos_token_id", "forced_eos_token_id"),

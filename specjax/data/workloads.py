@@ -120,10 +120,10 @@ def _task(row: Any, origin: str, rules: FieldRules) -> Task:
                 "A Request is no row. Give its prompt alone, or a dictionary of fields."
             )
         turns, options = rules.read(row)
-        if options.pop("n", 1) > 1 or "logprobs" in options:
+        if options.pop("n", 1) > 1 or "logprobs" in options or "prompt_logprobs" in options:
             raise OptionError(
-                "This command makes one answer for a row, without log-probabilities. Leave out 'n' "
-                "and 'logprobs', or name them in --data-fields."
+                "This command makes one answer for a row, without log-probabilities. Leave out "
+                "'n', 'logprobs' and 'prompt_logprobs', or name them in --data-fields."
             )
     fields = rules.carried(row)
     category = next((fields[key] for key in fields if str(key).lower() == "category"), None)

@@ -1,5 +1,8 @@
 """Log-probabilities of prompts and answers, raw and processed."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import log_softmax
@@ -117,3 +120,14 @@ def test_each_is_that_of_transformers(drafting, tiny):
             if mode == "processed":
                 scores = processors(text[:, : start + place], scores.clone())
             check_entry(entry, token, scores[0].log_softmax(-1).numpy(), 60)
+
+
+def test_an_answer_that_a_job_has_saved_keeps_both_kinds(plain):
+    options = {"logprobs": 2, "prompt_logprobs": 2, "max_new_tokens": 3, "seed": 0}
+    (saved,), _ = plain.prepare(PROMPTS[2], options, "a test")
+    plain.add_prepared([saved])
+    while plain.has_unfinished_requests():
+        plain.step()
+    (restored,), _ = plain.prepare(PROMPTS[2], options, "a test")
+    restored.restore(json.loads(json.dumps(saved.progress())))
+    assert replace(restored.result, stats=None) == replace(saved.result, stats=None)

@@ -182,3 +182,10 @@ def test_bad_options(tiny, shared_engine, tmp_path, monkeypatch, options, reason
     with pytest.raises(SpecjaxError, match=reason):
         specjax.batch(tiny, **{"input": "in.jsonl", "output": "out.jsonl"} | options)
     assert (tmp_path / "in.jsonl").read_bytes() == before
+
+
+def test_a_row_can_have_its_prompt_scored(answer, plain):
+    (row,) = answer(b"prompt,prompt_logprobs,max_tokens\nHello,1,0\n", "in.csv", chat=False)
+    first, *expected = plain.generate("Hello", prompt_logprobs=1, max_new_tokens=0).prompt_logprobs
+    assert (row["text"], row["prompt_logprobs"][0]) == ("", first)
+    assert [each["logprob"] for each in row["prompt_logprobs"][1:]] == [e.logprob for e in expected]
