@@ -60,7 +60,7 @@ def serve(model: str, case: Case) -> None:
         launches += 1
         return call(*arguments)
 
-    jax.stages.Compiled.__call__ = counted  # type: ignore[method-assign, assignment]
+    jax.stages.Compiled.__call__ = counted
     engine = specjax.Engine(model, **case.engine_options)
     engine.warmup()
     for line in sys.stdin:

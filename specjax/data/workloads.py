@@ -13,7 +13,7 @@ from specjax.data.fields import FieldRules, option_named, refuse_doubtful
 from specjax.data.files import format_of, open_prompts, read_rows
 from specjax.engine.inputs.chat.messages import is_finished
 from specjax.engine.inputs.options import OPTION_NAMES, PROMPT_OPTIONS, Options
-from specjax.engine.inputs.prompts import PromptEncoder, Request, closed
+from specjax.engine.inputs.prompts import PromptEncoder, Request, without_generation_prompt
 from specjax.models.loading.load import abstract_model
 from specjax.utils.errors import OptionError, PromptError, SpecjaxError, check_integer, show
 from specjax.utils.text import MAX_INPUT_BYTES
@@ -152,7 +152,7 @@ def encode_requests(
     for task in tasks:
         task_options = Options(**{**options, **task.options})
         if close_finished and is_finished(task.prompt):
-            task_options = closed(task_options)
+            task_options = without_generation_prompt(task_options)
         with blaming(task.origin):
             tokens, image = encoder.read(task.prompt, task_options)
             if task_options.max_new_tokens is not None:  # these commands study the answers
@@ -167,12 +167,12 @@ def encode_workload(
     tasks: list[Task], target: Checkpoint, options: Mapping[str, Any], close_finished: bool = False
 ) -> tuple[list[list[int]], int]:
     """Like `encode_requests`, but refuses images, and returns each prompt's token ids."""
-    refuse_pages(tasks, target)
+    refuse_images(tasks, target)
     requests, longest = encode_requests(tasks, target, options, close_finished)
     return [request.prompt for request in requests], longest
 
 
-def refuse_pages(tasks: list[Task], target: Checkpoint) -> None:
+def refuse_images(tasks: list[Task], target: Checkpoint) -> None:
     """Refuses tasks that have images, and a model that needs them."""
     model, _ = abstract_model(target.config)
     if model.vision:

@@ -13,7 +13,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import Task, blaming
 from specjax.engine.inputs.chat.messages import is_assistant, is_finished
 from specjax.engine.inputs.options import Options
-from specjax.engine.inputs.prompts import PromptEncoder, closed
+from specjax.engine.inputs.prompts import PromptEncoder, without_generation_prompt
 from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
 from specjax.models.loading.load import abstract_model
 from specjax.utils.errors import PromptError
@@ -81,7 +81,7 @@ class Assigner:
 
     def _finished(self, messages: list[Any], opened: Options) -> Assignment | None:
         """Encodes a finished conversation, and marks the assistant's tokens as scored."""
-        whole = closed(opened)
+        whole = without_generation_prompt(opened)
         tokens = self._encoder.encode(messages, whole)[: self._length]
 
         def prefix_length(count: int, options: Options) -> int:

@@ -15,7 +15,7 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import (
     FILE_OPTIONS,
     read_workload,
-    refuse_pages,
+    refuse_images,
     take_file_options,
 )
 from specjax.drafters.guard import taps_of
@@ -93,7 +93,7 @@ def train(
     target = Checkpoint.of_target(model, engine_options)
     target_model, _ = abstract_model(target.config)
     tasks = [] if prompts is None else read_workload(prompts, **file_options, own_sampling=True)
-    refuse_pages(tasks, target)
+    refuse_images(tasks, target)
     platform = choose_platform(engine_options.get("platform", "auto"))
     if not platform.trains:
         raise OptionError(

@@ -51,7 +51,7 @@ def test_a_round_with_eagle3_copies_no_cache_or_weight(tmp_path, platform, chips
     drafter = write_config(tmp_path / "drafter", EAGLE3_8B | taps)
     options = {"drafter": drafter, "tree": "dynamic:7:2", "tensor_parallel": chips}
     plan, program = compiled_round(tmp_path, platform, layers, **options)
-    kv_cache = size_in_bytes(plan.programs.blanks(1, 2048)[0].cache[0])
+    kv_cache = size_in_bytes(plan.lowering.state_shapes.kv_cache[0])
     assert program.memory_analysis().alias_size_in_bytes > layers * kv_cache > 10**9
     assert program.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 2 / chips  # one o_proj
     assert scratch_bytes(program, Kind.ROUND) < kv_cache

@@ -18,8 +18,8 @@ from safetensors.numpy import load_file
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.cli.main import main
-from specjax.data.hidden_states import Recording
 from specjax.drafters import Teacher
+from specjax.engine.core import EngineCore
 from specjax.engine.inputs.options import Options
 from specjax.models.loading.load import stored_tables
 from specjax.training import loop
@@ -291,14 +291,14 @@ def test_answering_stops_when_time_is_up(tiny, tmp_path):
 
 
 def test_a_stopped_run_keeps_its_unfinished_texts(tiny, tmp_path, monkeypatch):
-    real, calls = Recording._step, itertools.count()
+    real, calls = EngineCore.step, itertools.count()
 
-    def step(self):
+    def step(self, **options):
         if next(calls) == 20:
             raise KeyboardInterrupt
-        return real(self)
+        return real(self, **options)
 
-    monkeypatch.setattr(Recording, "_step", step)
+    monkeypatch.setattr(EngineCore, "step", step)
     with pytest.raises(KeyboardInterrupt):
         gather_own(tiny, tmp_path, tokens=1000, seconds=math.inf)
     (tmp_path / "00000.final.safetensors").write_text("of a shard that was never completed")

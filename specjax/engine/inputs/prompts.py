@@ -75,7 +75,7 @@ def derive_seed(seed: int, index: int) -> int:
     return int.from_bytes(digest[:6], "little")
 
 
-def closed(options: Options) -> Options:
+def without_generation_prompt(options: Options) -> Options:
     """The options under which a chat template adds no generation prompt."""
     variables = {**options.chat_template_kwargs, "add_generation_prompt": False}
     return replace(options, chat_template_kwargs=variables)

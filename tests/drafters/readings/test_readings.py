@@ -281,7 +281,7 @@ def test_compile_and_page_readers_keep_the_defaults(
 ):
     monkeypatch.setattr(compilers, "targets", lambda *_: [])
     plan = CompileJob(counter, CHIPS["tpu-v5e"], {"drafter": for_vllm, "attention": "xla"})
-    assert plan.programs.models.drafter.taps() == (3, 4, 5)
+    assert plan.lowering.models.drafter.taps() == (3, 4, 5)
     reader = Checkpoint(write_parse(tmp_path / "parse"))
     pair = choice.Pair(reader, reader, choose_platform("cpu"), Precision())
     assert choice.load_best_reading(dict, {"norm_output": (False, True)}, pair, None) == {}
