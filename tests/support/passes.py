@@ -24,9 +24,15 @@ from specjax.ops.platforms.select import choose_platform
 PLATFORMS = ("cpu", "reference")
 
 
-def one_bucket(platform):
-    """For tests that are not about buckets: every batch is padded, so less is compiled."""
-    return dataclasses.replace(choose_platform(platform), batch_buckets=(), chunk_buckets=(64,))
+def one_bucket(platform, mixed=False):
+    """For tests that are not about buckets: every batch is padded, so less is compiled.
+
+    Only if `mixed` do prompts share a pass with each other or with a round.
+    """
+    platform = dataclasses.replace(choose_platform(platform), batch_buckets=(), chunk_buckets=(64,))
+    if mixed:
+        return platform
+    return dataclasses.replace(platform, context_buckets=(), mixes_prefill=False, max_chunks=1)
 
 
 @partial(jax.jit, static_argnames="taps")
