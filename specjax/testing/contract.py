@@ -63,13 +63,16 @@ def check_drafter(
     loaded = make_drafter(drafter, target, platform, precision)
     vocab_size = abstract_model(target.config)[0].vocab_size
 
-    options["platform"] = platform
+    # Passes that hold several prompts, or prompts and a round, are the slowest to compile, so
+    # they are tried with the first shape alone.
+    unmixed = dataclasses.replace(platform, mixes_prefill=False, max_chunks=1)
+
     options["max_num_seqs"] = _MAX_NUM_SEQS
     options["max_model_len"] = max(_PROMPT_LENGTHS) + _NEW_TOKENS + 1
     requests = _make_requests(vocab_size, logprobs=None if platform.exact else 2)
-    plain = Engine(target, drafter=None, **options).generate(requests)
-    for shape in shapes or _default_shapes(loaded):
-        engine = WatchedEngine(target, loaded, shape, **options)
+    plain = Engine(target, drafter=None, platform=unmixed, **options).generate(requests)
+    for index, shape in enumerate(shapes or _default_shapes(loaded)):
+        engine = WatchedEngine(target, loaded, shape, unmixed if index else platform, **options)
         for scenario, drafting in _SCENARIOS.items():
             results, proposals = engine.run(requests, drafting)
             _require(

@@ -1,5 +1,6 @@
 """Whole answers have the target's distribution under every rule, and not under a broken one."""
 
+import dataclasses
 import itertools
 
 import jax.numpy as jnp
@@ -32,6 +33,8 @@ def goodness_of_fit(tmp_path_factory):
         for a, rows in zip(answers, logits, strict=True)
     ]
 
+    platform = dataclasses.replace(one_bucket("cpu"), max_chunks=64)  # or each sample takes a pass
+
     def measure(rule, shape, block=None, **own):
         drafter = draft
         if block:
@@ -39,7 +42,7 @@ def goodness_of_fit(tmp_path_factory):
             made = RandomBlock(target, block, layer={"num_hidden_layers": 1}, **few)
             drafter = Draft(made.save(tmp_path_factory.mktemp(block)), **own)
         options = {"acceptance": rule, "max_model_len": 8, "max_num_seqs": 64, **SHAPES[shape]}
-        engine = Engine(target, drafter=drafter, platform=one_bucket("cpu"), **options)
+        engine = Engine(target, drafter=drafter, platform=platform, **options)
         results = engine.generate(PROMPT, n=SAMPLES, seed=0, max_new_tokens=LENGTH, **OPTIONS)
         assert {1, 2} < {result.stats.accepted for result in results}
         return fit([answers.index(tuple(result.token_ids)) for result in results], chances)

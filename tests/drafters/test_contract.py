@@ -1,5 +1,6 @@
 """What holds for every drafter: the answer is that of plain decoding."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -9,7 +10,7 @@ import pytest
 import specjax
 from specjax import Engine, Request
 from specjax.core.tree import Tree
-from specjax.drafters import Proposal
+from specjax.drafters import Proposal, guard
 from specjax.drafters.registry import NAMED
 from tests.support.checkpoints import VOCAB
 from tests.support.drafters import Oracle, switch_at_random, texts_of
@@ -76,6 +77,15 @@ SHAPES = {
 }
 LONG_ON_THE_REFERENCE = ["cpu", pytest.param("reference", marks=pytest.mark.long)]
 SCORED = [*sorted(NAMED.keys() - {"none", "auto"}), "model"]
+# Each kind of drafter, the policy and the reference meet packed and mixed steps in one case.
+MIXED = {
+    ("ngram", "tree"),
+    ("recycle", "tree"),
+    ("right", "tree"),
+    ("joined", "dynamic"),
+    ("right", "policy"),
+    ("model", "tree on the reference"),
+}
 
 
 @pytest.mark.parametrize(
@@ -99,9 +109,11 @@ def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, exp
         "unruly": Unruly(),
     }.get(name, name)
     switch_at_random(monkeypatch)
-    platform = (
-        "cpu" if shape == "tree" else one_bucket("reference" if "reference" in shape else "cpu")
-    )
+    platform = one_bucket("reference" if "reference" in shape else "cpu", (name, shape) in MIXED)
+    if (name, shape) == ("model", "tree"):
+        platform = "cpu"  # with all of its buckets
+    if shape == "policy on the reference":  # where each shape takes seconds to compile
+        monkeypatch.setattr(guard, "shapes_of", lambda each, real=guard.shapes_of: real(each)[:2])
     engine = Engine(tiny, drafter=drafter, platform=platform, max_num_seqs=3, **SHAPES[shape])
     stats = check_same_answers(engine, expected, bitwise="reference" not in shape)
 
@@ -116,8 +128,11 @@ def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, exp
 
 @pytest.mark.parametrize("platform", LONG_ON_THE_REFERENCE)
 def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
+    bitwise = platform == "cpu"
+    if not bitwise:
+        platform = dataclasses.replace(one_bucket(platform), batch_buckets=(1,))
     engine = Engine(tiny, drafter=None, platform=platform, max_num_seqs=4)
-    stats = check_same_answers(engine, expected, bitwise=platform == "cpu")
+    stats = check_same_answers(engine, expected, bitwise)
     assert {(s.tokens_per_round, s.drafted) for s in stats} == {(1.0, 0)}
 
 
@@ -127,7 +142,9 @@ def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
 )
 def test_logits_are_bitwise_equal_with_fewer_bits(tiny, tiny_draft, precision):
     expected = Engine(tiny, drafter=None, max_num_seqs=1, **precision).generate(REQUESTS)
-    engine = Engine(tiny, drafter=tiny_draft, tree=TREE, max_num_seqs=3, **precision)
+    platform = one_bucket("cpu", mixed=precision == {"dtype": "bfloat16"})
+    options = {"tree": TREE, "platform": platform, "max_num_seqs": 3, **precision}
+    engine = Engine(tiny, drafter=tiny_draft, **options)
     assert all(stats.accepted for stats in check_same_answers(engine, expected, bitwise=True))
 
 
@@ -141,7 +158,7 @@ def test_other_rules_keep_greedy_answers_and_repeat_sampled_ones(
         tiny,
         drafter=tiny_draft,
         acceptance=rule,
-        platform=one_bucket(platform),
+        platform=one_bucket(platform, mixed=platform == "cpu"),
         max_num_seqs=3,
         **shape,
     )

@@ -3,6 +3,7 @@ import pytest
 
 from specjax import Draft, DynamicTree, Engine, SpecjaxError
 from specjax.decode.suspension import CATCH_UP_TOKENS
+from specjax.drafters import guard
 from specjax.engine.policy.policy import Plan, Policy
 from specjax.engine.policy.tree_notation import parse_tree
 from tests.support.checkpoints import (
@@ -141,6 +142,7 @@ def test_a_suspended_model_catches_up(tiny, monkeypatch):
         shape = self.shapes.shapes[next(plans)]
         return Plan(shape, np.ones(shape.size, np.float32) if shape.size > 1 else None)
 
+    monkeypatch.setattr(guard, "shapes_of", lambda each, real=guard.shapes_of: real(each)[:2])
     monkeypatch.setattr(Policy, "plan", plan)
     monkeypatch.setattr(Policy, "record", lambda *arguments: None)
     rounds = proposals_of(Engine(tiny, drafter=tiny, **SMALL), PROMPT, len(pauses), ignore_eos=True)

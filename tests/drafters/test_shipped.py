@@ -30,7 +30,9 @@ ONE_FOR_EACH_DRAFTER = [name for name in MODELS if name != "sparse gemma4"]
 def test_its_drafter_keeps_the_contract(name, tmp_path):
     paths = [(0,), (1,), (0, 0), (1, 0), (0, 0, 0)][: 2 if name == "parse" else None]
     shape = specjax.drafters.TreeShape.from_paths(paths)
-    check_drafter("mtp", MODELS[name](tmp_path / "model"), shapes=[shape], dtype="bfloat16")
+    platform = one_bucket("cpu", mixed=name in ("qwen3.5", "gemma4"))
+    model = MODELS[name](tmp_path / "model")
+    check_drafter("mtp", model, shapes=[shape], dtype="bfloat16", platform=platform)
 
 
 @pytest.mark.optimized

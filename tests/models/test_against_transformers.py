@@ -3,7 +3,7 @@ import pytest
 
 import specjax
 from tests.support.checkpoints import LONGROPE, edit_json, edit_tensors, write_checkpoint
-from tests.support.passes import PLATFORMS, Model, random_text
+from tests.support.passes import PLATFORMS, Model, one_bucket, random_text
 
 pytestmark = pytest.mark.torch
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -115,15 +115,18 @@ def test_greedy_text_of_a_real_model():
 
     questions = ["Why is the sky blue?", "Repeat three times: « déjà vu 🙂 »", "Sort [3, 1] in C."]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    results = specjax.Engine(SMOL, dtype="float32", tree="dynamic:4").generate(
-        chats, max_new_tokens=48
-    )
+    options = {"dtype": "float32", "platform": one_bucket("cpu"), "max_num_seqs": 3}
+    results = specjax.Engine(SMOL, tree="dynamic:4", **options).generate(chats, max_new_tokens=32)
     assert sum(result.stats.accepted for result in results) > 0
 
     model = theirs(SMOL)
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
     for chat, result in zip(chats, results, strict=True):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-        answer = model.generate(tensor(prompt), max_new_tokens=48)[0, len(prompt) :].tolist()
+        # One pass gives the greedy choice after each prefix of the answer.
+        logits = model(tensor(prompt + result.token_ids[:-1])).logits[0, len(prompt) - 1 :]
+        answer = logits.argmax(dim=-1).tolist()
+        assert tokenizer.eos_token_id not in answer[:-1]
+        assert len(answer) == 32 or answer[-1] == tokenizer.eos_token_id
         assert (result.prompt_token_ids, result.token_ids) == (prompt, answer)
         assert result.text == tokenizer.decode(answer, skip_special_tokens=True)

@@ -17,8 +17,8 @@ OPTIONS = {"temperature": 1, "max_new_tokens": 24, "logit_bias": dict.fromkeys(r
 OPTIONS |= {"ignore_eos": True, "repetition_penalty": 1}
 
 
-def watch(model, shape, drafter="auto"):
-    platform, target = one_bucket("cpu"), Checkpoint(model)
+def watch(model, shape, drafter="auto", mixed=False):
+    platform, target = one_bucket("cpu", mixed), Checkpoint(model)
     made = make_drafter(drafter, target, platform, Precision())
     return WatchedEngine(target, made, shape, platform, max_num_seqs=2)
 

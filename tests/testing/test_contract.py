@@ -9,6 +9,7 @@ from specjax.drafters import Proposal
 from specjax.testing import check_drafter
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import RandomEagle
+from tests.support.passes import one_bucket
 
 pytestmark = pytest.mark.long
 
@@ -17,7 +18,8 @@ pytestmark = pytest.mark.long
 def test_drafters_keep_the_contract(name, tiny, tiny_draft):
     drafter = {"model": tiny_draft, "medusa": Medusa(72, 3)}.get(name, name)
     shapes = [specjax.drafters.TreeShape.chain(2)]
-    check_drafter(drafter, tiny, shapes=shapes, learns=name == "recycle")
+    platform = one_bucket("cpu", mixed=name == "model")
+    check_drafter(drafter, tiny, shapes=shapes, learns=name == "recycle", platform=platform)
 
 
 def test_eagle3_keeps_the_contract(tiny, tmp_path):
@@ -31,7 +33,8 @@ def test_eagle_keeps_the_contract_on_minicpm(tmp_path):
     ]
     target = write_checkpoint(tmp_path / "target", **MINICPM)
     folder = RandomEagle(target, 1, norms, **MINICPM).save(tmp_path / "eagle")
-    check_drafter(folder, target, shapes=[specjax.drafters.TreeShape.chain(3)])
+    shapes = [specjax.drafters.TreeShape.chain(3)]
+    check_drafter(folder, target, shapes=shapes, platform=one_bucket("cpu"))
 
 
 class Forgetful(specjax.Drafter):
@@ -57,4 +60,4 @@ class Boastful(Forgetful):
 )
 def test_a_broken_rule_is_named(drafter, complaint, tiny):
     with pytest.raises(AssertionError, match=complaint):
-        check_drafter(drafter, tiny)
+        check_drafter(drafter, tiny, platform=one_bucket("cpu"))

@@ -110,4 +110,5 @@ def test_a_block_may_reach_past_the_context(tiny, plain, tmp_path):
 @long
 @pytest.mark.parametrize("kind", HEADS)
 def test_the_contract(tiny, tmp_path, kind):
-    check_drafter(RandomBlock(tiny, kind).save(tmp_path), tiny)
+    block = RandomBlock(tiny, kind, layer={"num_hidden_layers": 1})
+    check_drafter(block.save(tmp_path), tiny, platform=one_bucket("cpu", mixed=kind == "dflash2"))

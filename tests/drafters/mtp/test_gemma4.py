@@ -1,5 +1,7 @@
 """Gemma 4 and its assistant, against transformers."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -33,12 +35,19 @@ class Theirs:
         options["key_mapping"] = {r"^model\.language_model\.": "model."}
         self.target = load("Gemma4ForCausalLM", folder, **options)
         self.assistant = load("Gemma4AssistantForCausalLM", f"{folder}-assistant")
+        self.read = functools.cache(self._read)
+
+    def _read(self, tokens):
+        import torch
+
+        tokens = torch.tensor([tokens])
+        return self.target.model(tokens, return_shared_kv_states=True, use_cache=False)
 
     def draft_logits(self, text, drafts, offset=0):
         import torch
 
         trunk, position = self.target.model, torch.tensor([[len(text) - 2 + offset]])
-        read = trunk(torch.tensor([text[:-1]]), return_shared_kv_states=True, use_cache=False)
+        read = self.read(tuple(text[:-1]))
         lent, state = dict(read.shared_kv_states), read.last_hidden_state[:, -1:]
         lent["sliding_attention"] = tuple(x[:, :, -9:] for x in lent["sliding_attention"])
         for token in (text[-1], *drafts):

@@ -36,7 +36,7 @@ def test_pages_of_many_sizes_in_one_batch(model, platform):
     """Shrunk each way, finer and coarser than the position field, and one patch high."""
     sizes = [(700, 650), (900, 650), (100, 37), (150, 9)][:: 1 if platform == "cpu" else 3]
     pages, theirs = [noise(*size) for size in sizes], TorchParse(model)
-    platform = dataclasses.replace(one_bucket(platform), chunk_buckets=(32,))
+    platform = dataclasses.replace(one_bucket(platform, platform == "cpu"), chunk_buckets=(32,))
     engine = Engine(model, drafter=None, platform=platform, max_num_seqs=3)
     results = engine.generate(TASK, images=pages, max_new_tokens=5, logprobs=VOCAB, ignore_eos=True)
     for page, result in zip(pages, results, strict=True):
@@ -50,7 +50,7 @@ def test_the_heads_logits(model):
     page, theirs = noise(100, 37), TorchParse(model)
     rows = theirs.see(page).shape[1]
     check_every_round(
-        watch(model, TreeShape.from_paths([(0,), (1,)])),
+        watch(model, TreeShape.from_paths([(0,), (1,)]), mixed=True),
         lambda text, _: theirs.logits(page, list(text[rows:]))[1][-1],
         [TASK, TASK[:2]],
         images=page,
