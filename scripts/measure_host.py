@@ -9,7 +9,6 @@ is real: adding the requests that arrive, scheduling, building inputs, detokeniz
 import argparse
 import dataclasses
 import time
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -34,7 +33,7 @@ class FreePrograms(Programs):
         super().__init__(lowering)
         self._tokens_per_round = tokens_per_round
 
-    def compile(self, keys: Iterable[ProgramKey], description: str | None) -> None:
+    def compile(self, *arguments: Any, **options: Any) -> None:
         pass
 
     def __getitem__(self, key: ProgramKey) -> Program:

@@ -61,8 +61,8 @@ def round_logprobs(
     lengths = sequences.lengths - output.num_tokens
     # The sampler skips the work of sequences that are greedy, or have no live node.
     sampling = sequences.sampling
-    sampling = sampling.replace(temperature=sampling.temperature * requests.processed)
-    tree = output.tree.replace(count=output.tree.count * requests.processed)
+    sampling = sampling.replace(temperature=jnp.where(requests.processed, sampling.temperature, 0))
+    tree = output.tree.replace(count=jnp.where(requests.processed, output.tree.count, 0))
     processed_scores = platform.sampler.score(
         output.logits, tree, sequences.replace(lengths=lengths, sampling=sampling)
     )

@@ -62,7 +62,8 @@ def prefill(
 ) -> tuple[DeviceState, States]:
     """Also returns the final states of the chunks' flat tokens.
 
-    Unless the shape asks for them they are a single zero, which is still something to wait for.
+    If the shape does not ask for them, it returns a placeholder, whose arrival tells the host
+    that the pass has ended.
     """
     target = models.target
     metadata = PackedMetadata.of([(chunks.attention_metadata(shape), shape.tokens)])
@@ -117,7 +118,7 @@ def _finish_chunks(
     group: Group,
     flat: Output,
 ) -> DeviceState:
-    """Seats the chunks' sequences, and shows the chunks to the drafter as a rectangle."""
+    """Writes the sequences to the sequence table, and shows their chunks to the drafter."""
     sequences = chunks.sequences
     state = state._replace(sequences=state.sequences.write(sequences, chunks.max_lengths))
     final, taps = jax.tree.map(group.unpack, (flat.final, flat.taps))

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from specjax.core.arrays import first_true
 from specjax.core.attention_metadata import SPARE_PAGE
 from specjax.core.sequences import Sequences
 from specjax.models.target import Capacity
@@ -52,8 +53,16 @@ class SequenceTable(NamedTuple):
             tokens=widened(sequences.tokens, self.rows.tokens, 0),
             page_table=widened(sequences.page_table, self.rows.page_table, SPARE_PAGE),
         )
-        new = SequenceTable(whole, max_lengths)
-        return jax.tree.map(lambda held, rows: held.at[sequences.seats].set(rows), self, new)
+        holds_seat = jnp.arange(len(self.max_lengths))[:, None] == sequences.seats
+        sources = first_true(holds_seat)  # for each seat, its row of the batch, if it has one
+
+        def written(held: Array, rows: Array) -> Array:
+            if held.ndim > 1:
+                return held.at[sequences.seats].set(rows)
+            # For one number a seat, a select is far quicker to compile than a scatter.
+            return jnp.where(sources < len(rows), rows[jnp.minimum(sources, len(rows) - 1)], held)
+
+        return jax.tree.map(written, self, SequenceTable(whole, max_lengths))
 
     def with_new_pages(self, batch: RoundRows) -> "SequenceTable":
         entries = batch.first_entries[:, None] + jnp.arange(batch.last_pages.shape[1])

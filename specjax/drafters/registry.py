@@ -38,7 +38,7 @@ from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, check_integer, check_names, show
 
 
-class Kind(NamedTuple):
+class DrafterKind(NamedTuple):
     """A kind of drafter checkpoint, with the functions that recognise and load it."""
 
     name: str
@@ -54,8 +54,8 @@ class Kind(NamedTuple):
     ambiguities: Callable[[Checkpoint, Checkpoint, Mapping[str, Any]], Ambiguities] | None = None
 
 
-def _block_kind(head: type[DFlashHead]) -> Kind:
-    return Kind(
+def _block_kind(head: type[DFlashHead]) -> DrafterKind:
+    return DrafterKind(
         head.name,
         holds=partial(block.holds, head),
         load=partial(block.load, head),
@@ -67,15 +67,15 @@ def _block_kind(head: type[DFlashHead]) -> Kind:
 BLOCK_HEADS = DFlashHead, DFlash2Head, LiLiCorrHead, DSparkHead
 # A checkpoint is loaded by the first kind that holds it.
 KINDS = (
-    Kind("custom", holds=custom.is_saved, load=custom.load),
-    Kind(
+    DrafterKind("custom", holds=custom.is_saved, load=custom.load),
+    DrafterKind(
         "mtp",
         holds=mtp.is_saved,
         load=mtp.load,
         dummy_weights=mtp.dummy_saved_weights,
         ambiguities=mtp.ambiguities,
     ),
-    Kind(
+    DrafterKind(
         "mtp",
         holds=None,
         load=mtp.load,
@@ -83,14 +83,14 @@ KINDS = (
         find=mtp.find,
         ambiguities=mtp.ambiguities,
     ),
-    Kind(
+    DrafterKind(
         "mtp",
         holds=None,
         load=parse_head.load,
         dummy_weights=parse_head.dummy_weights,
         find=parse_head.find,
     ),
-    Kind(
+    DrafterKind(
         "assistant",
         holds=gemma4_assistant.is_assistant,
         load=gemma4_assistant.load,
@@ -99,21 +99,21 @@ KINDS = (
         ambiguities=gemma4_assistant.ambiguities,
     ),
     *(_block_kind(head) for head in BLOCK_HEADS),
-    Kind(
+    DrafterKind(
         "eagle3",
         holds=is_eagle3,
         load=eagle3.load,
         dummy_weights=eagle3.dummy_weights,
         ambiguities=eagle3.ambiguities,
     ),
-    Kind(
+    DrafterKind(
         "eagle",
         holds=is_eagle,
         load=eagle.load,
         dummy_weights=eagle.dummy_weights,
         ambiguities=eagle.ambiguities,
     ),
-    Kind(
+    DrafterKind(
         "draft model",
         holds=draft_model.is_model,
         load=draft_model.load,
@@ -139,7 +139,7 @@ def options_of(function: Callable[..., Any]) -> list[str]:
     return [each.name for each in parameters if each.default is not each.empty]
 
 
-def _find_shipped(model: Checkpoint, has_weights: bool) -> tuple[Checkpoint, Kind] | None:
+def _find_shipped(model: Checkpoint, has_weights: bool) -> tuple[Checkpoint, DrafterKind] | None:
     """Returns the drafter that `model` ships with, such as its MTP modules."""
     for kind in KINDS:
         draft = kind.find(model, has_weights) if kind.find else None
@@ -148,14 +148,14 @@ def _find_shipped(model: Checkpoint, has_weights: bool) -> tuple[Checkpoint, Kin
     return None
 
 
-def _possible_kinds(draft: Checkpoint) -> list[Kind]:
+def _possible_kinds(draft: Checkpoint) -> list[DrafterKind]:
     """Reads only the config, so that a bad drafter is refused before its weights download."""
     unsupported.refuse_by_config(draft)
     stated = stated_kind(draft.config)
     return [kind for kind in KINDS if kind.holds and stated in (None, kind.name)]
 
 
-def _recognise(draft: Checkpoint, possible: list[Kind]) -> Kind:
+def _recognise(draft: Checkpoint, possible: list[DrafterKind]) -> DrafterKind:
     if possible and not custom.is_saved(draft):
         unsupported.refuse_by_tensors(draft)
     for kind in possible:
@@ -170,7 +170,9 @@ def _recognise(draft: Checkpoint, possible: list[Kind]) -> Kind:
     )
 
 
-def _with_dummy_weights(draft: Checkpoint, target: Checkpoint, possible: list[Kind]) -> Checkpoint:
+def _with_dummy_weights(
+    draft: Checkpoint, target: Checkpoint, possible: list[DrafterKind]
+) -> Checkpoint:
     """Returns a copy of `draft` with the dummy weights of the first kind that its config fits."""
     tensors: Tensors = {}
     for kind in possible:
@@ -189,7 +191,7 @@ def _load_checkpoint(
     platform: Platform,
     precision: Precision,
     options: dict[str, Any],
-    kind: Kind | None = None,
+    kind: DrafterKind | None = None,
 ) -> Drafter:
     """Loads a drafter, and measures any options that its config leaves open.
 

@@ -3,6 +3,7 @@
 It is not thread-safe. An `Engine` gives it to one thread, in core_thread.py.
 """
 
+import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ from specjax.engine.runner.model_runner import ModelRunner, PendingStep
 from specjax.engine.scheduling.batch import ScheduledBatch, StepOutput
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.engine.scheduling.scheduler import Scheduler
+
+# After a longer pause between two steps, the one in flight may have ended long before it is read.
+_LONGEST_PAUSE_SECONDS = 0.02
 
 
 class FinishedStep(NamedTuple):
@@ -38,10 +42,13 @@ class EngineCore:
         self.tracked: dict[int, dict[int, RequestState]] = {}
         self.num_request_ids = 0
         self._identities: dict[RequestState, tuple[int, int]] = {}
+        self._unreported: dict[RequestState, None] = {}  # tracked answers that have a new piece
         self._changed: dict[RequestState, None] = {}
+        self.last_batch: ScheduledBatch | None = None  # after a failure, the one that failed
+        self._last_collected_at = 0.0
 
     def add(self, requests: Iterable[RequestState]) -> None:
-        """For requests whose owner watches them itself."""
+        """Queues requests that `take_pieces` will not report. The caller reads their state."""
         for request in requests:
             self.scheduler.add(request)
 
@@ -79,17 +86,23 @@ class EngineCore:
 
     def _step(self, before_free: Callable[[RunningRequest], None] | None) -> FinishedStep | None:
         current = self.pending
-        seconds = 0.0
-        if current is None:
+        if current:
+            # It has been running since the host read the step before.
+            idle_seconds = time.perf_counter() - self._last_collected_at
+            seconds = idle_seconds if idle_seconds < _LONGEST_PAUSE_SECONDS else 0.0
+            current.time_is_unknown |= idle_seconds >= _LONGEST_PAUSE_SECONDS
+        else:
             current = self._launch()
             if current is None:
                 return None
-            seconds += current.launch_seconds
+            seconds = current.launch_seconds
         self.pending = self._launch() if self._overlaps else None
         if self.pending:
             seconds += self.pending.launch_seconds
 
+        self.last_batch = current.batch
         output = self.runner.collect(current, seconds)
+        self._last_collected_at = time.perf_counter()
         for running in self.scheduler.update(current.batch, output):
             self._note_change(running.request)
             if running.request.result:
@@ -99,17 +112,24 @@ class EngineCore:
         return FinishedStep(current.batch, output)
 
     def _launch(self) -> PendingStep | None:
-        batch = self.scheduler.schedule()
-        return self.runner.launch(batch) if batch else None
+        self.last_batch = self.scheduler.schedule()
+        return self.runner.launch(self.last_batch) if self.last_batch else None
 
     def _note_change(self, request: RequestState) -> None:
+        self._changed[request] = None
         if request in self._identities:
-            self._changed[request] = None
+            self._unreported[request] = None
+
+    def take_changed(self) -> Iterable[RequestState]:
+        """The requests that have gained tokens or ended since the last call."""
+        changed = self._changed
+        self._changed = {}
+        return changed
 
     def take_pieces(self) -> list[Piece]:
         """One for each tracked answer that has gained tokens or ended since the last call."""
         pieces = []
-        for request in self._changed:
+        for request in self._unreported:
             request_id, index = self._identities[request]
             pieces.append(request.take_piece(request_id, index))
             if request.result:
@@ -117,7 +137,7 @@ class EngineCore:
                 del self.tracked[request_id][index]
                 if not self.tracked[request_id]:
                     del self.tracked[request_id]
-        self._changed = {}
+        self._unreported = {}
         return pieces
 
     def reset(self) -> None:

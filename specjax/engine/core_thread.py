@@ -15,6 +15,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from specjax.engine.core import EngineCore
 from specjax.engine.outputs.request_state import RequestState
+from specjax.engine.scheduling.batch import ScheduledBatch
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.forks import refuse_forked_child
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 
 # A waiting caller wakes this often, for interrupts that come without a signal, as in notebooks.
 _WAKE_SECONDS = 0.1
+_CLOSED = "This engine is closed. Make a new one."
 
 
 class _Reply(NamedTuple):
@@ -30,16 +32,19 @@ class _Reply(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task(Generic[T]):
+class CoreTask(Generic[T]):
     """The core is stepped until the task `is_ready`, and `function` then gives its result."""
 
     function: Callable[[EngineCore], T]
     is_ready: Callable[[], bool] = lambda: True
-    requests: Sequence[RequestState] = ()  # they are aborted if a step fails while it waits
+    # `is_ready` is asked again whenever one of these changes. They are aborted if the task fails.
+    requests: Sequence[RequestState] = ()
+    adds_requests: bool = False  # whether they are new, and are first added to the core
 
 
-class _Message(NamedTuple):
-    task: Task[Any] | None  # None closes the core
+@dataclass(eq=False)
+class _Message:
+    task: CoreTask[Any] | None  # None closes the core
     reply: Callable[[_Reply], None]
 
 
@@ -48,35 +53,45 @@ class CoreThread:
 
     def __init__(self, core: EngineCore) -> None:
         self._inbox: queue.SimpleQueue[_Message | None] = queue.SimpleQueue()
-        owner = _Owner(core, self._inbox)
-        thread = threading.Thread(target=owner.serve, name="specjax-engine", daemon=True)
-        thread.start()
-        weakref.finalize(self, _stop, self._inbox, thread)
+        self._owner = _Owner(core, self._inbox)
+        self._thread = threading.Thread(
+            target=self._owner.serve, name="specjax-engine", daemon=True
+        )
+        self._thread.start()
+        weakref.finalize(self, _stop, self._inbox, self._thread)
 
     def post(self, function: Callable[[EngineCore], Any]) -> None:
         """Does not wait. The garbage collector may call this, in any thread."""
-        self._inbox.put(_Message(Task(function), lambda reply: None))
+        self._inbox.put(_Message(CoreTask(function), lambda reply: None))
 
-    def call(self, task: Task[T]) -> T:
-        return self._send_and_wait(task)
-
-    def close(self) -> None:
-        """Frees the core. Tasks that wait, and all later ones, fail."""
-        self._send_and_wait(None)
-
-    def _send_and_wait(self, task: Task[Any] | None) -> Any:
-        refuse_forked_child()
-        replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
-        self._inbox.put(_Message(task, replies.put))
-        reply = None
-        while reply is None:
-            with contextlib.suppress(queue.Empty):
-                reply = replies.get(timeout=_WAKE_SECONDS)
+    def call(self, task: CoreTask[T]) -> T:
+        if threading.current_thread() is self._thread:
+            raise SpecjaxError("An engine cannot be called from inside one of its own steps.")
+        reply = self._send_and_wait(task)
         if reply.error:
             raise reply.error
         return reply.value
 
-    def call_async(self, task: Task[T]) -> "asyncio.Future[T]":
+    def close(self) -> None:
+        """Frees the core. Tasks that wait, and all later ones, fail.
+
+        A `__del__` may call this in the thread itself, or after the thread has ended.
+        """
+        if threading.current_thread() is self._thread:
+            self._inbox.put(_Message(None, lambda reply: None))
+        else:
+            self._send_and_wait(None)
+
+    def _send_and_wait(self, task: CoreTask[Any] | None) -> _Reply:
+        refuse_forked_child()
+        replies: queue.SimpleQueue[_Reply] = queue.SimpleQueue()
+        self._inbox.put(_Message(task, replies.put))
+        while not self._owner.has_ended or not replies.empty():
+            with contextlib.suppress(queue.Empty):
+                return replies.get(timeout=_WAKE_SECONDS)
+        return _Reply(error=SpecjaxError(_CLOSED))
+
+    def call_async(self, task: CoreTask[T]) -> "asyncio.Future[T]":
         refuse_forked_child()
         loop = asyncio.get_running_loop()
         future: asyncio.Future[T] = loop.create_future()
@@ -110,16 +125,21 @@ class _Owner:
     def __init__(self, core: EngineCore, inbox: "queue.SimpleQueue[_Message | None]") -> None:
         self._core: EngineCore | None = core
         self._inbox = inbox
-        self._waiting: list[_Message] = []
-        self._is_stopped = False
+        self._waiting: dict[_Message, CoreTask[Any]] = {}  # oldest first
+        self._waiting_for: dict[RequestState, list[_Message]] = {}
+        self._is_stopping = False
+        self.has_ended = False
 
     def serve(self) -> None:
-        while not self._is_stopped:
-            self._receive()
-            if self._waiting and not self._is_stopped:
-                self._step()
-                self._waiting = [each for each in self._waiting if not self._finish_if_ready(each)]
-        self._close()
+        try:
+            while not self._is_stopping:
+                self._receive()
+                if self._waiting and not self._is_stopping:
+                    self._step()
+                    self._wake()
+            self._close()
+        finally:
+            self.has_ended = True
 
     def _receive(self) -> None:
         """Waits for a message if there is nothing to step for, and takes all that have come.
@@ -130,45 +150,67 @@ class _Owner:
         for _ in range(count):
             message = self._inbox.get()
             if message is None:
-                self._is_stopped = True
+                self._is_stopping = True
             elif message.task is None:
                 self._close()
                 message.reply(_Reply())
-            elif not self._finish_if_ready(message):
-                self._waiting.append(message)
-        # A function may have stepped the core, or aborted what another task waits for.
-        if count:
-            self._waiting = [each for each in self._waiting if not self._finish_if_ready(each)]
+            else:
+                self._waiting[message] = message.task
+                for request in message.task.requests:
+                    self._waiting_for.setdefault(request, []).append(message)
+                if message.task.adds_requests and self._core:
+                    self._core.add(message.task.requests)
+                self._finish_if_ready(message)
+                self._wake()  # its function may have stepped the core, or aborted a request
+
+    def _wake(self) -> None:
+        """Looks only at the tasks whose requests have changed, since thousands may be waiting."""
+        for request in self._core.take_changed() if self._core else ():
+            for message in list(self._waiting_for.get(request, ())):
+                self._finish_if_ready(message)
 
     def _close(self) -> None:
         self._core = None
-        while self._waiting:
-            self._finish_if_ready(self._waiting.pop())
+        for message in list(self._waiting):
+            self._finish_if_ready(message)
 
-    def _finish_if_ready(self, message: _Message) -> bool:
-        assert message.task
+    def _finish_if_ready(self, message: _Message) -> None:
+        task = self._waiting[message]
         try:
             if self._core is None:
-                raise SpecjaxError("This engine is closed. Make a new one.")
-            if not message.task.is_ready():
-                return False
-            reply = _Reply(message.task.function(self._core))
+                raise SpecjaxError(_CLOSED)
+            if not task.is_ready():
+                return
+            reply = _Reply(task.function(self._core))
         except BaseException as error:
             reply = _Reply(error=error)
+        self._finish(message, reply)
+
+    def _finish(self, message: _Message, reply: _Reply) -> None:
+        for request in self._waiting.pop(message).requests:
+            self._waiting_for[request].remove(message)
+            if not self._waiting_for[request]:
+                del self._waiting_for[request]
         message.reply(reply)
-        return True
 
     def _step(self) -> None:
-        """A failure goes to the newest task, whose requests are its likeliest cause.
-
-        The other requests are recomputed. If the cause lasts, each task gets the error in turn.
-        """
+        """A failure goes to one task, and all other requests are recomputed."""
         assert self._core
         try:
             if self._core.step() is None:
                 raise RuntimeError("A caller waits for a request that the engine does not have.")
         except BaseException as error:
-            message = self._waiting.pop()
-            assert message.task
-            self._core.abort(message.task.requests)
-            message.reply(_Reply(error=error))
+            message = self._task_to_blame(self._core.last_batch)
+            self._core.abort(self._waiting[message].requests)
+            self._finish(message, _Reply(error=error))
+
+    def _task_to_blame(self, batch: ScheduledBatch | None) -> _Message:
+        """That of the failed batch's longest request, which set the size of its programs.
+
+        If no task waits for any request of the batch, it is the newest task.
+        """
+        requests = [running.request for running in batch.requests] if batch else []
+        awaited = [request for request in requests if request in self._waiting_for]
+        if not awaited:
+            return next(reversed(self._waiting))
+        return self._waiting_for[max(awaited, key=lambda request: request.length)][-1]

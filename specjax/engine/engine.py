@@ -4,12 +4,11 @@ Every method here is a thin driver of the core, which one thread owns.
 """
 
 import asyncio
-import contextlib
 import os
-import queue
 import secrets
 import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar, Unpack, overload
 
 import numpy as np
@@ -18,16 +17,22 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.assembly import assemble, digest
 from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, resolve_config
 from specjax.engine.core import EngineCore
-from specjax.engine.core_thread import CoreThread, Task
+from specjax.engine.core_thread import CoreTask, CoreThread
 from specjax.engine.inputs.options import AnswerOptions, RequestOptions, check_options
-from specjax.engine.inputs.prompts import Request, as_requests, pair_images
+from specjax.engine.inputs.prompts import PlainPrompt, Request, as_requests, pair_images
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Piece, Result
 from specjax.utils.errors import OptionError, SpecjaxError, is_integer, show
 
 T = TypeVar("T")
-# A text, token ids, chat messages, or any of those with options of its own.
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Request
+Prompt = PlainPrompt | Request
+
+
+@dataclass
+class _Outbox:
+    """Pieces wait here until `step` returns them, so that an interrupted call loses none."""
+
+    pieces: list[Piece] = field(default_factory=list)
 
 
 class Engine:
@@ -56,8 +61,7 @@ class Engine:
         self._hosts = platform.devices.hosts
         self._home_thread = threading.get_ident()
         self._core_thread = CoreThread(core)
-        # Pieces wait here, so that an interrupted `step` loses none.
-        self._pieces: queue.SimpleQueue[list[Piece]] = queue.SimpleQueue()
+        self._outbox = _Outbox()
         if platform.ahead_of_time and platform.devices.present:
             self.warmup()
 
@@ -80,8 +84,7 @@ class Engine:
         """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""
         requests, is_list = self.prepare(prompts, options, "Engine.generate")
         try:
-            self._core_thread.post(lambda core: core.add(requests))
-            results = self._core_thread.call(_all_results(requests))
+            results = self._core_thread.call(_run_to_end(requests))
         except BaseException:
             self._abort(requests)
             raise
@@ -106,8 +109,7 @@ class Engine:
         """`generate` for asyncio. Cancelling the task aborts its requests."""
         requests, is_list = await self._prepare_async(prompts, options, "Engine.agenerate")
         try:
-            self._core_thread.post(lambda core: core.add(requests))
-            results = await self._core_thread.call_async(_all_results(requests))
+            results = await self._core_thread.call_async(_run_to_end(requests))
         except BaseException:
             self._abort(requests)
             raise
@@ -122,12 +124,11 @@ class Engine:
 
     def _stream(self, request: RequestState) -> Generator[Piece, None, None]:
         try:
-            self._core_thread.post(lambda core: core.add([request]))
-            is_over = False
-            while not is_over:
-                piece = self._core_thread.call(_next_piece(request))
-                is_over = piece.result is not None
+            piece = self._core_thread.call(_next_piece(request, is_first=True))
+            while piece.result is None:
                 yield piece
+                piece = self._core_thread.call(_next_piece(request))
+            yield piece
         except BaseException:
             self._abort([request])
             raise
@@ -138,8 +139,7 @@ class Engine:
         """`stream` for asyncio. The answer goes on while its reader is busy."""
         requests, _ = await self._prepare_async(prompt, options, "Engine.astream")
         request = _only_one(requests)
-        self._core_thread.post(lambda core: core.add(requests))
-        finished = self._core_thread.call_async(_all_results(requests))
+        finished = self._core_thread.call_async(_run_to_end(requests))
         try:
             is_over = False
             while not is_over:
@@ -165,19 +165,18 @@ class Engine:
 
         Returns a piece for each answer of `add_request` that gained tokens or ended.
         """
-        pieces = self._pieces
+        outbox = self._outbox
 
         def step_and_report(core: EngineCore) -> None:
             core.step()
-            if new := core.take_pieces():
-                pieces.put(new)
+            new_pieces = core.take_pieces()
+            outbox.pieces.extend(new_pieces)
 
         self.with_core(step_and_report)
-        taken = []
-        with contextlib.suppress(queue.Empty):
-            while True:
-                taken += pieces.get_nowait()
-        return taken
+        # Nothing is called from here on, so neither an interrupt nor another thread can cut in.
+        pieces = outbox.pieces
+        outbox.pieces = []
+        return pieces
 
     def abort_request(self, request_id: int) -> None:
         """Ends a request, unless it has ended. The next `step` gives its last piece."""
@@ -193,11 +192,15 @@ class Engine:
 
     def has_unfinished_requests(self) -> bool:
         """Whether `step` has yet to give the last piece of some request."""
-        return self.with_core(lambda core: bool(core.tracked)) or not self._pieces.empty()
+        return self.with_core(lambda core: bool(core.tracked)) or bool(self._outbox.pieces)
 
     def warmup(self) -> None:
         """Compiles every shape now, so that no later call has to."""
-        self.with_core(lambda core: core.runner.programs.compile_all())
+        is_cancelled = threading.Event()
+        try:
+            self.with_core(lambda core: core.runner.programs.compile_all(is_cancelled.is_set))
+        finally:
+            is_cancelled.set()  # so that Ctrl-C stops the compiling too
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""
@@ -214,7 +217,7 @@ class Engine:
     def with_core(self, function: Callable[[EngineCore], T]) -> T:
         """Calls `function` between two steps, in the thread that owns the core."""
         self._check_thread()
-        return self._core_thread.call(Task(function))
+        return self._core_thread.call(CoreTask(function))
 
     def add_prepared(self, answers: list[RequestState]) -> int:
         """`add_request`, for what `prepare` or the input processor has made."""
@@ -265,7 +268,7 @@ class Engine:
         self._core_thread.post(lambda core: core.abort(requests))
 
 
-def _all_results(requests: list[RequestState]) -> Task[list[Result]]:
+def _run_to_end(requests: list[RequestState]) -> CoreTask[list[Result]]:
     unfinished = list(requests)
 
     def have_ended() -> bool:
@@ -273,11 +276,18 @@ def _all_results(requests: list[RequestState]) -> Task[list[Result]]:
             unfinished.pop()
         return not unfinished
 
-    return Task(lambda _: [each.result for each in requests if each.result], have_ended, requests)
+    return CoreTask(
+        lambda _: [each.result for each in requests if each.result],
+        have_ended,
+        requests,
+        adds_requests=True,
+    )
 
 
-def _next_piece(request: RequestState) -> Task[Piece]:
-    return Task(lambda _: request.take_piece(), lambda: request.has_piece, [request])
+def _next_piece(request: RequestState, is_first: bool = False) -> CoreTask[Piece]:
+    return CoreTask(
+        lambda _: request.take_piece(), lambda: request.has_piece, [request], adds_requests=is_first
+    )
 
 
 def _only_one(requests: list[RequestState]) -> RequestState:

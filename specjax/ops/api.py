@@ -82,14 +82,16 @@ class Platform:
     exact: bool = False  # whether a row's result is bitwise independent of the other rows
     overlaps: bool = False  # whether a round is sent before the host has read the last
     compiler_options: tuple[tuple[str, Any], ...] = ()
-    tp: TensorParallel = field(default_factory=TensorParallel)  # of the model that is loaded next
+    # How a model that is loaded on this platform is sharded. A drafter may get another value.
+    tp: TensorParallel = field(default_factory=TensorParallel)
     ahead_of_time: AheadOfTime | None = None
     max_chunks: int = 8  # how many prompts one pass may prefill
     mixes_prefill: bool = True  # whether prompts are prefilled in the same pass as a round
     sorts: bool = True  # whether its compiler has sort and top-k
     trains: bool = True  # whether it has the operations that gradients need
     sampling_host: "Platform | None" = None  # if the target's tokens are drawn there instead
-    request_defaults: tuple[tuple[str, Any], ...] = ()  # they win over the checkpoint's
+    # Defaults for the options of requests, which override the checkpoint's generation config.
+    request_defaults: tuple[tuple[str, Any], ...] = ()
 
     @property
     def device(self) -> Any:

@@ -210,7 +210,7 @@ def _check_repeatable(
     """
     agreed = []
     for proposal in proposals:
-        options = requests[proposal.seed].options | {"max_new_tokens": 1}
+        options: dict[str, Any] = requests[proposal.seed].options | {"max_new_tokens": 1}
         _, fresh_proposals = engine.run([Request(proposal.text, **options)])
         agreed.append(_proposals_agree(proposal, fresh_proposals[0]))
     _require(

@@ -161,7 +161,8 @@ class Gatherer:
                     "max_new_tokens": room,
                 }
             defaults = {"seed": assignment.key, "generation_config": self._generation_config}
-            return Request(assignment.tokens, **(defaults | params))
+            options: dict[str, Any] = defaults | params
+            return Request(assignment.tokens, **options)
 
         def converse(assignment: Assignment, written: Result) -> None:
             """Submits the prompt that the target has `written`, to be answered.

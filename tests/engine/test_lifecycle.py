@@ -1,10 +1,13 @@
 """An engine that is shared, interrupted or given up on goes on giving the right answers."""
 
+import asyncio
 import gc
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,6 +19,7 @@ import specjax
 from specjax import Engine, Request, SpecjaxError
 from specjax.engine import convenience
 from specjax.engine.outputs.request_state import RequestState
+from specjax.engine.runner.lowering import Lowering
 from specjax.engine.runner.model_runner import ModelRunner
 from tests.support.checkpoints import RECITAL, edit_tensors, write_reciter
 from tests.support.engines import (
@@ -72,6 +76,63 @@ def test_a_step_that_fails_loses_only_its_own_call(engine, answers, monkeypatch,
             list(engine.stream(PROMPTS[0], **OPTIONS))
     assert tokens_of([first, *bystander]) == answers[1]
     check_idle_and_sound(engine, answers)
+
+
+def test_a_request_that_fails_every_step_fails_no_other_caller(engine, answers, monkeypatch):
+    launch = ModelRunner.launch
+
+    def failing(self, batch):
+        if any(running.request.prompt == PROMPTS[0] for running in batch.requests):
+            raise MemoryError
+        return launch(self, batch)
+
+    async def main():
+        calls = [engine.agenerate(prompt, **OPTIONS) for prompt in PROMPTS]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    monkeypatch.setattr(ModelRunner, "launch", failing)
+    failed, *others = asyncio.run(main())
+    assert isinstance(failed, MemoryError)
+    assert [result.token_ids for result in others] == answers[1:]
+
+
+def test_a_finaliser_may_close_an_engine_in_any_thread(tiny):
+    class Owner:
+        def __init__(self):
+            self.engine = Engine(tiny, drafter=None)
+            self.cycle = self
+
+        def __del__(self):
+            self.engine.close()
+            closed.append(True)
+
+    closed = []
+    Owner()
+    gc.collect()  # which ends the engine's thread before it calls `__del__`
+    engine = Owner().engine
+    engine.with_core(lambda core: gc.collect())
+    assert closed == [True, True]
+    with pytest.raises(SpecjaxError, match="closed"):
+        engine.generate("Hi")
+
+
+def test_an_interrupt_stops_a_warmup(tiny, monkeypatch):
+    lowered = []
+    lower = Lowering.lower
+    was_interrupted = threading.Event()
+
+    def interrupting(self, key):
+        lowered.append(key)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        was_interrupted.wait(60)
+        return lower(self, key)
+
+    monkeypatch.setattr(Lowering, "lower", interrupting)
+    with Engine(tiny) as engine:
+        with pytest.raises(KeyboardInterrupt):
+            engine.warmup()
+        was_interrupted.set()
+    assert len(lowered) == 1
 
 
 @pytest.mark.parametrize("seats", [1, 4])

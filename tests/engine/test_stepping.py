@@ -150,3 +150,19 @@ def test_a_step_that_fails_is_raised_in_a_stream_whose_reader_was_busy(engine, m
     with pytest.raises(MemoryError):
         asyncio.run(main())
     check_nothing_is_held(core_of(engine).scheduler)
+
+
+def test_an_interrupted_step_loses_no_piece(engine, answers, monkeypatch):
+    request_id = engine.add_request(PROMPTS[1], **OPTIONS)
+    with_core = engine.with_core
+
+    def interrupted(function):
+        with_core(function)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(engine, "with_core", interrupted)
+        for _ in range(30):
+            with pytest.raises(KeyboardInterrupt):
+                engine.step()
+    check_pieces(finish(engine)[request_id, 0], answers[1])

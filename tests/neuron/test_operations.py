@@ -141,7 +141,7 @@ def test_the_command_dumps_the_programs_that_are_simulated(
         operations = re.findall(r"stablehlo\.(\w+).*?(tensor<\w+>)$", text, re.MULTILINE)
         return sorted(each for each in operations if each[0] not in ("constant", "reshape"))
 
-    monkeypatch.setattr(Programs, "compile_all", lambda self: None)
+    monkeypatch.setattr(Programs, "compile_all", lambda *arguments: None)
     engine = Engine(tiny, platform="neuron-sim", drafter=eagle, tree=TREE, platform_options=BUCKETS)
     programs = core_of(engine).runner.programs
     key = [key for key in programs.keys if key.kind == "round"][-1]

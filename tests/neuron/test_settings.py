@@ -23,7 +23,7 @@ from tests.support.neuron import ON_HOST, TREE
 
 @pytest.fixture
 def start(tiny, monkeypatch, no_compilation):
-    monkeypatch.setattr(Programs, "compile_all", lambda self: None)
+    monkeypatch.setattr(Programs, "compile_all", lambda *arguments: None)
 
     def start(override=None, own=None, **options):
         own = {"override_neuron_config": override} | (own or {})

@@ -4,7 +4,7 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -13,17 +13,20 @@ from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.engine.inputs.chat.control_tokens import without_marks
 from specjax.engine.inputs.chat.template import ChatEncoder
 from specjax.engine.inputs.images import ImageInput, read_image
-from specjax.engine.inputs.options import Options, check_options
+from specjax.engine.inputs.options import Options, RequestOptions, check_options
 from specjax.models.target import Vision
 from specjax.ops.api import AheadOfTime
 from specjax.utils.errors import OptionError, PromptError, is_integer, show
+
+# A text, token ids, or chat messages.
+PlainPrompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 
 class Request:
     """A prompt with options of its own, which override those of the call."""
 
-    def __init__(self, prompt: Any, **options: Any) -> None:
-        self.prompt = prompt
+    def __init__(self, prompt: PlainPrompt | np.ndarray, **options: Unpack[RequestOptions]) -> None:
+        self.prompt: Any = prompt
         self.options = check_options(options, "Request")
 
     def __repr__(self) -> str:
@@ -136,10 +139,10 @@ class PromptEncoder:
                 f"An image's prompt is a string or token ids, but got {show(prompt)}."
             )
         image = read_image(images[0], vision)
-        if image.rows + len(prompt) >= self._max_model_len:
+        if image.rows + len(prompt) > self._longest_prompt(options):
             raise self._too_long(f"{len(prompt)} tokens after the {image.rows} of its image")
         self._check_bucket(image.rows + len(prompt))
-        return [vision.placeholder] * image.rows + self._checked(prompt), image
+        return [vision.placeholder] * image.rows + self._checked(prompt, options), image
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         """The token ids of a prompt that has no image."""
@@ -156,7 +159,7 @@ class PromptEncoder:
             prompt = self.chats.encode(text, options)
         elif prompt and isinstance(prompt, str):
             prompt = self._encode_text(prompt, add_special_tokens=True)
-        return self._checked(prompt)
+        return self._checked(prompt, options)
 
     def needs_tokenizer(self, purpose: str) -> Tokenizer:
         if self._tokenizer is None:
@@ -188,11 +191,15 @@ class PromptEncoder:
                 f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
             ) from error
 
-    def _checked(self, tokens: Sequence[Any]) -> list[int]:
+    def _longest_prompt(self, options: Options) -> int:
+        """One token is left for the answer, unless none is asked for."""
+        return self._max_model_len if options.max_new_tokens == 0 else self._max_model_len - 1
+
+    def _checked(self, tokens: Sequence[Any], options: Options) -> list[int]:
         if not tokens:
             raise PromptError("The prompt is empty. Give at least one token.")
         self._check_bucket(len(tokens))
-        if len(tokens) >= self._max_model_len:
+        if len(tokens) > self._longest_prompt(options):
             raise self._too_long(f"{len(tokens)} tokens")
         for token in tokens:
             if not is_integer(token) or not 0 <= token < self._vocab_size:

@@ -25,6 +25,11 @@ class SequenceOutput(NamedTuple):
     nodes: list[int]  # the numbers of the accepted drafts in their tree
     logprobs: list[TokenLogprob] | None = None
 
+    def first(self, count: int) -> "SequenceOutput":
+        """As if the round had given no more than `count` tokens."""
+        logprobs = self.logprobs and self.logprobs[:count]
+        return SequenceOutput(self.tokens[:count], self.drafted, self.nodes[: count - 1], logprobs)
+
 
 class RequestState:
     def __init__(

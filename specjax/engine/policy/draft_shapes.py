@@ -18,9 +18,10 @@ _FREE_ROWS = 64
 class DraftShapes:
     shapes: tuple[Shape, ...]  # smallest first; with a choice, the first is `PLAIN`
     trims: bool = False  # whether the round can cut a draft down, and save time by it
-    # Whether a large draft that is trimmed costs no more than a small one. One shape then serves.
+    # Whether a large draft, once trimmed, costs no more than a small one. Each batch size then
+    # needs only one shape besides `PLAIN`.
     large_is_free: bool = False
-    scratch_slots: int = 0  # that the drafter writes in its own pages
+    scratch_slots: int = 0  # how far past the root the drafter writes in its own KV cache
 
     @property
     def slots(self) -> int:

@@ -43,7 +43,8 @@ class Planner:
         shape = self.shapes.for_mixed_step()[-1]
         if plan.costs is None:
             return Plan(shape, None)
-        # The batch has too few sequences to reach the entries that are repeated.
+        # The table of costs is cut or padded to the mixed program's size. No draft reaches the
+        # padding, since the batch itself is no larger than before.
         entries = np.arange(self.shapes.num_costs(shape, padded_bucket))
         return Plan(shape, plan.costs.take(entries, mode="clip"))
 

@@ -20,7 +20,8 @@ from specjax.engine.policy.draft_shapes import DraftShapes
 _REVIEW_ROUNDS = 6
 _SHORT_TRIAL_ROUNDS = 2
 _LONGEST_TRIAL_ROUNDS = 24
-# Trials may lose this share of the time. One starts when this much of a round has been saved up.
+# Each round earns this credit for trials of other shapes, counted in rounds. A trial starts when
+# the credit has reached the price, and is charged the time that it loses.
 _TRIAL_ALLOWANCE = 0.01
 _TRIAL_PRICE = 0.15
 # A smaller shape is tried if its payoff is at least this share of the chosen shape's.
@@ -101,7 +102,7 @@ class _ShapeChooser:
         self._exploration_bonus = _EXPLORATION_BONUS if shapes.large_is_free else 0.0
 
         self._best = 1  # the smallest draft loses least if the drafter is useless
-        self.choice = self._best  # they differ during a trial
+        self.choice = self._best  # the shape in use, which is another one during a trial
         self._rounds = 0
         self._trial_rounds = 0
         self._last_used = [0] * len(self._shapes)
@@ -217,7 +218,8 @@ class _ShapeChooser:
     def _next_choice(self, payoffs: list[float]) -> int:
         """The best shape, or one to try.
 
-        A larger shape's acceptance goes stale. Of a smaller one, only the cost can.
+        The next larger shape is always worth a trial, since its extra nodes are not being
+        observed. A smaller one's nodes are, so it is tried only if its payoff is close.
         """
         if not payoffs[_PLAIN]:
             return _PLAIN

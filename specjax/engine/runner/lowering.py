@@ -191,7 +191,7 @@ class Lowering:
         )
 
     def _prefill_config(self, key: ProgramKey) -> RoundConfig:
-        """While it observes a prompt, the drafter is lent the largest shape."""
+        """For the drafter's `observe` of a prompt, `context.shape` is the engine's largest."""
         return self._config(key._replace(shape=self.shapes.shapes[-1]))
 
 

@@ -48,8 +48,8 @@ class PendingStep:
     launch_seconds: float = 0.0  # without compilation, or the drafter's catching up
     resume_seconds: float = 0.0
     stages: StageSeconds | None = None
-    # Whether the host has waited for the devices since, so that this step's time is not known.
-    was_overtaken: bool = False
+    # Set if the host paused, compiled or waited for a later program before it read this step.
+    time_is_unknown: bool = False
 
 
 class ModelRunner:
@@ -102,7 +102,7 @@ class ModelRunner:
         paused = self.programs.compile_seconds - compile_seconds + pending.resume_seconds
         pending.launch_seconds = time.perf_counter() - began - paused
         if self._last_launched and (paused or pending.stages):
-            self._last_launched.was_overtaken = True
+            self._last_launched.time_is_unknown = True
         self._last_launched = pending
         return pending
 
@@ -113,7 +113,7 @@ class ModelRunner:
         sequences = self._read_round(pending)
         prompt_logprobs = self._read_prompt_logprobs(pending)
         seconds = earlier_seconds + time.perf_counter() - began
-        shows_cost = not pending.was_overtaken
+        shows_cost = not pending.time_is_unknown
         if self._last_launched is pending:
             self._last_launched = None
         return StepOutput(
@@ -130,9 +130,10 @@ class ModelRunner:
         self._warm_up(round.size, round.context)
         key = ProgramKey(Kind.ROUND, round.context, round.size, round.plan.shape)
         inputs = self._round_inputs(round)
+        # Timing starts at an engine's second round, since its first is often slow.
+        is_timed = self.time_stages_every and (self._rounds - 1) % self.time_stages_every == 0
         self._rounds += 1
-        # The first rounds of an engine are often slow, so the first to be timed is not among them.
-        if self.time_stages_every and self._rounds % self.time_stages_every == 2:
+        if is_timed:
             self._state, output, pending.stages = self._run_timed_round(key, inputs)
         else:
             self._state, output = self._run_round(key, self.state, inputs)
@@ -173,7 +174,7 @@ class ModelRunner:
         return state, output, StageSeconds(drafter=0.0, total=seconds)
 
     def _resume_drafter(self, round: ScheduledRound) -> float:
-        """Returns the seconds that it took, which the policy charges to its change of mind."""
+        """Returns the seconds that it took, which the policy counts as the cost of a suspension."""
         program = self.programs[ProgramKey(Kind.RESUME, round.context, round.size)]
         missed = [
             column([round.missed_tokens.get(running, 0) for running in own], round.size, 0)

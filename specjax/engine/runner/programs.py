@@ -3,8 +3,8 @@
 import contextlib
 import logging
 import time
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -50,18 +50,23 @@ class Programs:
         """Goes between the two stages of a round where the host samples."""
         return self._host_rules[key._replace(stage=Stage.SCORE)]
 
-    def compile_all(self) -> None:
+    def compile_all(self, is_cancelled: Callable[[], bool]) -> None:
         keys = list(self.keys)
-        self.compile(keys, f"all {len(keys)} programs")
+        self.compile(keys, f"all {len(keys)} programs", is_cancelled)
 
-    def compile(self, keys: Iterable[ProgramKey], description: str | None) -> None:
+    def compile(
+        self,
+        keys: Iterable[ProgramKey],
+        description: str | None,
+        is_cancelled: Callable[[], bool] = lambda: False,
+    ) -> None:
         missing = [key for key in keys if key not in self._compiled]
         if not missing:
             return
         if description:
             logger.info("Compiling %s", description)
         with self.counted_as_compilation(), compile_cache():
-            self._compile(missing)
+            self._compile(missing, is_cancelled)
 
     @contextlib.contextmanager
     def counted_as_compilation(self) -> Iterator[None]:
@@ -71,10 +76,16 @@ class Programs:
         yield
         self.compile_seconds = before + time.perf_counter() - began
 
-    def _compile(self, keys: list[ProgramKey]) -> None:
+    def _compile(self, keys: list[ProgramKey], is_cancelled: Callable[[], bool]) -> None:
         """Each compiles while the next is traced, unless all must first be checked."""
+
+        def unless_cancelled(work: Callable[[Any], Any], argument: Any) -> Any:
+            if is_cancelled():
+                raise CancelledError
+            return work(argument)
+
         platform = self.lowering.platform
-        lowered: Iterable[Lowered] = map(self.lowering.lower, keys)
+        lowered: Iterable[Lowered] = (unless_cancelled(self.lowering.lower, key) for key in keys)
         if platform.ahead_of_time:
             lowered = list(lowered)
             for key, each in zip(keys, lowered, strict=True):
@@ -84,7 +95,8 @@ class Programs:
             ThreadPoolExecutor(compiler_threads()) as pool,
             progress_bar("Compiling", len(keys), unit=" programs", disable=is_quick) as bar,
         ):
-            for key, compiled in zip(keys, pool.map(Lowered.compile, lowered), strict=True):
+            executables = pool.map(partial(unless_cancelled, Lowered.compile), lowered)
+            for key, compiled in zip(keys, executables, strict=True):
                 if platform.sampling_host and key.stage == Stage.SCORE:
                     rule = self.lowering.lower_host_rule(key, platform.sampling_host)
                     self._host_rules[key] = partial(rule.compile(), [])

@@ -56,6 +56,11 @@ class ScheduledBatch(NamedTuple):
     prefill: ScheduledPrefill | None
     round: ScheduledRound | None
 
+    @property
+    def requests(self) -> list[RunningRequest]:
+        prefilling = [chunk.running for chunk in self.prefill.chunks] if self.prefill else []
+        return prefilling + (self.round.requests if self.round else [])
+
 
 class StageSeconds(NamedTuple):
     """Of a round that was run in stages."""
@@ -66,9 +71,9 @@ class StageSeconds(NamedTuple):
 
 class StepOutput(NamedTuple):
     sequences: dict[RunningRequest, SequenceOutput]
-    # For the chunks that want them: those of the token after each of theirs.
+    # For each chunk that wants them, the log-probability of the token after each of its tokens.
     prompt_logprobs: dict[RunningRequest, list[TokenLogprob]]
     seconds: float = 0.0  # without compilation
-    resume_seconds: float = 0.0  # that the drafter took to catch up, besides those
-    shows_cost: bool = True  # whether `seconds` is what its programs take
+    resume_seconds: float = 0.0  # the drafter's time to catch up, which is not in `seconds`
+    shows_cost: bool = True  # False if the host was busy elsewhere, so that `seconds` is unsure
     stages: StageSeconds | None = None

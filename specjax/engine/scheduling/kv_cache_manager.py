@@ -49,13 +49,13 @@ class RunningRequest:
     pages: list[int]
     replica: int = 0
     page_keys: PageKeys | None = None  # None without prefix caching
-    num_cached_tokens: int = 0  # that it found in the prefix cache
-    num_computed_tokens: int = 0  # those, and the chunks that have been scheduled
+    num_cached_tokens: int = 0  # found in the prefix cache
+    num_computed_tokens: int = 0  # found there, or in a chunk that has been scheduled
     num_published_pages: int = 0
     is_prefilled: bool = False  # whether its last chunk has been scheduled
     is_current: bool = True  # False once it has ended or been pre-empted
     rounds_in_flight: int = 0
-    unobserved_tokens: int = 0  # that came since the drafter was suspended
+    unobserved_tokens: int = 0  # generated since the drafter was suspended
     drafter_has_gap: bool = False  # whether the drafter will never see some of its tokens
 
 

@@ -8,6 +8,7 @@ A batch may be scheduled while the one before is still running. Its requests may
 been pre-empted by the time that its output arrives, and that part of the output is dropped.
 """
 
+import itertools
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -178,7 +179,7 @@ class Scheduler:
         """
         admitted = []
         free_seats = self.config.seats - len(self.running)
-        for request, _ in zip(self.waiting, range(free_seats), strict=False):
+        for request in itertools.islice(self.waiting, free_seats):
             with_room = [each for each in self.managers if self._room(chunks[each.replica])]
             if not with_room:
                 break
@@ -300,7 +301,7 @@ class Scheduler:
         running.rounds_in_flight -= 1
         switch = self._next_rope_switch(request) if self.config.rope_switches else None
         if switch is not None:  # later tokens were scored with the wrong factors
-            sequence = sequence._replace(tokens=sequence.tokens[: switch + 1 - request.length])
+            sequence = sequence.first(switch + 1 - request.length)
         try:
             request.advance(sequence, seconds)
         except BaseException:  # its text and its tokens may no longer agree

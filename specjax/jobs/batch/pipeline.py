@@ -59,7 +59,7 @@ class _RowState:
         # The index is negative to keep these seeds apart from the rows'. Row 0 has the job's own
         # seed, so its answer 1 would otherwise get the seed of row 1.
         seed = derive_seed(self.options["seed"], -number)
-        options = self.options | {"n": 1, "seed": seed}
+        options: dict[str, Any] = self.options | {"n": 1, "seed": seed}
         return Request(self._prompt(number), **options)
 
     def _prompt(self, number: int) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from specjax import Engine, Request
+from specjax import Engine, Request, SpecjaxError
 from specjax.core.parallel.devices import OneDevice
 from tests.support.checkpoints import VOCAB
 from tests.support.equations import TargetEquations
@@ -131,3 +131,11 @@ def test_an_answer_that_a_job_has_saved_keeps_both_kinds(plain):
     (restored,), _ = plain.prepare(PROMPTS[2], options, "a test")
     restored.restore(json.loads(json.dumps(saved.progress())))
     assert replace(restored.result, stats=None) == replace(saved.result, stats=None)
+
+
+def test_a_prompt_without_an_answer_may_fill_the_context(tiny):
+    engine = Engine(tiny, drafter=None, max_model_len=40, max_num_seqs=1)
+    result = engine.generate(PROMPTS[2], prompt_logprobs=0, max_new_tokens=0)
+    check_prompt(result, TargetEquations(tiny).logits(PROMPTS[2]), 0)
+    with pytest.raises(SpecjaxError, match="must fit"):
+        engine.generate(PROMPTS[2], max_new_tokens=1)

@@ -179,3 +179,17 @@ def test_no_page_is_lost_or_holds_two_texts_or_two_lookaheads(steps):
             everyone.append(running)
         in_use = {page for running in everyone for page in running.pages}
         assert sorted([*in_use, *manager.free_pages, *manager.idle_pages]) == [*range(1, 12)]
+
+
+def test_a_step_that_is_read_after_a_pause_is_not_timed(monkeypatch):
+    core = fake_core(overlaps=True)
+    core.add([make_request([1, 2])])
+    now = 0.0
+    monkeypatch.setattr("specjax.engine.core.time.perf_counter", lambda: now)
+    core.step()
+    read_at_once = core.pending
+    core.step()
+    read_late = core.pending
+    now += 1
+    core.step()
+    assert (read_at_once.time_is_unknown, read_late.time_is_unknown) == (False, True)
