@@ -17,6 +17,7 @@ from tests.support.drafters import Oracle, switch_at_random, texts_of
 from tests.support.passes import one_bucket, random_text
 
 TREE = "[(0,), (1,), (2,), (0, 0), (1, 0), (1, 1), (1, 1, 0)]"
+SHALLOW = "[(0,), (1,), (2,), (0, 0), (1, 0), (1, 1)]"  # each level is slow to compile
 FEW_TOKENS = dict.fromkeys(range(5), 9.0)  # so that the text repeats, and lookup has work
 PROMPTS_AND_OPTIONS = [
     (1, {}),
@@ -70,7 +71,7 @@ def expected(tiny, request):
 SHAPES = {
     "chain": {"num_speculative_tokens": 3},
     "tree": {"tree": TREE},
-    "tree on the reference": {"tree": TREE},
+    "tree on the reference": {"tree": SHALLOW},
     "dynamic": {"tree": specjax.DynamicTree(6, depth=3)},
     "policy": {},
     "policy on the reference": {},
@@ -154,6 +155,8 @@ def test_other_rules_keep_greedy_answers_and_repeat_sampled_ones(
     rule, platform, tiny, tiny_draft, expected
 ):
     shape = {"tree": TREE} if rule == "rejection" else {}
+    if platform == "reference":
+        shape = {"tree": SHALLOW} if rule == "rejection" else {"num_speculative_tokens": 2}
     engine = Engine(
         tiny,
         drafter=tiny_draft,

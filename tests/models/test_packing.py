@@ -1,6 +1,7 @@
 """A pass on flat tokens gives each sequence what a pass of its own gives."""
 
 import dataclasses
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -51,10 +52,19 @@ LENGTHS = np.array([0, 40, 10, 70, 20])  # by seat, on both sides of LongRoPE's 
 
 def rectangle(pieces, table):
     """The tokens, metadata and accepted path of a group of trees or of chunks."""
-    seats, starts, counts = jnp.array([(p.seat, p.start, p.count) for p in pieces]).T
+    is_tree = pieces[0].is_tree
+    rows = len(PARENTS) if is_tree else ROWS
+    tokens = np.array([random_text(rows, seed=100 * p.seat + p.start) for p in pieces], np.int32)
+    places = np.array([(p.seat, p.start, p.count) for p in pieces], np.int32)
+    return tokens, *metadata_and_path(places, table, is_tree)
+
+
+@partial(jax.jit, static_argnames="is_tree")
+def metadata_and_path(places, table, is_tree):
+    seats, starts, counts = places.T
     pages = jnp.where(seats[:, None] > 0, table[seats - 1], SPARE_PAGE)
-    if pieces[0].is_tree:
-        tree = make_tree(0, PARENTS, len(pieces))
+    if is_tree:
+        tree = make_tree(0, PARENTS, len(places))
         live = jnp.arange(len(PARENTS)) < counts[:, None]
         positions = starts[:, None] + tree.depths
         metadata = AttentionMetadata(pages, starts, positions, tree.ancestors, live)
@@ -62,9 +72,7 @@ def rectangle(pieces, table):
     else:
         metadata = AttentionMetadata.causal(pages, starts, counts, ROWS)
         path = None
-    rows = metadata.live.shape[1]
-    tokens = jnp.array([random_text(rows, seed=100 * p.seat + p.start) for p in pieces])
-    return tokens, metadata.replace(seats=seats, lengths=jnp.asarray(LENGTHS)[seats]), path
+    return metadata.replace(seats=seats, lengths=jnp.asarray(LENGTHS)[seats]), path
 
 
 def run(target, tokens, metadata, paths, cache):
