@@ -58,4 +58,5 @@ def test_it_is_lowered_from_its_configs_alone(name, tmp_path, monkeypatch):
     options = {"tensor_parallel": 2, "max_model_len": 99, "max_num_seqs": 1, "tree": "dynamic:3"}
     report = specjax.compile(model, platform="tpu-v5e", **options)
     assert f"drafter '{'assistant' if name == 'gemma4' else 'mtp'}'" in report.title
-    assert len(report.programs) == (8 if name == "parse" else 3)
+    # The state, two prefills, a round, two for log-probabilities, and five encoders of images.
+    assert len(report.programs) == (11 if name == "parse" else 6)
