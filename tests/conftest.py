@@ -12,6 +12,9 @@ from jaxtyping import install_import_hook
 
 # The tests are of the CPU; an accelerator's plugin is never loaded by accident.
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# A pool's idle threads spin, which would starve the other workers.
+os.environ.setdefault("SPECJAX_NUM_THREADS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Most of the tests' time goes to compiling. These spare LLVM's work, and leave XLA's passes on.
 OLDEST_JAX = version("jaxlib").startswith("0.10.")  # CI's run of the newest takes fewer shortcuts
 QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
@@ -39,7 +42,9 @@ for name in DEVICE_CODE:  # or moving a module would turn its checks off in sile
     assert name in sys.modules, f"{name} was not imported, so its shapes are not checked"
 
 from specjax.engine.runner.lowering import Lowering  # noqa: E402
+from specjax.ops.platforms import select  # noqa: E402
 from tests.support.checkpoints import RECITAL, write_checkpoint, write_reciter  # noqa: E402
+from tests.support.passes import one_bucket  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -113,6 +118,13 @@ def engine(tiny, tiny_draft):
 @pytest.fixture(scope="session")
 def reciter(tmp_path_factory):
     return write_reciter(tmp_path_factory.mktemp("reciter"), RECITAL)
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """Makes `one_bucket` the default, for commands and examples, which cannot be given it."""
+    platform = one_bucket("cpu")
+    monkeypatch.setattr(select, "cpu_platform", lambda device: platform)
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def section(name, heading):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
-def test_python_examples_run(name, tiny, tmp_path, monkeypatch):
+def test_python_examples_run(name, tiny, tmp_path, monkeypatch, few_programs):
     """A page's examples share one namespace, so that they can share an engine and its programs."""
     monkeypatch.chdir(tmp_path)
     namespace = {}
@@ -62,7 +62,7 @@ def test_python_examples_run(name, tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.long
-def test_the_example_with_images_runs(tmp_path, monkeypatch, capsys):
+def test_the_example_with_images_runs(tmp_path, monkeypatch, capsys, few_programs):
     """It is fenced as `py`, since it needs a model that reads images."""
     assert [name for name in PAGES if blocks(name, "py")] == ["mtp.md"]
     model = write_parse(tmp_path / "model")

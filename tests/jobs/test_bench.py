@@ -133,7 +133,7 @@ def test_bad_input_is_refused_before_anything_runs(tiny, no_compilation, options
 
 
 @pytest.mark.long
-def test_the_command_fills_its_batches(tiny, tmp_path, capsys, command_line):
+def test_the_command_fills_its_batches(tiny, tmp_path, capsys, command_line, few_programs):
     (tmp_path / "prompts.txt").write_text("a\nb\nc\nd\ne\nf\n")
     flags = (
         "--drafter ngram+recycle --tree dynamic:3:2 --batch-sizes 4 --limit 3 --max-new-tokens 9"

@@ -30,7 +30,7 @@ def check_states(path, model, layers):
 def test_answers_are_covered_and_finished_files_are_kept(tiny, plain, tmp_path):
     prompts = [[7], random_text(70), random_text(33)]
     options = {"layers": [0, 2], "include_output_tokens": True, "max_new_tokens": 9}
-    options |= {"platform": one_bucket("cpu"), "max_num_seqs": 2}
+    options |= {"platform": one_bucket("cpu", mixed=True), "max_num_seqs": 2}
     paths = specjax.extract(tiny, prompts, tmp_path, **options)
     for path, prompt in zip(paths, prompts, strict=True):
         answer = plain.generate(prompt, max_new_tokens=9).token_ids

@@ -29,6 +29,7 @@ from tests.support.neuron import ON_HOST, REQUESTS, TREE
 
 long = pytest.mark.long
 CHAIN = {"num_speculative_tokens": 3}
+ONE_BUCKET = {"context_length_buckets": [64], "token_gen_buckets": [64]}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,7 @@ def test_mistral_on_four_cores_with_a_draft_model_on_two(tmp_path):
     draft = write_checkpoint(tmp_path / "draft", disturbance=0.12, **mistral)
     options = {"drafter": Draft(draft, tensor_parallel=2), "tensor_parallel": 4, **CHAIN}
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        running = fresh.submit(neuron.answers, model, **options)
+        running = fresh.submit(neuron.answers, model, ONE_BUCKET, **options)
         (found, accepted), wanted = running.result(), neuron.expected(model)
     assert found == wanted
     assert accepted > 50
@@ -130,8 +131,9 @@ def test_a_batch_job_begins_again_with_the_larger_bucket_that_it_asked_for(tiny,
 
 @long
 def test_hidden_states_can_be_extracted(tiny, tmp_path):
+    options = {"layers": [1], "max_model_len": 64, "max_num_seqs": 1}
     found, wanted = (
-        load_file(specjax.extract(tiny, ["Hi"], tmp_path / name, layers=[1], platform=name)[0])
+        load_file(specjax.extract(tiny, ["Hi"], tmp_path / name, platform=name, **options)[0])
         for name in ("neuron-sim", "cpu")
     )
     np.testing.assert_allclose(found["hidden_states"], wanted["hidden_states"], atol=1e-4)

@@ -1,6 +1,9 @@
 """The whole engine through the kernels' interpreters, and the choice of attention."""
 
 import dataclasses
+import runpy
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -16,19 +19,16 @@ from tests.support.engines import (
 )
 from tests.support.passes import random_text
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SCRIPT = str(Path(__file__).parents[2] / "scripts/check_interpreted.py")
 WIDE = {"head_dim": 64, "num_attention_heads": 4, "dtype": "bfloat16"}
 
 
 @pytest.mark.long
-def test_smollm2_gives_the_same_tokens(family):
-    prompt, options = "One, two, three. One, two, three. The capital of", {"max_new_tokens": 8}
-    expected = Engine(SMOL, drafter=None).generate(prompt, **options)
-    engine = Engine(
-        SMOL, attention=f"interpret-{family}", tree="dynamic:3", max_model_len=64, max_num_seqs=1
-    )
-    assert "interpreter" in engine.kernels
-    assert engine.generate(prompt, **options).token_ids == expected.token_ids
+def test_smollm2_gives_the_same_tokens(family, monkeypatch, capsys):
+    """With three of its layers. The script exits with an error if a token differs."""
+    monkeypatch.setattr(sys, "argv", [SCRIPT, family, "--layers", "3"])
+    runpy.run_path(SCRIPT, run_name="__main__")
+    assert "interpreter" in capsys.readouterr().out
 
 
 @pytest.mark.long

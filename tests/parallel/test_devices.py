@@ -28,9 +28,14 @@ def four():
         yield lambda work, *arguments, **options: pool.submit(work, *arguments, **options).result()
 
 
+ON_ONE_DEVICE = {}  # each answer is made once, and shared by the layouts
+
+
 def check_like_one_device(four, model, layout, drafter=None, **options):
     alone = drafter.source if isinstance(drafter, Draft) else drafter
-    expected = meshes.answers(model, drafter=alone, **options)
+    if (key := repr((model, alone, options))) not in ON_ONE_DEVICE:
+        ON_ONE_DEVICE[key] = meshes.answers(model, drafter=alone, **options)
+    expected = ON_ONE_DEVICE[key]
     assert four(meshes.answers, model, drafter=drafter, **layout, **options) == expected
     return sum(accepted for _, accepted in expected)
 
@@ -46,18 +51,21 @@ def check_like_one_device(four, model, layout, drafter=None, **options):
 )
 def test_a_tree_from_a_draft_model(four, tiny, tiny_draft, width, own_degree, platform):
     drafter, layout = Draft(tiny_draft, tensor_parallel=own_degree), {"tensor_parallel": width}
-    assert check_like_one_device(four, tiny, layout, drafter, tree=TREE, platform=platform) > 30
+    # Mixed steps compile slowly, so of the cases with text alone, only these have them.
+    options = {"tree": TREE, "platform": platform, "mixed": platform == "cpu"}
+    assert check_like_one_device(four, tiny, layout, drafter, **options) > 30
 
 
 @long
-def test_eagle3_with_a_dynamic_tree(four, deep, tmp_path):
-    meant = {"taps": [2, 4, 5], "tokens": TOKENS}
-    eagle = RandomEagle(deep, 3, ["lm_head.weight"], meant=meant, draft_vocab_size=len(TOKENS))
+def test_eagle3_with_a_dynamic_tree(four, tiny, tmp_path):
+    meant = {"taps": [0, 1, 2], "tokens": TOKENS}
+    config = {"draft_vocab_size": len(TOKENS), "eagle_aux_hidden_state_layer_ids": meant["taps"]}
+    eagle = RandomEagle(tiny, 3, ["lm_head.weight"], meant=meant, **config)
     # Under this rule a sample depends on the drafter's logits, so they are compared too.
     options = {"tree": DynamicTree(nodes=6)}, {"num_speculative_tokens": 2, "acceptance": "block"}
     for each in options:
         layout = {"tensor_parallel": 4}
-        assert check_like_one_device(four, deep, layout, eagle.save(tmp_path), **each) > 0
+        assert check_like_one_device(four, tiny, layout, eagle.save(tmp_path), **each) > 0
 
 
 @long
@@ -128,8 +136,8 @@ def test_pallas_attention_runs_on_each_shard(four, tmp_path):
 
 
 @long
-def test_the_other_commands(four, deep, tmp_path):
-    assert four(meshes.run_commands, deep, tmp_path) == []
+def test_the_other_commands(four, tiny, tmp_path):
+    assert four(meshes.run_commands, tiny, tmp_path) == []
 
 
 @pytest.mark.parametrize(

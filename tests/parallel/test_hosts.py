@@ -9,6 +9,9 @@ import pytest
 import specjax
 from specjax.cli.main import main
 from tests.support.jobs import read_output, start_batch, varied_rows, wait_for_growth, write_rows
+from tests.support.passes import one_bucket
+
+ONE_BUCKET = "tests.support.one_bucket_host"
 
 
 @pytest.fixture
@@ -53,11 +56,11 @@ def tokens(path):
 @pytest.mark.slow
 def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
     source, output = write_rows(tmp_path / "in.jsonl", varied_rows(200)), tmp_path / "out.jsonl"
-    specjax.batch(tiny, source, tmp_path / "alone.jsonl", drafter=None)
+    specjax.batch(tiny, source, tmp_path / "alone.jsonl", drafter=None, platform=one_bucket("cpu"))
     tree = "--tensor-parallel", 2, "--drafter", tiny_draft, "--tree", "{0: [1, 2], 1: [3]}"
 
     for stop, ends in ((signal.SIGKILL, [1, -signal.SIGKILL]), (signal.SIGTERM, [130, 130])):
-        pair = start_pair(*tree)
+        pair = start_pair(*tree, programs=(ONE_BUCKET, ONE_BUCKET))
         wait_for_growth(output, *pair)
         pair[1].send_signal(stop)
         statuses, errors = outcomes(pair)
@@ -65,7 +68,7 @@ def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
         assert ("one of them has stopped" in errors[0]) == (stop == signal.SIGKILL)
 
     # The default drafter's policy goes by the clock.
-    slowed = "specjax", "tests.support.slow_host"
+    slowed = ONE_BUCKET, "tests.support.slow_host"
     statuses, errors = outcomes(start_pair("--tensor-parallel", 2, devices=2, programs=slowed))
     assert statuses == [3, 3], errors
     assert "Resuming" in errors[0]

@@ -24,21 +24,20 @@ def simulate_devices(count):
     jax.config.update("jax_num_cpu_devices", count)
 
 
-def answers(model, platform="cpu", **options):
+def answers(model, platform="cpu", mixed=False, **options):
     """Greedy and seeded tokens, each with the number of drafts that were accepted.
 
     Several devices overlap their rounds, as accelerators do.
     """
-    platform = dataclasses.replace(one_bucket(platform), overlaps=jax.device_count() > 1)
+    platform = dataclasses.replace(one_bucket(platform, mixed), overlaps=jax.device_count() > 1)
     engine = Engine(model, platform=platform, max_num_seqs=2, **options)
     results = engine.generate(REQUESTS, max_new_tokens=40, ignore_eos=True, seed=3, logprobs=0)
     return [(result.token_ids, result.stats.accepted) for result in results]
 
 
 def read_pages(model, **options):
-    engine = Engine(
-        model, platform=one_bucket("cpu"), max_num_seqs=2, num_speculative_tokens=1, **options
-    )
+    platform = one_bucket("cpu", mixed=True)
+    engine = Engine(model, platform=platform, max_num_seqs=2, num_speculative_tokens=1, **options)
     pages = [noise(*size, seed) for seed, size in enumerate([(256, 208), (60, 20), (64, 30)])]
     return [result.token_ids for result in engine.generate("", images=pages, max_new_tokens=9)]
 
@@ -72,10 +71,13 @@ def run_commands(model, folder):
     prompts, states = ["One", "Two and three", "Four"], []
     for width, replicas in ((1, 1), (2, 2)):
         out, layout = folder / str(width), {"tensor_parallel": width, "data_parallel": replicas}
-        specjax.extract(model, prompts, out, layers=[1, 5], max_new_tokens=4, **layout)
+        layout |= {"platform": one_bucket("cpu"), "max_num_seqs": 2}
+        specjax.extract(model, prompts, out, layers=[1, 2], max_new_tokens=4, **layout)
         files = sorted(out.glob("*.safetensors"))
         states.append(np.concatenate([load_file(file)["hidden_states"] for file in files]))
-    report = specjax.bench(model, prompts, drafters=["ngram"], max_new_tokens=50, **layout)
+    del layout["max_num_seqs"]  # a benchmark has its batch sizes instead
+    grid = {"drafters": ["ngram"], "num_speculative_tokens": 2}
+    report = specjax.bench(model, prompts, max_new_tokens=50, **grid, **layout)
     sound = {
         "extract": np.allclose(*states, atol=1e-4),
         "bench": all(row["same_as_plain"] == row["prompts"] for row in report.rows),

@@ -1,11 +1,10 @@
 """The command line on a host that stalls at random, so that its clock tells another story."""
 
 import random
-import sys
 import time
 
-from specjax.__main__ import program
 from specjax.engine.runner.model_runner import ModelRunner
+from tests.support import one_bucket_host
 
 
 def stalling(execute, chance):
@@ -17,4 +16,4 @@ def stalling(execute, chance):
 
 
 ModelRunner._run_round = stalling(ModelRunner._run_round, random.Random(0))
-sys.exit(program())
+one_bucket_host.run()

@@ -215,7 +215,7 @@ def test_eagle_learns_from_the_same_answers(tiny, reusing, tmp_path):
     )
 
 
-@pytest.mark.usefixtures("command_line")
+@pytest.mark.usefixtures("command_line", "few_programs")
 def test_medusa_trains_reloads_and_is_benchmarked(tiny, reusing, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(ROOT / "examples")
     options = {"method_options": {"heads": 2}, "optimizer": optax.adam(1e-2)}

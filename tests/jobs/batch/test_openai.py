@@ -10,6 +10,7 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.jobs.batch.openai_requests import default_temperature, read_request
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, write_rows
+from tests.support.passes import one_bucket
 from tests.support.tokenizers import both_tokenizers
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -124,7 +125,9 @@ def test_log_probabilities_join_into_the_text_and_never_collide(tmp_path, kind):
         {"prompt": "Hi", "chat": False, "logprobs": 99, "temperature": 1, **common},
     ]
     source, output = write_rows(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
-    specjax.batch(tmp_path, source, output, drafter=None, max_num_seqs=4)
+    specjax.batch(
+        tmp_path, source, output, drafter=None, max_num_seqs=4, platform=one_bucket("cpu")
+    )
     chat, text, own = read_output(output)
 
     for choice in choices(chat):

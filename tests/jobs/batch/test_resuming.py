@@ -383,7 +383,7 @@ def test_a_file_url_is_a_bucket(job):
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_a_process_that_is_killed_at_random_moments(tiny, tmp_path):
+def test_a_process_that_is_killed_at_random_moments(tiny, shared_engine, tmp_path):
     job, chance = Job(tiny, tmp_path, 700), random.Random(0)
     for stop, flags in [
         (signal.SIGKILL, ()),
@@ -396,7 +396,7 @@ def test_a_process_that_is_killed_at_random_moments(tiny, tmp_path):
         process.send_signal(stop)
         err = process.communicate()[1]
         assert process.returncode == (130 if stop == signal.SIGTERM else -stop), err
-    process = job.start()
+    process = job.start("--max-num-seqs", 4, "--drafter", "none")
     assert "Resuming after" in process.communicate()[1]
     assert process.returncode == 3
     assert job.output.read_bytes() == job.expected
