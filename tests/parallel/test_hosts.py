@@ -8,10 +8,22 @@ import pytest
 
 import specjax
 from specjax.cli.main import main
+from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, start_batch, varied_rows, wait_for_growth, write_rows
 from tests.support.passes import one_bucket
 
 ONE_BUCKET = "tests.support.one_bucket_host"
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """Of one layer, since the processes wait for each other twice in each."""
+    return write_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+
+
+@pytest.fixture(scope="module")
+def tiny_draft(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("draft"), disturbance=0.12, num_hidden_layers=1)
 
 
 @pytest.fixture
@@ -55,7 +67,7 @@ def tokens(path):
 @pytest.mark.long
 @pytest.mark.slow
 def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
-    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(200)), tmp_path / "out.jsonl"
+    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(140)), tmp_path / "out.jsonl"
     specjax.batch(tiny, source, tmp_path / "alone.jsonl", drafter=None, platform=one_bucket("cpu"))
     tree = "--tensor-parallel", 2, "--drafter", tiny_draft, "--tree", "{0: [1, 2], 1: [3]}"
 
