@@ -70,6 +70,7 @@ def prefill(
     tokens = metadata.pack([chunks.sequences.read(chunks.start, shape.rows)])
     flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), chunks.images)
     state = state._replace(kv_cache=target.commit(flat.cache, metadata, (None,)))
+    state = _write_sequences(state, chunks)
     state = _finish_chunks(config, models, state, chunks, metadata.groups[0], flat)
     return state, flat.final if shape.returns_states else jnp.zeros((1, 1, 1))
 
@@ -85,6 +86,8 @@ def mixed_step(
 ) -> tuple[DeviceState, RoundOutput, States]:
     """`decode_round` and `prefill`, in one pass over the target's weights."""
     target = models.target
+    # A write after the round's read would make XLA copy the table. Their seats differ.
+    state = _write_sequences(state, chunks)
     state, drafted = draft(config, models, state, inputs)
 
     trees = drafted.tree.attention_metadata(drafted.sequences)
@@ -110,6 +113,10 @@ def _after_padding(count: int, flat: Array) -> Array:
     return jnp.concatenate([padding, flat], axis=1)
 
 
+def _write_sequences(state: DeviceState, chunks: PrefillInputs) -> DeviceState:
+    return state._replace(sequences=state.sequences.write(chunks.sequences, chunks.max_lengths))
+
+
 def _finish_chunks(
     config: RoundConfig,
     models: Models,
@@ -118,9 +125,8 @@ def _finish_chunks(
     group: Group,
     flat: Output,
 ) -> DeviceState:
-    """Writes the sequences to the sequence table, and shows their chunks to the drafter."""
+    """Shows the chunks to the drafter."""
     sequences = chunks.sequences
-    state = state._replace(sequences=state.sequences.write(sequences, chunks.max_lengths))
     final, taps = jax.tree.map(group.unpack, (flat.final, flat.taps))
     tokens = sequences.read(chunks.start, final.shape[1])
     seen = Observation(
