@@ -169,7 +169,7 @@ def test_logits_that_are_not_finite_fail_one_request(tmp_path, platform):
         tmp_path,
         drafter=tmp_path,
         num_speculative_tokens=3,
-        platform=one_bucket(platform),
+        platform=one_bucket(platform, mixed=platform == "cpu"),
         max_num_seqs=2,
     )
     # Later prompts inherit the pages that the failed ones leave behind.

@@ -112,7 +112,7 @@ def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
     _, theirs = both_tokenizers(tmp_path / "own", "sentencepiece")
     said = theirs.convert_tokens_to_ids(["<User>", "▁Yes", "▁the", "</s>"])
     write_sentencepiece(write_reciter(tmp_path, said, vocab_size=len(theirs), eos_token_id=2))
-    engine = Engine(tmp_path, drafter=None)
+    engine = Engine(tmp_path, drafter=None, max_num_seqs=1)
     assert engine.generate("Hello", chat=True).text == "Yes the"
     assert engine.generate("Hello<User>").text == " Yes the"
     own = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))

@@ -21,7 +21,7 @@ SAMPLING = {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty":
 def drafting(request, engine, tiny, tiny_draft):
     if request.param == "cpu":
         return engine
-    platform = one_bucket("reference")
+    platform = replace(one_bucket("reference"), max_chunks=3)
     return Engine(tiny, drafter=tiny_draft, tree=[(0,), (1,)], platform=platform, max_num_seqs=3)
 
 

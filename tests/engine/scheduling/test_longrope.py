@@ -62,7 +62,7 @@ def test_a_prefix_is_shared_only_under_the_same_factors(answers):
 
 @pytest.mark.parametrize("overlaps", [False, True])
 def test_no_round_crosses_the_original_length(folder, answers, overlaps):
-    platform = dataclasses.replace(one_bucket("cpu"), overlaps=overlaps)
+    platform = dataclasses.replace(one_bucket("cpu", mixed=True), overlaps=overlaps)
     engine = Engine(
         folder, drafter=folder, num_speculative_tokens=3, max_num_seqs=4, platform=platform
     )

@@ -20,7 +20,7 @@ PROMPTS = [random_text(length, length) for length in (150, 3, 40, 9, 70, 21)]
 
 
 def overlapping(model, **options):
-    platform = dataclasses.replace(one_bucket("cpu"), overlaps=True)
+    platform = dataclasses.replace(one_bucket("cpu", mixed=True), overlaps=True)
     return Engine(model, platform=platform, max_num_seqs=3, **options)
 
 

@@ -94,7 +94,7 @@ def test_when_pages_run_out_the_newest_waits_and_none_starves(
         tiny,
         drafter=tiny_draft,
         num_speculative_tokens=3,
-        platform=one_bucket(platform),
+        platform=one_bucket(platform, mixed=platform == "cpu"),
         max_model_len=160,
         max_num_seqs=4,
         cache_bytes={"cpu": 560_000, "reference": 210_000}[platform],

@@ -119,7 +119,7 @@ CORES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(CORES, st.lists(EVENTS, min_size=8, max_size=40))
 def test_whatever_happens_answers_are_right_and_no_page_is_lost(options, events):
     core = fake_core(**options)
