@@ -112,19 +112,25 @@ class Lowering:
         inputs: list[Any]
         match key.stage:
             case None:
-                function, inputs = decode_round, [self.dummy_inputs(key)]
+                function = decode_round
+                inputs = [self.dummy_inputs(key)]
             case Stage.SCORE:
-                function, inputs = stages.draft_and_score, [self.dummy_inputs(key)]
+                function = stages.draft_and_score
+                inputs = [self.dummy_inputs(key)]
             case Stage.COMMIT:
                 state, drafted, scored = self._results_of(key, Stage.SCORE)
                 result = AcceptResult(drafted.tree.count, drafted.tree.count)
-                function, inputs = stages.commit_and_observe, [drafted, scored, result]
+                function = stages.commit_and_observe
+                inputs = [drafted, scored, result]
             case Stage.DRAFT:
-                function, inputs = draft, [self.dummy_inputs(key)]
+                function = draft
+                inputs = [self.dummy_inputs(key)]
             case Stage.VERIFY:
-                function, inputs = stages.verify, [self._results_of(key, Stage.DRAFT)[1]]
+                function = stages.verify
+                inputs = [self._results_of(key, Stage.DRAFT)[1]]
             case Stage.OBSERVE:
-                function, inputs = observe_round, [self._results_of(key, Stage.VERIFY)[1]]
+                function = observe_round
+                inputs = [self._results_of(key, Stage.VERIFY)[1]]
         step = partial(function, self._config(key))
         lowered = self.modules_for(key).lower(step, (state, *inputs), _DONATE_STATE)
         self._result_shapes[key] = lowered.results
