@@ -9,9 +9,11 @@ is real: adding the requests that arrive, scheduling, building inputs, detokeniz
 import argparse
 import dataclasses
 import time
+from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import specjax
@@ -28,6 +30,12 @@ from specjax.ops.platforms.select import choose_platform
 WORDS = ["the", "of", "and", "to", "in", "is", "that", "it", "for", "on", "with", "as", "was"]
 
 
+@partial(jax.jit, keep_unused=True)
+def upload(inputs: Any) -> jax.Array:
+    """A program that takes the inputs as a real one does, and computes nothing."""
+    return jnp.zeros(())
+
+
 class FreePrograms(Programs):
     def __init__(self, lowering: Lowering, tokens_per_round: int) -> None:
         super().__init__(lowering)
@@ -38,7 +46,7 @@ class FreePrograms(Programs):
 
     def __getitem__(self, key: ProgramKey) -> Program:
         def program(*arguments: Any) -> Any:
-            jax.device_put(arguments[1:])
+            upload(arguments[1:])
             match key.kind:
                 case Kind.PREFILL:
                     return (), None
@@ -91,16 +99,18 @@ def main() -> None:
         began = time.perf_counter()
         for prompt in prompts:
             engine.add_request(prompt, max_new_tokens=length, ignore_eos=True)
+        added = time.perf_counter()
         engine.step()
-        seconds.append(time.perf_counter() - began)
+        seconds.append((added - began, time.perf_counter() - added))
         running.append(engine.with_core(lambda core: len(core.scheduler.running)))
 
     milliseconds = 1e3 * np.array(seconds[arguments.sequences :])
-    print(
-        f"{np.mean(running[arguments.sequences :]):.0f} running, 2 arrivals a step: "
-        f"median {np.median(milliseconds):.2f} ms, mean {milliseconds.mean():.2f} ms, "
-        f"99th percentile {np.percentile(milliseconds, 99):.2f} ms"
-    )
+    print(f"{np.mean(running[arguments.sequences :]):.0f} sequences running\n")
+    print("| milliseconds | median | mean | 99th percentile |\n|---|---|---|---|")
+    rows = {"step": milliseconds[:, 1], "with its two add_request calls": milliseconds.sum(axis=1)}
+    for name, times in rows.items():
+        figures = np.median(times), times.mean(), np.percentile(times, 99)
+        print(f"| {name} | {' | '.join(f'{figure:.1f}' for figure in figures)} |")
 
 
 if __name__ == "__main__":

@@ -40,6 +40,8 @@ class Tokenizer:
         self._backend = backend
         self._added = dict(backend.added_tokens_decoder)
         self._bytes: dict[int, bytes] = {}
+        # `token_bytes` of the tokens that have been asked for and are not special.
+        self.ordinary_bytes: dict[int, bytes] = {}
 
     @property
     def eos_id(self) -> int | None:
@@ -91,6 +93,8 @@ class Tokenizer:
         if token not in self._bytes:
             anchor, anchor_text = self._anchor
             self._bytes[token] = self._bytes_of(token, self._decode([anchor, token]), anchor_text)
+            if not self.is_special(token):
+                self.ordinary_bytes[token] = self._bytes[token]
         if first and self._bytes[token].startswith(b" "):
             return self._bytes_of(token, self._decode([token]), "")
         return self._bytes[token]

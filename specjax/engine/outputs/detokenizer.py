@@ -94,13 +94,17 @@ class IncrementalDetokenizer:
     def add_ordinary(self, tokens: Sequence[int]) -> bool:
         """A fast path of `add` for all of a round's tokens, none of which may be a stop token.
 
-        Returns whether it added them. It adds none if the text has no token yet, or if a stop
-        string may appear; the caller must then `add` them one by one.
+        Returns whether it added them. It adds none if the text has no token yet, if a token is
+        special or new to the tokenizer's cache, or if a stop string may appear. The caller must
+        then `add` them one by one.
         """
         tokenizer = self._tokenizer
         if tokenizer is None or self._first_text_index is None:
             return False
-        spellings = list(map(tokenizer.token_bytes, tokens))
+        try:
+            spellings = list(map(tokenizer.ordinary_bytes.__getitem__, tokens))
+        except KeyError:
+            return False
         if self._stops:
             tail = self._searched[-self._longest_stop :] + b"".join(spellings)
             for stop in self._stops:
@@ -109,9 +113,8 @@ class IncrementalDetokenizer:
             for spelling in spellings:
                 self._searched += spelling
                 self._searched_offsets.append(len(self._searched))
-        for token, spelling in zip(tokens, spellings, strict=True):
-            if not (self._skips_special and tokenizer.is_special(token)):
-                self._text += spelling
+        for spelling in spellings:
+            self._text += spelling
             self._text_offsets.append(len(self._text))
         return True
 
