@@ -108,6 +108,7 @@ def test_an_unwritable_compilation_cache_costs_a_warning(reciter, tmp_path):
         "--drafter",
         "none",
         XDG_CACHE_HOME=str(tmp_path / "file"),
+        JAX_COMPILATION_CACHE_DIR="",
         PYTHONIOENCODING="ascii",
     )
     out, err = process.communicate()
