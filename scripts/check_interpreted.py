@@ -40,10 +40,15 @@ def write_shallower(folder: Path, layers: int) -> None:
     save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
-def compare(model: str | Path, family: str) -> None:
-    expected = Engine(model, drafter=None).generate(PROMPT, max_new_tokens=8)
+def compare(model: str | Path, family: str, dtype: str | None = None) -> None:
+    expected = Engine(model, drafter=None, dtype=dtype).generate(PROMPT, max_new_tokens=8)
     engine = Engine(
-        model, attention=f"interpret-{family}", tree="dynamic:3", max_model_len=64, max_num_seqs=1
+        model,
+        dtype=dtype,
+        attention=f"interpret-{family}",
+        tree="dynamic:3",
+        max_model_len=64,
+        max_num_seqs=1,
     )
     found = engine.generate(PROMPT, max_new_tokens=8)
     print(f"{engine.kernels}: {found.text!r}")
@@ -61,7 +66,9 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         write_shallower(Path(folder), arguments.layers)
-        compare(folder, arguments.family)
+        # So few layers give near-ties, which rounding to bfloat16 would decide. The GPU kernel
+        # reads only 16-bit caches.
+        compare(folder, arguments.family, "float32" if arguments.family == "tpu" else None)
 
 
 if __name__ == "__main__":

@@ -50,14 +50,14 @@ def generate(  # type: ignore[overload-overlap]
 
 @overload
 def generate(
-    model: str | os.PathLike[str], prompts: Sequence[Prompt], **options: Unpack[GenerateOptions]
-) -> list[Result]: ...
+    model: str | os.PathLike[str], prompts: Prompt | np.ndarray, **options: Unpack[GenerateOptions]
+) -> Result | list[Result]: ...
 
 
 @overload
 def generate(
-    model: str | os.PathLike[str], prompts: Prompt | np.ndarray, **options: Unpack[GenerateOptions]
-) -> Result | list[Result]: ...
+    model: str | os.PathLike[str], prompts: Sequence[Prompt], **options: Unpack[GenerateOptions]
+) -> list[Result]: ...
 
 
 def generate(model: str | os.PathLike[str], prompts: Any, **options: Any) -> Result | list[Result]:

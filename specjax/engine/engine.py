@@ -72,13 +72,13 @@ class Engine:
 
     @overload
     def generate(
-        self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]
-    ) -> list[Result]: ...
+        self, prompts: Prompt | np.ndarray, **options: Unpack[RequestOptions]
+    ) -> Result | list[Result]: ...
 
     @overload
     def generate(
-        self, prompts: Prompt | np.ndarray, **options: Unpack[RequestOptions]
-    ) -> Result | list[Result]: ...
+        self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]
+    ) -> list[Result]: ...
 
     def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
         """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""
@@ -97,13 +97,13 @@ class Engine:
 
     @overload
     async def agenerate(
-        self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]
-    ) -> list[Result]: ...
+        self, prompts: Prompt | np.ndarray, **options: Unpack[RequestOptions]
+    ) -> Result | list[Result]: ...
 
     @overload
     async def agenerate(
-        self, prompts: Prompt | np.ndarray, **options: Unpack[RequestOptions]
-    ) -> Result | list[Result]: ...
+        self, prompts: Sequence[Prompt], **options: Unpack[RequestOptions]
+    ) -> list[Result]: ...
 
     async def agenerate(self, prompts: Any, **options: Any) -> Result | list[Result]:
         """`generate` for asyncio. Cancelling the task aborts its requests."""
