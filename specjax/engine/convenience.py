@@ -49,7 +49,7 @@ def generate(  # type: ignore[overload-overlap]
 
 
 @overload
-def generate(
+def generate(  # type: ignore[overload-overlap]
     model: str | os.PathLike[str], prompts: Prompt | np.ndarray, **options: Unpack[GenerateOptions]
 ) -> Result | list[Result]: ...
 

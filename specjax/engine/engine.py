@@ -71,7 +71,7 @@ class Engine:
     ) -> Result: ...
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self, prompts: Prompt | np.ndarray, **options: Unpack[RequestOptions]
     ) -> Result | list[Result]: ...
 
@@ -96,7 +96,7 @@ class Engine:
     ) -> Result: ...
 
     @overload
-    async def agenerate(
+    async def agenerate(  # type: ignore[overload-overlap]
         self, prompts: Prompt | np.ndarray, **options: Unpack[RequestOptions]
     ) -> Result | list[Result]: ...
 
