@@ -71,7 +71,7 @@ def prefill(
     flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), chunks.images)
     state = state._replace(kv_cache=target.commit(flat.cache, metadata, (None,)))
     state = _write_sequences(state, chunks)
-    state = _finish_chunks(config, models, state, chunks, metadata.groups[0], flat)
+    state = _observe_chunks(config, models, state, chunks, metadata.groups[0], flat)
     return state, flat.final if shape.returns_states else jnp.zeros((1, 1, 1))
 
 
@@ -104,7 +104,7 @@ def mixed_step(
     result = accept(config, drafted, scored.logits)
     state, committed, output = commit(config, models, state, drafted, scored, result)
     state = observe_round(config, models, state, committed)
-    state = _finish_chunks(prefill_config, models, state, chunks, chunk_group, flat)
+    state = _observe_chunks(prefill_config, models, state, chunks, chunk_group, flat)
     return state, output, flat.final[:, nodes:]
 
 
@@ -117,7 +117,7 @@ def _write_sequences(state: DeviceState, chunks: PrefillInputs) -> DeviceState:
     return state._replace(sequences=state.sequences.write(chunks.sequences, chunks.max_lengths))
 
 
-def _finish_chunks(
+def _observe_chunks(
     config: RoundConfig,
     models: Models,
     state: DeviceState,

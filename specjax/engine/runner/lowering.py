@@ -93,7 +93,8 @@ class Lowering:
                 return lower(partial(resume_drafter, self._config(key)), arguments, _DONATE_STATE)
             case Kind.LOGPROBS:
                 assert key.shape
-                inputs = logprobs.dummy_round_inputs(key.batch, key.shape, self._vocab_size)
+                vocab_size = self.models.target.vocab_size
+                inputs = logprobs.dummy_round_inputs(key.batch, key.shape, vocab_size)
                 return lower(
                     lambda _, *rest: round_logprobs(self.platform, *rest),
                     (self.state_shapes.sequences, *inputs),
@@ -179,10 +180,6 @@ class Lowering:
     def _initial_state(self, models: Models) -> DeviceState:
         padding = build_sequences([], 1, 1, self.capacity.page_size)
         return initial_state(models, self.capacity, self.sizes.contexts.sizes[-1], padding)
-
-    @property
-    def _vocab_size(self) -> int:
-        return self.models.target.vocab_size
 
     def _config(self, key: ProgramKey) -> RoundConfig:
         shape = key.shape

@@ -51,12 +51,15 @@ class Sizes:
             return Buckets(shorter, longest)
 
         self.contexts = Buckets.well_below(platform.context_buckets, longest)
-        self.has_prompt_buckets = platform.ahead_of_time is not None
         self._prompt_contexts = None
         if platform.ahead_of_time:
             self.contexts = contexts_for(platform.context_buckets)
             # The longest is always there, since a pre-empted request is prefilled with its answer.
             self._prompt_contexts = contexts_for(platform.ahead_of_time.prompt_buckets)
+
+    @property
+    def has_prompt_buckets(self) -> bool:
+        return self._prompt_contexts is not None
 
     def slots_needed(self, length: int) -> int:
         """In the KV cache, for a sequence and the rounds that may be under way."""
