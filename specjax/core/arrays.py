@@ -1,4 +1,8 @@
-"""Small array helpers that lower to operations every platform has."""
+"""Small array helpers that lower to operations every platform has.
+
+Here and in the rest of the device code, a function is jitted so that it is traced once for each
+shape, and not once for each use. XLA inlines it.
+"""
 
 import functools
 import operator
@@ -42,29 +46,34 @@ def either(a: Array, b: Array) -> Array:
     return jnp.maximum(a, b)
 
 
+@jax.jit
 def softmax(scores: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """A softmax over the last axis that, unlike `jax.nn.softmax`, uses no infinity."""
     weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True)))
     return weights / weights.sum(axis=-1, keepdims=True)
 
 
+@jax.jit
 def log_sum_exp(scores: Float[Array, "*lead size"]) -> Float[Array, "*lead 1"]:
     peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
     return peak + jnp.log(jnp.exp(scores - peak).sum(axis=-1, keepdims=True))
 
 
+@jax.jit
 def first_true(flags: Bool[Array, "*lead size"]) -> Int[Array, "*lead"]:
     """The index of the first true value, or the size of the axis if there is none."""
     size = flags.shape[-1]
     return jnp.min(jnp.where(flags, jnp.arange(size, dtype=jnp.int32), size), axis=-1)
 
 
+@jax.jit
 def first_max(values: Float[Array, "*lead size"]) -> Int[Array, "*lead"]:
     """`argmax` without a reduction over two operands, which not every platform has."""
     index = first_true(values == values.max(axis=-1, keepdims=True))
     return jnp.minimum(index, values.shape[-1] - 1)
 
 
+@jax.jit
 def take(values: Shaped[Array, "batch size ..."], index: Int[Array, "batch ..."]) -> Array:
     """`values[b, index[b]]` for each sequence b, with the index clamped to the axis."""
     batch = jnp.arange(len(values)).reshape(-1, *[1] * (index.ndim - 1))
@@ -83,10 +92,12 @@ def put(held: Array, places: Any, rows: Array) -> Array:
     return held.at[places].set(rows)
 
 
+@jax.jit
 def all_finite(values: Float[Array, "*lead size"]) -> Bool[Array, "*lead"]:
     return (jnp.abs(values) <= jnp.finfo(values.dtype).max).min(axis=-1)
 
 
+@jax.jit
 def to_probabilities(
     scores: Float[Array, "batch rows vocab"], temperature: Float[Array, "batch"]
 ) -> Float[Array, "batch rows vocab"]:

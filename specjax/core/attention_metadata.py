@@ -1,5 +1,8 @@
 """Which tokens one pass of a model computes, and where they lie in the paged KV cache."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int
@@ -26,6 +29,7 @@ class AttentionMetadata(struct.PyTreeNode):
     lengths: Int[Array, "batch"] | None = None  # of the whole sequences, for LongRoPE
 
     @classmethod
+    @partial(jax.jit, static_argnames=("cls", "rows"))
     def causal(
         cls,
         page_table: Int[Array, "batch pages"],

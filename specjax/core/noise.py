@@ -6,7 +6,9 @@ platform has.
 """
 
 import enum
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, UInt32
 
@@ -24,6 +26,7 @@ def _xor(a: Array, b: Array) -> Array:
     return a + b - 2 * (a & b)
 
 
+@jax.jit
 def mix(x: Array) -> Array:
     """A bijection on 32 bits; the constants are those of Wellons's lowbias32."""
     x = _xor(x, x >> 16) * jnp.uint32(0x7FEB352D)
@@ -31,6 +34,7 @@ def mix(x: Array) -> Array:
     return _xor(x, x >> 16)
 
 
+@partial(jax.jit, static_argnames="stream")
 def make_keys(
     seeds: UInt32[Array, "batch 2"],
     stream: Stream,
@@ -61,6 +65,7 @@ def gumbel(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead co
     return gumbel_at(keys, jnp.arange(count))
 
 
+@jax.jit
 def gumbel_at(
     keys: UInt32[Array, "*lead 2"], tokens: Int[Array, "... some"]
 ) -> Float[Array, "*lead some"]:

@@ -8,6 +8,7 @@ layers need the groups apart.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
@@ -50,6 +51,7 @@ class Group(struct.PyTreeNode):
             return self.metadata.live.reshape(1, -1)
         return jnp.arange(self.size)[None] < self._counts.sum()
 
+    @jax.jit
     def pack(self, rectangle: Shaped[Array, "batch rows ..."]) -> Shaped[Array, "1 size ..."]:
         """The group's own part of the flat tokens."""
         batch, rows, *rest = rectangle.shape
@@ -61,6 +63,7 @@ class Group(struct.PyTreeNode):
         row = jnp.minimum(flat_index - self.offsets[sequence], rows - 1)
         return rectangle[sequence, row][None]
 
+    @jax.jit
     def unpack(self, flat: Shaped[Array, "1 tokens ..."]) -> Shaped[Array, "batch rows ..."]:
         """The group's rectangle, from the flat tokens of all groups."""
         batch, rows = self.metadata.live.shape

@@ -1,5 +1,8 @@
 """Top-k of a few values, found by comparing all pairs, since not every platform can sort."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
@@ -7,6 +10,7 @@ from specjax.core.arrays import any_true, take
 from specjax.core.tree import Tree
 
 
+@jax.jit
 def ranks(values: Float[Array, "*lead size"]) -> Int[Array, "*lead size"]:
     """Each value's rank: 0 for the largest. Of equal values, the earlier ranks first."""
     indices = jnp.arange(values.shape[-1])
@@ -17,12 +21,14 @@ def ranks(values: Float[Array, "*lead size"]) -> Int[Array, "*lead size"]:
     return ahead.sum(axis=-1, dtype=jnp.int32)
 
 
+@partial(jax.jit, static_argnames="count")
 def best(values: Float[Array, "*lead size"], count: int) -> Int[Array, "*lead count"]:
     """The indices of the `count` largest values, largest first."""
     found = ranks(values)[..., None, :] == jnp.arange(count)[:, None]
     return jnp.max(jnp.where(found, jnp.arange(values.shape[-1]), 0), axis=-1)
 
 
+@partial(jax.jit, static_argnames="size")
 def keep_best(
     tree: Tree, confidences: Float[Array, "batch nodes"], size: int
 ) -> tuple[Tree, Float[Array, "batch size"]]:
@@ -39,6 +45,7 @@ def keep_best(
     return Tree(tokens=take(tree.tokens, order), parents=parents, count=count), kept
 
 
+@jax.jit
 def pool_equals(
     names: Int[Array, "*lead size"], weights: Float[Array, "*lead size"]
 ) -> Float[Array, "*lead size"]:

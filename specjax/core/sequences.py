@@ -1,5 +1,8 @@
 """A batch of sequences on the device. Sampling options are arrays, so none causes recompiling."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
@@ -56,6 +59,7 @@ class Sequences(struct.PyTreeNode):
     def roots(self) -> Int[Array, "batch"]:
         return take(self.tokens, self.root_positions)
 
+    @partial(jax.jit, static_argnames="size")
     def read(self, start: Int[Array, "batch"], size: int) -> Int[Array, "batch size"]:
         """`size` tokens from position `start`. Those past a sequence's length are arbitrary."""
         return take(self.tokens, start[:, None] + jnp.arange(size))
@@ -67,6 +71,7 @@ class Sequences(struct.PyTreeNode):
         metadata = AttentionMetadata.causal(self.page_table, start, count, rows)
         return metadata.replace(seats=self.seats, lengths=self.lengths)
 
+    @jax.jit
     def extend(self, tokens: Int[Array, "batch size"], count: Int[Array, "batch"]) -> "Sequences":
         """Appends the first `count` of `tokens`."""
         batch, size = tokens.shape

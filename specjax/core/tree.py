@@ -1,5 +1,8 @@
 """Draft trees on the device. A chain is a tree, and plain decoding is the tree of one node."""
 
+from functools import partial
+
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
@@ -21,6 +24,7 @@ class Tree(struct.PyTreeNode):
     count: Int[Array, "batch"]
 
     @classmethod
+    @partial(jax.jit, static_argnames="cls")
     def trimmed(
         cls,
         tokens: Int[Array, "batch nodes"],
@@ -41,6 +45,7 @@ class Tree(struct.PyTreeNode):
         return jnp.arange(self.size) < self.count[:, None]
 
     @property
+    @jax.jit
     def ancestors(self) -> Bool[Array, "batch nodes nodes"]:
         """[b, i, j] says whether j is on the path from the root to i, both ends included."""
         nodes = jnp.arange(self.size)
@@ -53,20 +58,24 @@ class Tree(struct.PyTreeNode):
         return reached
 
     @property
+    @jax.jit
     def depths(self) -> Int[Array, "batch nodes"]:
         return self.ancestors.sum(axis=-1, dtype=jnp.int32) - 1
 
+    @jax.jit
     def along_paths(self, chances: Float[Array, "batch nodes"]) -> Float[Array, "batch nodes"]:
         """The product of the probabilities `chances` along each node's path, without the root."""
         drafted = self.ancestors & (jnp.arange(self.size) > 0)
         return jnp.where(drafted, chances[:, None], 1).prod(axis=-1)
 
+    @partial(jax.jit, static_argnames="length")
     def path_to(self, node: Int[Array, "batch"], length: int) -> Int[Array, "batch length"]:
         """The nodes from the root to `node`, padded with 0."""
         at_depth = self.depths[:, None] == jnp.arange(length)[:, None]
         on_path = take(self.ancestors, node)[:, None]
         return jnp.max(jnp.where(at_depth & on_path, jnp.arange(self.size), 0), axis=-1)
 
+    @jax.jit
     def cut_at(self, unwanted: Bool[Array, "batch nodes"]) -> "Tree":
         """Drops the first unwanted drafted node and all later ones."""
         drafted = jnp.arange(self.size) > 0

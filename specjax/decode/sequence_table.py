@@ -5,6 +5,7 @@ batch is only a list of seats. So the host can send a step before it has read th
 before, whichever requests have joined or left.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -42,6 +43,7 @@ class SequenceTable(NamedTuple):
         )
         return cls(rows, jnp.zeros(seats, jnp.int32))
 
+    @jax.jit
     def write(self, sequences: Sequences, max_lengths: Int[Array, "batch"]) -> "SequenceTable":
         """Replaces whole rows, so that nothing of a seat's last request is left."""
 
@@ -64,6 +66,7 @@ class SequenceTable(NamedTuple):
 
         return jax.tree.map(written, self, SequenceTable(whole, max_lengths))
 
+    @jax.jit
     def with_new_pages(self, batch: RoundRows) -> "SequenceTable":
         entries = batch.first_entries[:, None] + jnp.arange(batch.last_pages.shape[1])
         page_table = self.rows.page_table.at[batch.seats[:, None], entries].set(batch.last_pages)
@@ -72,6 +75,7 @@ class SequenceTable(NamedTuple):
     def read(self, seats: Int[Array, "batch"]) -> Sequences:
         return jax.tree.map(lambda rows: rows[seats], self.rows)
 
+    @partial(jax.jit, static_argnames=("context", "pages"))
     def read_unfinished(self, seats: Int[Array, "batch"], context: int, pages: int) -> Sequences:
         """The first `context` tokens and `pages` pages of each sequence.
 
@@ -84,6 +88,7 @@ class SequenceTable(NamedTuple):
         )
         return self._replace(rows=narrowed).read(jnp.where(is_unfinished, seats, SPARE_SEAT))
 
+    @jax.jit
     def append(
         self, sequences: Sequences, tokens: Int[Array, "batch path"], count: Int[Array, "batch"]
     ) -> "SequenceTable":

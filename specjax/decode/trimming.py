@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -48,6 +49,7 @@ def _bins(proposal: Proposal, sequences: Sequences) -> Int[Array, "batch nodes"]
     return bins + jnp.where(is_sampled, _BINS, 0)
 
 
+@jax.jit
 def trim(proposal: Proposal, calibration: Calibration, costs: Costs, sequences: Sequences) -> Tree:
     """Keeps the batch's likeliest nodes, as many as give the most expected tokens for the cost."""
     bins = _bins(proposal, sequences)
@@ -71,6 +73,7 @@ def trim(proposal: Proposal, calibration: Calibration, costs: Costs, sequences: 
     return tree.replace(count=(1 + drafts) * sequences.active)
 
 
+@jax.jit
 def learn(
     calibration: Calibration,
     proposal: Proposal,

@@ -28,6 +28,7 @@ class Level(NamedTuple):
     start: int  # the index of the level's first node
 
 
+@jax.jit
 def _extend(matches: Matches, history: Array, tokens: Int[Array, "batch rows"]) -> Matches:
     """Updates the match lengths for one more token after each node."""
     longer = jnp.where(history[:, None] == tokens[..., None], matches + 1, 0)

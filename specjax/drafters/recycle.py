@@ -10,6 +10,7 @@ and so do those from the same request.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int, UInt32
@@ -67,6 +68,7 @@ class Memory(NamedTuple):
         slots = slots_with_spare - 1
         return jnp.arange(kinds), (keys & (slots - 1)).astype(jnp.int32)
 
+    @jax.jit
     def recall(self, keys: ContextKeys) -> tuple[Int[Array, "*lead kinds"], Picks]:
         """Returns how often each context was seen, and its followers."""
         found = self.entries[self._slots(keys)]
@@ -74,6 +76,7 @@ class Memory(NamedTuple):
         sightings = jnp.where(found[..., 0] == keys.view(jnp.int32), found[..., 1], 0)
         return sightings, Picks(tokens, chances.view(jnp.float32))
 
+    @jax.jit
     def record(self, keys: ContextKeys, followers: Picks, live: Bool[Array, "*lead"]) -> "Memory":
         """Averages `followers` into the entries. Of rows that share a context, only one counts."""
         sightings, old = self.recall(keys)

@@ -5,6 +5,7 @@ The order is vLLM's: bias, penalties, minimum length, temperature, min-p, top-k,
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -134,6 +135,7 @@ class XlaSampler:
         kept = jnp.where(gaps <= gap, jnp.maximum(scores / temperature, MASKED), MASKED)
         return jnp.where(greedy, scores, kept)
 
+    @partial(jax.jit, static_argnames="self")
     def score(self, logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
         options = sequences.sampling
         scores = self._if_any(_adjusts(sequences), lambda x: _adjust(x, tree, sequences), logits)
@@ -141,6 +143,7 @@ class XlaSampler:
         scores = self._if_any(options.temperature > 0, lambda x: self._filter(x, options), scores)
         return jnp.where(all_finite(logits)[..., None], scores, 0)
 
+    @partial(jax.jit, static_argnames=("self", "count"))
     def pick(self, scores: Logits, live: Live, temperature: Array, keys: Keys, count: int) -> Picks:
         vocab = scores.shape[-1]
 
