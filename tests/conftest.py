@@ -16,9 +16,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("SPECJAX_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Most of the tests' time goes to compiling. These spare LLVM's work, and leave XLA's passes on.
-OLDEST_JAX = version("jaxlib").startswith("0.10.")  # CI's run of the newest takes fewer shortcuts
 QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
-if OLDEST_JAX:
+if version("jaxlib").startswith("0.10."):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
@@ -52,10 +51,9 @@ def pytest_runtest_setup(item):
     """Turns LLVM's optimiser off, in the processes that a test starts too."""
     import jax  # only now, since it reads the environment
 
-    if OLDEST_JAX:
-        off = not item.get_closest_marker("optimized")
-        jax.config.update("jax_disable_most_optimizations", off)
-        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(off)
+    off = not item.get_closest_marker("optimized")
+    jax.config.update("jax_disable_most_optimizations", off)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(off)
 
 
 @pytest.fixture(scope="session", autouse=True)
