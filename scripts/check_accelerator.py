@@ -24,6 +24,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from measure_worst_cases import WrongDrafter
+from specjax.ops.pallas.kernels import PallasKernels
+from specjax.ops.pallas.trial import TOLERANCE, binary_tree, largest_error
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -32,8 +34,6 @@ from specjax.jobs.compile.chips import CHIPS
 from specjax.models.loading.load import with_dummy_weights
 from specjax.ops import reference
 from specjax.ops.api import Platform
-from specjax.ops.pallas.kernels import PallasKernels
-from specjax.ops.pallas.trial import TOLERANCE, binary_tree, largest_error
 from specjax.ops.platforms.select import platform_for
 from specjax.ops.reference.attention import KVCache
 from specjax.utils.errors import summary

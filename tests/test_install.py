@@ -44,7 +44,9 @@ def test_without_a_compiler_there_is_one_warning_and_the_same_answer(source, rec
     python(build, source, CC="no-such-compiler", CXX="no-such-compiler")
     with zipfile.ZipFile(next(source.glob("*.whl"))) as wheel:
         assert not [name for name in wheel.namelist() if name.startswith("_specjax_cpu")]
-        assert {"specjax/data/prompts.jsonl", "pallas_kernels/tpu.py"} <= set(wheel.namelist())
+        assert {"specjax/data/prompts.jsonl", "pallas_kernels/tpu/attention.py"} <= set(
+            wheel.namelist()
+        )
         assert "specjax_neuron/plugin.py" in wheel.namelist()
         wheel.extractall(source / "installed")
 

@@ -20,7 +20,7 @@ from specjax.engine.inputs.options import (
     PROMPT_OPTIONS,
     as_list,
 )
-from specjax.ops.pallas.kernels import NAMES as ATTENTION_NAMES
+from specjax.ops.pallas.select import NAMES as ATTENTION_NAMES
 from specjax.ops.platforms.select import platform_names
 from specjax.utils.errors import show
 

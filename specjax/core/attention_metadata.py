@@ -16,7 +16,8 @@ class AttentionMetadata(struct.PyTreeNode):
 
     Node n takes the cache slot `prefix_lengths + n`. The pass computes the last `rows` nodes;
     earlier passes have written the others. A row attends to the whole cached prefix, and to the
-    nodes that `mask` allows. Rows that are not `live` are padding: they are not cached, and their
+    nodes that `mask` allows: one at each position from the prefix's end on, without a gap. Rows
+    that are not `live` are padding, and follow the live ones. They are not cached, and their
     activations may be anything, even NaN.
     """
 
@@ -27,6 +28,8 @@ class AttentionMetadata(struct.PyTreeNode):
     live: Bool[Array, "batch rows"]
     seats: Int[Array, "batch"] | None = None  # request slots, which index a recurrent state
     lengths: Int[Array, "batch"] | None = None  # of the whole sequences, for LongRoPE
+    # Whether the nodes are consecutive tokens, each of which sees itself and those before it.
+    is_causal: bool = struct.field(pytree_node=False, default=False)
 
     @classmethod
     @partial(jax.jit, static_argnames=("cls", "rows"))
@@ -40,7 +43,8 @@ class AttentionMetadata(struct.PyTreeNode):
         """`count` consecutive tokens from position `start`, padded to `rows`."""
         offsets = jnp.arange(rows, dtype=jnp.int32)
         mask = jnp.broadcast_to(offsets[:, None] >= offsets, (len(start), rows, rows))
-        return cls(page_table, start, start[:, None] + offsets, mask, offsets < count[:, None])
+        live = offsets < count[:, None]
+        return cls(page_table, start, start[:, None] + offsets, mask, live, is_causal=True)
 
     @property
     def nodes(self) -> int:

@@ -27,7 +27,7 @@ from specjax.models.loading.load import abstract_model, load_model
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
 from specjax.ops.api import Platform
-from specjax.ops.pallas import kernels as pallas
+from specjax.ops.pallas import select as pallas
 from specjax.ops.platforms.select import platform_for
 
 logger = logging.getLogger("specjax")
@@ -70,7 +70,7 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
         max_num_seqs=config["max_num_seqs"],
         cache_bytes=config["cache_bytes"],
     )
-    platform = pallas.after_tracing(platform)
+    platform = pallas.after_trials(platform, models.target.kernels)
     processor = InputProcessor(checkpoint, abstract_target, max_model_len, platform)
     sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
     hosts = platform.devices.hosts

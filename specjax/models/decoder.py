@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.core.arrays import size_in_bytes
-from specjax.core.packing import Metadata
+from specjax.core.packing import Metadata, groups_of
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
@@ -172,7 +172,19 @@ class Decoder(nnx.Module):
         self, cache: KVCaches, metadata: Metadata, paths: Path | GroupPaths | None
     ) -> KVCaches:
         group_paths = paths if isinstance(paths, tuple) else (paths,)
-        return tuple(
-            layer.self_attn.commit(kv_cache, metadata, group_paths)
-            for layer, kv_cache in zip(self.layers, cache, strict=True)
-        )
+        caches = list(cache)
+        paged = []
+        for index, layer in enumerate(self.layers):
+            if not isinstance(layer.self_attn, Attention):
+                caches[index] = layer.self_attn.commit(cache[index], metadata, group_paths)
+            elif layer.self_attn.owns_cache:
+                paged.append(index)
+
+        # The keys and values of each accepted path move to the slots after its prefix.
+        kv_caches = [cache[index] for index in paged]
+        for group, path in zip(groups_of(metadata), group_paths, strict=True):
+            if kv_caches and path is not None and group.metadata.nodes > 1:
+                kv_caches = self.kernels.compact_kv_caches(kv_caches, group.metadata, path)
+        for index, kv_cache in zip(paged, kv_caches, strict=True):
+            caches[index] = kv_cache
+        return tuple(caches)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from specjax.core.packing import Metadata
-from specjax.ops.api import Live, Logits
+from specjax.ops.api import Kernels, Live, Logits
 
 States = Float[Array, "batch rows embed"]
 Path = Int[Array, "batch path"]
@@ -61,6 +61,9 @@ class Vision(Protocol):
 
 class Target(Protocol):
     """A language model: an immutable pytree of weights, whose cache is opaque to its callers."""
+
+    @property
+    def kernels(self) -> Kernels: ...
 
     @property
     def vocab_size(self) -> int: ...

@@ -6,6 +6,7 @@ only the primitives, and overrides the steps that it can fuse.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -23,6 +24,7 @@ from specjax.ops.specs import (
     AttentionSpec,
     AttentionWeights,
     Deltas,
+    Extras,
     Heads,
     KVCache,
     KVCacheSpec,
@@ -60,6 +62,20 @@ class Kernels(ABC):
     """
 
     activation_dtype: Any = field(default=np.dtype(np.float32), kw_only=True)
+
+    def for_weights(self, dtype: Any) -> "Kernels":
+        """The kernels for a model whose products take `dtype`."""
+        return self
+
+    # Layers ask these when they are built, so that a back end can try its kernels at start-up.
+
+    def fuses_attention(self, spec: AttentionSpec, extras: Extras) -> bool:
+        """Whether such a layer runs in an accelerator's kernel."""
+        return False
+
+    def fuses_experts(self, down: Matrix, activation: Activation) -> bool:
+        """Whether routed experts with such a second matrix run in an accelerator's kernel."""
+        return False
 
     # The coarse steps.
 
@@ -234,6 +250,12 @@ class Kernels(ABC):
         heads = self.rms_norm(heads, norm.weight, norm.epsilon, live)
         return heads if angles is None else self.apply_rope(heads, angles, live, range(count))
 
+    def compact_kv_caches(
+        self, kv_caches: list[KVCache], metadata: AttentionMetadata, path: Int[Array, "batch path"]
+    ) -> list[KVCache]:
+        """`compact_kv` for all layers."""
+        return [_compact_kv(self, kv_cache, metadata, path) for kv_cache in kv_caches]
+
     # The primitives on flat tokens. By default they gather each group's rectangle.
 
     def write_packed(
@@ -363,3 +385,11 @@ class Kernels(ABC):
         self, memories: Memories, trace: Any, metadata: AttentionMetadata, kept: Live
     ) -> Memories:
         """Applies the `kept` rows, which form one path in each sequence, to `memories`."""
+
+
+@partial(jax.jit, static_argnums=0)
+def _compact_kv(
+    kernels: Kernels, kv_cache: KVCache, metadata: AttentionMetadata, path: Int[Array, "batch path"]
+) -> KVCache:
+    """Jitted so that it is traced once for all layers."""
+    return kernels.compact_kv(kv_cache, metadata, path)

@@ -110,6 +110,19 @@ class AttentionWeights(NamedTuple):
     sinks: Sinks = None
 
 
+class Extras(NamedTuple):
+    """What an attention layer does besides attending, said without its arrays."""
+
+    pairs: int = 0  # that RoPE rotates in each head
+    norms: tuple[bool, bool, bool] = (False, False, False)  # of queries, keys and values
+    sinks: bool = False
+
+    @classmethod
+    def of(cls, weights: AttentionWeights, angles: Angles | None) -> "Extras":
+        norms = (bool(weights.q_norm), bool(weights.k_norm), bool(weights.v_norm))
+        return cls(angles[0].shape[-1] if angles else 0, norms, weights.sinks is not None)
+
+
 class Routes(NamedTuple):
     """The experts that each token runs through, and the weights of their outputs."""
 

@@ -22,4 +22,4 @@ def attention(family):
 
 @pytest.fixture
 def kernel(family):
-    return importlib.import_module(f"pallas_kernels.{family}")
+    return importlib.import_module(f"pallas_kernels.{family}.attention")

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from pallas_kernels import tpu
+from pallas_kernels.tpu import attention as tpu
 from specjax import Engine, SpecjaxError
 from specjax.jobs.compile.chips import CHIPS
-from specjax.ops.pallas import kernels as pallas
-from specjax.ops.pallas.kernels import PallasKernels, with_attention
+from specjax.ops.pallas.select import with_attention
 from specjax.ops.platforms.select import choose_platform, xla_platform
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import (

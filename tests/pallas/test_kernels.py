@@ -12,8 +12,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from pallas_kernels import tpu
-from pallas_kernels.problem import AttentionMetadata
+from pallas_kernels.tpu import attention as tpu
+from pallas_kernels.tpu.problem import AttentionMetadata
 from specjax.core import attention_metadata as engine
 from specjax.ops import reference
 from specjax.ops.reference.attention import KVCache

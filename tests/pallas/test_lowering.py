@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
-from pallas_kernels.problem import AttentionMetadata
+from pallas_kernels.tpu.problem import AttentionMetadata
 from specjax.jobs.compile.chips import CHIPS
 
 TARGETS = {"tpu": ("tpu-v5e", "tpu", "tpu_custom_call"), "gpu": ("cuda", "cuda", "mosaic_gpu")}

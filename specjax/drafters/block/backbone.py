@@ -24,7 +24,15 @@ from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.target import Capacity, States
-from specjax.ops.specs import Angles, AttentionSpec, AttentionWeights, KVCache, KVCacheSpec, Live
+from specjax.ops.specs import (
+    Angles,
+    AttentionSpec,
+    AttentionWeights,
+    Extras,
+    KVCache,
+    KVCacheSpec,
+    Live,
+)
 
 Finish = Callable[[States], States]
 
@@ -99,6 +107,9 @@ class BlockAttention(nnx.Module):
         if layout.sinks[index]:
             sinks = {f"{name}.attention_sink_bias": config.heads}
             self.sinks = build.weights.vector(sinks, HeadAxis(config.kv_heads, 1))
+        pairs = len(config.rope.frequencies) if self.uses_rope else 0
+        extras = Extras(pairs, (True, False, False), layout.sinks[index])
+        self.kernels.fuses_attention(self.spec, extras)
 
     def init_kv_cache(self, capacity: Capacity) -> KVCache:
         return self.kernels.init_kv_cache(capacity.pages, capacity.page_size, self.spec.cache)
@@ -163,7 +174,7 @@ class BlockLayer(nnx.Module):
         self, x: States, metadata: AttentionMetadata, angles: Angles, kv_cache: KVCache
     ) -> tuple[States, KVCache]:
         live = metadata.live
-        metadata = metadata.replace(mask=self._mask(*metadata.live.shape))
+        metadata = metadata.replace(mask=self._mask(*metadata.live.shape), is_causal=False)
         normed, finish = self.attention_conv(self.input_layernorm(x, live), live)
         attended, kv_cache = self.self_attn(normed, metadata, angles, kv_cache)
         x += finish(attended)

@@ -26,7 +26,7 @@ from specjax.jobs.compile.report import CompileReport, ProgramReport
 from specjax.models.loading.load import with_dummy_weights
 from specjax.ops.api import Platform
 from specjax.ops.lowering import Lowered
-from specjax.ops.pallas.kernels import with_attention
+from specjax.ops.pallas.select import with_attention
 from specjax.ops.platforms.plugins import find_plugin, resolve_platform_options
 from specjax.ops.platforms.select import xla_platform
 from specjax.utils.errors import NoRoomError, check_choice, check_integer, check_names, summary

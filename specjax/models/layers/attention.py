@@ -1,24 +1,20 @@
 """Grouped-query attention over the paged KV cache."""
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from specjax.core.attention_metadata import AttentionMetadata
-from specjax.core.packing import Metadata, groups_of
+from specjax.core.packing import Metadata
 from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import RMSNorm, spec_of
-from specjax.models.target import Capacity, GroupPaths, Path, States
-from specjax.ops.kernels import Kernels
+from specjax.models.target import Capacity, States
 from specjax.ops.specs import (
     Angles,
     AttentionSpec,
     AttentionWeights,
+    Extras,
     Heads,
     KVCache,
     KVCacheSpec,
@@ -75,6 +71,15 @@ class Attention(nnx.Module):
             self.q_norm = RMSNorm.of(build, f"{name}.q_norm", config, dim)
             if self.owns_cache:
                 self.k_norm = RMSNorm.of(build, f"{name}.k_norm", config, dim)
+        norms = (config.qk_norm, config.qk_norm, config.value_norm)
+        self.kernels.fuses_attention(self.spec, Extras(len(config.rope.frequencies), norms))
+
+    @property
+    def weights(self) -> AttentionWeights:
+        v_norm = None
+        if self.config.value_norm:
+            v_norm = Norm(jnp.ones(self.config.head_dim), self.config.norm_epsilon)
+        return AttentionWeights(spec_of(self.q_norm), spec_of(self.k_norm), v_norm)
 
     @property
     def owns_cache(self) -> bool:
@@ -97,12 +102,8 @@ class Attention(nnx.Module):
     ) -> tuple[States, KVCache]:
         """Returns residual + attention(norm(x)), and the cache with the rows of this pass."""
         projected, gates = self._project(x, norm, metadata.live)
-        v_norm = None
-        if self.config.value_norm:
-            v_norm = Norm(jnp.ones(self.config.head_dim), self.config.norm_epsilon)
-        weights = AttentionWeights(spec_of(self.q_norm), spec_of(self.k_norm), v_norm)
         output, kv_cache = self.kernels.attention(
-            projected, kv_cache, metadata, self.spec, weights, angles, gates
+            projected, kv_cache, metadata, self.spec, self.weights, angles, gates
         )
         return self.o_proj(output, metadata.live, residual), kv_cache
 
@@ -114,20 +115,3 @@ class Attention(nnx.Module):
         paired = self.gated_q_proj(x, live).reshape(*live.shape, -1, 2, self.config.head_dim)
         queries = paired[..., 0, :].reshape(*live.shape, -1)
         return jnp.concatenate([queries, self.qkv_proj(x, live)], axis=-1), paired[..., 1, :]
-
-    def commit(self, kv_cache: KVCache, metadata: Metadata, paths: GroupPaths) -> KVCache:
-        """Moves the keys and values of each accepted path to the slots after its prefix."""
-        if not self.owns_cache:
-            return kv_cache
-        for group, path in zip(groups_of(metadata), paths, strict=True):
-            if path is not None and group.metadata.nodes > 1:
-                kv_cache = _compact_kv(self.kernels, kv_cache, group.metadata, path)
-        return kv_cache
-
-
-@partial(jax.jit, static_argnums=0)
-def _compact_kv(
-    kernels: Kernels, kv_cache: KVCache, metadata: AttentionMetadata, path: Path
-) -> KVCache:
-    """Jitted so that it is traced once for all layers."""
-    return kernels.compact_kv(kv_cache, metadata, path)

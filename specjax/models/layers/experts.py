@@ -90,6 +90,7 @@ class ExpertStack(nnx.Module):
         self.down = nnx.data(
             build.weights.matrix(tensors(embed, down), inner, ("embed", "mlp"), self.experts)
         )
+        self.kernels.fuses_experts(self.down, self.activation)
 
     @property
     def idle_bytes(self) -> int:

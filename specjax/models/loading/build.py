@@ -122,7 +122,7 @@ def build_from_tensors(
     shard = None
     if tp.degree > 1:
         shard = platform.devices.place(lambda rank: np.array([rank], np.int32), tp.degree)
-    return build(BuildContext(weights, platform.kernels, cache_dtype, tp, shard))
+    return build(BuildContext(weights, platform.kernels.for_weights(dtype), cache_dtype, tp, shard))
 
 
 def check_tensors(

@@ -15,7 +15,7 @@ from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.cpu.kernels import CpuKernels
 from specjax.ops.cpu.library import KernelsUnavailableError, library
 from specjax.ops.cpu.panels import PANEL
-from specjax.ops.pallas import kernels as pallas
+from specjax.ops.pallas import select as pallas
 from specjax.ops.platforms.meshes import arrange
 from specjax.ops.platforms.plugins import find_plugin, plugin_names
 from specjax.ops.reference import ReferenceKernels

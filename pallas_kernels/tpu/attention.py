@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.problem import (
+from pallas_kernels.tpu.problem import (
     MASKED,
     AttentionMetadata,
     fold,
