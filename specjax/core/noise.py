@@ -39,7 +39,7 @@ def make_keys(
     seeds: UInt32[Array, "batch 2"],
     stream: Stream,
     positions: Int[Array, "batch #rows"],
-    nodes: Int[Array, "#rows"] | int = 0,
+    nodes: Int[Array, "..."] | int = 0,
 ) -> UInt32[Array, "batch rows 2"]:
     """Keys for the tokens at `positions`; `nodes` tells apart several draws at one position."""
     low, high = seeds[:, :1], seeds[:, 1:]
