@@ -86,6 +86,14 @@ class Platform:
     tp: TensorParallel = field(default_factory=TensorParallel)
     ahead_of_time: AheadOfTime | None = None
     max_chunks: int = 8  # how many prompts one pass may prefill
+    # The longest chunk beside others or beside a round. If it is set, those passes have one shape.
+    max_shared_chunk: int | None = None
+    # If it is set, a round beside chunks may be padded to this many rows, which saves programs.
+    mixed_round_rows: int | None = None
+    # A batch needs no shorter context than the longest, if that makes at most this many tokens.
+    free_context_tokens: int = 0
+    # Up to about this many rows, a pass takes as long as reading the weights. 0 if it is a few.
+    free_rows: int = 0
     mixes_prefill: bool = True  # whether prompts are prefilled in the same pass as a round
     sorts: bool = True  # whether its compiler has sort and top-k
     trains: bool = True  # whether it has the operations that gradients need

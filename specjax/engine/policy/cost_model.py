@@ -2,7 +2,7 @@
 
 A row is a token in the target's pass. The model is
 
-    seconds = (_FIXED_ROWS + rows) * exp(pace + excess[shape, rows])
+    seconds = (fixed_rows + rows) * exp(pace + excess[shape, rows])
 
 `pace` follows the machine's drifting speed, which all sizes share. `excess` is learned at a fixed
 set of row counts, the knots, and interpolated between them.
@@ -18,8 +18,8 @@ _KNOTS = (*range(1, 8), *(2**power * n for power in range(1, 18) for n in (4, 5,
 _KNOT_INDICES = np.arange(len(_KNOTS))
 # The weight of one knot's timings in another knot's estimate.
 _NEARNESS = 0.1 ** np.abs(_KNOT_INDICES[:, None] - _KNOT_INDICES)
-# Before any timing, reading the weights is taken to cost as much as this many rows.
-_FIXED_ROWS = 8
+# Before any timing, reading the weights is taken to cost as much as this many rows, on a CPU.
+_LEAST_FIXED_ROWS = 8
 # A knot's estimate is a running mean of at most this many timings.
 _MAX_TIMINGS = 12
 # With this many timings, a knot's estimate is trusted.
@@ -38,7 +38,8 @@ _PACE_SHARE = 0.3
 class RoundCosts:
     """The cost model. A `shape` is the index of a draft shape."""
 
-    def __init__(self, shapes: int) -> None:
+    def __init__(self, shapes: int, free_rows: int = 0) -> None:
+        self._fixed_rows = max(free_rows, _LEAST_FIXED_ROWS)
         self._pace = 0.0
         self._excess = np.zeros((shapes, len(_KNOTS)))
         self._timings = np.zeros((shapes, len(_KNOTS)))  # how many, with old ones decayed
@@ -54,7 +55,7 @@ class RoundCosts:
         is_timed = timings >= 1
         is_trusted = timings >= _TRUSTED_TIMINGS
         expected = self._excess[knot] if is_timed else self._smoothed[knot]
-        error = math.log(max(seconds, 1e-9) / (_FIXED_ROWS + rows)) - self._pace - expected
+        error = math.log(max(seconds, 1e-9) / (self._fixed_rows + rows)) - self._pace - expected
         if is_timed:
             error = min(error, _MAX_ERROR)
         if is_trusted:
@@ -78,4 +79,4 @@ class RoundCosts:
         excess = self._smoothed[shape]
         if hopeful:
             excess = excess - _OPTIMISM / (1 + self._timings[shape])
-        return (_FIXED_ROWS + rows) * np.exp(self._pace + np.interp(rows, _KNOTS, excess))
+        return (self._fixed_rows + rows) * np.exp(self._pace + np.interp(rows, _KNOTS, excess))

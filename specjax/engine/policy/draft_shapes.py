@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from specjax.core.tree_shape import DynamicTree, Shape, TreeShape
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.decode.acceptance import Rule, match
 from specjax.drafters import guard
 from specjax.drafters.protocol import Drafter, NoDrafter
@@ -12,6 +12,9 @@ from specjax.utils.errors import OptionError
 PLAIN = TreeShape.chain(0)
 # Even kernels that skip padding rows move them about; up to this many, that is negligible.
 _FREE_ROWS = 64
+# Drafters' own trees end at this many nodes, which suits a CPU. An accelerator gets a wider one.
+_USUAL_NODES = 15
+_WIDE_NODES = 31
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class DraftShapes:
     # needs only one shape besides `PLAIN`.
     large_is_free: bool = False
     scratch_slots: int = 0  # how far past the root the drafter writes in its own KV cache
+    free_rows: int = 0  # the platform's
 
     @property
     def slots(self) -> int:
@@ -33,10 +37,23 @@ class DraftShapes:
         return max(shape.depth for shape in self.shapes)
 
     def for_batch(self, size: int) -> tuple[Shape, ...]:
+        """The shapes that a batch of this bucket is compiled for."""
+        if self.free_rows:
+            return self._within_free_rows(size)
         if not self.large_is_free:
             return self.shapes
         fitting = [shape for shape in self.shapes[2:] if size * shape.size <= _FREE_ROWS]
         return PLAIN, fitting[-1] if fitting else self.shapes[1]
+
+    def _within_free_rows(self, size: int) -> tuple[Shape, ...]:
+        """Besides plain decoding and the smallest draft, the widest tree whose rows are free.
+
+        The smallest is for large batches, and for a mixture of experts, where each row brings
+        experts of its own. Chains all stay, since they differ in the drafter's steps.
+        """
+        free = [shape for shape in self.shapes[2:] if size * shape.size <= self.free_rows]
+        chains = [shape for shape in free[:-1] if isinstance(shape, TreeShape) and shape.is_chain]
+        return *self.shapes[:2], *chains, *free[-1:]
 
     def for_mixed_step(self) -> tuple[Shape, ...]:
         """A pass with chunks of prompts is bound by arithmetic, so only small drafts can pay."""
@@ -73,11 +90,21 @@ def resolve_drafting(
         middle = shapes[len(shapes) // 2]
         return drafter, DraftShapes((middle,), scratch_slots=scratch_slots)
     return drafter, DraftShapes(
-        (PLAIN, *shapes),
+        (PLAIN, *(_widened(drafter, shapes) if platform.free_rows else shapes)),
         trims=platform.skips_padding,
         large_is_free=platform.skips_padding and drafter.fixed_cost,
         scratch_slots=scratch_slots,
+        free_rows=platform.free_rows,
     )
+
+
+def _widened(drafter: Drafter, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    """A drafter that stops at a chain or at a smaller tree has its reasons, and is left there."""
+    largest = shapes[-1]
+    if not isinstance(largest, GrownShape) or largest.size != 1 + _USUAL_NODES:
+        return shapes
+    wide = drafter.dynamic_shape(DynamicTree(_WIDE_NODES))
+    return shapes if wide is None else (*shapes, wide)
 
 
 def _asked_shape(drafter: Drafter, asked: TreeShape | DynamicTree) -> Shape:

@@ -97,11 +97,11 @@ class _ShapeChooser:
         self._shapes = shapes.for_batch(batch_class.bucket)
         self._batch_class = batch_class
         self._acceptance = acceptance
-        self._costs = RoundCosts(len(self._shapes))
+        self._costs = RoundCosts(len(self._shapes), shapes.free_rows)
         self._evenness = Evenness()
         self._exploration_bonus = _EXPLORATION_BONUS if shapes.large_is_free else 0.0
 
-        self._best = 1  # the smallest draft loses least if the drafter is useless
+        self._best = self._first_choice()
         self.choice = self._best  # the shape in use, which is another one during a trial
         self._rounds = 0
         self._trial_rounds = 0
@@ -111,6 +111,15 @@ class _ShapeChooser:
 
         drafts_are_cheap = shapes.large_is_free and batch_class.bucket == 1
         self._start_period(_REVIEW_ROUNDS if drafts_are_cheap else _SHORT_TRIAL_ROUNDS + 1)
+
+    def _first_choice(self) -> int:
+        """The widest shape whose rows are free, on a platform that has such rows."""
+        free_rows = self._all_shapes.free_rows
+        if not free_rows:
+            return 1  # the smallest draft loses least if the drafter is useless
+        batch = min(2**self._batch_class.log_batch, self._batch_class.bucket)
+        free = [i for i, shape in enumerate(self._shapes) if batch * shape.size <= free_rows]
+        return max(free, default=_PLAIN)
 
     def _start_period(self, rounds: int) -> None:
         self._period_rounds = rounds

@@ -61,14 +61,12 @@ class ProgramKeys:
             yield ProgramKey(Kind.ENCODER, patches=patches)
         for prefill, context in sizes.prefills:
             yield ProgramKey(Kind.PREFILL, context, prefill=prefill)
-        for batch, context in itertools.product(sizes.batches.sizes, sizes.contexts.sizes):
-            yield from self.for_rounds(batch, context)
-        if sizes.mixes_prefill:
-            for context, batch, shape, prefill in itertools.product(
-                sizes.contexts.sizes,
-                sizes.mixed_batches.sizes,
-                self._shapes.for_mixed_step(),
-                sizes.mixed_prefills,
+        for batch in sizes.batches.sizes:
+            for context in sizes.contexts_of(batch).sizes:
+                yield from self.for_rounds(batch, context)
+        for batch in self._mixed_batches:
+            for context, shape, prefill in itertools.product(
+                sizes.contexts_of(batch).sizes, self._shapes.for_mixed_step(), sizes.mixed_prefills
             ):
                 yield ProgramKey(Kind.MIXED, context, batch, shape, prefill)
         yield from self._for_logprobs()
@@ -90,7 +88,7 @@ class ProgramKeys:
         sizes = self._sizes
         for batch in sizes.batches.sizes:
             shapes = self._shapes.for_batch(batch)
-            if sizes.mixes_prefill and batch in sizes.mixed_batches.sizes:
+            if batch in self._mixed_batches:
                 shapes += self._shapes.for_mixed_step()
             for shape in dict.fromkeys(shapes):
                 yield ProgramKey(Kind.LOGPROBS, batch=batch, shape=shape)
@@ -119,6 +117,12 @@ class ProgramKeys:
         if key.stage:
             parts.append(key.stage)
         return "-".join(parts)
+
+    @property
+    def _mixed_batches(self) -> tuple[int, ...]:
+        if not self._sizes.mixes_prefill:
+            return ()
+        return self._sizes.mixed_batches(self._shapes.for_mixed_step()[-1].size).sizes
 
     @property
     def _packed_prefill(self) -> PrefillShape | None:

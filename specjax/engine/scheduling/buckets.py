@@ -30,21 +30,16 @@ class Sizes:
         self, platform: Platform, max_num_seqs: int, max_model_len: int, round_slots: int
     ) -> None:
         longest = max_model_len + round_slots
+        self._platform = platform
         self._round_slots = round_slots
         # With overlap, the host's lengths are one round old.
         self.slots_ahead = 2 * round_slots if platform.overlaps else round_slots
         self.mixes_prefill = platform.mixes_prefill and max_num_seqs > 1
 
         self.batches = Buckets.well_below(platform.batch_buckets, max_num_seqs)
-        large = [size for size in self.batches.sizes[:-1] if size >= _SMALLEST_MIXED_BATCH]
-        self.mixed_batches = Buckets(large, max_num_seqs)
-
-        token_budget = min(platform.chunk_buckets[-1], longest)
-        self._chunks = Buckets.well_below(platform.chunk_buckets, token_budget)
-        chunks = min(platform.max_chunks, max_num_seqs)
-        # Attention and the drafter get a rectangle of chunks, and XLA pays for all of its rows.
-        rows = token_budget if platform.skips_padding or chunks == 1 else -(-token_budget // 2)
-        self.packed_prefill = PrefillShape(chunks, rows, token_budget, returns_states=True)
+        longest_chunk = min(platform.chunk_buckets[-1], longest)
+        self._chunks = Buckets.well_below(platform.chunk_buckets, longest_chunk)
+        self.packed_prefill = _packed(platform, max_num_seqs, longest_chunk)
 
         def contexts_for(lengths: tuple[int, ...]) -> Buckets:
             shorter = (length + round_slots for length in lengths if length < max_model_len)
@@ -61,6 +56,25 @@ class Sizes:
     def has_prompt_buckets(self) -> bool:
         return self._prompt_contexts is not None
 
+    def contexts_of(self, batch: int) -> Buckets:
+        """Those that a batch of this bucket is compiled for."""
+        longest = self.contexts.sizes[-1]
+        if batch * longest <= self._platform.free_context_tokens:
+            return Buckets((), longest)
+        return self.contexts
+
+    def mixed_batches(self, nodes: int) -> Buckets:
+        """The batch buckets of a round with trees of `nodes`, in a pass that it shares."""
+        *smaller, largest = self.batches.sizes
+        smallest = _SMALLEST_MIXED_BATCH
+        if rows := self._platform.mixed_round_rows:
+            smallest = max((size for size in self.batches.sizes if size * nodes <= rows), default=1)
+        return Buckets((size for size in smaller if size >= smallest), largest)
+
+    def lone_chunk(self, is_mixed: bool) -> int:
+        """How many tokens a chunk may have if it is the only one in its pass."""
+        return self.mixed_prefills[-1].rows if is_mixed else self._chunks.sizes[-1]
+
     def slots_needed(self, length: int) -> int:
         """In the KV cache, for a sequence and the rounds that may be under way."""
         return min(length + self.slots_ahead, self.contexts.sizes[-1])
@@ -73,19 +87,19 @@ class Sizes:
         if self._prompt_contexts:
             context = self._prompt_contexts.fit(slots)
             return self._bucketed_prefill(context), context
-        context = self.contexts.fit(slots)
-        packed = self.packed_prefill
         if is_mixed:
-            return next(shape for shape in self.mixed_prefills if rows <= shape.rows), context
+            shape = next(shape for shape in self.mixed_prefills if rows <= shape.rows)
+            return shape, self.contexts.fit(slots)
+        context = self.contexts_of(1).fit(slots)
         if chunks > 1 or needs_states:
-            return packed, context
+            return self.packed_prefill, context
         return _single(self._chunks.fit(rows), returns_states=False), context
 
     @property
     def mixed_prefills(self) -> list[PrefillShape]:
         """The shapes that can share a pass with a round."""
         packed = self.packed_prefill
-        if packed.rows == packed.tokens:
+        if packed.rows == packed.tokens or self._platform.max_shared_chunk:
             return [packed]
         return [packed, _single(packed.tokens, returns_states=True)]
 
@@ -96,11 +110,25 @@ class Sizes:
             return [(self._bucketed_prefill(each), each) for each in self._prompt_contexts.sizes]
         singles = [_single(rows, returns_states=False) for rows in self._chunks.sizes]
         shapes = [*singles, self.packed_prefill]
-        return [(shape, context) for context in self.contexts.sizes for shape in shapes]
+        return [(shape, context) for context in self.contexts_of(1).sizes for shape in shapes]
 
     def _bucketed_prefill(self, context: int) -> PrefillShape:
         rows = min(context - self._round_slots, self.packed_prefill.tokens)
         return _single(rows, returns_states=True)
+
+
+def _packed(platform: Platform, max_num_seqs: int, longest_chunk: int) -> PrefillShape:
+    """Attention and the drafter get a rectangle of chunks, and XLA pays for all of its rows."""
+    chunks = min(platform.max_chunks, max_num_seqs)
+    tokens = longest_chunk
+    if platform.max_shared_chunk:
+        rows = min(platform.max_shared_chunk, longest_chunk)
+        tokens = min(platform.chunk_buckets[-1], chunks * rows)
+    elif platform.skips_padding or chunks == 1:
+        rows = tokens
+    else:
+        rows = -(-tokens // 2)
+    return PrefillShape(chunks, rows, tokens, returns_states=True)
 
 
 def _single(rows: int, returns_states: bool) -> PrefillShape:

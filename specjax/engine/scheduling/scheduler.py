@@ -81,15 +81,16 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch | None:
         """None if nothing can run before the output of an earlier batch has arrived."""
         decoding = [self._decoding_requests(manager) for manager in self.managers]
-        chunks = self._choose_chunks()
         sizes = self.config.sizes
+        would_mix = any(decoding) and sizes.mixes_prefill and not self.prefills_first
+        chunks = self._choose_chunks(would_mix)
         # Where a round is a pass of its own, new prompts go first, so that it runs on a full batch.
         # It still goes between the chunks of a long prompt.
         has_new_prompt = any(chunk.is_first for own in chunks for chunk in own)
         if (has_new_prompt and not sizes.mixes_prefill) or (any(chunks) and self.prefills_first):
             decoding = []
 
-        is_mixed = any(chunks) and any(decoding) and sizes.mixes_prefill
+        is_mixed = any(chunks) and would_mix
         prefill = self._schedule_prefill(chunks, is_mixed) if any(chunks) else None
         round = self._schedule_round(decoding, is_mixed) if any(decoding) else None
         if prefill and round and is_mixed:
@@ -146,7 +147,7 @@ class Scheduler:
         self.add(running.request)
         self.waiting.move_to_end(running.request, last=False)
 
-    def _choose_chunks(self) -> list[list[Chunk]]:
+    def _choose_chunks(self, is_mixed: bool) -> list[list[Chunk]]:
         """Prompts that have begun go on, and waiting ones are admitted while the budget lasts."""
         chunks: list[list[Chunk]] = [[] for _ in self.managers]
         for running in self.running.values():
@@ -154,10 +155,10 @@ class Scheduler:
                 self._add_chunk(chunks[running.replica], running)
         self._admit(chunks)
 
-        # A pass with one prompt for each replica can give it the whole budget.
+        # A pass with one prompt for each replica may have room for a longer chunk.
         if all(len(own) <= 1 and not any(c.wants_logprobs for c in own) for own in chunks):
-            budget = self.config.sizes.packed_prefill.tokens
-            return [[_next_chunk(chunk.running, budget) for chunk in own] for own in chunks]
+            room = self.config.sizes.lone_chunk(is_mixed)
+            return [[_next_chunk(chunk.running, room) for chunk in own] for own in chunks]
         return chunks
 
     def _room(self, chunks: list[Chunk]) -> int:
@@ -265,7 +266,8 @@ class Scheduler:
         fullest = max(lengths, key=len)  # the replica that sets the pace
         size = sizes.batches.fit(len(fullest))
         if is_mixed:
-            padded_size = sizes.mixed_batches.fit(size)
+            nodes = self.planner.shapes.for_mixed_step()[-1].size
+            padded_size = sizes.mixed_batches(nodes).fit(size)
             plan = self.planner.plan_mixed(fullest, size, padded_size)
             size = padded_size
         else:
@@ -283,7 +285,7 @@ class Scheduler:
                     running.drafter_has_gap |= running.unobserved_tokens > CATCH_UP_TOKENS
                     running.unobserved_tokens = 0
         longest = max(max(own, default=0) for own in lengths)
-        context = sizes.contexts.fit(sizes.slots_needed(longest))
+        context = sizes.contexts_of(size).fit(sizes.slots_needed(longest))
         return ScheduledRound(by_replica, size, context, plan, missed_tokens)
 
     def _update_prefill(self, chunk: Chunk, output: StepOutput) -> None:

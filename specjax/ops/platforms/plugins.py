@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import jax
 
 from specjax.ops.api import Platform
+from specjax.ops.platforms.gpu_memory import start_jax_with_gpu_share
 from specjax.utils.errors import OptionError, show
 
 
@@ -43,6 +44,7 @@ def find_plugin(platform: Any) -> Plugin | None:
         return None
     if platform == "auto":
         try:
+            start_jax_with_gpu_share()
             platform = jax.default_backend()
         except (RuntimeError, AssertionError):  # `choose_platform` will report these
             return None

@@ -16,8 +16,10 @@ from specjax.ops.cpu.kernels import CpuKernels
 from specjax.ops.cpu.library import KernelsUnavailableError, library
 from specjax.ops.cpu.panels import PANEL
 from specjax.ops.pallas import select as pallas
+from specjax.ops.platforms.gpu_memory import start_jax_with_gpu_share
 from specjax.ops.platforms.meshes import arrange
 from specjax.ops.platforms.plugins import find_plugin, plugin_names
+from specjax.ops.platforms.sizes import ACCELERATORS, for_accelerator
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.sampling import XlaSampler
 from specjax.utils.errors import OptionError, check_choice, summary
@@ -35,7 +37,7 @@ def platform_names() -> tuple[str, ...]:
 
 def xla_platform(device: Any, branches: bool = True) -> Platform:
     on_cpu = device.platform == "cpu"
-    return Platform(
+    platform = Platform(
         description=f"XLA on {device.device_kind}",
         devices=OneDevice(device),
         kernels=ReferenceKernels(),
@@ -49,6 +51,7 @@ def xla_platform(device: Any, branches: bool = True) -> Platform:
         overlaps=not on_cpu,
         compiler_options=_GPU_OPTIONS if device.platform == "gpu" else (),
     )
+    return for_accelerator(platform) if device.platform in ACCELERATORS else platform
 
 
 def cpu_platform(device: Any) -> Platform:
@@ -117,6 +120,8 @@ def choose_platform(name: str | Platform, options: Mapping[str, Any] | None = No
         return plugin.platform(plugin.device(options), options)
     attention = options.get("attention", "auto")
     try:
+        if name != "cpu":
+            start_jax_with_gpu_share()
         device = jax.local_devices(backend=None if name in ("auto", "reference") else name)[0]
     except (RuntimeError, AssertionError) as error:  # the latter for JAX_PLATFORMS without a plugin
         raise OptionError(

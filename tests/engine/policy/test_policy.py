@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 
-from specjax import Engine
+from specjax import Drafter, Engine
 from specjax.core.tree_shape import TreeShape
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.policy.cost_model import RoundCosts
-from specjax.engine.policy.draft_shapes import DraftShapes
+from specjax.engine.policy.draft_shapes import PLAIN, DraftShapes
 from specjax.engine.policy.policy import Policy
+from specjax.engine.scheduling.buckets import Buckets
+from tests.support.accelerators import draft_shapes, platform_of
 from tests.support.drafters import switch_at_random
 from tests.support.engines import (
     lowering_of,
@@ -57,6 +59,79 @@ def test_it_comes_near_the_best_size_and_never_far_below_plain(step, free_rows, 
     machine = Machine(step, free_rows)
     best = max(machine.speedup(size, acceptance, batch) for size in SIZES)
     assert machine.run(acceptance, 1500, batch) > max(0.9 * best, 0.95)
+
+
+class Card:
+    """An H100 with EAGLE-3. 150 rows are free, and a level of drafting costs 0.07 of a pass.
+
+    `row_cost` is for a mixture of experts, where no row is free.
+    """
+
+    def __init__(self, row_cost=0.0):
+        platform = platform_of("cuda")
+        self.shapes = draft_shapes(platform)
+        self.policy = Policy(self.shapes)
+        self.buckets = Buckets.well_below(platform.batch_buckets, 256)
+        self.row_cost = row_cost
+        self.random = np.random.default_rng(0)
+
+    def cost(self, shape, batch):
+        rows = batch * shape.size
+        return 0.07 * shape.depth + max(1, rows / 150) + self.row_cost * (rows - 1)
+
+    def chances(self, shape, acceptance):
+        """That each node is accepted. The likeliest come first, so the shapes extend each other."""
+        return acceptance * np.arange(1, shape.size) ** -(1.5 - acceptance)
+
+    def speedup(self, shape, acceptance, batch):
+        tokens = 1 + self.chances(shape, acceptance).sum()
+        return tokens * self.cost(PLAIN, batch) / self.cost(shape, batch)
+
+    def plan(self, batch):
+        return self.policy.plan([300] * batch, self.buckets.fit(batch))
+
+    def run(self, acceptance, rounds, batch):
+        tokens = spent = 0
+        for _ in range(rounds):
+            plan = self.plan(batch)
+            chances = self.chances(plan.shape, acceptance)
+            accepted = self.random.random((batch, len(chances))) < chances
+            outputs = [
+                SequenceOutput([], len(chances), (1 + np.flatnonzero(own)).tolist())
+                for own in accepted
+            ]
+            seconds = self.cost(plan.shape, batch)
+            self.policy.record(plan, outputs, seconds * self.random.uniform(0.98, 1.02), 0, True)
+            tokens += 1 + accepted.sum() / batch
+            spent += seconds
+        return tokens * self.cost(PLAIN, batch) / spent
+
+
+@pytest.mark.parametrize(("batch", "nodes"), [(1, 32), (5, 16), (30, 4), (60, 1), (256, 1)])
+def test_a_card_starts_on_the_widest_tree_whose_rows_are_free(batch, nodes):
+    assert Card().plan(batch).shape.size == nodes
+
+
+def test_a_short_answer_on_a_card_has_most_of_the_wide_trees_gain():
+    card = Card()
+    best = card.speedup(card.shapes.shapes[-1], 0.8, 1)
+    assert best > 1.5 * card.speedup(card.shapes.shapes[1], 0.8, 1)
+    assert card.run(0.8, rounds=50, batch=1) > 0.85 * best
+
+
+@pytest.mark.parametrize(
+    ("batch", "row_cost"), [(1, 0), (1, 0.2), (6, 0), (20, 0), (50, 0), (200, 0)]
+)
+@pytest.mark.parametrize("acceptance", [0, 0.4, 0.8])
+def test_on_a_card_it_comes_near_the_best_of_all_shapes(batch, row_cost, acceptance):
+    card = Card(row_cost)
+    best = max(card.speedup(shape, acceptance, batch) for shape in card.shapes.shapes)
+    assert card.run(acceptance, 600, batch) > max(0.8 * best, 0.93)
+
+
+def test_a_card_widens_no_chain():
+    shapes = draft_shapes(platform_of("cuda"), Drafter())
+    assert [shape.size for shape in shapes.for_batch(1)] == [1, 2, 4, 7]
 
 
 def test_it_stops_drafting_and_comes_back():

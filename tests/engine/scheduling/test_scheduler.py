@@ -115,6 +115,8 @@ CORES = st.fixed_dictionaries(
         "overlaps": st.booleans(),
         "skips_padding": st.booleans(),
         "mixes_prefill": st.booleans(),
+        "max_shared_chunk": st.sampled_from([None, BUDGET // 4, BUDGET]),
+        "free_context_tokens": st.sampled_from([0, 128]),
     }
 )
 
