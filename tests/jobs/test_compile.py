@@ -102,7 +102,7 @@ def test_the_command_dumps_every_program_and_reports(tmp_path, command_line, cap
     out = capsys.readouterr().out
     # A layer has 218.1 million weights, and the embedding and the head 525.3 million each.
     assert re.search(r"weights +2.54 GB", out)
-    assert re.search(rf"{round_name} +0.9 to 0.9", out)
+    assert re.search(rf"{round_name} +1.49 to 1.49 +0.9 to 0.9", out)
     assert "estimate is no measurement" in out
     assert "compiler is not installed" in out
 
@@ -204,3 +204,17 @@ def test_libtpu_would_be_told_to_ask_no_server(tiny, monkeypatch):
 def test_bad_options(tiny, options, reason):
     with pytest.raises(SpecjaxError, match=reason):
         specjax.compile(tiny, **{"platform": "tpu-v5e"} | options)
+
+
+@pytest.mark.parametrize(
+    ("model", "count", "name"),
+    [
+        ("v5e", 1, "v5e:2x2"),
+        ("v6e", 8, "v6e:2x4"),
+        ("v6e", 12, "v6e:4x4"),
+        ("v5p", 4, "v5p:2x2x1"),
+        ("tpu7x", 16, "tpu7x:2x2x4"),
+    ],
+)
+def test_a_tpu_slice_has_the_axes_of_its_generation(model, count, name):
+    assert compilers.tpu_topology(model, count) == name

@@ -13,6 +13,7 @@ from specjax.core.parallel.devices import DeviceMesh
 from specjax.core.parallel.hosts import Hosts
 from specjax.core.parallel.tensor_parallel import DATA, MODEL
 from specjax.jobs.compile import compilers
+from specjax.ops.platforms.gpu_memory import GPU_MEMORY_SHARE
 
 
 @dataclass(frozen=True)
@@ -23,13 +24,24 @@ class Chip:
     bandwidth: float  # bytes per second, as the maker states it
     model: str  # the compiler's name for the chip
     compute_capability: str | None = None
+    cores: int = 1  # of a TPU, that work as one device
+
+
+def _gpu(name: str, gibibytes: float, bandwidth: float, compute_capability: str) -> Chip:
+    memory = int(GPU_MEMORY_SHARE * gibibytes * 2**30)
+    return Chip("gpu", f"NVIDIA {name}", memory, bandwidth, name.lower(), compute_capability)
 
 
 CHIPS = {
     "tpu-v5e": Chip("tpu", "TPU v5 lite", int(15.75 * 2**30), 819e9, "v5e"),
+    "tpu-v5p": Chip("tpu", "TPU v5", 95 * 2**30, 2765e9, "v5p", cores=2),
     "tpu-v6e": Chip("tpu", "TPU v6 lite", int(31.25 * 2**30), 1640e9, "v6e"),
-    # JAX takes three quarters of a GPU's memory, unless it is told otherwise.
-    "cuda": Chip("gpu", "NVIDIA H100", int(0.75 * 79.2 * 2**30), 3350e9, "h100", "9.0"),
+    # A device is one of the chip's two halves, each of which has its own memory.
+    "tpu-7x": Chip("tpu", "TPU7x", int(94.75 * 2**30), 3690e9, "tpu7x"),
+    "cuda": _gpu("H100", 79.2, 3350e9, "9.0"),
+    "cuda-h200": _gpu("H200", 139.8, 4800e9, "9.0"),
+    "cuda-a100": _gpu("A100", 79.2, 2039e9, "8.0"),
+    "cuda-b200": _gpu("B200", 178.3, 7700e9, "10.0"),
     # A device is one core: on Trainium2 a logical one, of which a chip has four.
     "neuron": Chip("neuron", "NC_v3d", 24 * 2**30, 725e9, "trn2"),
     "neuron-trn1": Chip("neuron", "NC_v2", 16 * 2**30, 410e9, "trn1"),
@@ -68,7 +80,7 @@ class AbsentDevices(DeviceMesh):
         if devices := compilers.targets(chip.platform, chip.model, count):
             mesh = Mesh(np.array(devices[:count]).reshape(1, count), (DATA, MODEL))
         else:
-            kind = AbstractDevice(chip.device_kind, 1, chip.platform)  # type: ignore[call-arg,unused-ignore]
+            kind = AbstractDevice(chip.device_kind, chip.cores, chip.platform)  # type: ignore[call-arg,unused-ignore]
             mesh = AbstractMesh((1, count), (DATA, MODEL), abstract_device=kind)
         return cls(mesh, fake_device=_FakeDevice(chip))
 

@@ -6,7 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
@@ -14,36 +14,74 @@ from jax.experimental import topologies
 logger = logging.getLogger("specjax")
 
 _CUDA_PLUGINS = "jax_cuda12_plugin", "jax_cuda13_plugin"
-# NVIDIA's figures for the H100 SXM, in the terms of XLA's GpuTargetConfigProto.
-_H100 = """
-    platform_name: "CUDA" device_description_str: "NVIDIA H100"
-    gpu_device_info {
-        cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-        core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-        device_memory_size: 85000000000 memory_bandwidth: 3350000000000 l2_cache_size: 52428800
-        threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-        registers_per_block_limit: 65536 registers_per_core_limit: 65536
-        shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-        shared_memory_per_core: 233472
-        block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-    }
-"""
+
+
+class _Gpu(NamedTuple):
+    """NVIDIA's figures for the SXM card."""
+
+    major: int  # of the compute capability
+    cores: int
+    fpus_per_core: int
+    gigahertz: float
+    memory_gigabytes: int
+    gigabytes_per_second: int
+    l2_mebibytes: int
+    shared_kibibytes: int  # for each core
+
+
+_GPUS = {
+    "a100": _Gpu(8, 108, 64, 1.41, 85, 2039, 40, 164),
+    "h100": _Gpu(9, 132, 128, 1.98, 85, 3350, 50, 228),
+    "h200": _Gpu(9, 132, 128, 1.98, 150, 4800, 50, 228),
+    "b200": _Gpu(10, 148, 128, 1.965, 191, 7700, 126, 228),
+}
+# The slices of these TPUs have three dimensions.
+_CUBIC_TPUS = ("v5p", "tpu7x")
+
+
+def _target_config(model: str) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    gpu = _GPUS[model]
+    extension = "feature_extension: ACCELERATED_FEATURES" if gpu.major >= 9 else ""
+    return f"""
+        platform_name: "CUDA" device_description_str: "NVIDIA {model.upper()}"
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {gpu.major} {extension} }}
+            core_count: {gpu.cores} fpus_per_core: {gpu.fpus_per_core}
+            clock_rate_ghz: {gpu.gigahertz}
+            device_memory_size: {gpu.memory_gigabytes * 10**9}
+            memory_bandwidth: {gpu.gigabytes_per_second * 10**9}
+            l2_cache_size: {gpu.l2_mebibytes * 2**20}
+            threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+            registers_per_block_limit: 65536 registers_per_core_limit: 65536
+            shared_memory_per_block: 49152
+            shared_memory_per_block_optin: {(gpu.shared_kibibytes - 1) * 1024}
+            shared_memory_per_core: {gpu.shared_kibibytes * 1024}
+            block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+        }}
+    """
+
+
+def tpu_topology(model: str, count: int) -> str:
+    """Names a slice of at least `count` chips, and at least 2 x 2. Sides are powers of two."""
+    sides = [2, 2, 1] if model in _CUBIC_TPUS else [2, 2]
+    while math.prod(sides) < count:
+        shortest = max(index for index, side in enumerate(sides) if side == min(sides))
+        sides[shortest] *= 2
+    return f"{model}:{'x'.join(map(str, sides))}"
 
 
 def targets(platform: str, model: str, count: int) -> list[Any]:
     """At least `count` devices to compile for, or none if their compiler is not installed."""
     if platform == "gpu" and any(map(importlib.util.find_spec, _CUDA_PLUGINS)):
         jax.devices("cpu")  # loads the plugins
-        layout = {"target_config": _H100, "topology": f"1x1x{count}"}
+        layout = {"target_config": _target_config(model), "topology": f"1x1x{count}"}
         try:
             return topologies.get_topology_desc(model, "cuda", **layout).devices
         except NotImplementedError:
             logger.warning("JAX started without CUDA's plugin. Compile first, or in a new process.")
     if platform == "tpu" and importlib.util.find_spec("libtpu"):
-        # A TPU slice is a grid of at least four chips, with sides that are powers of two.
-        power = max(math.ceil(math.log2(count)), 2)
-        grid = f"{2 ** (power // 2)}x{2 ** (power - power // 2)}"
-        return topologies.get_topology_desc(f"{model}:{grid}", "tpu").devices
+        return topologies.get_topology_desc(tpu_topology(model, count), "tpu").devices
     return []
 
 

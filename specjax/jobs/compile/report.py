@@ -2,6 +2,22 @@
 
 from dataclasses import dataclass, field
 
+from specjax.jobs.compile.launches import Launches
+
+_HEADINGS = ("program", "scratch, MB", "launches", "branches, loops", "read, GB", "estimate, ms")
+_COUNTED = (
+    "Launches, branches and loops are counted in the compiled round; a launch inside a loop counts",
+    "once. So is the first figure of bytes read: the most that all launches but attention read.",
+)
+_NOT_COUNTED = (
+    "Launches are counted only by JAX's compiler for the chip. The first figure of bytes read is",
+    "estimated: the target's weights for one token, and the drafter's once for each level.",
+)
+_ESTIMATED = (
+    "The second adds an estimate of attention's reads: the KV cache of a full context, once.",
+    "The estimate is no measurement: it is the time to read those bytes at peak bandwidth.",
+)
+
 
 @dataclass(frozen=True)
 class ProgramReport:
@@ -9,6 +25,9 @@ class ProgramReport:
     scratch_bytes: int | None  # beyond the weights and the KV cache; None unless it was compiled
     seconds: tuple[float, float] | None  # a round's estimated time, at empty and at full context
     compiled: bool = False
+    # These two are for rounds. Launches are known only if JAX's compiler for the chip has run.
+    launches: Launches | None = None
+    bytes_read: tuple[int, int] | None = None  # at empty and at full context
 
 
 @dataclass(frozen=True)
@@ -56,18 +75,14 @@ class CompileReport:
         return self.compiled and all(each.scratch_bytes is not None for each in self.programs)
 
     def _table(self) -> list[str]:
-        width = max(len(program.name) for program in self.programs)
-        lines = ["", f"{'program':{width}}  scratch, MB  estimate, ms"]
-        for each in self.programs:
-            scratch = "" if each.scratch_bytes is None else f"{each.scratch_bytes / 1e6:,.1f}"
-            time = " to ".join(f"{seconds * 1e3:.1f}" for seconds in each.seconds or ())
-            lines.append(f"{each.name:{width}}  {scratch:>11}  {time:>12}".rstrip())
-        return [
-            *lines,
-            "",
-            "The estimate is no measurement: it is the time to read the weights and the cache at",
-            "the chip's peak bandwidth, with an empty context and with a full one.",
-        ]
+        rows = [_HEADINGS, *map(_cells, self.programs)]
+        name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+        lines = [""]
+        for name, *figures in rows:
+            cells = [name.ljust(name_width), *map(str.rjust, figures, widths)]
+            lines.append("  ".join(cells).rstrip())
+        is_counted = any(program.launches for program in self.programs)
+        return [*lines, "", *(_COUNTED if is_counted else _NOT_COUNTED), *_ESTIMATED]
 
     def _memory(self) -> list[str]:
         if self._knows_scratch:
@@ -85,6 +100,19 @@ class CompileReport:
             f"  scratch  {scratch}",
             f"  total    {_amount(self.total_bytes)} of {_amount(self.memory_bytes).strip()}",
         ]
+
+
+def _cells(program: ProgramReport) -> tuple[str, ...]:
+    """A row of the table, under `_HEADINGS`."""
+    launches = program.launches
+    return (
+        program.name,
+        "" if program.scratch_bytes is None else f"{program.scratch_bytes / 1e6:,.1f}",
+        "" if launches is None else f"{len(launches):,}",
+        "" if launches is None else f"{launches.conditionals}, {launches.whiles}",
+        " to ".join(f"{size / 1e9:.2f}" for size in program.bytes_read or ()),
+        " to ".join(f"{seconds * 1e3:.1f}" for seconds in program.seconds or ()),
+    )
 
 
 def _amount(size: int) -> str:

@@ -14,7 +14,6 @@ import jax
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import size_in_bytes
 from specjax.core.parallel.tensor_parallel import TensorParallel
-from specjax.core.tree_shape import Shape
 from specjax.engine.config import ENGINE_OPTIONS
 from specjax.engine.engine import Engine
 from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
@@ -22,6 +21,7 @@ from specjax.engine.runner.programs import compiler_threads
 from specjax.engine.scheduling.cache_sizing import bytes_per_page
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
 from specjax.jobs.compile.compilers import without_hardware
+from specjax.jobs.compile.launches import count_launches
 from specjax.jobs.compile.report import CompileReport, ProgramReport
 from specjax.models.loading.load import with_dummy_weights
 from specjax.ops.api import Platform
@@ -48,7 +48,7 @@ def compile(
 ) -> CompileReport:
     """Reports whether `model` compiles for a chip and fits in its memory.
 
-    It takes an `Engine`'s options, and needs no weights or accelerator. See docs/accelerators.md.
+    It takes an `Engine`'s options, and needs no weights or accelerator. See docs/compile.md.
     """
     check_names(options, ("dump", *OPTIONS), "compile")
     chip = CHIPS[check_choice("platform", platform, CHIPS)]
@@ -163,29 +163,36 @@ class CompileJob:
         self, key: ProgramKey, lowered: Lowered, dump_stem: Path | None
     ) -> ProgramReport:
         """Uses JAX's compiler for the chip or else the plugin's, if either is installed."""
+        is_round = key.kind == Kind.ROUND and key.stage != Stage.COMMIT
         is_compiled = False
         scratch = None
+        launches = None
         if self._devices.compiles:
-            scratch = scratch_bytes(lowered.compile(), key.kind)
+            compiled = lowered.compile()
+            scratch = scratch_bytes(compiled, key.kind)
+            launches = count_launches(compiled) if is_round else None
             is_compiled = True
         elif self._plugin:
             is_compiled = self._plugin.compile_offline(lowered.program, self._chip.model, dump_stem)
-        seconds = None
-        if key.kind == Kind.ROUND and key.shape and key.stage != Stage.COMMIT:
-            at_empty_context = self._estimate_seconds(key.shape, 0)
-            at_full_context = self._estimate_seconds(key.shape, key.batch * key.context)
-            seconds = (at_empty_context, at_full_context)
-        return ProgramReport(self.programs.keys.name(key), scratch, seconds, is_compiled)
+        name = self.programs.keys.name(key)
+        if not is_round:
+            return ProgramReport(name, scratch, None, is_compiled)
 
-    def _estimate_seconds(self, shape: Shape, cached_tokens: int) -> float:
-        """The time to read a round's weights and KV cache at the chip's peak bandwidth.
+        least = launches.bytes_read if launches else self._estimate_weight_reads(key)
+        most = least + self._estimate_cache_reads(key)
+        seconds = (least / self._chip.bandwidth, most / self._chip.bandwidth)
+        return ProgramReport(name, scratch, seconds, is_compiled, launches, (least, most))
 
-        The drafter's weights are read once for each level of the tree.
-        """
-        pages = min(math.ceil(cached_tokens / self._capacity.page_size), self._capacity.pages)
+    def _estimate_weight_reads(self, key: ProgramKey) -> int:
+        """The drafter's weights are read once for each level of the tree."""
+        assert key.shape
         target, drafter = self.shard
-        weight_bytes = target.bytes_per_pass + shape.depth * size_in_bytes(drafter)
-        return (weight_bytes + pages * self._page_bytes) / self._chip.bandwidth
+        return target.bytes_per_pass + key.shape.depth * size_in_bytes(drafter)
+
+    def _estimate_cache_reads(self, key: ProgramKey) -> int:
+        """If each sequence fills its context, as far as the KV cache has room."""
+        pages = math.ceil(key.batch * key.context / self._capacity.page_size)
+        return min(pages, self._capacity.pages) * self._page_bytes
 
 
 def scratch_bytes(compiled: Any, kind: Kind) -> int:
