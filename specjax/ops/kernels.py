@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.arrays import rounded, sum_in_order
+from specjax.core.arrays import MASKED, first_max, rounded, sum_in_order
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Metadata, PackedMetadata
 from specjax.core.weights import Matrix
@@ -67,6 +67,10 @@ class Kernels(ABC):
         """The kernels for a model whose products take `dtype`."""
         return self
 
+    def output_padding(self, outputs: int, quantized: bool) -> int:
+        """How many rows of zeros `pack` adds to a matrix that is no stack of experts."""
+        return 0
+
     # Layers ask these when they are built, so that a back end can try its kernels at start-up.
 
     def fuses_attention(self, spec: AttentionSpec, extras: Extras) -> bool:
@@ -75,6 +79,10 @@ class Kernels(ABC):
 
     def fuses_experts(self, down: Matrix, activation: Activation) -> bool:
         """Whether routed experts with such a second matrix run in an accelerator's kernel."""
+        return False
+
+    def fuses_delta_rule(self, key_dim: int, value_dim: int) -> bool:
+        """Whether the gated delta rule with such heads runs in an accelerator's kernel."""
         return False
 
     # The coarse steps.
@@ -143,6 +151,20 @@ class Kernels(ABC):
         hidden *= 0.5 + rounded(0.5 * jax.lax.erf(hidden * 0.5**0.5))
         return self.norm_linear(self.as_activation(hidden), None, down, live, residual)
 
+    def top_experts(self, scores: Array, count: int) -> tuple[Array, Array]:
+        """The indices and values of the best scores along the last axis, best first.
+
+        They are found by repeated maxima, since not every platform sorts.
+        """
+        indices = []
+        values = []
+        for _ in range(count):
+            best = first_max(scores)
+            indices.append(best)
+            values.append(scores.max(axis=-1))
+            scores = jnp.where(jnp.arange(scores.shape[-1]) == best[..., None], MASKED, scores)
+        return jnp.stack(indices, axis=-1), jnp.stack(values, axis=-1)
+
     def routed_experts(
         self,
         x: Rows,
@@ -182,9 +204,7 @@ class Kernels(ABC):
             projected, 0, spec.heads, spec.cache.key_dim, weights.q_norm, angles, live
         )
         if spec.query_growth:
-            beta, period = spec.query_growth
-            periods = jax.lax.div(metadata.row_positions, jnp.int32(period))
-            queries *= 1 + beta * jnp.log(1.0 + periods)[..., None, None]
+            queries *= spec.query_gains(metadata.row_positions)[..., None, None]
         if spec.projections != "q":
             kv_cache = self.cache_projections(projected, kv_cache, metadata, spec, weights, angles)
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
@@ -74,6 +76,11 @@ class AttentionSpec:
     # Llama 4's (beta, period): queries are scaled by 1 + beta * log(1 + position // period).
     query_growth: tuple[float, int] | None = None
     output_scale: float = 1.0
+
+    def query_gains(self, positions: Int[Array, "batch rows"]) -> Float[Array, "batch rows"]:
+        assert self.query_growth
+        beta, period = self.query_growth
+        return 1 + beta * jnp.log(1.0 + jax.lax.div(positions, jnp.int32(period)))
 
 
 @dataclass(frozen=True)

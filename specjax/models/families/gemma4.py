@@ -31,6 +31,7 @@ class ExpertBranch(nnx.Module):
     """Routed experts that run beside the dense MLP. Each output is normed before they are added."""
 
     def __init__(self, build: BuildContext, name: str, config: DecoderConfig) -> None:
+        self.kernels = build.kernels
         self.config = config
         outputs = {f"{name}.router.proj": config.experts}
         self.router = Linear(build, outputs, config.hidden_size, ("experts", "embed"))
@@ -45,7 +46,8 @@ class ExpertBranch(nnx.Module):
     def __call__(self, x: States, dense: States, live: Live) -> States:
         config = self.config
         router_norm = Norm(self.router_scale * config.hidden_size**-0.5, config.norm_epsilon)
-        experts, weights = route(self.router(x, live, norm=router_norm), config.experts_per_token)
+        logits = self.router(x, live, norm=router_norm)
+        experts, weights = route(self.kernels, logits, config.experts_per_token)
         routes = Routes(experts, weights * self.expert_scales[experts])
         routed = self.stack(self.pre_norm(x, live), routes, live)
         return self.dense_norm(dense, live) + self.post_norm(routed, live)

@@ -119,6 +119,7 @@ class DeltaNet(nnx.Module):
         self.norm = RMSNorm(build, f"{name}.norm", delta.value_dim, config.norm_epsilon)
         outputs = {f"{name}.out_proj": embed}
         self.out_proj = Linear(build, outputs, widths["v"], ("embed", value_axis))
+        self.kernels.fuses_delta_rule(delta.key_dim, delta.value_dim)
 
     def init_kv_cache(self, capacity: Capacity) -> Recurrence:
         delta = self.delta

@@ -8,27 +8,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from specjax.core.arrays import MASKED, first_max, rounded, size_in_bytes, sum_in_order
+from specjax.core.arrays import MASKED, rounded, size_in_bytes, sum_in_order
 from specjax.core.ranking import ranks
 from specjax.models.config import DecoderConfig, Groups
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.target import States
-from specjax.ops.kernels import cast, scaled
+from specjax.ops.kernels import Kernels, cast, scaled
 from specjax.ops.specs import Live, Norm, Routes
-
-
-def _top_k(scores: Float[Array, "*lead experts"], count: int) -> tuple[Array, Array]:
-    """The indices and values of the best scores, by repeated maxima: not every platform sorts."""
-    indices = []
-    values = []
-    for _ in range(count):
-        best = first_max(scores)
-        indices.append(best)
-        values.append(scores.max(axis=-1))
-        scores = jnp.where(jnp.arange(scores.shape[-1]) == best[..., None], MASKED, scores)
-    return jnp.stack(indices, axis=-1), jnp.stack(values, axis=-1)
 
 
 def _normalised(weights: Array) -> Array:
@@ -36,23 +24,27 @@ def _normalised(weights: Array) -> Array:
     return weights / (sum_in_order(weights, -1)[..., None] + 1e-20)
 
 
-def route(logits: Float[Array, "batch rows experts"], count: int) -> Routes:
+def route(kernels: Kernels, logits: Float[Array, "batch rows experts"], count: int) -> Routes:
     """The top `count` experts, weighted by the softmax of their logits alone."""
-    experts, scores = _top_k(cast(logits, jnp.float32), count)
+    experts, scores = kernels.top_experts(cast(logits, jnp.float32), count)
     return Routes(experts, _normalised(jnp.exp(scores - scores[..., :1])))
 
 
 def route_in_groups(
-    logits: Float[Array, "batch rows experts"], bias: Array, count: int, groups: Groups
+    kernels: Kernels,
+    logits: Float[Array, "batch rows experts"],
+    bias: Array,
+    count: int,
+    groups: Groups,
 ) -> Routes:
     """DeepSeek-V3's routing. The bias sways the choice of experts, but not their weights."""
     scores = rounded(jax.nn.sigmoid(cast(logits, jnp.float32)))
     grouped = (scores + bias).reshape(*logits.shape[:2], groups.count, -1)
     if groups.kept < groups.count:
-        _, best_two = _top_k(grouped, 2)
+        _, best_two = kernels.top_experts(grouped, 2)
         is_kept = ranks(sum_in_order(best_two, -1)) < groups.kept
         grouped = jnp.where(is_kept[..., None], grouped, MASKED / 2)
-    experts, _ = _top_k(grouped.reshape(logits.shape), count)
+    experts, _ = kernels.top_experts(grouped.reshape(logits.shape), count)
     weights = jnp.take_along_axis(scores, experts, axis=-1, mode="clip")
     if groups.normalised:
         weights = _normalised(weights)
@@ -136,9 +128,11 @@ class Experts(nnx.Module):
         x = self.kernels.normalize(x, norm, live)
         logits = self.router(x, live)
         if self.groups:
-            routes = route_in_groups(logits, self.bias, self.stack.per_token, self.groups)
+            routes = route_in_groups(
+                self.kernels, logits, self.bias, self.stack.per_token, self.groups
+            )
         else:
-            routes = route(logits, self.stack.per_token)
+            routes = route(self.kernels, logits, self.stack.per_token)
         routes = routes._replace(weights=scaled(routes.weights, self.scale))
 
         if self.shared and self.shared_gate:

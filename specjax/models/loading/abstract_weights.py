@@ -25,13 +25,15 @@ class AbstractWeights:
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         outputs = self._share(parts, axes[0])
         inputs = self.platform.tp.share(inputs, axes[1])
-        shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        is_quantized = bool(self.quant) and STREAMS not in axes
+        padding = 0 if experts else self.platform.kernels.output_padding(outputs, is_quantized)
+        shape = (experts, outputs // experts, inputs) if experts else (outputs + padding, inputs)
         values = ShapeDtypeStruct(shape, self.dtype)
         scales: Any = None
-        if self.quant and STREAMS not in axes:
+        if self.quant and is_quantized:
             values = ShapeDtypeStruct(shape, self.quant.dtype)
             scales = ShapeDtypeStruct(self.quant.scales_shape(shape), np.float32)
-        return self._place(DenseMatrix(values, scales, self.dtype), *axes)
+        return self._place(DenseMatrix(values, scales, self.dtype, padding), *axes)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
         return self._place(ShapeDtypeStruct((self._share(parts, axis),), np.float32), axis)

@@ -5,12 +5,17 @@ from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
 
+from specjax.core.arrays import MASKED
+from specjax.core.ranking import ranks
 from specjax.ops.pallas.cases import AttentionCase, ExpertsCase
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
-from specjax.ops.specs import Activation, AttentionSpec, Extras, KVCacheSpec
+from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.specs import Activation, AttentionSpec, Extras, KVCacheSpec, QuantSpec
 
 _LOST_EXACTNESS = "An answer may also depend on the batch and the drafter."
 
@@ -80,6 +85,21 @@ class PallasKernels(ReferenceKernels):
         if objection:
             self.trials.give_way(AttentionCase.kernel, self.loss_of(AttentionCase), objection)
         return not objection
+
+    def pack(
+        self, values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
+    ) -> DenseMatrix:
+        padding = self.output_padding(len(values), bool(quant)) if values.ndim == 2 else 0
+        if padding:
+            values = np.pad(values, ((0, padding), (0, 0)))
+            scales = None if scales is None else np.pad(scales, (0, padding))
+        return super().pack(values, quant, scales).replace(padding=padding)
+
+    def top_experts(self, scores: Array, count: int) -> tuple[Array, Array]:
+        """By comparing all pairs, which takes two launches whatever the count."""
+        is_ranked = ranks(scores)[..., None, :] == jnp.arange(count)[:, None]
+        indices = jnp.where(is_ranked, jnp.arange(scores.shape[-1]), 0).max(axis=-1)
+        return indices, jnp.where(is_ranked, scores[..., None, :], MASKED).max(axis=-1)
 
     def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> KVCache:
         kv_cache = super().init_kv_cache(pages, page_size, spec)

@@ -29,10 +29,10 @@ TOLERANCE = 0.1
 _PERIOD = 100_003
 # A tree in which the text goes on through nodes that do not lie where plain decoding puts them.
 _PARENTS = (0, 0, 0, 1, 2, 2, 5)
-_PATH = (0, 2, 5, 6)
+PATH = (0, 2, 5, 6)
 
 
-def normal(seed: int, *shape: int, dtype: Any = np.float32, deviation: float = 1.0) -> np.ndarray:
+def normal(seed: int, *shape: int, dtype: Any = np.float32, deviation: float = 1.0) -> Any:
     values = deviation * np.random.default_rng(seed).standard_normal(_PERIOD, np.float32)
     return np.resize(values.astype(dtype), shape)
 
@@ -93,9 +93,9 @@ class AttentionCase:
         check_close(whole[live], expected[live], "prefill")
 
         texts = np.arange(len(lengths))[:, None]
-        path = np.tile(np.array(_PATH, np.int32), (len(lengths), 1))
-        tree = _tree_metadata(scene.page_table, lengths - len(_PATH) - 1)
-        is_off_path = ~np.isin(np.arange(len(_PARENTS)), _PATH)
+        path = np.tile(np.array(PATH, np.int32), (len(lengths), 1))
+        tree = tree_metadata(scene.page_table, lengths - len(PATH) - 1)
+        is_off_path = ~np.isin(np.arange(len(_PARENTS)), PATH)
         nodes, kv_cache = scene.attend(kernels, kv_cache, tree, is_off_path)
         on_path = np.asarray(tree.positions)[texts, path]
         check_same(kernels, nodes[texts, path], whole[texts, on_path], "a tree")
@@ -166,7 +166,7 @@ def _attention(
     return kernels.attention(projected, kv_cache, metadata, spec, layer, angles)
 
 
-def _tree_metadata(page_table: Array, prefix_lengths: np.ndarray) -> AttentionMetadata:
+def tree_metadata(page_table: Array, prefix_lengths: np.ndarray) -> AttentionMetadata:
     mask = np.eye(len(_PARENTS), dtype=bool)
     for node, parent in enumerate(_PARENTS):
         mask[node] |= mask[parent]

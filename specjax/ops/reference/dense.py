@@ -17,10 +17,13 @@ class DenseMatrix(struct.PyTreeNode):
     values: Shaped[Any, "*experts outputs inputs"]  # an array, or in an abstract model its shape
     scales: Float[Any, "*experts outputs"] | None
     dtype: Any = struct.field(pytree_node=False)  # of the product's operands
+    padding: int = struct.field(pytree_node=False, default=0)  # last outputs that are only zeros
 
     def unpack(self) -> Float[Array, "*experts outputs inputs"]:
         values = self.values.astype(jnp.float32)
-        return values if self.scales is None else values * self.scales[..., None]
+        if self.scales is not None:
+            values *= self.scales[..., None]
+        return values[..., : values.shape[-2] - self.padding, :]
 
 
 def _blocks(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
@@ -68,7 +71,7 @@ def contract(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
 
 
 def embed(matrix: DenseMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
-    tokens = jnp.clip(tokens, 0, len(matrix.values) - 1)
+    tokens = jnp.clip(tokens, 0, len(matrix.values) - matrix.padding - 1)
     rows = matrix.values[tokens].astype(jnp.float32)
     return rows if matrix.scales is None else rows * matrix.scales[tokens][..., None]
 
@@ -79,6 +82,8 @@ def linear(
     y = contract("bri,oi->bro", x, matrix.values, matrix.dtype)
     if matrix.scales is not None:
         y *= matrix.scales
+    if matrix.padding:
+        y = y[..., : -matrix.padding]
     if bias is not None:
         y += bias
     return y if residual is None else y + residual

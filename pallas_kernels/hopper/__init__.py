@@ -1,0 +1,1 @@
+"""Kernels for Hopper GPUs, in Mosaic GPU. No row's result depends on the other rows."""

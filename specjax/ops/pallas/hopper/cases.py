@@ -1,0 +1,89 @@
+"""The trials of the kernels that only Hopper has."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.core.attention_metadata import AttentionMetadata
+from specjax.ops.pallas.cases import PATH, check_close, check_same, normal, tree_metadata
+from specjax.ops.reference import ReferenceKernels
+from specjax.ops.specs import Deltas, Norm
+
+
+@dataclass(frozen=True)
+class NormCase:
+    width: int
+    has_bias: bool
+
+    kernel: ClassVar[str] = "norms"
+    loss: ClassVar[str] = "Each then takes more launches."
+
+    def try_out(self, kernels: Any) -> None:
+        x = 1 + normal(0, 1, 5, self.width)
+        bias = normal(2, self.width) if self.has_bias else None
+
+        def run(kernels: Any) -> Any:
+            def normalize(x: Any, weight: Any, bias: Any) -> Any:
+                return kernels.normalize(x, Norm(weight, 1e-6, bias), jnp.ones((1, 5), bool))
+
+            return jax.jit(normalize)(x, normal(1, self.width), bias)
+
+        check_close(run(kernels), run(ReferenceKernels()), "a norm")
+
+
+@dataclass(frozen=True)
+class DeltaCase:
+    """A layer's `Kernels.gated_delta_rule` and `update_state`."""
+
+    key_dim: int
+    value_dim: int
+    length: int = 200
+
+    kernel: ClassVar[str] = "delta rule"
+    loss: ClassVar[str] = "It solves a triangular system for each chunk, which is slower."
+
+    def try_out(self, kernels: Any) -> None:
+        """Prefills a text, and reaches its end again by a shorter prefill, a tree and a step."""
+        length = self.length
+        text = Deltas(
+            queries=normal(0, 1, length, 1, self.key_dim),
+            keys=normal(1, 1, length, 1, self.key_dim, deviation=self.key_dim**-0.5),
+            values=normal(2, 1, length, 2, self.value_dim),
+            log_decays=-np.abs(normal(3, 1, length, 2, deviation=0.1)),
+            rates=np.abs(np.tanh(normal(4, 1, length, 2))),
+        )
+        page_table = jnp.zeros((1, 1), jnp.int32)
+
+        def causal(start: int, count: int, rows: int) -> AttentionMetadata:
+            return AttentionMetadata.causal(
+                page_table, jnp.array([start]), jnp.array([count]), rows
+            )
+
+        def run(kernels: Any, memories: Any, metadata: AttentionMetadata, kept: Any) -> Any:
+            """Rows that are not `kept` have the inputs of other positions."""
+            places = np.where(kept, metadata.positions, metadata.positions // 2)[0]
+            deltas = jax.tree.map(lambda array: array[:, places], text)
+            metadata = metadata.replace(seats=jnp.ones(1, jnp.int32))
+            outputs, trace = jax.jit(kernels.gated_delta_rule)(memories, deltas, metadata)
+            return np.asarray(outputs), jax.jit(kernels.update_state)(
+                memories, trace, metadata, kept
+            )
+
+        stale = normal(5, 2, 2, self.key_dim, self.value_dim)
+        prefill = causal(0, length, length)
+        expected, _ = run(ReferenceKernels(), jnp.asarray(stale), prefill, prefill.live)
+        whole, _ = run(kernels, stale, prefill, prefill.live)
+        check_close(whole, expected, "prefill")
+
+        prefix = length - len(PATH) - 1
+        prefill = causal(0, prefix, length)
+        _, memories = run(kernels, stale, prefill, prefill.live)
+        tree = tree_metadata(page_table, np.array([prefix], np.int32))
+        nodes, memories = run(kernels, memories, tree, np.isin(np.arange(tree.nodes), PATH)[None])
+        check_same(kernels, nodes[:, PATH], whole[:, prefix:-1], "a tree")
+        step = causal(length - 1, 1, 1)
+        last, _ = run(kernels, memories, step, step.live)
+        check_same(kernels, last, whole[:, -1:], "a step after a commit")
