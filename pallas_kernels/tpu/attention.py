@@ -1,52 +1,69 @@
-"""The TPU kernel, in Mosaic. Its tile sizes are reasoned, and have not been tuned on hardware.
+"""Paged attention over trees. Its tile sizes are reasoned, and have not been tuned on hardware.
 
 A step takes one tile of one sequence's rows, for all key heads, since a page holds them all. While
 it works on a block of pages the next is fetched, even if that belongs to the next step.
+
+Every product takes whole lanes. A head of 64 shares its 128 lanes of the cache with a neighbour, so
+its queries are padded with zeros there, and the neighbour's half of the result is dropped. The
+cache itself is not padded, which would double it.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from pallas_kernels.tpu.problem import (
+from pallas_kernels.problem import (
     MASKED,
     AttentionMetadata,
     fold,
+    fold_rows,
     fold_sinks,
     mask_info,
-    most_nodes,
-    round_up,
     unfold,
 )
+from pallas_kernels.products import product
+from pallas_kernels.sizes import power_of_two_within, round_up
+from pallas_kernels.tpu import memory
+from pallas_kernels.tpu.memory import LANES, PACKED_ROWS
 
-PAGE_SIZE = 64
-_LANES = 128
-_PACKED_ROWS = 16
-# With their copies and the scores, these fit the 16 MB that every generation allows a kernel.
-_BLOCK_BYTES = _TILE_BYTES = 1 << 20
+_HALF = LANES // 2
+_BLOCK_BYTES = 1 << 20
+_TILE_BYTES = 1 << 20
 _TABLE_ENTRIES = 1 << 16  # a quarter of the scalar memory
+_MASK_BITS = 32
 
 
-def objection(kv_heads: int, dim: int, dtype: Any, nodes: int = 1) -> str | None:
-    """Why the kernel cannot serve such a layer, or None if it can."""
+class _Sizes(NamedTuple):
+    tile: int  # folded rows in a step
+    block: int  # slots in a turn of its loop
+    vmem_bytes: int
+
+
+def cache_objection(kv_heads: int, dim: int, dtype: Any) -> str | None:
+    """Why the kernel cannot read such a cache, or None if it can."""
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"it reads a cache of bfloat16 or float32, not {jnp.dtype(dtype).name}"
-    if dim % 64 or dim > 512:
+    if dim % _HALF or dim > 512:
         return f"it takes head sizes that are multiples of 64 up to 512, not {dim}"
-    if kv_heads * dim * jnp.dtype(dtype).itemsize > 16384:
-        return f"{kv_heads} key heads of size {dim} on one chip overflow its memory"
-    return f"it takes {most_nodes(_LANES)} nodes at most" if nodes > most_nodes(_LANES) else None
+    return None
 
 
-def interpreter(**options: Any) -> Any:
-    return pltpu.InterpretParams(**options)
+def objection(queries: tuple[int, ...], entries: Any, nodes: int) -> str | None:
+    """Why the kernel cannot serve a pass with queries of that shape, or None if it can."""
+    sizes = _sizes(queries, entries)
+    most_nodes = (_MASK_BITS - 1) * sizes.block  # wherever in a block the prefix ends
+    if nodes > most_nodes:
+        return f"it takes {most_nodes} nodes at most, not {nodes}"
+    return memory.objection(sizes.vmem_bytes)
 
 
+@partial(jax.jit, static_argnames=("scale", "window", "interpret"))
 def attend(
     queries: Float[Array, "batch rows heads dim"],
     kv_cache: Float[Array, "pages slots keys_then_values"],
@@ -67,17 +84,17 @@ def attend(
         )
         return jnp.concatenate([attend(*p, scale, window, sinks, interpret) for p in parts])
 
-    _, page_size, width = kv_cache.shape
-    kv_heads = kv_cache.shape[2] // (2 * dim)
+    width = kv_cache.shape[2]
+    kv_heads = width // (2 * dim)
     group = heads // kv_heads
-    slot_bytes = width * kv_cache.dtype.itemsize
-    block = round_up(_fitting(_BLOCK_BYTES // slot_bytes, _LANES, 512), page_size)
-    tile = _fitting(_TILE_BYTES // (4 * kv_heads * max(dim, _LANES)), _PACKED_ROWS, 256)
-    tile = min(tile, round_up(rows * group, _PACKED_ROWS))
-    folded = fold(queries.astype(kv_cache.dtype), kv_heads, tile)
+    tile, block, vmem_bytes = _sizes(queries.shape, kv_cache)
+    folded = _padded_to_lanes(fold(queries.astype(kv_cache.dtype), kv_heads, tile))
     seen = mask_info(metadata, window, group, tile, block)
+    # Bit t of a row's entry j stands for slot j of the tail's block t, so a shift gives a mask.
+    shifts = jnp.arange(seen.tail_mask.shape[2])[:, None]
+    tail_bits = fold_rows((seen.tail_mask.astype(jnp.int32) << shifts).sum(axis=2), group, tile)
 
-    by_head = pl.BlockSpec((None, kv_heads, tile, dim), lambda b, t, *_: (b, 0, t, 0))
+    by_head = pl.BlockSpec((None, kv_heads, tile, folded.shape[3]), lambda b, t, *_: (b, 0, t, 0))
 
     def by_row(columns: int) -> pl.BlockSpec:
         return pl.BlockSpec((None, tile, columns), lambda b, t, *_: (b, t, 0))
@@ -93,7 +110,7 @@ def attend(
         sinks_spec = pl.BlockSpec((kv_heads, tile, 1), lambda b, t, *_: (0, t, 0))
     scalars = metadata.page_table, seen.first_blocks, seen.tail_blocks, seen.ends
     outputs = pl.pallas_call(
-        partial(_kernel, scale),
+        partial(_kernel, scale, dim),
         out_shape=jax.ShapeDtypeStruct(folded.shape, jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
@@ -113,20 +130,64 @@ def attend(
                 *[pltpu.VMEM((kv_heads, tile, 1), jnp.float32)] * 2,
             ],
         ),
-        compiler_params=pltpu.CompilerParams(dimension_semantics=("arbitrary", "arbitrary")),
+        compiler_params=memory.compiler_params(vmem_bytes, "arbitrary", "arbitrary"),
         interpret=interpret or False,
-        name="tree_attention",
-    )(*(x.ravel() for x in scalars), folded, seen.tail_bits, lowest, sinks, kv_cache)
-    return unfold(outputs, queries.shape)
+        name="attend",
+    )(*(x.ravel() for x in scalars), folded, tail_bits, lowest, sinks, kv_cache)
+    return unfold(_without_padding(outputs, dim), queries.shape)
 
 
-def _fitting(most: int, low: int, high: int) -> int:
-    """The largest power of two up to `most`, clamped between `low` and `high`."""
-    return min(max(1 << (max(most, 1).bit_length() - 1), low), high)
+def _sizes(queries: tuple[int, ...], kv_cache: Any) -> _Sizes:
+    _, rows, heads, dim = queries
+    _, page_size, width = kv_cache.shape
+    dtype = kv_cache.dtype
+    kv_heads = width // (2 * dim)
+    lanes = round_up(dim, LANES)
+    block = power_of_two_within(_BLOCK_BYTES // (width * dtype.itemsize), LANES, 512)
+    block = round_up(block, page_size)
+    tile = power_of_two_within(_TILE_BYTES // (4 * kv_heads * lanes), PACKED_ROWS, 256)
+    tile = min(tile, round_up(rows * heads // kv_heads, PACKED_ROWS))
+
+    by_head = (kv_heads, tile, lanes)
+    by_slot = memory.size_of((tile, block), jnp.float32)
+    by_row = memory.size_of((tile, 1), jnp.float32)
+    # Queries, outputs, the mask, the window and the sinks are double-buffered.
+    blocks = memory.size_of(by_head, dtype) + memory.size_of(by_head, jnp.float32)
+    blocks += by_slot + by_row + kv_heads * by_row
+    scratch = memory.size_of((2, block, width), dtype) + 2 * kv_heads * by_row
+    # The last block is widened to be cleared, and each head has its scores and weights.
+    values = memory.size_of((block, width), jnp.float32) + 2 * kv_heads * by_slot
+    return _Sizes(tile, block, 2 * blocks + scratch + values)
+
+
+def _starts_mid_lane(vectors: np.ndarray, dim: int) -> np.ndarray:
+    """For each of those keys or values of a slot, shaped to select among folded heads."""
+    return (vectors * dim % LANES != 0)[:, None, None]
+
+
+def _padded_to_lanes(folded: Float[Array, "batch kv_heads folded dim"]) -> Array:
+    """Puts each head's queries in the lanes that its keys have, and zeros in the others."""
+    _, kv_heads, _, dim = folded.shape
+    if dim % LANES == 0:
+        return folded
+    zeros = jnp.zeros((*folded.shape[:3], _HALF), folded.dtype)
+    late = jnp.concatenate([zeros, folded], axis=-1)
+    early = jnp.concatenate([folded, zeros], axis=-1)
+    return jnp.where(_starts_mid_lane(np.arange(kv_heads), dim), late, early)
+
+
+def _without_padding(outputs: Float[Array, "batch kv_heads folded lanes"], dim: int) -> Array:
+    """Takes each head's results from the lanes that its values have."""
+    kv_heads = outputs.shape[1]
+    if dim % LANES == 0:
+        return outputs
+    is_late = _starts_mid_lane(kv_heads + np.arange(kv_heads), dim)
+    return jnp.where(is_late, outputs[..., _HALF:], outputs[..., :dim])
 
 
 def _kernel(
     scale: float,
+    dim: int,
     page_table: Any,
     first_blocks: Any,
     tail_blocks: Any,
@@ -144,7 +205,7 @@ def _kernel(
     totals: Any,
 ) -> None:
     """Online softmax over blocks of pages. `turn` holds which of the two `buffers` is current."""
-    kv_heads, tile, dim = queries.shape
+    kv_heads, tile, lanes = queries.shape
     _, block, width = buffers.shape
     page_size = kv_cache.shape[1]
     sequences = tail_blocks.shape[0]
@@ -208,14 +269,15 @@ def _kernel(
         in_window = 1 if lowest is None else number * block + _iota((tile, block), 1) >= lowest[...]
         visible = jnp.where(number < tail, jnp.int32(in_window), in_tail) > 0
         for head in range(kv_heads):
-            keys, values = (buffers[side, :, pl.ds(h * dim, dim)] for h in (head, kv_heads + head))
-            scores = jnp.where(visible, _product(queries[head], keys, 1) * scale, MASKED)
+            starts = (vector * dim // LANES * LANES for vector in (head, kv_heads + head))
+            keys, values = (buffers[side, :, pl.ds(start, lanes)] for start in starts)
+            scores = jnp.where(visible, product(queries[head], keys, 1) * scale, MASKED)
             peak = jnp.maximum(peaks[head], scores.max(axis=1, keepdims=True))
             weights = jnp.exp(scores - peak)
             rescale = jnp.exp(peaks[head] - peak)
             peaks[head] = peak
             totals[head] = rescale * totals[head] + weights.sum(axis=1, keepdims=True)
-            outputs[head] = rescale * outputs[head] + _product(
+            outputs[head] = rescale * outputs[head] + product(
                 weights.astype(values.dtype), values, 0
             )
 
@@ -224,9 +286,3 @@ def _kernel(
 
 def _iota(shape: tuple[int, int], axis: int) -> Array:
     return jax.lax.broadcasted_iota(jnp.int32, shape, axis)
-
-
-def _product(left: Array, right: Array, right_axis: int) -> Array:
-    precision = "highest" if left.dtype == jnp.float32 else "default"
-    axes = ((1,), (right_axis,)), ((), ())
-    return jax.lax.dot_general(left, right, axes, precision, preferred_element_type=jnp.float32)

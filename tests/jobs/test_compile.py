@@ -53,7 +53,10 @@ def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platfor
     text = lower_round(plan.lowering, 4, 2048).program.as_text()
     kernel = "@mosaic_gpu" if platform == "cuda" else "@tpu_custom_call"
     # The target's layers; the drafter's four levels after the root; and its repair.
-    assert count_runs(kernel, functions_of(text)) == 32 + 4 + 1
+    attentions = 32 + 4 + 1
+    # On a TPU each comes after a cache write, and each of the target's layers has a commit.
+    expected = attentions if platform == "cuda" else 2 * attentions + 32
+    assert count_runs(kernel, functions_of(text)) == expected
     assert "callback" not in text
 
 
@@ -69,7 +72,8 @@ def test_a_block_drafter_lowers_with_the_kernel_inside(tmp_path, kind):
         model, CHIPS["tpu-v5e"], {"tree": "dynamic:7", "attention": "pallas", **options}
     )
     text = lower_round(plan.lowering, 4, 2048).program.as_text()
-    assert count_runs("@tpu_custom_call", functions_of(text)) == 2 + 3
+    # A target's layer writes, attends and commits. A drafter's writes its block and its context.
+    assert count_runs("@tpu_custom_call", functions_of(text)) == 3 * (2 + 3)
 
 
 @pytest.mark.long

@@ -1,5 +1,9 @@
-"""The kernels on their hardware, or in interpreters that raise on a race or a stray access."""
+"""The TPU's and Triton's kernels on their hardware, or in an interpreter.
 
+The interpreter raises on a race or a stray access, and fills unwritten memory with NaN.
+"""
+
+import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
@@ -12,11 +16,17 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import special
 
-from pallas_kernels.tpu import attention as tpu
-from pallas_kernels.tpu.problem import AttentionMetadata
-from specjax.core import attention_metadata as engine
+from pallas_kernels.tpu import attention as tpu_attention
+from pallas_kernels.tpu import cache as tpu_cache
+from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.packing import PackedMetadata
 from specjax.ops import reference
+from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, normal, random_matrix
+from specjax.ops.pallas.tpu import CacheCase, TpuKernels
+from specjax.ops.pallas.trials import Trials
+from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
+from specjax.ops.specs import SILU, AttentionSpec, Extras, KVCacheSpec, Routes
 from tests.support.passes import lineage
 
 pytestmark = pytest.mark.long
@@ -43,6 +53,31 @@ LAYOUTS = {
     "a window within the tree": Layout(1, 2, 192, nodes=12, rows=12, pages=3, window=3),
     "a chunk of prefill": Layout(1, 4, 256, nodes=80, rows=80, pages=3, dtype="other"),
 }
+only_tpu = pytest.mark.parametrize("kernels", ["tpu"], indirect=True)
+only_triton = pytest.mark.parametrize("kernels", ["triton"], indirect=True)
+
+
+def checked(kernels_class, **options):
+    """Kernels that never give way to XLA."""
+    checks = {"detect_races": True, "out_of_bounds_reads": "raise", **options}
+    interpret = kernels_class.interpreter(**checks) if jax.default_backend() == "cpu" else None
+    return kernels_class(Trials(None, required=True), interpret)
+
+
+@pytest.fixture(params=["tpu", "triton"])
+def kernels(request, monkeypatch):
+    """With an accelerator in JAX_PLATFORMS, its kernels run on it, and the others are left out."""
+    if jax.default_backend() not in ("cpu", {"tpu": "tpu", "triton": "gpu"}[request.param]):
+        pytest.skip("The interpreter runs on a CPU")
+    if request.param == "tpu":
+        return checked(TpuKernels)
+    if jax.__version_info__ < (0, 11, 2):
+        pytest.skip("The GPU kernels need JAX 0.11.2")
+    from specjax.ops.pallas.triton import TritonKernels
+
+    if jax.default_backend() == "cpu":  # where every thread block takes time
+        monkeypatch.setattr(TritonKernels.attention_kernel, "_MOST_SPLITS", 2)
+    return checked(TritonKernels)
 
 
 class Scene:
@@ -101,11 +136,13 @@ class Scene:
 
 
 @functools.cache
-def runnable(kernel, layout, **options):
-    checks = {"detect_races": True, "out_of_bounds_reads": "raise", **options}
-    interpret = kernel.interpreter(**checks) if jax.default_backend() == "cpu" else None
-    fixed = {"scale": layout.dim**-0.5, "window": layout.window, "interpret": interpret}
-    return jax.jit(functools.partial(kernel.attend, **fixed))
+def runnable(kernels, layout):
+    @jax.jit
+    def attend(queries, entries, metadata, sinks):
+        kv_cache = KVCache(entries, None)
+        return kernels.attend(queries, kv_cache, metadata, layout.dim**-0.5, layout.window, sinks)
+
+    return attend
 
 
 @pytest.fixture(autouse=True)
@@ -116,10 +153,10 @@ def no_race_is_reported(capfd):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-def test_rows_attend_to_prefix_and_ancestors(kernel, name):
+def test_rows_attend_to_prefix_and_ancestors(kernels, name):
     layout = LAYOUTS[name]
     if layout.dtype == "other":
-        layout = layout._replace(dtype="float32" if kernel is tpu else "float16")
+        layout = layout._replace(dtype="float32" if isinstance(kernels, TpuKernels) else "float16")
     longest = layout.pages * PAGE - layout.nodes
     near = itertools.product(range(0, longest + PAGE, PAGE), (-layout.nodes, -1, 0, 1))
     edges = sorted({min(max(edge + step, 0), longest) for edge, step in near})
@@ -134,38 +171,37 @@ def test_rows_attend_to_prefix_and_ancestors(kernel, name):
         st.integers(0, 99),
     )
     def check(prefixes, counts, seed):
-        Scene(layout, prefixes, counts, seed).check(runnable(kernel, layout))
+        Scene(layout, prefixes, counts, seed).check(runnable(kernels, layout))
 
     check()
 
 
-def test_a_key_that_is_not_finite_spoils_only_those_who_see_it(kernel):
+def test_a_key_that_is_not_finite_spoils_only_those_who_see_it(kernels):
     layout = LAYOUTS["a tree, with sinks"]
     scene = Scene(layout, [60, 3, 0], [20, 20, 20], 0)
     scene.kv_cache[scene.metadata.page_table[0, 1], 2, 0] = np.nan  # node 6
-    found = runnable(kernel, layout)(
+    found = runnable(kernels, layout)(
         scene.queries, scene.kv_cache, scene.metadata, sinks=scene.sinks
     )
     spoilt = ~np.isfinite(found).all(axis=(2, 3))
     assert spoilt.tolist() == [scene.metadata.mask[0, :, 6].tolist(), [False] * 20, [False] * 20]
 
 
-def test_rows_that_see_only_the_first_node(kernel):
+def test_rows_that_see_only_the_first_node(kernels):
     """As those of Gemma 4's assistant do, from that node's position."""
     layout = LAYOUTS["a drafter's last level, in a window"]
     scene = Scene(layout, [200, 0, 63], [4, 1, 3], 0)
     scene.metadata.mask[..., 1:] = False
     scene.metadata.positions[:] = scene.metadata.prefix_lengths[:, None]
-    scene.check(runnable(kernel, layout))
+    scene.check(runnable(kernels, layout))
 
 
-@pytest.mark.parametrize("family", ["tpu"], indirect=True)
-def test_tpu_copies_that_land_at_once_and_a_table_too_large_for_one_call(kernel, monkeypatch):
-    monkeypatch.setattr(kernel, "_TABLE_ENTRIES", 20)
+@only_tpu
+def test_copies_that_land_at_once_and_a_table_too_large_for_one_call(kernels, monkeypatch):
+    monkeypatch.setattr(tpu_attention, "_TABLE_ENTRIES", 20)
     layout = LAYOUTS["decoding"]
-    Scene(layout, [600, 0, 512], [1, 1, 1], 0).check(
-        runnable(kernel, layout, dma_execution_mode="eager")
-    )
+    eager = checked(TpuKernels, dma_execution_mode="eager")
+    Scene(layout, [600, 0, 512], [1, 1, 1], 0).check(runnable(eager, layout))
 
 
 @pytest.mark.parametrize("name", list(LAYOUTS)[:4])
@@ -174,9 +210,8 @@ def test_the_reference_agrees(name):
     layout = LAYOUTS[name]
 
     def attend(queries, kv_cache, metadata, sinks):
-        metadata = engine.AttentionMetadata(
-            *map(jnp.asarray, (metadata.page_table % len(kv_cache), *metadata[1:]))
-        )
+        metadata = metadata.replace(page_table=metadata.page_table % len(kv_cache))
+        metadata = jax.tree.map(jnp.asarray, metadata)
         kv_cache = KVCache(jnp.nan_to_num(kv_cache), None)
         return reference.attend(
             jnp.asarray(queries),
@@ -188,3 +223,93 @@ def test_the_reference_agrees(name):
         )
 
     Scene(layout, [130, 0, 63], [layout.rows, 1, layout.rows], 0).check(attend)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "cache"),
+    [("tpu", KVCacheSpec(1, 64, 64, "bfloat16")), ("triton", KVCacheSpec(1, 80, 80, "int8"))],
+    indirect=["kernels"],
+)
+def test_a_layer_passes_its_trial(kernels, cache):
+    """A prefill, a tree, its commit and a plain step."""
+    case = AttentionCase.of(AttentionSpec(2, cache, 0.1, window=40), Extras(sinks=True))
+    dataclasses.replace(case, lengths=(67, 9)).try_out(kernels)
+
+
+@only_triton
+def test_unseen_slots_of_an_int8_cache_may_have_any_scale(kernels):
+    entries = normal(0, 2, PAGE, 64, dtype=np.int8, deviation=25)
+    scales = 0.02 + np.abs(normal(1, 2, PAGE, 2, deviation=0.02))
+    metadata = AttentionMetadata.causal(np.array([[1]]), np.array([20]), np.array([3]), 3)
+    queries = jnp.asarray(normal(2, 1, 3, 2, 32))
+    expected = reference.attend(
+        queries, KVCache(jnp.asarray(entries), jnp.asarray(scales)), metadata, 0.2, None
+    )
+    spoilt = np.where(np.arange(PAGE)[:, None] < 23, scales, np.nan)
+    found = kernels.attend(queries, KVCache(entries, spoilt), metadata, 0.2, None)
+    np.testing.assert_allclose(found, expected, atol=1e-2)
+
+
+@only_tpu
+@pytest.mark.parametrize(("dtype", "mode"), [("bfloat16", "on_wait"), ("float32", "eager")])
+def test_writes_and_commits_store_what_the_reference_does(kernels, monkeypatch, dtype, mode):
+    """In small steps and calls, so that a group of slots is changed by more than one of each."""
+    monkeypatch.setattr(tpu_cache, "_GROUPS_BYTES", 0)
+    monkeypatch.setattr(tpu_cache, "_TOKENS_PER_CALL", 32)
+    CacheCase(128, dtype, rows=20).try_out(checked(TpuKernels, dma_execution_mode=mode))
+
+
+@only_tpu
+def test_flat_tokens_are_written_in_one_call(kernels):
+    """A drafter's last level beside two chunks. One value is not finite, and so spoils its key."""
+    level = AttentionMetadata.causal(np.array([[1, 2]]), np.array([60]), np.array([6]), 6)
+    level = level.replace(mask=level.mask[:, 3:], live=jnp.array([[True, False, True]]))
+    chunks = AttentionMetadata.causal(np.array([[4], [3]]), np.array([14, 0]), np.array([3, 2]), 4)
+    metadata = PackedMetadata.of([(level, 3), (chunks, 7)])
+    keys, values = normal(0, 2, 1, 10, 1, 64)
+    values[0, 4, 0, 9] = np.inf
+    arrays = KVCache(normal(1, 5, PAGE, 128, dtype="bfloat16"), None), keys, values, metadata
+    found, expected = (
+        np.float32(jax.jit(each.write_packed)(*arrays).entries)[1:]
+        for each in (kernels, ReferenceKernels())
+    )
+    assert np.isnan(found).sum() == 64
+    np.testing.assert_array_equal(found, expected)
+    assert str(jax.make_jaxpr(kernels.write_packed)(*arrays)).count("pallas_call[") == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantized", "tolerance"),
+    [("bfloat16", False, 3e-2), ("bfloat16", True, 3e-2), ("float32", False, 1e-5)],
+)
+def test_experts_that_no_live_token_chose_take_no_part(kernels, dtype, quantized, tolerance):
+    """Expert 1 fills more than a tile, and expert 0 is chosen only by padding, which is NaN."""
+    stacks = [random_matrix(shape, dtype, quantized) for shape in ((5, 96, 160), (5, 160, 48))]
+    live = np.arange(22).reshape(2, 11) % 8 != 0
+    second = np.where(live, 3 + np.arange(11) % 2, 0)
+    weights = np.abs(normal(1, 2, 11, 2, deviation=0.5))
+    routes = Routes(np.stack([np.ones_like(second), second], axis=-1), weights)
+    x = np.where(live[..., None], normal(0, 2, 11, 160), np.nan)
+    found, expected = (
+        jax.jit(each.routed_experts, static_argnums=3)(x, *stacks, SILU, routes, live)
+        for each in (kernels, ReferenceKernels())
+    )
+    np.testing.assert_allclose(found[live], expected[live], atol=tolerance)
+
+
+def test_only_the_tiles_in_use_are_computed(kernels):
+    """The outputs take several blocks, of which the TPU's last is partial."""
+    outputs = 2112 if isinstance(kernels, TpuKernels) else 192
+    rows = normal(0, 48, 32)
+    stack = normal(1, 3, outputs, 32)
+    experts = np.array([2, 0, -1], np.int32)
+    found = kernels.experts_kernel.grouped_product(rows, stack, experts, kernels.interpret)
+    expected = np.concatenate([rows[:16] @ stack[2].T, rows[16:32] @ stack[0].T])
+    np.testing.assert_allclose(found[:32], expected, atol=1e-4)
+    for matrix in stack:
+        assert not np.allclose(found[32:], rows[32:] @ matrix.T, atol=1e-4)
+
+
+def test_experts_pass_their_trial(kernels):
+    """Its second pass is of one token, which is grouped in another way."""
+    ExpertsCase(64, 32, "bfloat16", False, SILU, tokens=10).try_out(kernels)

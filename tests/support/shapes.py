@@ -15,6 +15,18 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "torch_dtype": "bfloat16",
 }
+# No published model's: one layer with small experts, in the simplest layout that has them.
+ONE_LAYER_OF_EXPERTS = LLAMA_8B | {
+    "architectures": ["MiniCPMForCausalLM"],
+    "vocab_size": 1024,
+    "intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_experts": 64,
+    "num_experts_per_tok": 4,
+    "scale_emb": 12,
+    "scale_depth": 1.4,
+    "dim_model_base": 256,
+}
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
     "intermediate_size": 28672,

@@ -33,7 +33,7 @@ def init_kv_cache(pages: int, page_size: int, spec: KVCacheSpec) -> KVCache:
     return KVCache(entries, jnp.zeros((pages, page_size, spec.heads * len(dims)), jnp.float32))
 
 
-def _locate(
+def locate(
     kv_cache: KVCache,
     metadata: AttentionMetadata,
     nodes: Int[Array, "#batch rows"],
@@ -55,7 +55,7 @@ def _quantized(vectors: Array) -> KVCache:
     return KVCache(jnp.floor(steps + 0.5).astype(jnp.int8), jnp.where(finite, scales, jnp.nan))
 
 
-def _with_finite_values(keys: Array, values: Array | None, dtype: str) -> list[Array]:
+def with_finite_values(keys: Array, values: Array | None, dtype: str) -> list[Array]:
     """The vectors to store.
 
     Attention weighs unseen slots by zero, so every stored value must be finite. A value that is
@@ -76,17 +76,17 @@ def write(
     stored = kv_cache.entries.dtype
     if kv_cache.scales is None:
         dtype = _HOLDS[stored.name]
-        vectors = _with_finite_values(keys, values, dtype)
+        vectors = with_finite_values(keys, values, dtype)
         encoded = [KVCache(each.astype(dtype).view(stored), None) for each in vectors]
     else:
-        encoded = [_quantized(each) for each in _with_finite_values(keys, values, "float32")]
+        encoded = [_quantized(each) for each in with_finite_values(keys, values, "float32")]
 
     def as_slots(*arrays: Array) -> Array:
         return jnp.concatenate([array.reshape(*live.shape, -1) for array in arrays], axis=-1)
 
     new = jax.tree.map(as_slots, *encoded)
     nodes = metadata.first_node + jnp.arange(live.shape[1], dtype=jnp.int32)[None]
-    places = _locate(kv_cache, metadata, nodes, live)
+    places = locate(kv_cache, metadata, nodes, live)
     if live.size == 1:
         # XLA would fuse a scatter of one row into the read, and copy the cache. So write it twice.
         places, new = jax.tree.map(lambda x: jnp.concatenate([x, x]), (places, new))
@@ -98,8 +98,8 @@ def compact_kv(
 ) -> KVCache:
     depths = jnp.arange(path.shape[1], dtype=jnp.int32)[None]
     moves = path > depths
-    destination = _locate(kv_cache, metadata, depths, moves)
-    source = _locate(kv_cache, metadata, path, moves)
+    destination = locate(kv_cache, metadata, depths, moves)
+    source = locate(kv_cache, metadata, path, moves)
     return jax.tree.map(lambda held: held.at[destination].set(held[source]), kv_cache)
 
 

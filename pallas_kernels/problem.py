@@ -1,12 +1,11 @@
-"""What both kernels are given, and how it is cut into tiles of rows and blocks of slots."""
+"""What the TPU's and Triton's attention are given, cut into tiles of rows and blocks of slots."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 MASKED = -1e30
-_BITS = 32
 
 
 class AttentionMetadata(NamedTuple):
@@ -24,27 +23,17 @@ class AttentionMetadata(NamedTuple):
 
 
 class MaskInfo(NamedTuple):
-    """What each folded row (see `fold`) attends to.
+    """What each row attends to. Tiles are of folded rows (see `fold`).
 
-    The tail is the blocks from the one where the prefix ends.
-    Bit t of `tail_bits[row, j]` stands for slot j of the tail's block t, so a kernel gets a block's
-    mask by one shift, and the mask does not grow with the context.
+    The tail is the blocks from the one where the prefix ends. Only it needs a mask, so the mask
+    does not grow with the context.
     """
 
     first_blocks: Int[Array, "batch tiles"]  # the first block that a tile's window reaches
     tail_blocks: Int[Array, "batch"]  # the block in which the prefix ends
     ends: Int[Array, "batch tiles"]  # after the last visible slot; 0 if no row is live
-    tail_bits: Int[Array, "batch folded block"]
+    tail_mask: Bool[Array, "batch rows depth block"]
     lowest: Int[Array, "batch folded"]  # the first slot in the window
-
-
-def round_up(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
-
-
-def most_nodes(block: int) -> int:
-    """How many nodes `tail_bits` can describe, wherever in a block the prefix ends."""
-    return (_BITS - 1) * block
 
 
 def fold(
@@ -63,6 +52,13 @@ def unfold(
     kv_heads = folded.shape[1]
     grouped = folded[:, :, : rows * heads // kv_heads].reshape(batch, kv_heads, rows, -1, dim)
     return grouped.swapaxes(1, 2).reshape(shape)
+
+
+def fold_rows(
+    by_row: Shaped[Array, "batch rows ..."], group: int, tile: int
+) -> Shaped[Array, "batch folded ..."]:
+    """Repeats each row's value for the `group` queries that `fold` makes of the row."""
+    return _pad(by_row.repeat(group, axis=1), 1, tile)
 
 
 def fold_sinks(
@@ -92,19 +88,17 @@ def mask_info(
     is_node = slots[:, None] - prefix[:, None, None] == jnp.arange(nodes)[:, None]
     in_tree = jnp.einsum("brn,bns->brs", mask.astype(jnp.float32), is_node.astype(jnp.float32)) > 0
     in_prefix = (slots < prefix[:, None])[:, None] & (slots[:, None] >= lowest[..., None])
-    visible = (in_tree | in_prefix).reshape(batch, rows, depth, block).astype(jnp.int32)
-    tail_bits = (visible << jnp.arange(depth)[:, None]).sum(axis=2)
-
-    def folded(by_row: Array) -> Array:
-        return _pad(by_row.repeat(group, axis=1), 1, tile)
+    tail_mask = (in_tree | in_prefix).reshape(batch, rows, depth, block)
 
     def by_tile(by_row: Array) -> Array:
-        return folded(by_row).reshape(batch, -1, tile).max(axis=-1)
+        return fold_rows(by_row, group, tile).reshape(batch, -1, tile).max(axis=-1)
 
     # How far before the end of the prefix the rows of a tile look.
     reach = by_tile(jnp.where(metadata.live, jnp.maximum(prefix[:, None] - lowest, 0), 0))
     first_blocks = (prefix[:, None] - reach) // block
-    return MaskInfo(first_blocks, tail_blocks, by_tile(ends), folded(tail_bits), folded(lowest))
+    return MaskInfo(
+        first_blocks, tail_blocks, by_tile(ends), tail_mask, fold_rows(lowest, group, tile)
+    )
 
 
 def _pad(values: Array, axis: int, unit: int) -> Array:
