@@ -20,6 +20,8 @@ QUICK = "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=
 if version("jaxlib").startswith("0.10."):
     QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", f"{QUICK} --xla_cpu_parallel_codegen_split_count=1")
+# A stored program would hide a test's patch of the device code, which JAX's own cache sees.
+os.environ["SPECJAX_STORE_PROGRAMS"] = "0"
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 gc.set_threshold(200_000)  # tracing makes so many objects that collecting them would weigh
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

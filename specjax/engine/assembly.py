@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+from functools import partial
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -20,6 +21,7 @@ from specjax.engine.runner.compile_cache import compile_cache
 from specjax.engine.runner.lowering import Lowering
 from specjax.engine.runner.model_runner import ModelRunner
 from specjax.engine.runner.programs import Programs
+from specjax.engine.runner.store.program_store import ProgramStore
 from specjax.engine.scheduling.buckets import Sizes
 from specjax.engine.scheduling.cache_sizing import drafter_has_pages, plan_cache
 from specjax.engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -62,6 +64,8 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     if drafter is not config["drafter"]:
         logger.info("Using the drafter %r", drafter.name)
 
+    store = ProgramStore(models, platform)
+    has_pages = store.remember("has pages", partial(drafter_has_pages, models, platform.page_size))
     capacity, max_model_len = plan_cache(
         models,
         platform,
@@ -75,7 +79,7 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
     hosts = platform.devices.hosts
     scheduler = Scheduler(
-        _scheduler_config(models, platform, capacity, sizes), Planner(shapes, hosts)
+        _scheduler_config(models, platform, capacity, sizes, has_pages), Planner(shapes, hosts)
     )
     runner = ModelRunner(Programs(Lowering(models, shapes, rule, platform, capacity, sizes)))
     if hosts.several:
@@ -85,7 +89,7 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
 
 
 def _scheduler_config(
-    models: Models, platform: Platform, capacity: Capacity, sizes: Sizes
+    models: Models, platform: Platform, capacity: Capacity, sizes: Sizes, has_pages: bool
 ) -> SchedulerConfig:
     is_host = platform.device.platform == "cpu"
     lookahead = lookahead_of(models.drafter)
@@ -95,7 +99,7 @@ def _scheduler_config(
         max_idle_pages=_IDLE_TOKENS_ON_HOST // capacity.page_size if is_host else capacity.pages,
         replicas=platform.devices.replicas,
         lookahead=None if models.target.recurrent else lookahead,
-        drafter_has_pages=drafter_has_pages(models, capacity.page_size),
+        drafter_has_pages=has_pages,
         rope_switches=tuple(sorted(models.target.rope_switches)),
     )
 

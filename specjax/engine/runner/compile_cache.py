@@ -1,4 +1,4 @@
-"""Keeps compiled programs on disk, so that a second start is quick.
+"""Sets up JAX's persistent cache, so that a second start compiles nothing.
 
 JAX has one persistent cache for the whole process, and no public way to set it for one thread. So
 its settings are changed only while specjax compiles, and are then restored for the user's programs.
@@ -29,6 +29,8 @@ _OUR_MIN_SECONDS = 0.05
 _lock = threading.Lock()
 _open_blocks = 0
 _users_settings: dict[str, Any] = {}
+_silent_blocks = 0
+_settings_for_writing: dict[str, Any] = {}
 
 
 @contextlib.contextmanager
@@ -48,6 +50,30 @@ def compile_cache() -> Iterator[None]:
                 _swap_settings(_users_settings)
 
 
+@contextlib.contextmanager
+def without_writing() -> Iterator[None]:
+    """Inside `compile_cache`, adds nothing that any thread compiles during the block."""
+    global _silent_blocks, _settings_for_writing
+    with _lock:
+        if _silent_blocks == 0:
+            _settings_for_writing = _swap_settings({_MIN_SECONDS: math.inf})
+        _silent_blocks += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _silent_blocks -= 1
+            if _silent_blocks == 0:
+                _swap_settings(_settings_for_writing)
+
+
+def local_folder() -> str | None:
+    """The cache's folder, or None if the user has turned the cache off or put it in a bucket."""
+    current = jax.config.values
+    folder = current[_FOLDER] or str(cache_folder("xla"))
+    return folder if current["jax_enable_compilation_cache"] and not is_url(folder) else None
+
+
 def _swap_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Applies `settings` to JAX, and returns the values that they replace."""
     current = jax.config.values
@@ -61,16 +87,13 @@ def _swap_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _our_settings() -> dict[str, Any]:
     """The settings to compile under. Those that the user has given to JAX take precedence."""
-    current = jax.config.values
-    if not current["jax_enable_compilation_cache"]:
-        return {}
-    folder = current[_FOLDER] or str(cache_folder("xla"))
-    if is_url(folder):
+    folder = local_folder()
+    if folder is None:
         return {}
     if not _check_writable(folder):
         # A cache that someone else has filled is still worth reading.
         return {_FOLDER: folder if os.path.isdir(folder) else None, _MIN_SECONDS: math.inf}
-    if current[_MIN_SECONDS] != _JAX_MIN_SECONDS:
+    if jax.config.values[_MIN_SECONDS] != _JAX_MIN_SECONDS:
         return {_FOLDER: folder}
     return {_FOLDER: folder, _MIN_SECONDS: _OUR_MIN_SECONDS}
 

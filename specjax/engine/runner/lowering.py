@@ -56,6 +56,11 @@ class Lowering:
         self._rule = rule
         self._result_shapes: dict[ProgramKey, Any] = {}
 
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """All that a program depends on besides the models, the platform and its key."""
+        return self.shapes, self._rule, self.capacity, self.sizes
+
     def modules_for(self, key: ProgramKey) -> FlatModules:
         """A program is not handed weights that it never reads, since each argument takes time."""
         if key.kind == Kind.LOGPROBS:

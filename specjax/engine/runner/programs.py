@@ -1,4 +1,4 @@
-"""Compiles an engine's programs when they are first needed, or all at once."""
+"""Loads or compiles an engine's programs when they are first needed, or all at once."""
 
 import contextlib
 import logging
@@ -13,13 +13,15 @@ from specjax.decode.state import DeviceState
 from specjax.engine.runner.compile_cache import compile_cache
 from specjax.engine.runner.lowering import Lowering, is_plain_round
 from specjax.engine.runner.program_keys import Kind, ProgramKey, ProgramKeys, Stage
-from specjax.ops.lowering import Lowered
+from specjax.engine.runner.store.program_store import ProgramStore
+from specjax.ops.api import Platform
 from specjax.utils.progress import progress_bar
 from specjax.utils.system import usable_cores
 
 logger = logging.getLogger("specjax")
 
 _MAX_COMPILER_THREADS = 8  # each compilation takes gigabytes
+_HOST_RULE = "host rule"  # beside a key, names that round's acceptance rule in the store
 
 
 def compiler_threads() -> int:
@@ -37,6 +39,7 @@ class Programs:
             host_samples=lowering.platform.sampling_host is not None,
         )
         self.compile_seconds = 0.0
+        self._store = ProgramStore(lowering.models, lowering.platform, lowering.settings)
         self._compiled: dict[ProgramKey, Program] = {}
         self._host_rules: dict[ProgramKey, Program] = {}
 
@@ -60,13 +63,16 @@ class Programs:
         description: str | None,
         is_cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
+        """Loads the programs that an earlier start has stored, and compiles the others."""
         missing = [key for key in keys if key not in self._compiled]
         if not missing:
             return
-        if description:
-            logger.info("Compiling %s", description)
         with self.counted_as_compilation(), compile_cache():
-            self._compile(missing, is_cancelled)
+            missing = self._load(missing, is_cancelled)
+            if missing and description:
+                logger.info("Compiling %s", description)
+            if missing:
+                self._compile(missing, is_cancelled)
 
     @contextlib.contextmanager
     def counted_as_compilation(self) -> Iterator[None]:
@@ -76,35 +82,67 @@ class Programs:
         yield
         self.compile_seconds = before + time.perf_counter() - began
 
+    def _load(self, keys: list[ProgramKey], is_cancelled: Callable[[], bool]) -> list[ProgramKey]:
+        """Returns the keys whose programs are not in the store."""
+        load = self._store.loader()
+
+        def load_program(key: ProgramKey) -> None:
+            _stop_if(is_cancelled)
+            host = self._sampling_host(key)
+            host_rule = load((key, _HOST_RULE), host.devices) if host else None
+            if host and host_rule is None:
+                return
+            compiled = load(key, self.lowering.platform.devices)
+            if compiled is not None:
+                self._add(key, compiled, host_rule)
+
+        with ThreadPoolExecutor(compiler_threads()) as pool:
+            list(pool.map(load_program, keys))
+        return [key for key in keys if key not in self._compiled]
+
     def _compile(self, keys: list[ProgramKey], is_cancelled: Callable[[], bool]) -> None:
         """Each compiles while the next is traced, unless all must first be checked."""
 
-        def unless_cancelled(work: Callable[[Any], Any], argument: Any) -> Any:
-            if is_cancelled():
-                raise CancelledError
-            return work(argument)
+        def trace(key: ProgramKey) -> Callable[[], Program]:
+            _stop_if(is_cancelled)
+            lowered = self.lowering.lower(key)
+            lowered.check(self.keys.name(key))
+            return self._store.compiler(key, lowered)
 
-        platform = self.lowering.platform
-        lowered: Iterable[Lowered] = (unless_cancelled(self.lowering.lower, key) for key in keys)
-        if platform.ahead_of_time:
-            lowered = list(lowered)
-            for key, each in zip(keys, lowered, strict=True):
-                each.check(self.keys.name(key))
-        is_quick = platform.ahead_of_time is None
+        def run(compiler: Callable[[], Program]) -> Program:
+            _stop_if(is_cancelled)
+            return compiler()
+
+        is_quick = self.lowering.platform.ahead_of_time is None
+        compilers = map(trace, keys) if is_quick else list(map(trace, keys))
         with (
             ThreadPoolExecutor(compiler_threads()) as pool,
             progress_bar("Compiling", len(keys), unit=" programs", disable=is_quick) as bar,
         ):
-            executables = pool.map(partial(unless_cancelled, Lowered.compile), lowered)
-            for key, compiled in zip(keys, executables, strict=True):
-                if platform.sampling_host and key.stage == Stage.SCORE:
-                    rule = self.lowering.lower_host_rule(key, platform.sampling_host)
-                    self._host_rules[key] = partial(rule.compile(), [])
-                program = partial(compiled, self.lowering.modules_for(key).weights)
-                if is_plain_round(key):
-                    program = partial(_without_drafter_state, program)
-                self._compiled[key] = program
+            for key, compiled in zip(keys, pool.map(run, compilers), strict=True):
+                host_rule = None
+                if host := self._sampling_host(key):
+                    lowered = self.lowering.lower_host_rule(key, host)
+                    host_rule = run(self._store.compiler((key, _HOST_RULE), lowered))
+                self._add(key, compiled, host_rule)
                 bar.update()
+
+    def _sampling_host(self, key: ProgramKey) -> Platform | None:
+        """The platform that runs the acceptance rule after this program, if another one does."""
+        return self.lowering.platform.sampling_host if key.stage == Stage.SCORE else None
+
+    def _add(self, key: ProgramKey, compiled: Program, host_rule: Program | None) -> None:
+        if host_rule is not None:
+            self._host_rules[key] = partial(host_rule, [])
+        program = partial(compiled, self.lowering.modules_for(key).weights)
+        if is_plain_round(key):
+            program = partial(_without_drafter_state, program)
+        self._compiled[key] = program
+
+
+def _stop_if(is_cancelled: Callable[[], bool]) -> None:
+    if is_cancelled():
+        raise CancelledError
 
 
 def _without_drafter_state(program: Program, state: DeviceState, *inputs: Any) -> Any:

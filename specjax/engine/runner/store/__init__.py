@@ -1,0 +1,1 @@
+"""Keeps compiled programs on disk, under keys that are computed without tracing."""
