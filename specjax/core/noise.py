@@ -49,15 +49,16 @@ def make_keys(
     return jnp.stack([low, high], axis=-1)
 
 
-def _uniform_at(keys: Array, indices: Array) -> Array:
-    """The uniform numbers at `indices` of each key's sequence."""
-    bits = mix(mix(indices.astype(jnp.uint32) + keys[..., :1]) + keys[..., 1:])
-    return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+def _uniform_at(low: Array, high: Array, indices: Array) -> Array:
+    """The uniform numbers at `indices` of the sequence of the key with these two words."""
+    bits = mix(mix(indices.astype(jnp.uint32) + low) + high)
+    top_bits = (bits >> 1).astype(jnp.int32)  # a TPU kernel converts only signed integers to floats
+    return jnp.minimum((top_bits.astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def uniform(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
     """`count` numbers for each key, strictly between 0 and 1, and most finely spaced near 0."""
-    return _uniform_at(keys, jnp.arange(count))
+    return _uniform_at(keys[..., :1], keys[..., 1:], jnp.arange(count))
 
 
 def gumbel(keys: UInt32[Array, "*lead 2"], count: int) -> Float[Array, "*lead count"]:
@@ -70,7 +71,12 @@ def gumbel_at(
     keys: UInt32[Array, "*lead 2"], tokens: Int[Array, "... some"]
 ) -> Float[Array, "*lead some"]:
     """The entries of `gumbel` for some token ids, without computing the others."""
-    u = _uniform_at(keys, tokens)
+    return gumbel_of_words(keys[..., :1], keys[..., 1:], tokens)
+
+
+def gumbel_of_words(low: Array, high: Array, tokens: Array) -> Array:
+    """`gumbel_at` for a key's two words, signed or not. Kernels can call this one."""
+    u = _uniform_at(low.astype(jnp.uint32), high.astype(jnp.uint32), tokens)
     # The largest noise comes from tiny u, where log(1 - u) would lose every digit, so a Taylor
     # series of -log(1 - u) is used there.
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4 + u * (1 / 5)))))

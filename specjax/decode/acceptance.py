@@ -88,7 +88,9 @@ def rejection(
         )
 
     start = jnp.zeros_like(tree.count), targets[:, 0], drafts[:, 0]
-    node, residual, _ = jax.lax.fori_loop(1, tree.size, test_child, start)
+    node, residual, _ = jax.lax.fori_loop(
+        1, tree.size, test_child, start, unroll=sampler.unrolls_loops
+    )
     token = _draw(residual, sequences, sampler)
     return AcceptResult(node, jnp.where(take(finite, node), token, NO_TOKEN))
 

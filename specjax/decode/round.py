@@ -49,6 +49,7 @@ class RoundConfig:
             sampler=self.sampler,
             shares_noise=self.rule is match,
             least_chance=trimming.LEAST_CHANCE if self.trims else 0.0,
+            unrolls_loops=self.sampler.unrolls_loops,
         )
 
 

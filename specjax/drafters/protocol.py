@@ -99,6 +99,7 @@ class DraftContext:
     sampler: Sampler
     shares_noise: bool  # whether drafts may be sampled with the target's own Gumbel noise
     least_chance: float = 0.0  # the round would trim a node that is less likely
+    unrolls_loops: bool = False  # whether a loop would make the device wait for the host
 
     def tree(self, drafts: Int[Array, "batch _"]) -> Tree:
         """Builds the shape's tree with `drafts` after the root, without trailing `NO_TOKEN`s."""

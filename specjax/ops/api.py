@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int, UInt32
 from specjax.core.parallel.devices import Devices
 from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.core.sequences import Sequences
+from specjax.core.token_subset import TokenSubset
 from specjax.core.tree import Tree
 from specjax.ops.kernels import Kernels as Kernels
 from specjax.ops.specs import KVCache as KVCache
@@ -29,6 +30,10 @@ class Picks(NamedTuple):
 @runtime_checkable
 class Sampler(Protocol):
     """Logit processing and sampling: the operations whose cost follows the vocabulary's size."""
+
+    @property
+    def unrolls_loops(self) -> bool:
+        """Whether the loops that grow and accept trees are unrolled, as the host would run them."""
 
     def score(self, logits: Logits, tree: Tree, sequences: Sequences, /) -> Logits:
         """The logits of the tree's last nodes after all sampling options, with a peak of 0.
@@ -51,6 +56,38 @@ class Sampler(Protocol):
 
         Nodes that the samples do not lead to may be skipped.
         """
+
+    def draft(
+        self,
+        logits: Logits,
+        tree: Tree,
+        sequences: Sequences,
+        keys: Keys,
+        count: int,
+        subset: TokenSubset | None,
+        /,
+    ) -> Picks:
+        """`score` and then `pick`, for drafts that count as fixed choices.
+
+        So top-k and top-p may keep too many tokens. With a `subset`, the logits are of its tokens.
+        """
+
+
+def score_and_pick(
+    sampler: Sampler,
+    logits: Logits,
+    tree: Tree,
+    sequences: Sequences,
+    keys: Keys,
+    count: int,
+    subset: TokenSubset | None,
+) -> Picks:
+    """The definition of `Sampler.draft`."""
+    if subset is not None:
+        logits = subset.spread(logits)
+    scores = sampler.score(logits, tree, sequences)
+    live = tree.live[:, -logits.shape[1] :]
+    return sampler.pick(scores, live, sequences.sampling.temperature, keys, count)
 
 
 @dataclass(frozen=True)

@@ -126,11 +126,11 @@ class FeatureDrafter(GrowingDrafter):
                 feature = take(grown.feedback, tree.parents[:, level.start :])
                 new = self.step(embedded, feature, metadata, grown.cache)
                 grown = new._replace(feedback=jnp.hstack([grown.feedback, new.feedback]))
-            return grown, self.vocabulary.logits(grown.final, metadata.live, target)
+            return grown, self.vocabulary.head_logits(grown.final, metadata.live, target)
 
         roots = state.roots[sequences.seats]
         at_root = DraftStep(final=roots[:, :1], feedback=roots[:, 1:], cache=state.cache)
-        grown, proposal = grow(context, next_logits, at_root)
+        grown, proposal = grow(context, next_logits, at_root, subset=self.vocabulary.subset)
         return unless_first(proposal, context), state._replace(cache=grown.cache)
 
     def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:

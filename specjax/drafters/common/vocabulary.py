@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from specjax.core.arrays import MASKED
+from specjax.core.token_subset import TokenSubset
 from specjax.drafters.lesson import Teacher
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.embedding import Embedding, capped
@@ -51,8 +51,18 @@ class Vocabulary(nnx.Module):
 
     def logits(self, final: States, live: Live, target: Target) -> Logits:
         """Returns logits over the target's whole vocabulary."""
+        return self.spread(self.head_logits(final, live, target))
+
+    def head_logits(self, final: States, live: Live, target: Target) -> Logits:
+        """Returns logits over the `subset`, if there is one."""
         logits = target.logits(final, live) if self.head is None else self.head(final, live)
-        return self.spread(scaled(capped(logits, self.cap), self.scale))
+        return scaled(capped(logits, self.cap), self.scale)
+
+    @property
+    def subset(self) -> TokenSubset | None:
+        if self.tokens is None or self.rows_by_token is None:
+            return None
+        return TokenSubset(jnp.asarray(self.tokens), jnp.asarray(self.rows_by_token))
 
     def rows_of(self, tokens: Int[Array, "tokens"]) -> Int[Array, "tokens"]:
         """Returns the LM head's row for each token."""
@@ -60,7 +70,5 @@ class Vocabulary(nnx.Module):
 
     def spread(self, logits: Float[Array, "batch rows own"]) -> Logits:
         """Spreads a reduced head's logits over the whole vocabulary, masking the other tokens."""
-        if self.rows_by_token is None:
-            return logits
-        spread = logits.at[..., jnp.maximum(self.rows_by_token, 0)].get(mode="promise_in_bounds")
-        return jnp.where(self.rows_by_token < 0, MASKED, spread)
+        subset = self.subset
+        return logits if subset is None else subset.spread(logits)

@@ -75,7 +75,7 @@ class FirstLayer(nnx.Module):
         both = jnp.concatenate([self.token_norm(embedded, metadata.live), normed], axis=-1)
         residual = normed if self.norm_before_residual else feature
         x, kv_cache = self.self_attn(both, metadata, angles, kv_cache, residual)
-        return self.mlp(self.mlp_layernorm(x, metadata.live), metadata.live, residual=x), kv_cache
+        return self.mlp(x, metadata.live, residual=x, norm=self.mlp_layernorm.spec), kv_cache
 
 
 class Eagle3(FeatureDrafter):

@@ -68,10 +68,10 @@ def grow_best_first(context: DraftContext, expand: Expand, carry: Any) -> Propos
     zeros = jnp.zeros_like(roots)
     root = make_node(roots, zeros, zeros, sequences.active.astype(jnp.float32), carry)
     nodes = _set_node(_empty_nodes(root, shape.size), 0, root)
-    if context.least_chance:
+    if context.least_chance and not context.unrolls_loops:
         _, nodes = jax.lax.while_loop(is_worth_growing, grow_once, (jnp.int32(1), nodes))
     else:  # not every platform supports loops of unknown length
-        nodes = jax.lax.fori_loop(1, shape.size, add_node, nodes)
+        nodes = jax.lax.fori_loop(1, shape.size, add_node, nodes, unroll=context.unrolls_loops)
     tree = Tree.trimmed(nodes.tokens, nodes.parents, sequences.active)
     return Proposal(tree, confidences=nodes.confidences)
 

@@ -25,7 +25,7 @@ from specjax.core.tree_shape import MAX_DRAFT_NODES, TreeShape
 from specjax.drafters.protocol import DraftContext, Drafter, Observation
 from specjax.drafters.readings.stepper import Stepper
 from specjax.models.target import Capacity, Target
-from specjax.ops.api import Logits, Picks, Platform, Sampler
+from specjax.ops.api import Logits, Picks, Platform, Sampler, score_and_pick
 
 QUESTIONS = (
     "Explain in a paragraph how a refrigerator keeps food cold.",
@@ -62,6 +62,9 @@ class _TeacherForcing:
 
     sampler: Sampler
     logits: list[Logits] = dataclasses.field(default_factory=list)
+
+    unrolls_loops = False
+    draft = score_and_pick
 
     def score(self, logits: Logits, tree: Tree, sequences: Sequences) -> Logits:
         self.logits.append(logits)

@@ -1,12 +1,18 @@
 """`Sampler` on the CPU, where work on whole vocabularies in XLA would cost as much as the model."""
 
+import sys
+from functools import partial
+
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
-from specjax.ops.api import Keys, Live, Logits, Picks
+from specjax.ops.api import Keys, Live, Logits, Picks, score_and_pick
 from specjax.ops.cpu.library import kernel
+
+unrolls_loops = False
+draft = partial(score_and_pick, sys.modules[__name__])
 
 
 def _operands(logits: Logits, tree: Tree, sequences: Sequences) -> list[Array]:

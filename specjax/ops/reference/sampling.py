@@ -15,7 +15,7 @@ from specjax.core.arrays import MASKED, NO_TOKEN, all_finite, first_max, log_sum
 from specjax.core.noise import gumbel
 from specjax.core.sequences import Sampling, Sequences
 from specjax.core.tree import Tree
-from specjax.ops.api import Keys, Live, Logits, Picks
+from specjax.ops.api import Keys, Live, Logits, Picks, score_and_pick
 
 
 def _column(values: Array) -> Array:
@@ -106,6 +106,9 @@ class XlaSampler:
     """With `branches`, work that no sequence needs is skipped; without, there is no conditional."""
 
     branches: bool
+
+    unrolls_loops = False
+    draft = score_and_pick
 
     def _if_any(self, needed: Array, change: Callable[[Array], Array], value: Array) -> Array:
         """Applies `change` if any sequence needs it. It must leave the others as they are."""
