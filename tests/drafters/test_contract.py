@@ -10,6 +10,7 @@ import pytest
 import specjax
 from specjax import Engine, Request
 from specjax.core.tree import Tree
+from specjax.decode.logprobs import TOP_K_PER_CALL
 from specjax.drafters import Proposal, guard
 from specjax.drafters.registry import NAMED
 from tests.support.checkpoints import VOCAB
@@ -27,12 +28,14 @@ PROMPTS_AND_OPTIONS = [
     (2, {"temperature": 0.6, "top_p": 0.9, "min_p": 0.02, "repetition_penalty": 1.4}),
     (64, {"frequency_penalty": 0.3, "presence_penalty": 0.5, "logit_bias": FEW_TOKENS}),
 ]
-# Log-probabilities of the whole vocabulary show any change in any logit.
-SHARED = {"max_new_tokens": 41, "ignore_eos": True, "logprobs": VOCAB}
+SHARED = {"max_new_tokens": 41, "ignore_eos": True}
 REQUESTS = [
     Request(random_text(length, seed), seed=seed, **(SHARED | options))
     for seed, (length, options) in enumerate(PROMPTS_AND_OPTIONS)
 ]
+
+# The CPU kernels skip unused slots, but the reference pays for each.
+SHORT = {"max_model_len": 176}
 
 
 class Unruly(specjax.Drafter):
@@ -45,36 +48,49 @@ class Unruly(specjax.Drafter):
         return Proposal(tree, confidences=(junk % 7 - 2) / (junk % 5)), state
 
 
-def check_same_answers(engine, expected, bitwise):
-    together = engine.generate(REQUESTS)
-    for results in (together, [engine.generate(request) for request in REQUESTS]):
+def check_same_answers(engine, expected, logprobs):
+    """Equal log-probabilities show that the logits have the same bits."""
+    together = engine.generate(REQUESTS, logprobs=logprobs)
+    alone = [engine.generate(request, logprobs=logprobs) for request in REQUESTS]
+    for results in (together, alone):
         assert [r.token_ids for r in results] == [r.token_ids for r in expected]
         assert [r.text for r in results] == [r.text for r in expected]
-        if bitwise:
+        if logprobs:
             same = [a.logprobs == b.logprobs for a, b in zip(results, expected, strict=True)]
             assert all(same)
     return [result.stats for result in together]
 
 
 @functools.cache
-def plain_answers(model, optimized):
+def plain_answers(model, logprobs, optimized):
     """Bits are compared between programs that were compiled alike."""
     engine = Engine(model, drafter=None)
-    return [engine.generate(request) for request in REQUESTS]
+    return [engine.generate(request, logprobs=logprobs) for request in REQUESTS]
 
 
 @pytest.fixture
-def expected(tiny, request):
-    return plain_answers(tiny, bool(request.node.get_closest_marker("optimized")))
+def optimized(request):
+    return bool(request.node.get_closest_marker("optimized"))
+
+
+@pytest.fixture
+def logprobs(optimized):
+    """A changed state moves every logit. Optimised code might round only some in another way."""
+    return VOCAB if optimized else TOP_K_PER_CALL
+
+
+@pytest.fixture
+def expected(tiny, logprobs, optimized):
+    return plain_answers(tiny, logprobs, optimized)
 
 
 SHAPES = {
     "chain": {"num_speculative_tokens": 3},
     "tree": {"tree": TREE},
-    "tree on the reference": {"tree": SHALLOW},
+    "tree on the reference": {"tree": SHALLOW, **SHORT},
     "dynamic": {"tree": specjax.DynamicTree(6, depth=3)},
     "policy": {},
-    "policy on the reference": {},
+    "policy on the reference": SHORT,
 }
 LONG_ON_THE_REFERENCE = ["cpu", pytest.param("reference", marks=pytest.mark.long)]
 SCORED = [*sorted(NAMED.keys() - {"none", "auto"}), "model"]
@@ -101,7 +117,7 @@ MIXED = {
         pytest.param("recycle", "policy on the reference", marks=pytest.mark.long),
     ],
 )
-def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, expected, monkeypatch):
+def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, expected, logprobs, monkeypatch):
     drafter = {
         "model": tiny_draft,
         "joined": [tiny_draft, "ngram"],
@@ -116,7 +132,7 @@ def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, exp
     if shape == "policy on the reference":  # where each shape takes seconds to compile
         monkeypatch.setattr(guard, "shapes_of", lambda each, real=guard.shapes_of: real(each)[:2])
     engine = Engine(tiny, drafter=drafter, platform=platform, max_num_seqs=3, **SHAPES[shape])
-    stats = check_same_answers(engine, expected, bitwise="reference" not in shape)
+    stats = check_same_answers(engine, expected, None if "reference" in shape else logprobs)
 
     accepted, drafted = sum(s.accepted for s in stats), sum(s.drafted for s in stats)
     if name == "right" and shape != "policy":
@@ -129,11 +145,13 @@ def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, exp
 
 @pytest.mark.parametrize("platform", LONG_ON_THE_REFERENCE)
 def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
-    bitwise = platform == "cpu"
-    if not bitwise:
+    if platform == "cpu":
+        engine = Engine(tiny, drafter=None, platform=platform, max_num_seqs=4)
+        stats = check_same_answers(engine, plain_answers(tiny, VOCAB, optimized=False), VOCAB)
+    else:
         platform = dataclasses.replace(one_bucket(platform), batch_buckets=(1,))
-    engine = Engine(tiny, drafter=None, platform=platform, max_num_seqs=4)
-    stats = check_same_answers(engine, expected, bitwise)
+        engine = Engine(tiny, drafter=None, platform=platform, max_num_seqs=4, **SHORT)
+        stats = check_same_answers(engine, expected, logprobs=None)
     assert {(s.tokens_per_round, s.drafted) for s in stats} == {(1.0, 0)}
 
 
@@ -142,11 +160,12 @@ def test_plain_decoding_is_the_same_in_a_batch(tiny, platform, expected):
     "precision", [{"dtype": "bfloat16"}, {"dtype": "float16"}, {"quantize": "int8"}], ids=str
 )
 def test_logits_are_bitwise_equal_with_fewer_bits(tiny, tiny_draft, precision):
-    expected = Engine(tiny, drafter=None, max_num_seqs=1, **precision).generate(REQUESTS)
+    plain = Engine(tiny, drafter=None, max_num_seqs=1, **precision)
+    expected = plain.generate(REQUESTS, logprobs=VOCAB)
     platform = one_bucket("cpu", mixed=precision == {"dtype": "bfloat16"})
     options = {"tree": TREE, "platform": platform, "max_num_seqs": 3, **precision}
     engine = Engine(tiny, drafter=tiny_draft, **options)
-    assert all(stats.accepted for stats in check_same_answers(engine, expected, bitwise=True))
+    assert all(stats.accepted for stats in check_same_answers(engine, expected, logprobs=VOCAB))
 
 
 @pytest.mark.parametrize("rule", ["rejection", "block"])
@@ -157,6 +176,7 @@ def test_other_rules_keep_greedy_answers_and_repeat_sampled_ones(
     shape = {"tree": TREE} if rule == "rejection" else {}
     if platform == "reference":
         shape = {"tree": SHALLOW} if rule == "rejection" else {"num_speculative_tokens": 2}
+        shape |= SHORT
     engine = Engine(
         tiny,
         drafter=tiny_draft,
