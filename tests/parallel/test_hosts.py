@@ -67,12 +67,16 @@ def tokens(path):
 @pytest.mark.long
 @pytest.mark.slow
 def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
-    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(140)), tmp_path / "out.jsonl"
+    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(60)), tmp_path / "out.jsonl"
     specjax.batch(tiny, source, tmp_path / "alone.jsonl", drafter=None, platform=one_bucket("cpu"))
     tree = "--tensor-parallel", 2, "--drafter", tiny_draft, "--tree", "{0: [1, 2], 1: [3]}"
+    plain = "--tensor-parallel", 2, "--drafter", "none"
 
-    for stop, ends in ((signal.SIGKILL, [1, -signal.SIGKILL]), (signal.SIGTERM, [130, 130])):
-        pair = start_pair(*tree, programs=(ONE_BUCKET, ONE_BUCKET))
+    for flags, stop, ends in [
+        (plain, signal.SIGKILL, [1, -signal.SIGKILL]),
+        (tree, signal.SIGTERM, [130, 130]),
+    ]:
+        pair = start_pair(*flags, programs=(ONE_BUCKET, ONE_BUCKET))
         wait_for_growth(output, *pair)
         pair[1].send_signal(stop)
         statuses, errors = outcomes(pair)

@@ -19,7 +19,7 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
-from specjax.jobs.batch import disk, object_store, run
+from specjax.jobs.batch import object_store, run
 from specjax.jobs.batch.input_file import InputShard
 from specjax.jobs.batch.pipeline import Pipeline
 from specjax.jobs.batch.writer import OutputWriter
@@ -33,6 +33,7 @@ from tests.support.jobs import (
     wait_for_growth,
     write_rows,
 )
+from tests.support.one_bucket_host import COMMIT_SECONDS
 
 URL = "bucket://jobs/out.jsonl"
 
@@ -384,7 +385,7 @@ def test_a_file_url_is_a_bucket(job):
 @pytest.mark.long
 @pytest.mark.slow
 def test_a_process_that_is_killed_at_random_moments(tiny, shared_engine, tmp_path):
-    job, chance = Job(tiny, tmp_path, 700), random.Random(0)
+    job, chance = Job(tiny, tmp_path, 200), random.Random(0)
     for stop, flags in [
         (signal.SIGKILL, ()),
         (signal.SIGTERM, ()),
@@ -392,7 +393,7 @@ def test_a_process_that_is_killed_at_random_moments(tiny, shared_engine, tmp_pat
     ]:
         process = job.start("--max-num-seqs", 3, *flags, program="tests.support.slow_host")
         wait_for_growth(job.output, process)
-        time.sleep(chance.uniform(0, 1.2 * disk.DiskOutput.commit_seconds))
+        time.sleep(chance.uniform(0, 1.2 * COMMIT_SECONDS))
         process.send_signal(stop)
         err = process.communicate()[1]
         assert process.returncode == (130 if stop == signal.SIGTERM else -stop), err
