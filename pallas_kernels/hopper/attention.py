@@ -129,7 +129,7 @@ def attend(
         layouts.kernel(
             lambda *refs: work(_Block(plan, *refs)),
             scratch_types=[buffers],
-            grid={"work": math.prod(grid), "head": kv_heads * parts},
+            grid={"head": kv_heads * parts, "work": math.prod(grid)},
             name=work.__name__,
             interpret=interpret,
         )(arrays, queries, result_ref)

@@ -70,7 +70,8 @@ def kernel(
 ) -> Any:
     """`plgpu.kernel`. Only warpgroup semantics can fetch other than multiples of 128 bytes.
 
-    Lane semantics is used otherwise, since it keeps the layouts that the body states.
+    Lane semantics is used otherwise, since it keeps the layouts that the body states. Only the
+    grid's last axis may exceed 65,535.
     """
     if jax.__version_info__ < (0, 12):
         options.pop("cost_estimate", None)

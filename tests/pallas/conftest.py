@@ -1,6 +1,7 @@
 import importlib
 
 import jax
+import numpy as np
 import pytest
 
 
@@ -23,3 +24,14 @@ def attention(family):
 @pytest.fixture
 def kernel(family):
     return importlib.import_module(f"pallas_kernels.{family}.attention")
+
+
+@pytest.fixture
+def products_in_order(monkeypatch):
+    """Makes the GPU interpreter's products round as a tensor core's do: by where a term lies in
+    its sum, but not by the row, the column or the tile's size, as those of BLAS would."""
+
+    def matmul(a, b, dtype):
+        return (a.T.astype(dtype, "C")[:, :, None] * b.astype(dtype, "C")[:, None]).sum(axis=0)
+
+    monkeypatch.setattr(np, "matmul", matmul)

@@ -74,7 +74,7 @@ class PallasKernels(ReferenceKernels):
         return self.trials.passes(case.kernel, self.loss_of(case), subject, trial)
 
     def untried(self) -> "PallasKernels":
-        """The kernels that a trial runs: they try nothing themselves, and never give way."""
+        """The kernels that a trial runs, which try nothing themselves."""
         return replace(self, trials=Trials(None, required=True))
 
     def loss_of(self, case: Case | type[Case]) -> str:

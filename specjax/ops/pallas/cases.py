@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops.pallas.trials import TrialError
+from specjax.ops.pallas.trials import ATTENTION, TrialError
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.dense import DenseMatrix
 from specjax.ops.specs import (
@@ -70,7 +70,7 @@ class AttentionCase:
     extras: Extras
     lengths: tuple[int, ...] = (1100, 67)  # of the texts; the tree crosses the end of a page
 
-    kernel: ClassVar[str] = "attention"
+    kernel: ClassVar[str] = ATTENTION
     loss: ClassVar[str] = "It reads each context's whole bucket, which is slower."
 
     @classmethod

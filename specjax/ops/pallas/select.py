@@ -9,7 +9,7 @@ import jax
 from specjax.ops.api import Kernels, Platform
 from specjax.ops.pallas.base import PallasKernels
 from specjax.ops.pallas.cases import AttentionCase
-from specjax.ops.pallas.trials import Trials
+from specjax.ops.pallas.trials import ALL_KERNELS, Trials
 from specjax.ops.platforms.sizes import for_paged_attention
 from specjax.utils.errors import check_choice
 
@@ -52,7 +52,7 @@ def with_attention(platform: Platform, name: str) -> Platform:
     is_tried = platform.devices.present and not interpreted
     trials = Trials(device if is_tried else None, required=name != "auto")
     if reason := _objection(family, device, interpreted):
-        trials.give_way("kernels", _ALL_LOST, reason)
+        trials.give_way(ALL_KERNELS, _ALL_LOST, reason)
         return platform
 
     module = importlib.import_module(f"specjax.ops.pallas.{family}")

@@ -21,6 +21,9 @@ from specjax.utils.sources import source_digest
 
 logger = logging.getLogger("specjax")
 
+ATTENTION = "attention"
+ALL_KERNELS = "kernels"
+
 
 class TrialError(Exception):
     """A kernel ran, and its result was wrong."""
@@ -34,7 +37,7 @@ class Trials:
     """
 
     def __init__(self, device: Any, required: bool) -> None:
-        """Without a `device`, nothing is tried. If kernels are `required`, a loss is an error."""
+        """Without a `device`, nothing is tried. If `required`, losing attention is an error."""
         self.device = device
         self.required = required
         self.losses: set[str] = set()
@@ -71,7 +74,7 @@ class Trials:
 
     def give_way(self, kernel: str, loss: str, reason: str) -> None:
         """Says, once for each kernel, that XLA takes its place and what the `loss` is."""
-        if self.required:
+        if self.required and kernel in (ATTENTION, ALL_KERNELS):
             raise OptionError(f"Pallas {kernel} cannot be used: {reason}. Use attention='auto'.")
         if kernel not in self.losses:
             self.losses.add(kernel)
