@@ -166,7 +166,7 @@ def attend(
         lanes=plgpu.SMEM(((plan.lanes - 1) * stride + ROWS, stored), jnp.float32),
         lanes_arrived=plgpu.Barrier(num_arrivals=plan.lanes),
     )
-    return launch(finish_node, (batch, rows), second_buffers, output)
+    return launch(attend_node, (batch, rows), second_buffers, output)
 
 
 def _lanes(kv_heads: int, group: int, dim: int) -> int:
@@ -266,7 +266,7 @@ def attend_lane(block: "_Block") -> None:
         block.store_lane(own, lane, tile_index)
 
 
-def finish_node(block: "_Block") -> None:
+def attend_node(block: "_Block") -> None:
     """Continues the prefix's lanes for one node, and merges them."""
     plan, queries = block.plan, block.queries
     sequence, row = split(jax.lax.axis_index("work"), queries.positions.shape[1])
@@ -454,7 +454,7 @@ class _Block:
     def store_tokens(self, tile: _Tile, whole: Softmax, count: Any) -> None:
         group = self.plan.group
         buffer = self.buffers.result
-        buffer[...] = whole.output().astype(buffer.dtype)
+        layouts.store(buffer, whole.output().astype(buffer.dtype))
         plgpu.commit_smem()
         first = self.queries.offsets[tile.sequence] + tile.row
         heads = pl.ds(self.head * group, group)
@@ -470,8 +470,8 @@ class _Block:
     def store_lane(self, softmax: Softmax, lane: Array, tile_index: Array) -> None:
         buffer = self.buffers.result
         peak, total = (across(each, _STATISTICS) for each in (softmax.peak, softmax.total))
-        buffer[:, : self.width] = softmax.sums
-        buffer[:, self.width :] = jnp.where(iota(_STATISTICS, 1) == 0, peak, total)
+        layouts.store(buffer.at[:, : self.width], softmax.sums)
+        layouts.store(buffer.at[:, self.width :], jnp.where(iota(_STATISTICS, 1) == 0, peak, total))
         plgpu.commit_smem()
         rows = self.plan.tile_tokens * self.plan.group
         place = self.result.at[self.head, self.part, lane, pl.ds(tile_index * rows, rows)]

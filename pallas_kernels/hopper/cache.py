@@ -197,7 +197,7 @@ class _Block:
 
     def stage(self, strips: Strips, buffer: Any) -> None:
         for number, strip in enumerate(strips):
-            buffer[:, self.strip(number)] = strip.astype(buffer.dtype)
+            layouts.store(buffer.at[:, self.strip(number)], strip.astype(buffer.dtype))
 
     def for_live_tokens(self, write_token: Any) -> None:
         """Calls `write_token(row of the tile, token, slot)`, and waits for its copies."""
@@ -259,7 +259,7 @@ class _Block:
         if self.results.scales is not None:
             scales = _magnitude(strips) / 127
             is_finite = scales < jnp.inf
-            self.buffers.scales[index] = jnp.where(is_finite, scales, jnp.nan)
+            layouts.store(self.buffers.scales.at[index], jnp.where(is_finite, scales, jnp.nan))
             divisor = across(jnp.where(is_finite, scales, 0), self.columns)
             even = jax.lax.RoundingMethod.TO_NEAREST_EVEN
             strips = [jax.lax.round(jnp.where(divisor > 0, x / divisor, 0), even) for x in strips]

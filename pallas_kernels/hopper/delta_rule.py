@@ -62,7 +62,8 @@ def read(
             @pl.when(every_step | is_last)
             def _() -> None:
                 query = load(tokens.queries.at[token, block.key_head], BY_COLUMN)
-                outputs[token, block.head, block.values] = (memory * down(query)).sum(axis=1)
+                output = (memory * down(query)).sum(axis=1)
+                layouts.store(outputs.at[token, block.head, block.values], output)
 
         block = _Block(memories, tokens, walks)
         block.walk(after_step=read_memory)
@@ -78,7 +79,8 @@ def update(memories: Memories, tokens: Tokens, walks: Walks, interpret: Any = No
 
     def update_memories(memories: Any, tokens: Any, walks: Any) -> None:
         def store(memory: Array) -> None:
-            memories[walks.seats[block.sequence], block.head, block.values] = memory
+            seat = walks.seats[block.sequence]
+            layouts.store(memories.at[seat, block.head, block.values], memory)
 
         block = _Block(memories, tokens, walks)
         block.walk(at_end=store)
@@ -91,7 +93,9 @@ def update(memories: Memories, tokens: Tokens, walks: Walks, interpret: Any = No
 def _launch(body: Callable[..., None], memories: Memories, walks: Walks, interpret: Any) -> Any:
     _, heads, value_dim, _ = memories.shape
     grid = {"slab": value_dim // ROWS, "head": heads, "walk": walks.counts.size}
-    return layouts.kernel(body, body.__name__, grid, interpret=interpret)
+    read_bytes = walks.counts.size * memories.size // len(memories) * memories.dtype.itemsize
+    cost = pl.CostEstimate(flops=0, transcendentals=0, bytes_accessed=read_bytes)
+    return layouts.kernel(body, body.__name__, grid, cost_estimate=cost, interpret=interpret)
 
 
 class _Block:

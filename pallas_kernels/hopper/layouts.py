@@ -37,6 +37,14 @@ def load(ref: Any, layout: Any = TILE) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def store(ref: Any, value: Array) -> None:
+    """A store that may have bank conflicts or partial sectors, as all may before JAX 0.12."""
+    if hasattr(plgpu, "store"):
+        plgpu.store(ref, value, optimized=False)
+    else:
+        ref[...] = value
+
+
 def full(shape: tuple[int, ...], value: float, layout: Any = TILE) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 

@@ -279,7 +279,7 @@ class _Block:
                 y = self.fusion.gate(y, scaled(1, strip * columns))
             if operands.residual is not None:
                 y += load(buffer).astype(jnp.float32)
-            buffer[...] = y.astype(buffer.dtype)
+            layouts.store(buffer, y.astype(buffer.dtype))
         plgpu.commit_smem()
         first_row = self.first_row + self.warpgroup * self.own_rows
         pl.when(first_row >= 0)(partial(self.store, self.own_rows))

@@ -53,6 +53,11 @@ def scaled(x: Array, factor: float) -> Array:
     return x if factor == 1 else x * factor
 
 
+def true_after(values: Array) -> Array:
+    """True, but computed from `values`, so that XLA orders whatever uses it after them."""
+    return jnp.where(jnp.isnan(values), 0, jnp.abs(values)).max() >= 0
+
+
 @dataclass(frozen=True)
 class Kernels(ABC):
     """A back end. It is static in a compiled program, and only it knows its arrays' layouts.

@@ -138,8 +138,15 @@ def test_the_command_dumps_the_programs_that_are_simulated(
     ]
 
     def work(text):
-        operations = re.findall(r"stablehlo\.(\w+).*?(tensor<\w+>)$", text, re.MULTILINE)
-        return sorted(each for each in operations if each[0] not in ("constant", "reshape"))
+        functions = dict(re.findall(r"func \w+ @([\w.]+)(.*?)(?=\n  func\.|\Z)", text, re.DOTALL))
+
+        def inlined(name):
+            found = re.findall(r"stablehlo\.(\w+).*?(tensor<\w+>)$", functions[name], re.MULTILINE)
+            for callee in re.findall(r"\bcall @([\w.]+)", functions[name]):
+                found += inlined(callee)
+            return found
+
+        return sorted(each for each in inlined("main") if each[0] not in ("constant", "reshape"))
 
     monkeypatch.setattr(Programs, "compile_all", lambda *arguments: None)
     engine = Engine(tiny, platform="neuron-sim", drafter=eagle, tree=TREE, platform_options=BUCKETS)

@@ -12,9 +12,9 @@ from specjax.models.loading import dummy
 from specjax.models.loading.load import with_dummy_weights
 from specjax.ops.pallas.cases import normal
 from specjax.ops.platforms.select import choose_platform
-from tests.support.hopper import checked_hopper
 from tests.support.drafters import Oracle, texts_of
 from tests.support.engines import record_batches
+from tests.support.hopper import checked_hopper
 from tests.support.passes import one_bucket, random_text
 from tests.support.shapes import write_config
 
@@ -32,7 +32,8 @@ LLAMA = {
 }
 QWEN3_5 = LLAMA | {
     "architectures": ["Qwen3_5MoeForCausalLM"],
-    "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
     "linear_key_head_dim": 16,
@@ -67,7 +68,9 @@ def logits_of(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("config", "length"), [(LLAMA, 62), (QWEN3_5, 11)], ids=["llama", "delta rule and experts"]
+    ("config", "length"),
+    [(LLAMA, 62), pytest.param(QWEN3_5, 11, marks=pytest.mark.soak)],
+    ids=["llama", "delta rule and experts"],
 )
 def test_one_seed_gives_one_answer(config, length, logits_of, tmp_path, monkeypatch):
     def random(name, shape, dtype):

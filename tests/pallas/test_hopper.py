@@ -40,7 +40,9 @@ def kernels():
     ("case", "tiles"),
     [
         (
-            ProductCase(Product(70, 256, 72, 1, False, 2), "bfloat16", "bfloat16", None, *[True] * 3),
+            ProductCase(
+                Product(70, 256, 72, 1, False, 2), "bfloat16", "bfloat16", None, *[True] * 3
+            ),
             Tiles(outputs=48, strips=1, stages=3, warpgroups=1),
         ),
         (
@@ -64,9 +66,10 @@ def test_a_gate_is_the_references_activation(kernels, activation):
 
 
 def test_tuning_keeps_the_fastest_tiles_that_give_the_same_bits(monkeypatch):
+    @functools.partial(jax.jit, static_argnums=(1, 2, 3))
     def product(operands, fusion, tiles, interpret):
         y = jnp.matmul(operands.x, operands.matrix[0].T, preferred_element_type=jnp.float32)
-        return y + 1e-3 * (tiles.stages == 99)
+        return y + 1e-3 if tiles.stages == 99 else y
 
     monkeypatch.setattr(linear, "linear", product)
     case = ProductCase(Product(8, 64, 8, 1, False, 4), "bfloat16", "float32")

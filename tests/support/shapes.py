@@ -27,6 +27,29 @@ ONE_LAYER_OF_EXPERTS = LLAMA_8B | {
     "scale_depth": 1.4,
     "dim_model_base": 256,
 }
+# Qwen3.5-35B-A3B, with one layer of each kind.
+QWEN3_5_35B = {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "max_position_embeddings": 262144,
+    "torch_dtype": "bfloat16",
+}
 LLAMA_70B = LLAMA_8B | {
     "hidden_size": 8192,
     "intermediate_size": 28672,

@@ -21,7 +21,7 @@ from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.target import Capacity, GroupPaths, States
-from specjax.ops.kernels import cast
+from specjax.ops.kernels import cast, true_after
 from specjax.ops.specs import SILU, Deltas, Memories, Norm
 
 _L2_NORM_EPSILON = 1e-6
@@ -207,21 +207,13 @@ class DeltaNet(nnx.Module):
             kept = rectangle.live
             if path is not None:
                 kept &= (path[..., None] == jnp.arange(kept.shape[1])).any(axis=1)
-            if len(paths) > 1:
-                kept &= _true_after(rows[..., 0])
+            if len(paths) > 1:  # one group's update must follow every group's read
+                kept &= true_after(rows[..., 0])
             depths = kept.sum(axis=1)[:, None, None] + jnp.arange(-inputs.history, 0)
             index = inputs.locate(metadata, number, kept[:, None], depths)
             latest = put(latest, rectangle.seats, inputs.read(index[:, 0]))
             memories = self.kernels.update_state(memories, traces[number], rectangle, kept)
         return Recurrence(memories, latest)
-
-
-def _true_after(values: Array) -> Bool[Array, ""]:
-    """True, but computed from `values`, so that XLA orders whatever uses it after them.
-
-    One group's update of the memories must follow every group's read, or XLA copies them all.
-    """
-    return jnp.where(jnp.isnan(values), 0, jnp.abs(values)).max() >= 0
 
 
 def _prefix_inputs(

@@ -21,7 +21,7 @@ from pallas_kernels.hopper.tiles import Product, candidates
 from specjax.core.arrays import rounded, sum_in_order
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Metadata, PackedMetadata, groups_of
-from specjax.ops.kernels import cast, scaled
+from specjax.ops.kernels import cast, scaled, true_after
 from specjax.ops.pallas.base import PallasKernels
 from specjax.ops.pallas.cases import AttentionCase, ExpertsCase
 from specjax.ops.pallas.hopper import metadata as kernel_metadata
@@ -340,14 +340,16 @@ class HopperKernels(PallasKernels):
         flat = (cast(each, jnp.float32).reshape(-1, *each.shape[2:]) for each in deltas)
         tokens = delta_rule.Tokens(*flat)
         outputs = jax.lax.empty(tokens.values.shape, jnp.float32)
-        traces = []
         for group in groups_of(metadata):
             walks = kernel_metadata.walks_to_rows(group)
             every_step = kernel_metadata.is_causal(group.metadata)
             outputs = delta_rule.read(
                 outputs, _transposed(memories), tokens, walks, every_step, self.interpret
             )
-            traces.append((tokens._replace(queries=None), group.offsets))
+        # Every update of the memories must follow every read, or XLA copies them all.
+        is_read = true_after(outputs[:1, 0, 0])
+        tokens = tokens._replace(queries=None)
+        traces = [(tokens, jnp.where(is_read, each.offsets, 0)) for each in groups_of(metadata)]
         return outputs.reshape(deltas.values.shape), traces
 
     def update_state(
