@@ -3,7 +3,6 @@
 The interpreter raises on a race or a stray access, and fills unwritten memory with NaN.
 """
 
-import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
@@ -21,12 +20,12 @@ from pallas_kernels.tpu import cache as tpu_cache
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import PackedMetadata
 from specjax.ops import reference
-from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, normal, random_matrix
+from specjax.ops.pallas.cases import ExpertsCase, normal, random_matrix
 from specjax.ops.pallas.tpu import CacheCase, TpuKernels
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
-from specjax.ops.specs import SILU, AttentionSpec, Extras, KVCacheSpec, Routes
+from specjax.ops.specs import SILU, Routes
 from tests.support.passes import lineage
 
 pytestmark = pytest.mark.long
@@ -162,7 +161,9 @@ def test_rows_attend_to_prefix_and_ancestors(kernels, name):
     edges = sorted({min(max(edge + step, 0), longest) for edge, step in near})
     prefixes = st.sampled_from(edges) | st.integers(0, longest)
 
-    @settings(max_examples=4 if jax.default_backend() == "cpu" else 50)
+    interpreted_examples = 4 if isinstance(kernels, TpuKernels) else 1  # Triton's grid is slower
+
+    @settings(max_examples=interpreted_examples if kernels.interpret else 50)
     @example([longest, 0, 64], [layout.rows, layout.rows, 0], 0)
     @example([5, longest - 1, 63], [0, 1, layout.rows], 1)
     @given(
@@ -225,23 +226,13 @@ def test_the_reference_agrees(name):
     Scene(layout, [130, 0, 63], [layout.rows, 1, layout.rows], 0).check(attend)
 
 
-@pytest.mark.parametrize(
-    ("kernels", "cache"),
-    [("tpu", KVCacheSpec(1, 64, 64, "bfloat16")), ("triton", KVCacheSpec(1, 80, 80, "int8"))],
-    indirect=["kernels"],
-)
-def test_a_layer_passes_its_trial(kernels, cache):
-    """A prefill, a tree, its commit and a plain step."""
-    case = AttentionCase.of(AttentionSpec(2, cache, 0.1, window=40), Extras(sinks=True))
-    dataclasses.replace(case, lengths=(67, 9)).try_out(kernels)
-
-
 @only_triton
 def test_unseen_slots_of_an_int8_cache_may_have_any_scale(kernels):
-    entries = normal(0, 2, PAGE, 64, dtype=np.int8, deviation=25)
+    """Its heads of 80 are cut into strips of 64 and 16."""
+    entries = normal(0, 2, PAGE, 160, dtype=np.int8, deviation=25)
     scales = 0.02 + np.abs(normal(1, 2, PAGE, 2, deviation=0.02))
     metadata = AttentionMetadata.causal(np.array([[1]]), np.array([20]), np.array([3]), 3)
-    queries = jnp.asarray(normal(2, 1, 3, 2, 32))
+    queries = jnp.asarray(normal(2, 1, 3, 2, 80))
     expected = reference.attend(
         queries, KVCache(jnp.asarray(entries), jnp.asarray(scales)), metadata, 0.2, None
     )

@@ -77,16 +77,20 @@ class TpuKernels(UnfusedKernels):
 
     def fuses_attention(self, spec: AttentionSpec, extras: Extras) -> bool:
         # The writes have a trial of their own, so that a fault in them does not cost attention too.
-        return UnfusedKernels.fuses_attention(replace(self, scatters=True), spec, extras)
+        if not UnfusedKernels.fuses_attention(replace(self, scatters=True), spec, extras):
+            return False
+        # Their trial then runs at start-up, and not while the first program is traced.
+        self._serves_writes(2 * spec.cache.heads * spec.cache.key_dim, jnp.dtype(spec.cache.dtype))
+        return True
+
+    def _serves_writes(self, width: int, dtype: np.dtype) -> bool:
+        # Attention has already given way for a cache that these kernels cannot address.
+        if self.scatters or not cache.takes(width, dtype):
+            return False
+        return self.serves(CacheCase(width, dtype.name), cache.objection(width, dtype))
 
     def _writes(self, kv_cache: KVCache) -> bool:
-        """Whether the kernels write this cache. One that XLA's attention reads is left to XLA."""
-        entries = kv_cache.entries
-        width = entries.shape[2]
-        if self.scatters or not cache.takes(width, entries.dtype):
-            return False
-        case = CacheCase(width, entries.dtype.name)
-        return self.serves(case, cache.objection(width, entries.dtype))
+        return self._serves_writes(kv_cache.entries.shape[2], kv_cache.entries.dtype)
 
     def write(
         self, kv_cache: KVCache, keys: Heads, values: Heads | None, metadata: AttentionMetadata
