@@ -11,6 +11,7 @@ from specjax.core.arrays import NO_TOKEN, as_chances, take
 from specjax.core.ranking import best, keep_best
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import GrownShape, TreeShape
+from specjax.drafters.growth.leveled_tree import LeveledTree
 from specjax.drafters.protocol import DraftContext, Proposal
 from specjax.ops.api import Picks
 
@@ -30,21 +31,10 @@ def grow_by_levels(context: DraftContext, expand: Expand, carry: Carry) -> tuple
     return _expand_and_rerank(context, context.shape, expand, carry)
 
 
-def _root(context: DraftContext) -> tuple[Tree, Array]:
+def _root(context: DraftContext) -> tuple[LeveledTree, Array]:
     """Returns the tree that has only the root, and its confidences."""
-    roots = context.sequences.roots[:, None]
-    count = context.sequences.active.astype(jnp.int32)
-    return Tree(roots, jnp.zeros_like(roots), count), jnp.ones(roots.shape)
-
-
-def _append(left: Array, right: Array) -> Array:
-    """Concatenates along the nodes. `right` may lack the batch axis."""
-    return jnp.concatenate([left, jnp.broadcast_to(right, (len(left), right.shape[-1]))], axis=1)
-
-
-def _with_nodes(tree: Tree, tokens: Array, parents: Array) -> Tree:
-    count = (tree.size + tokens.shape[1]) * jnp.minimum(tree.count, 1)  # 0 for padding
-    return Tree(_append(tree.tokens, tokens), _append(tree.parents, parents), count)
+    tree = LeveledTree.of_roots(context.sequences.roots, context.sequences.active)
+    return tree, jnp.ones(tree.tokens.shape)
 
 
 def _fill(
@@ -60,8 +50,8 @@ def _fill(
         carry, picks = expand(carry, tree, level, int(ranks.max()) + 1)
         tokens = picks.tokens[:, parents - level.start, ranks]
         probs = picks.chances[:, parents - level.start, ranks]
-        tree = _with_nodes(tree, tokens, jnp.asarray(parents))
-        confidences = _append(confidences, confidences[:, parents] * probs)
+        tree = tree.with_level(tokens, jnp.asarray(parents[None]))
+        confidences = jnp.hstack([confidences, confidences[:, parents] * probs])
     return carry, Proposal(context.tree(tree.tokens[:, 1:]), confidences=confidences)
 
 
@@ -88,10 +78,10 @@ def _expand_and_rerank(
         chosen = best(scores, shape.width)
 
         frontier = candidates.size + chosen
-        candidates = _with_nodes(candidates, tokens, parents)
-        confidences = _append(confidences, scores)
-        expanded = _with_nodes(
-            expanded, take(tokens, chosen), level.start + parents_in_level[chosen]
+        candidates = candidates.with_level(tokens, parents)
+        confidences = jnp.hstack([confidences, scores])
+        expanded = expanded.with_level(
+            take(tokens, chosen), level.start + parents_in_level[chosen]
         )
         level = range(level.stop, expanded.size)
     tree, confidences = keep_best(candidates, confidences, shape.size)
