@@ -18,6 +18,7 @@ from specjax.drafters.common.draft_files import (
 )
 from specjax.drafters.common.features import DraftStep, FeatureDrafter
 from specjax.drafters.common.loader import DraftLoader
+from specjax.drafters.common.norms import fusable_norm
 from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
 from specjax.drafters.eagle.layout import (
     Eagle3Wiring,
@@ -71,8 +72,9 @@ class FirstLayer(nnx.Module):
         angles: Angles,
         kv_cache: KVCache,
     ) -> tuple[States, KVCache]:
-        normed = self.feature_norm(feature, metadata.live)
-        both = jnp.concatenate([self.token_norm(embedded, metadata.live), normed], axis=-1)
+        token = fusable_norm(self.token_norm, embedded, metadata.live)
+        normed = fusable_norm(self.feature_norm, feature, metadata.live)
+        both = jnp.concatenate([token, normed], axis=-1)
         residual = normed if self.norm_before_residual else feature
         x, kv_cache = self.self_attn(both, metadata, angles, kv_cache, residual)
         return self.mlp(x, metadata.live, residual=x, norm=self.mlp_layernorm.spec), kv_cache

@@ -80,9 +80,7 @@ def _expand_and_rerank(
         frontier = candidates.size + chosen
         candidates = candidates.with_level(tokens, parents)
         confidences = jnp.hstack([confidences, scores])
-        expanded = expanded.with_level(
-            take(tokens, chosen), level.start + parents_in_level[chosen]
-        )
+        expanded = expanded.with_level(take(tokens, chosen), level.start + parents_in_level[chosen])
         level = range(level.stop, expanded.size)
     tree, confidences = keep_best(candidates, confidences, shape.size)
     return carry, Proposal(tree, confidences=confidences)

@@ -26,12 +26,26 @@ def cache_slots(metadata: Metadata) -> Int[Array, "tokens"]:
     return jnp.where(metadata.live, slots, -1).ravel()
 
 
-def _seen_nodes(rectangle: AttentionMetadata) -> tuple[Int[Array, "batch rows nodes"], Array]:
-    """The node that each row sees at each depth, and how many it sees."""
+def _seen_nodes(
+    rectangle: AttentionMetadata, base: Int[Array, "batch"], multiple: int = 1
+) -> Int[Array, "batch rows depths"]:
+    """`base` plus the node that each row sees at each depth, for a `multiple` of depths.
+
+    Here and in `_count`, an addition after the reduction would cost a launch of its own.
+    """
     nodes = jnp.arange(rectangle.nodes)
     depths = rectangle.positions - rectangle.prefix_lengths[:, None]
-    is_there = rectangle.mask[:, :, None] & (depths[:, None] == nodes[:, None])[:, None]
-    return jnp.where(is_there, nodes, 0).max(axis=-1), rectangle.mask.sum(axis=-1, dtype=jnp.int32)
+    wanted = jnp.arange(-(-rectangle.nodes // multiple) * multiple)
+    is_there = rectangle.mask[:, :, None] & (depths[:, None] == wanted[:, None])[:, None]
+    return (base[:, None, None, None] + jnp.where(is_there, nodes, 0)).max(axis=-1)
+
+
+def _count(
+    flags: Bool[Array, "batch rows nodes"], base: Int[Array, "batch"]
+) -> Int[Array, "batch rows"]:
+    """`base` plus the number of each row's flags."""
+    is_first = jnp.arange(flags.shape[-1]) == 0
+    return (flags + jnp.where(is_first, base[:, None, None], 0)).sum(axis=-1, dtype=jnp.int32)
 
 
 def queries_of(group: Group) -> Queries:
@@ -41,14 +55,13 @@ def queries_of(group: Group) -> Queries:
     queries = Queries(rectangle.page_table, prefix, group.offsets, counts, rectangle.row_positions)
     if is_causal(rectangle):
         return queries
-    nodes, depths = _seen_nodes(rectangle)
     # A node that lies at its own depth has only such ancestors.
     is_in_place = rectangle.positions == prefix[:, None] + jnp.arange(rectangle.nodes)
-    settled = (rectangle.mask & is_in_place[:, None]).sum(axis=-1, dtype=jnp.int32)
     return queries._replace(
-        ends=prefix[:, None] + depths,
-        settled=prefix[:, None] + settled,
-        slots=prefix[:, None, None] + nodes,
+        ends=_count(rectangle.mask, prefix),
+        settled=_count(rectangle.mask & is_in_place[:, None], prefix),
+        # With one shape for all levels of a draft, their kernels are traced and compiled once.
+        slots=_seen_nodes(rectangle, prefix, multiple=64),
     )
 
 
@@ -58,9 +71,8 @@ def walks_to_rows(group: Group) -> Walks:
     if is_causal(rectangle):
         return walks_through(rectangle, group.offsets, rectangle.live)
     assert rectangle.seats is not None
-    nodes, counts = _seen_nodes(rectangle)
-    tokens = group.offsets[:, None, None] + nodes
-    counts = jnp.where(rectangle.live, counts, 0)
+    tokens = _seen_nodes(rectangle, group.offsets)
+    counts = (rectangle.mask & rectangle.live[..., None]).sum(axis=-1, dtype=jnp.int32)
     return Walks(rectangle.seats, rectangle.prefix_lengths, tokens, counts)
 
 
@@ -69,9 +81,9 @@ def walks_through(
 ) -> Walks:
     """One walk for each sequence, through its `kept` rows, which form a path."""
     assert rectangle.seats is not None
-    rows = jnp.arange(kept.shape[1])
-    if not is_causal(rectangle):
-        rows = _seen_nodes(rectangle.replace(mask=kept[:, None]))[0][:, 0]
-    tokens = (offsets[:, None] + rows)[:, None]
+    if is_causal(rectangle):
+        tokens = offsets[:, None, None] + jnp.arange(kept.shape[1])
+    else:
+        tokens = _seen_nodes(rectangle.replace(mask=kept[:, None]), offsets)
     counts = kept.sum(axis=1, dtype=jnp.int32)[:, None]
     return Walks(rectangle.seats, rectangle.prefix_lengths, tokens, counts)
