@@ -42,6 +42,12 @@ def count_runs(operation, functions, name="main"):
     return body.count(operation) + sum(count_runs(operation, functions, each) for each in called)
 
 
+def count_tpu_kernels(text):
+    """The runs of attention, of the cache write and of the commit."""
+    names = ("attend", "cache_write", "cache_move")
+    return tuple(count_runs(f'kernel_name = "{name}"', functions_of(text)) for name in names)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize(("platform", "count"), [("tpu-v5e", 4), ("tpu-v6e", 1), ("cuda", 1)])
 def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platform, count):
@@ -51,12 +57,12 @@ def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platfor
     options = {"tree": "dynamic:31:5", "tensor_parallel": count, "attention": "pallas"}
     plan = CompileJob(model, CHIPS[platform], {"drafter": drafter, **options})
     text = lower_round(plan.lowering, 4, 2048).program.as_text()
-    kernel = "@mosaic_gpu" if platform == "cuda" else "@tpu_custom_call"
     # The target's layers; the drafter's four levels after the root; and its repair.
     attentions = 32 + 4 + 1
-    # On a TPU each comes after a cache write, and each of the target's layers has a commit.
-    expected = attentions if platform == "cuda" else 2 * attentions + 32
-    assert count_runs(kernel, functions_of(text)) == expected
+    if platform == "cuda":
+        assert count_runs("@mosaic_gpu", functions_of(text)) == attentions
+    else:
+        assert count_tpu_kernels(text) == (attentions, attentions, 32)
     assert "callback" not in text
 
 
@@ -72,8 +78,8 @@ def test_a_block_drafter_lowers_with_the_kernel_inside(tmp_path, kind):
         model, CHIPS["tpu-v5e"], {"tree": "dynamic:7", "attention": "pallas", **options}
     )
     text = lower_round(plan.lowering, 4, 2048).program.as_text()
-    # A target's layer writes, attends and commits. A drafter's writes its block and its context.
-    assert count_runs("@tpu_custom_call", functions_of(text)) == 3 * (2 + 3)
+    # A drafter's layer writes its block and its context, and only the target's layers commit.
+    assert count_tpu_kernels(text) == (2 + 3, 2 + 2 * 3, 2)
 
 
 @pytest.mark.long
