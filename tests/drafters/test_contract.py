@@ -117,7 +117,9 @@ MIXED = {
         pytest.param("recycle", "policy on the reference", marks=pytest.mark.long),
     ],
 )
-def test_the_answer_is_that_of_plain_decoding(name, shape, tiny, tiny_draft, expected, logprobs, monkeypatch):
+def test_the_answer_is_that_of_plain_decoding(
+    name, shape, tiny, tiny_draft, expected, logprobs, monkeypatch
+):
     drafter = {
         "model": tiny_draft,
         "joined": [tiny_draft, "ngram"],

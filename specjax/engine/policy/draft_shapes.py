@@ -15,6 +15,9 @@ _FREE_ROWS = 64
 # Drafters' own trees end at this many nodes, which suits a CPU. An accelerator gets a wider one.
 _USUAL_NODES = 15
 _WIDE_NODES = 31
+# Where loops are unrolled, each node that is grown on its own costs about 25 launches, and seconds
+# of compilation. Beyond this many, that outweighs the little that a further node earns.
+_MOST_UNROLLED_STEPS = 7
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,12 @@ def resolve_drafting(
     if rule is not match:  # under the other rules, the tokens depend on the shape
         middle = shapes[len(shapes) // 2]
         return drafter, DraftShapes((middle,), scratch_slots=scratch_slots)
+    if platform.free_rows:
+        shapes = _widened(drafter, shapes)
+    if platform.free_rows and platform.sampler.unrolls_loops:
+        shapes = _with_few_steps(shapes)
     return drafter, DraftShapes(
-        (PLAIN, *(_widened(drafter, shapes) if platform.free_rows else shapes)),
+        (PLAIN, *shapes),
         trims=platform.skips_padding,
         large_is_free=platform.skips_padding and drafter.fixed_cost,
         scratch_slots=scratch_slots,
@@ -105,6 +112,20 @@ def _widened(drafter: Drafter, shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
         return shapes
     wide = drafter.dynamic_shape(DynamicTree(_WIDE_NODES))
     return shapes if wide is None else (*shapes, wide)
+
+
+def _with_few_steps(shapes: tuple[Shape, ...]) -> tuple[Shape, ...]:
+    most = max(_MOST_UNROLLED_STEPS, _single_steps(shapes[0]))
+    return tuple(shape for shape in shapes if _single_steps(shape) <= most)
+
+
+def _single_steps(shape: Shape) -> int:
+    """How many of a tree's nodes are grown one at a time, and not a level at a time."""
+    if not isinstance(shape, GrownShape):
+        return 0
+    if shape.parts:
+        return max(map(_single_steps, shape.parts))
+    return shape.size - 1 if shape.width == 1 else 0
 
 
 def _asked_shape(drafter: Drafter, asked: TreeShape | DynamicTree) -> Shape:

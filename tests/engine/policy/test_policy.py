@@ -1,10 +1,14 @@
 """The policy on simulated machines, so that no test depends on a clock."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from specjax import Drafter, Engine
 from specjax.core.tree_shape import TreeShape
+from specjax.drafters.recycle import Recycle
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.policy.cost_model import RoundCosts
 from specjax.engine.policy.draft_shapes import PLAIN, DraftShapes
@@ -127,6 +131,13 @@ def test_on_a_card_it_comes_near_the_best_of_all_shapes(batch, row_cost, accepta
     card = Card(row_cost)
     best = max(card.speedup(shape, acceptance, batch) for shape in card.shapes.shapes)
     assert card.run(acceptance, 600, batch) > max(0.8 * best, 0.93)
+
+
+@pytest.mark.parametrize(("unrolls_loops", "sizes"), [(False, [1, 4, 32]), (True, [1, 4, 8])])
+def test_a_tree_that_grows_node_by_node_stays_small_where_loops_are_unrolled(unrolls_loops, sizes):
+    platform = replace(platform_of("cuda"), sampler=SimpleNamespace(unrolls_loops=unrolls_loops))
+    assert [shape.size for shape in draft_shapes(platform, Recycle()).for_batch(1)] == sizes
+    assert draft_shapes(platform).for_batch(1)[-1].size == 32
 
 
 def test_a_card_widens_no_chain():
