@@ -54,7 +54,10 @@ def scaled(x: Array, factor: float) -> Array:
 
 
 def true_after(values: Array) -> Array:
-    """True, but computed from `values`, so that XLA orders whatever uses it after them."""
+    """True, but computed from `values`, so that XLA orders whatever uses it after them.
+
+    There must be several, or XLA sees through it.
+    """
     return jnp.where(jnp.isnan(values), 0, jnp.abs(values)).max() >= 0
 
 

@@ -9,7 +9,9 @@ import jax
 import pytest
 
 from specjax import Engine, SpecjaxError
+from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
+from specjax.jobs.compile.run import absent_platform
 from specjax.ops.pallas.cases import AttentionCase
 from specjax.ops.pallas.select import with_attention
 from specjax.ops.pallas.trials import TrialError, Trials
@@ -143,8 +145,9 @@ def test_a_trial_notices_a_wrong_kernel(fault, where):
 @pytest.mark.parametrize(
     ("chip", "expected"), [("tpu-v5e", "Tpu"), ("cuda", "Hopper"), ("cuda-a100", "Triton")]
 )
-def test_the_platform_picks_its_kernels(chip, expected, caplog):
-    platform = with_attention(xla_platform(CHIPS[chip]), "auto")
+def test_the_platform_picks_its_kernels(chip, expected, caplog, monkeypatch):
+    monkeypatch.setattr(compilers, "targets", lambda *_: [])
+    platform = absent_platform(CHIPS[chip], {})
     if expected != "Tpu" and jax.__version_info__ < (0, 11, 2):
         expected = "Reference"
         assert "needs JAX 0.11.2 or newer, and so Python 3.12" in caplog.text

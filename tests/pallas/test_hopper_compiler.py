@@ -12,6 +12,7 @@ from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.launches import count_launches
 from specjax.jobs.compile.run import CompileJob, absent_platform
+from specjax.ops.lowering import FlatModules
 from specjax.ops.reference.dense import DenseMatrix
 from specjax.ops.specs import AttentionSpec, AttentionWeights, KVCacheSpec, Norm, Projection
 from tests.support.engines import lower_round
@@ -62,5 +63,5 @@ def test_int8_weights_and_an_int8_cache_compile_for_prefill():
         jax.eval_shape(partial(kernels.init_kv_cache, 9, 64, spec.cache)),
         *(shape((1, 8), jnp.int32), shape((1,), jnp.int32)),
     )
-    launches = count_launches(platform.devices.lower(layer, [], arguments, ()).compile())
+    launches = count_launches(FlatModules((), platform).lower(layer, arguments).compile())
     assert {"linear", "rope_and_write", "attend_tile", "compact_kv"} <= set(launches.by_name)

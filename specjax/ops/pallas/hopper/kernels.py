@@ -52,8 +52,12 @@ from specjax.ops.specs import (
 class HopperKernels(PallasKernels):
     page_size = attention.PAGE_SIZE
     exact = True
-    # XLA would skip a rounding to 16 bits wherever it fuses both sides, which varies by program.
-    compiler_options = (("xla_allow_excess_precision", False),)
+    compiler_options = (
+        # XLA would skip a rounding to 16 bits wherever it fuses both sides, which varies by program.
+        ("xla_allow_excess_precision", False),
+        # A kernel that is fused with a slice cannot update its operands in place.
+        ("xla_gpu_enable_dynamic_slice_fusion", False),
+    )
 
     @classmethod
     def interpreter(cls, **options: Any) -> Any:
@@ -347,9 +351,9 @@ class HopperKernels(PallasKernels):
                 outputs, _transposed(memories), tokens, walks, every_step, self.interpret
             )
         # Every update of the memories must follow every read, or XLA copies them all.
-        is_read = true_after(outputs[:1, 0, 0])
+        is_read = true_after(outputs[0, 0])
         tokens = tokens._replace(queries=None)
-        traces = [(tokens, jnp.where(is_read, each.offsets, 0)) for each in groups_of(metadata)]
+        traces = [(tokens, jnp.where(is_read, each.offsets, -1)) for each in groups_of(metadata)]
         return outputs.reshape(deltas.values.shape), traces
 
     def update_state(
