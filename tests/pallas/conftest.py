@@ -1,5 +1,3 @@
-import importlib
-
 import jax
 import numpy as np
 import pytest
@@ -19,11 +17,6 @@ def family(request):
 @pytest.fixture
 def attention(family):
     return f"interpret-{family}" if jax.default_backend() == "cpu" else "pallas"
-
-
-@pytest.fixture
-def kernel(family):
-    return importlib.import_module(f"pallas_kernels.{family}.attention")
 
 
 @pytest.fixture

@@ -15,7 +15,6 @@ from specjax.jobs.compile.run import absent_platform
 from specjax.ops.pallas.cases import AttentionCase
 from specjax.ops.pallas.select import with_attention
 from specjax.ops.pallas.trials import TrialError, Trials
-from specjax.ops.platforms.select import xla_platform
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.sampling import XlaSampler
 from specjax.ops.specs import AttentionSpec, Extras, KVCacheSpec

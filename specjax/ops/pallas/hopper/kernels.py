@@ -53,7 +53,7 @@ class HopperKernels(PallasKernels):
     page_size = attention.PAGE_SIZE
     exact = True
     compiler_options = (
-        # XLA would skip a rounding to 16 bits wherever it fuses both sides, which varies by program.
+        # XLA would skip a rounding to 16 bits where it fuses both sides, which varies by program.
         ("xla_allow_excess_precision", False),
         # A kernel that is fused with a slice cannot update its operands in place.
         ("xla_gpu_enable_dynamic_slice_fusion", False),
