@@ -29,6 +29,7 @@ from specjax.training.corpus import Corpus, Text, state_names
 from specjax.training.gathering import Gatherer
 from specjax.training.methods import read_method
 from specjax.training.steps import Steps, accepted
+from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.blocks import HEADS
 from tests.support.checkpoints import BOS, edit_json, edit_tensors, write_checkpoint
 from tests.support.equations import TargetEquations
@@ -38,8 +39,10 @@ pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 PROMPTS = [random_text(3 + seed % 5, seed, vocab=256) for seed in range(200)]
 EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200}
-SMALL = {"prompts": PROMPTS, "sequence_length": 48, "max_num_seqs": 16, "epochs": 10}
+SMALL = {"prompts": PROMPTS, "sequence_length": 48, "max_num_seqs": 16, "epochs": 4}
 SMALL |= {"max_new_tokens": 24, "batch_size": 4}
+# The default optimiser is slow to compile and to run, so only some of the drafters learn by it.
+ADAM = {"optimizer": optax.adam(optax.cosine_decay_schedule(1e-2, 200), b2=0.95)}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -121,7 +124,7 @@ def test_eagle3_learns_and_its_accuracy_is_its_acceptance(tiny, trained):
 @pytest.mark.parametrize("modules", [1, 3])
 def test_new_mtp_modules_learn(tiny, reusing, tmp_path, modules):
     options = {"modules": modules, "draft_vocab_size": 200}
-    done = specjax.train(tiny, tmp_path, method="mtp", method_options=options, **reusing)
+    done = specjax.train(tiny, tmp_path, method="mtp", method_options=options, **ADAM, **reusing)
     assert done.acceptance_by_depth[0] > 0.2
     check_accuracy_is_acceptance(tiny, tmp_path, "mtp", options, 3, reusing["data"])
 
@@ -138,6 +141,8 @@ def test_new_mtp_modules_learn(tiny, reusing, tmp_path, modules):
 def test_a_block_drafter_learns(tiny, reusing, tmp_path, method, changes):
     options = {"taps": [0, 2], "layers": 1, "block_size": 3, "config": HEADS[method], **changes}
     options |= {"anchors": 48, "mask_token_id": 0}
+    if method != "dflash2":  # whose convolutions show the default optimiser weights of three axes
+        reusing |= ADAM
     done = specjax.train(tiny, tmp_path, method=method, method_options=options, **reusing)
     assert done.acceptance_by_depth[0] > 0.15
     check_accuracy_is_acceptance(tiny, tmp_path, method, options, 2, reusing["data"])
@@ -145,7 +150,7 @@ def test_a_block_drafter_learns(tiny, reusing, tmp_path, method, changes):
 
 def test_the_doctor_names_the_other_layout(tiny, reusing, tmp_path):
     options = {"taps": [0], "layers": 1, "block_size": 2, "anchor_first": True}
-    specjax.train(tiny, tmp_path, method="dflash", method_options=options, **reusing)
+    specjax.train(tiny, tmp_path, method="dflash", method_options=options, **ADAM, **reusing)
     edit_json(tmp_path / "config.json", sample_from_anchor=False)
     found = specjax.doctor(tmp_path, prompts=PROMPTS, max_new_tokens=24, platform=one_bucket("cpu"))
     assert """layout. Use --drafter-options '{"anchor_first": true}'""" in str(found)
@@ -197,7 +202,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(tiny, trained, reusing, tmp_p
 
 
 def test_the_doctor_names_taps_that_are_off_by_one(tiny, reusing, tmp_path):
-    specjax.train(tiny, tmp_path, method_options={"taps": [2], "draft_steps": 1}, **reusing)
+    own = {"taps": [2], "draft_steps": 1}
+    specjax.train(tiny, tmp_path, method_options=own, **ADAM, **reusing)
     edit_json(tmp_path / "config.json", eagle_aux_hidden_state_layer_ids=[1])
     options = {"max_new_tokens": 24, "num_speculative_tokens": 1, "platform": one_bucket("cpu")}
     found = specjax.doctor(tmp_path, prompts=PROMPTS, **options)
@@ -208,7 +214,7 @@ def test_the_doctor_names_taps_that_are_off_by_one(tiny, reusing, tmp_path):
 
 def test_eagle_learns_from_the_same_answers(tiny, reusing, tmp_path):
     shutil.copytree(reusing["data"], tmp_path / "data")
-    result = specjax.train(tiny, tmp_path / "eagle", method="eagle", **reusing)
+    result = specjax.train(tiny, tmp_path / "eagle", method="eagle", **ADAM, **reusing)
     assert result.acceptance_by_depth[0] > 0.15
     check_accuracy_is_acceptance(
         tiny, result.folder, "eagle", {}, depth=1, data=result.folder.parent / "data"
@@ -227,7 +233,8 @@ def test_medusa_trains_reloads_and_is_benchmarked(tiny, reusing, tmp_path, monke
     (tmp_path / "prompts.json").write_text(json.dumps(PROMPTS[:4]))
     flags = f"--drafters medusa:Medusa@{result.folder} --trees dynamic:3 --max-new-tokens 24"
     files = f"--model {tiny} --prompts {tmp_path}/prompts.json --output {tmp_path}/bench"
-    assert main(["bench", *flags.split(), *files.split()]) == 0
+    with small_bandwidth_probe():
+        assert main(["bench", *flags.split(), *files.split()]) == 0
     assert "Medusa" in capsys.readouterr().out
     rows = json.loads((tmp_path / "bench/bench.json").read_text())["rows"]
     assert max(row["tokens_per_round"] for row in rows) > 1.1
@@ -253,7 +260,7 @@ def test_four_devices_learn_what_one_does(tiny, reusing, tmp_path):
         np.testing.assert_allclose(weights, weights_of(one.folder)[name], atol=1e-5)
 
 
-@pytest.mark.usefixtures("command_line")
+@pytest.mark.usefixtures("command_line", "few_programs")
 def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_path, capsys):
     def train(out, taps):
         flags = f"--model {tiny} --out {tmp_path / out} --data {tmp_path}/data --data-tokens 100"
