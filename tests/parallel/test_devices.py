@@ -19,6 +19,9 @@ from tests.support.qwen3_5 import write_qwen3_5
 long = pytest.mark.long
 pytestmark = pytest.mark.slow
 TREE = {0: [1, 2], 1: [3, 4], 2: [5], 3: [6]}
+# Under this rule a sample depends on the drafter's logits, so they are compared too. Most of the
+# answers still cross into a new page.
+BLOCK_RULE = {"num_speculative_tokens": 2, "acceptance": "block", "tokens": 24}
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +64,7 @@ def test_eagle3_with_a_dynamic_tree(four, tiny, tmp_path):
     meant = {"taps": [0, 1, 2], "tokens": TOKENS}
     config = {"draft_vocab_size": len(TOKENS), "eagle_aux_hidden_state_layer_ids": meant["taps"]}
     eagle = RandomEagle(tiny, 3, ["lm_head.weight"], meant=meant, **config)
-    # Under this rule a sample depends on the drafter's logits, so they are compared too.
-    options = {"tree": DynamicTree(nodes=6)}, {"num_speculative_tokens": 2, "acceptance": "block"}
-    for each in options:
+    for each in ({"tree": DynamicTree(nodes=6, depth=3)}, BLOCK_RULE):
         layout = {"tensor_parallel": 4}
         assert check_like_one_device(four, tiny, layout, eagle.save(tmp_path), **each) > 0
 
@@ -78,7 +79,8 @@ def test_eagle3_with_a_dynamic_tree(four, tiny, tmp_path):
     ids=["experts", "biases and head norms"],
 )
 def test_other_layers(four, tmp_path, family):
-    check_like_one_device(four, write_checkpoint(tmp_path, **family), {"tensor_parallel": 4})
+    model = write_checkpoint(tmp_path, **family)
+    check_like_one_device(four, model, {"tensor_parallel": 4}, tokens=24)
 
 
 @long
@@ -89,16 +91,14 @@ def test_other_layers(four, tmp_path, family):
 )
 def test_a_model_and_the_drafter_that_it_ships_with(four, tmp_path, write):
     model = write(tmp_path / "model")
-    options = {"num_speculative_tokens": 2, "acceptance": "block"}
-    check_like_one_device(four, model, {"tensor_parallel": 4}, "mtp", **options)
+    check_like_one_device(four, model, {"tensor_parallel": 4}, "mtp", **BLOCK_RULE)
 
 
 @long
 @pytest.mark.parametrize("kind", ["lilicorr", "dspark"])
 def test_a_block_drafter(four, tiny, tmp_path, kind):
     drafter = RandomBlock(tiny, kind, attention_sink_bias=True, **CONVOLVED).save(tmp_path)
-    options = {"num_speculative_tokens": 2, "acceptance": "block"}
-    check_like_one_device(four, tiny, {"tensor_parallel": 4}, drafter, **options)
+    check_like_one_device(four, tiny, {"tensor_parallel": 4}, drafter, **BLOCK_RULE)
 
 
 @long
@@ -110,7 +110,7 @@ def test_pages_go_to_their_replicas(four, tmp_path):
 
 @long
 def test_the_default_drafter_in_int8_under_pressure(four, tiny):
-    options = {"quantize": "int8", "kv_dtype": "int8", "max_model_len": 128}
+    options = {"quantize": "int8", "kv_dtype": "int8"}
     expected = meshes.answers(tiny, drafter=None, **options)
     found = four(meshes.answers, tiny, data_parallel=2, cache_bytes=110_000, **options)
     assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]

@@ -1,6 +1,7 @@
 """Runs one workload under several ways to chunk, pack and mix its prompts."""
 
 import dataclasses
+import gc
 import sys
 
 from specjax import Engine, Request
@@ -39,5 +40,6 @@ def check_chunkings(model, chunkings=CHUNKINGS, drafter="ngram", **options):
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # as in conftest.py
     for folder in sys.argv[1:]:
         check_chunkings(folder, CHUNKINGS[:1], drafter=folder if folder == sys.argv[1] else "ngram")

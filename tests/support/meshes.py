@@ -1,6 +1,7 @@
 """Work for a process that has several devices."""
 
 import dataclasses
+import gc
 from collections import Counter
 
 import jax
@@ -9,6 +10,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import Engine, Request
+from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.engines import (
     core_of,
     lower_round,
@@ -21,17 +23,22 @@ REQUESTS = [Request(p, temperature=t) for p in PROMPTS for t in (0, 0.8)]
 
 
 def simulate_devices(count):
+    gc.set_threshold(200_000)  # as in conftest.py
     jax.config.update("jax_num_cpu_devices", count)
 
 
-def answers(model, platform="cpu", mixed=False, **options):
+def answers(model, platform="cpu", mixed=False, tokens=40, **options):
     """Greedy and seeded tokens, each with the number of drafts that were accepted.
 
     Several devices overlap their rounds, as accelerators do.
     """
-    platform = dataclasses.replace(one_bucket(platform, mixed), overlaps=jax.device_count() > 1)
-    engine = Engine(model, platform=platform, max_num_seqs=2, **options)
-    results = engine.generate(REQUESTS, max_new_tokens=40, ignore_eos=True, seed=3, logprobs=0)
+    several = jax.device_count() > 1
+    platform = dataclasses.replace(one_bucket(platform, mixed), overlaps=several)
+    engine = Engine(model, platform=platform, max_num_seqs=2, max_model_len=128, **options)
+    logprobs = 0 if several else None  # so that their program runs on the mesh
+    results = engine.generate(
+        REQUESTS, max_new_tokens=tokens, ignore_eos=True, seed=3, logprobs=logprobs
+    )
     return [(result.token_ids, result.stats.accepted) for result in results]
 
 
@@ -66,6 +73,7 @@ def footprint(model, width, platform):
     }
 
 
+@small_bandwidth_probe()
 def run_commands(model, folder):
     """The names of those that go wrong on a mesh."""
     prompts, states = ["One", "Two and three", "Four"], []
