@@ -15,6 +15,7 @@ from specjax.cli.main import build_parser
 from specjax.engine.config import ENGINE_OPTIONS
 from specjax.engine.inputs.options import OPTION_NAMES
 from specjax.engine.outputs.results import Stats, TokenLogprob
+from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.parse import noise, write_parse
 
 ROOT = Path(__file__).parent.parent
@@ -53,6 +54,7 @@ def section(name, heading):
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
+@small_bandwidth_probe()
 def test_python_examples_run(name, tiny, tmp_path, monkeypatch, few_programs):
     """A page's examples share one namespace, so that they can share an engine and its programs."""
     monkeypatch.chdir(tmp_path)

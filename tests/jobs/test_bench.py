@@ -8,6 +8,7 @@ from specjax import SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters.ngram import NgramDrafter
 from specjax.jobs.bench import run
+from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.passes import one_bucket, random_text
 
 ODD = "=1+$x^$\x1b[2J"
@@ -24,6 +25,13 @@ def benched(tiny, tmp_path_factory):
     return folder, specjax.bench(
         tiny, PROMPTS, drafters=[tiny, "recycle"], output=folder, **grid, **OPTIONS
     )
+
+
+@pytest.fixture(autouse=True)
+def quick_probe():
+    """`benched` is made before this, and so has the real one."""
+    with small_bandwidth_probe():
+        yield
 
 
 def select(report, **labels):
