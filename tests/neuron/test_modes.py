@@ -46,7 +46,7 @@ def lookup(tiny):
     ("drafter", "own", "options"),
     [
         pytest.param(None, {}, {}, marks=long, id="plain"),
-        pytest.param("eagle", {}, CHAIN, marks=long, id="eagle chain"),
+        pytest.param("eagle", ONE_BUCKET, CHAIN, marks=long, id="eagle chain"),
         pytest.param("eagle", {"speculative_token_tree": TREE}, {}, id="eagle tree"),
         # With room for too few, so that sequences beyond the prompts' buckets are read again.
         pytest.param("ngram", ON_HOST, CHAIN | {"cache_bytes": 50_000}, marks=long, id="on host"),
