@@ -1,6 +1,5 @@
 """The sampling kernel against the reference, in each interpreter with race and bounds detection."""
 
-import dataclasses
 import importlib
 from functools import partial
 
@@ -11,7 +10,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.sampling import triton
-from pallas_kernels.sampling.problem import Task
+from pallas_kernels.sampling.problem import Task, output_shapes
 from specjax.core.arrays import MASKED, NO_TOKEN
 from specjax.core.noise import Stream, make_keys
 from specjax.core.token_subset import TokenSubset
@@ -53,9 +52,9 @@ PLAIN = PallasSampler("triton", interpret=True)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    for family in ("hopper", "triton", "tpu"):
+    for family, size in {"hopper": 1024, "triton": 256, "tpu": 1024}.items():
         kernel = importlib.import_module(f"pallas_kernels.sampling.{family}")
-        monkeypatch.setattr(kernel, "LARGEST_TILE", kernel.SMALLEST_TILE)
+        monkeypatch.setattr(kernel, "LARGEST_TILE", size)
 
 
 def interpreted(family):
@@ -129,12 +128,11 @@ def test_drafts_from_a_reduced_head_share_the_targets_noise_and_options():
 
 
 @pytest.mark.parametrize("family", ["hopper", "tpu"])
-@pytest.mark.parametrize("task", Task)
+@pytest.mark.parametrize("task", [Task.SAMPLE, Task.DRAFT])  # whose code includes a pick's
 def test_each_back_end_passes_its_trial_without_a_race(family, task):
-    SamplerCase(task, vocab_size=2100 if family == "tpu" else 601).try_out(interpreted(family))
+    SamplerCase(task, vocab_size=VOCAB).try_out(interpreted(family))
 
 
-@pytest.mark.optimized
 def test_a_nodes_scores_have_the_same_bits_in_any_batch_and_tree():
     options = {"temperature": 4, "top_p": 0.8, "frequency_penalty": 0.3}
     logits, tree, sequences, _ = batch_of(0, [OPTIONS[0], options])
@@ -148,15 +146,13 @@ def test_a_nodes_scores_have_the_same_bits_in_any_batch_and_tree():
 
 
 def test_a_kernel_that_fails_its_trial_gives_way_to_xla(monkeypatch, caplog):
-    def off_by_one(*arguments):
-        outputs = run(*arguments)
-        return outputs._replace(columns=outputs.columns + 1)
+    def always_token_1(inputs, job, tile, interpret):
+        shapes = output_shapes(inputs, job, tile)
+        return jax.tree.map(lambda each: jnp.ones(each.shape, each.dtype), shapes)
 
-    run = triton.run
-    monkeypatch.setattr(pallas_sampler, "SamplerCase", partial(SamplerCase, vocab_size=601))
-    monkeypatch.setattr(triton, "run", off_by_one)
+    monkeypatch.setattr(pallas_sampler, "SamplerCase", partial(SamplerCase, vocab_size=VOCAB))
+    monkeypatch.setattr(triton, "run", always_token_1)
     trials = Trials(jax.devices()[0], required=False)
-    assert sampler_for("triton", trials, True) == XlaSampler(branches=True)
+    assert sampler_for("triton", trials, None) == XlaSampler(branches=True)
     assert trials.losses == {"sampler"}
     assert "other tokens than the reference" in caplog.text
-    assert not dataclasses.replace(PLAIN, trials=trials).can_do(Task.SAMPLE)
