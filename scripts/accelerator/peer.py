@@ -3,6 +3,7 @@
 On a GPU, `generate` compiles its decoding step, with CUDA graphs, when its cache is static.
 """
 
+import contextlib
 import importlib.util
 import multiprocessing
 import sys
@@ -87,8 +88,9 @@ def _serve(
         for _ in range(2):  # the second records the CUDA graphs
             _generate(model, prompts, width, answer)
     pipe.send("ready")
-    while True:
-        pipe.send(_generate(model, pipe.recv(), width, answer))
+    with contextlib.suppress(EOFError):  # the part has ended
+        while True:
+            pipe.send(_generate(model, pipe.recv(), width, answer))
 
 
 def _print_first_tokens(folder: str, device: str, prompt: str) -> None:

@@ -49,7 +49,8 @@ def start(bench: Bench) -> None:
         bench.record(_COLD, PEER, reason)
     else:
         device = "cpu" if bench.is_rehearsal else "cuda"
-        commands[PEER] = [peer.__file__, str(model), device, prompt]
+        # Without -P, the module `kernels` beside the script would hide the package of that name.
+        commands[PEER] = ["-P", peer.__file__, str(model), device, prompt]
 
     for contender, command in commands.items():
         caches = bench.new_folder()
