@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,9 +55,9 @@ def test_predictions_at_rejected_nodes_are_recycled(reciter):
     assert (result.token_ids, result.stats.rounds) == (RECITAL[RECITAL.index(ord("y")) :][:2], 1)
 
 
-def expected_root_candidates(rounds_so_far, prompt, predictions):
-    """The table as a dictionary. `rounds_so_far` has each round's text and its drafted path."""
-    table, text = {}, rounds_so_far[-1][0]
+def expected_root_candidates(rounds, prompt, predictions):
+    """Yields each round's, from a table that is a dictionary. A round is its text and drafts."""
+    table = {}
 
     def contexts(tokens):
         kinds = [("shared", n, w) for n, w in recycle.SHARED.items()]
@@ -79,8 +80,17 @@ def expected_root_candidates(rounds_so_far, prompt, predictions):
                     dict(sorted(mean.items(), key=lambda x: -x[1])[: recycle.FOLLOWERS]),
                 )
 
+    def candidates(text):
+        found = {context: weight for context, weight in contexts(text).items() if context in table}
+        votes = {}
+        for context, weight in found.items():
+            for token, chance in table[context][1].items():
+                votes[token] = votes.get(token, 0) + weight * chance / (1 + sum(found.values()))
+        return dict(sorted(votes.items(), key=lambda vote: -vote[1]))
+
     learn([(prompt[:end], {prompt[end]: 1}) for end in range(1, len(prompt))])
-    for before, drafts in rounds_so_far[:-1]:
+    yield candidates(rounds[0][0])
+    for (before, drafts), (text, _) in itertools.pairwise(rounds):
         rows = []
         for tokens in (before, *([*before, *path] for path in drafts)):
             followers = predictions(tokens)
@@ -89,13 +99,7 @@ def expected_root_candidates(rounds_so_far, prompt, predictions):
                 followers[text[len(tokens)]] += recycle.TRUTH
             rows.append((tokens, followers))
         learn(rows)
-
-    found = {context: weight for context, weight in contexts(text).items() if context in table}
-    votes = {}
-    for context, weight in found.items():
-        for token, chance in table[context][1].items():
-            votes[token] = votes.get(token, 0) + weight * chance / (1 + sum(found.values()))
-    return dict(sorted(votes.items(), key=lambda vote: -vote[1]))
+        yield candidates(text)
 
 
 @pytest.mark.torch
@@ -116,10 +120,8 @@ def test_candidates_are_those_of_a_dictionary_filled_by_transformers(tiny):
         return dict(zip(ids.tolist(), chances.tolist(), strict=True))
 
     rounds = proposals_of(Engine(tiny, tree=DynamicTree(3, depth=1)), prompt, **LONG)
-    for count, (_, drafts) in enumerate(rounds, start=1):
-        expected = expected_root_candidates(
-            rounds[:count], prompt, lambda tokens: top(tuple(tokens))
-        )
+    candidates = expected_root_candidates(rounds, prompt, lambda tokens: top(tuple(tokens)))
+    for (_, drafts), expected in zip(rounds, candidates, strict=True):
         assert list(drafts.values()) == pytest.approx(list(expected.values())[:3], rel=1e-3)
         assert drafts == pytest.approx({path: expected[path[0]] for path in drafts}, rel=1e-3)
     assert sum(len(drafts) for _, drafts in rounds) > 100

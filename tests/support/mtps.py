@@ -1,5 +1,6 @@
 """Random MiMo and GLM-4.5 checkpoints with their MTP modules, in the published layouts."""
 
+import functools
 import json
 
 import numpy as np
@@ -120,6 +121,16 @@ class Theirs:
             state["mtp_block.mlp.experts.down_proj"] = stack("down")
         assert not self.module.load_state_dict(state, strict=False).missing_keys
         self.module.requires_grad_(False)
+        self.read = functools.cache(self._read)
+
+    def _read(self, tokens):
+        """The target's last states, before and after its norm."""
+        import torch
+
+        trunk, unnormed = self.model.model, []
+        with trunk.norm.register_forward_pre_hook(lambda _, x: unnormed.append(x[0])):
+            normed = trunk(torch.tensor([tokens])).last_hidden_state
+        return unnormed[0], normed
 
     def target_logits(self, text):
         import torch
@@ -130,10 +141,9 @@ class Theirs:
         import torch
 
         trunk, unnormed = self.model.model, []
-        norms = trunk.norm, self.module.post_norm
-        hooks = [n.register_forward_pre_hook(lambda _, x: unnormed.append(x[0])) for n in norms]
-        states = trunk(torch.tensor([text[:-1]])).last_hidden_state
-        states = states if (not self.mimo if normed is None else normed) else unnormed[0]
+        hook = self.module.post_norm.register_forward_pre_hook(lambda _, x: unnormed.append(x[0]))
+        before, after = self.read(tuple(text[:-1]))
+        states = after if (not self.mimo if normed is None else normed) else before
         for depth in range(len(drafts) + 1):
             embedded = trunk.embed_tokens(torch.tensor([[*text[1:], *drafts[:depth]]]))
             embedded[:, 0] *= not blank
@@ -144,6 +154,5 @@ class Theirs:
             )
             final = self.module(embedded, states, angles, mask, positions, None)
             states = torch.cat([states, (final if norm_output else unnormed[-1])[:, -1:]], dim=1)
-        for hook in hooks:
-            hook.remove()
+        hook.remove()
         return self.model.lm_head(final)[0, -1].numpy()
