@@ -1,5 +1,6 @@
 """The Hopper kernels on a card, or in the interpreter, which raises on a race or a stray access."""
 
+import dataclasses
 import functools
 
 import jax
@@ -9,10 +10,20 @@ import pytest
 from scipy import special
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.core.packing import groups_of
-from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, normal
+from specjax.core.packing import PackedMetadata, groups_of
+from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, normal, tree_metadata
 from specjax.ops.pallas.trials import TrialError
-from specjax.ops.specs import GELU_TANH, SILU, Activation, AttentionSpec, Extras, KVCacheSpec
+from specjax.ops.reference import ReferenceKernels
+from specjax.ops.reference.attention import KVCache
+from specjax.ops.specs import (
+    GELU_TANH,
+    SILU,
+    Activation,
+    AttentionSpec,
+    AttentionWeights,
+    Extras,
+    KVCacheSpec,
+)
 from tests.support.hopper import checked_hopper
 from tests.support.passes import lineage
 
@@ -24,7 +35,7 @@ from pallas_kernels.hopper.linear import Tiles
 from pallas_kernels.hopper.tiles import Product
 from specjax.ops.pallas.hopper.cases import DeltaCase, NormCase
 from specjax.ops.pallas.hopper.metadata import queries_of
-from specjax.ops.pallas.hopper.products import Gate, ProductCase
+from specjax.ops.pallas.hopper.tuning import Gate, ProductCase
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("products_in_order")]
 PAGE = 64
@@ -97,6 +108,40 @@ def test_tuning_keeps_the_fastest_tiles_that_give_the_same_bits(monkeypatch):
 def test_a_kernel_passes_its_trial(kernels, case):
     case.try_out(kernels)
     assert case.kernel not in kernels.trials.losses
+
+
+def test_packed_chunks_and_a_drafters_level_that_write_and_read_apart(kernels):
+    """A block drafter writes its cache in a step of its own, and then attends with gates."""
+    spec = AttentionSpec(2, KVCacheSpec(1, 64, 64, "bfloat16"), 0.2, projections="q")
+    table = jnp.arange(1, 9).reshape(4, 2)
+    level = tree_metadata(table[:1], np.array([61], np.int32))
+    level = level.replace(mask=level.mask[:, 4:], live=level.live[:, 4:])
+    chunks = AttentionMetadata.causal(table[1:], jnp.array([0, 9, 62]), jnp.array([2, 0, 4]), 5)
+    metadata = PackedMetadata.of([(level, 3), (chunks, 7)])
+    projected = jnp.asarray(normal(0, 1, 10, 4 * 64, dtype="bfloat16"))
+    gates = jnp.asarray(normal(1, 1, 10, 2, 64))
+
+    def run(kernels):
+        kv_cache = KVCache(normal(2, 9, PAGE, 128, dtype="bfloat16"), None)
+        writes = dataclasses.replace(spec, heads=0, projections="qkv")
+        kv_cache = kernels.cache_projections(
+            projected[..., 128:],
+            jax.device_put(kv_cache),
+            metadata,
+            writes,
+            AttentionWeights(),
+            None,
+        )
+        output, _ = kernels.attention(
+            projected[..., :128], kv_cache, metadata, spec, AttentionWeights(), None, gates
+        )
+        return output[0, :9].astype(np.float32), kv_cache.entries[1:]
+
+    found, expected = (
+        jax.jit(run, static_argnums=0)(each) for each in (kernels, ReferenceKernels())
+    )
+    np.testing.assert_allclose(found[0], expected[0], atol=0.02)
+    np.testing.assert_array_equal(found[1], expected[1])
 
 
 class Scene:

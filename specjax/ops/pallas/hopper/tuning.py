@@ -1,4 +1,4 @@
-"""Runs the product kernel, and tunes its tiles on the device."""
+"""The trial of the product kernel, which also tunes its tiles on the device."""
 
 import statistics
 import time

@@ -1,0 +1,182 @@
+"""Products, norms and experts on Hopper."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from pallas_kernels.grouping import UNUSED, group_by_expert
+from pallas_kernels.hopper import linear, norm
+from pallas_kernels.hopper.layouts import ROWS, STRIP, THREADS
+from pallas_kernels.hopper.linear import Fusion, Operands, Tiles
+from pallas_kernels.hopper.tiles import candidates
+from specjax.core.arrays import rounded, sum_in_order
+from specjax.ops.kernels import cast
+from specjax.ops.pallas.base import PallasKernels
+from specjax.ops.pallas.cases import ExpertsCase
+from specjax.ops.pallas.hopper.cases import NormCase
+from specjax.ops.pallas.hopper.tuning import Gate, ProductCase
+from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.specs import (
+    Activation,
+    Live,
+    Norm,
+    Projection,
+    Routes,
+    Rows,
+)
+
+
+class DenseSteps(PallasKernels):
+    def linear(
+        self, x: Rows, matrix: DenseMatrix, live: Live, bias: Array | None, residual: Rows | None
+    ) -> Rows:
+        y = self._product(x, None, Projection(matrix, bias), live, jnp.float32, residual)
+        return super().linear(x, matrix, live, bias, residual) if y is None else y
+
+    def norm_linear(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        projection: Projection,
+        live: Live,
+        residual: Rows | None = None,
+    ) -> Rows:
+        y = self._product(x, norm, projection, live, self.activation_dtype, residual)
+        return super().norm_linear(x, norm, projection, live, residual) if y is None else y
+
+    def gated_mlp(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        gate_up: Projection,
+        down: Projection,
+        activation: Activation,
+        live: Live,
+        residual: Rows | None = None,
+        scale: float = 1.0,
+    ) -> Rows:
+        gate = Gate(activation, scale)
+        hidden = self._product(x, norm, gate_up, live, self.activation_dtype, gate=gate)
+        if hidden is None:
+            return super().gated_mlp(x, norm, gate_up, down, activation, live, residual, scale)
+        return self.norm_linear(hidden, None, down, live, residual)
+
+    def _product(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        projection: Projection,
+        live: Live,
+        dtype: Any,
+        residual: Rows | None = None,
+        gate: Gate | None = None,
+    ) -> Rows | None:
+        """None if the kernel does not serve it."""
+        matrix: Any = projection.matrix
+        if gate and matrix.padding:  # which would lie in the second half alone
+            return None
+        # The kernel applies a norm's weights before its scale, which could overflow float16.
+        if norm and (norm.bias is not None or matrix.dtype != jnp.bfloat16):
+            x = self.normalize(x, norm, live)
+            norm = None
+
+        def padded(array: Array | None) -> Array | None:
+            if array is None or not matrix.padding:
+                return array
+            return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, matrix.padding)])
+
+        operands = Operands(
+            x=cast(x, matrix.dtype).reshape(live.size, -1),
+            matrix=matrix.values[None],
+            scales=None if matrix.scales is None else matrix.scales[None],
+            norm_weight=norm.weight if norm else None,
+            bias=padded(projection.bias),
+            residual=None
+            if residual is None
+            else padded(cast(residual, dtype).reshape(live.size, -1)),
+        )
+        fusion = Fusion(jnp.dtype(dtype), norm.epsilon if norm else 0.0, gate)
+        tiles = self._tiles(ProductCase.of(operands, fusion))
+        if tiles is None:
+            return None
+        height = linear.tile_rows(live.size, fusion, tiles)
+        if live.size > height:
+            by_tile = jnp.pad(live.ravel(), (-live.size % height, 0)).reshape(-1, height)
+            operands = operands._replace(tile_experts=jnp.where(by_tile.any(axis=1), 0, UNUSED))
+        y = linear.linear(operands, fusion, tiles, self.interpret)
+        return y[:, : y.shape[1] - matrix.padding].reshape(*live.shape, -1)
+
+    def _tiles(self, case: ProductCase) -> Tiles | None:
+        loss = self.loss_of(case)
+        if case.objection:
+            self.trials.give_way(case.kernel, loss, case.objection)
+            return None
+        if self.trials.device is None:
+            return candidates(case.product)[0]
+        tuned = self.trials.result(case.kernel, loss, case, partial(case.tune, self.interpret))
+        return tuned and Tiles(*tuned)
+
+    def normalize(self, x: Array, norm: Norm | None, live: Live) -> Array:
+        return x if norm is None else self._normalize(x, norm, self.activation_dtype)
+
+    def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live) -> Array:
+        return self._normalize(x, Norm(weight, epsilon), jnp.float32)
+
+    def _normalize(self, x: Array, layer: Norm, dtype: Any) -> Array:
+        width = x.shape[-1]
+        weight, epsilon, bias = layer
+        if width % THREADS == 0 and self.serves(NormCase(width, bias is not None)):
+            rows = x.reshape(-1, width)
+            y = norm.normalize(rows, weight, bias, epsilon, jnp.dtype(dtype), self.interpret)
+            return y.reshape(x.shape)
+        x = cast(x, jnp.float32)
+        if bias is not None:
+            x -= rounded(_sum_by_halves(x) / width)
+        scale = jax.lax.rsqrt(rounded(_sum_by_halves(rounded(x * x)) / width) + epsilon)
+        y = rounded(x * scale * weight)
+        return cast(y if bias is None else y + bias, dtype)
+
+    def experts_objection(self, case: ExpertsCase) -> str | None:
+        if case.dtype not in ("bfloat16", "float16"):
+            return f"it multiplies in bfloat16 or float16, not {case.dtype}"
+        if case.width % STRIP or case.inner % STRIP:
+            return f"it takes sizes that are multiples of 64, not {case.width} and {case.inner}"
+        return None
+
+    def routed_experts(
+        self, x: Rows, gate_up: Any, down: Any, activation: Activation, routes: Routes, live: Live
+    ) -> Rows:
+        if not self.fuses_experts(down, activation):
+            return super().routed_experts(x, gate_up, down, activation, routes, live)
+        tokens = live.size
+        num_experts = len(down.values)
+        experts = routes.experts.reshape(tokens, -1)
+        # Twice an expert's mean load, so that most experts need one tile and are read once.
+        height = min(tokens, ROWS, max(pl.next_power_of_2(2 * experts.size // num_experts), 8))
+        grouped = group_by_expert(experts, live.ravel(), num_experts, height)
+
+        def multiply(x: Array, stack: DenseMatrix, gate: Gate | None) -> Array:
+            operands = Operands(x, stack.values, stack.scales, tile_experts=grouped.experts)
+            fusion = Fusion(x.dtype, gate=gate, tile_rows=height)
+            product = ProductCase.of(operands, fusion).product
+            tiles = candidates(product._replace(rows=len(x), tile_rows=height))[0]
+            return linear.linear(operands, fusion, tiles, self.interpret)
+
+        rows = cast(x, down.dtype).reshape(tokens, -1)[grouped.tokens]
+        outputs = multiply(multiply(rows, gate_up, Gate(activation)), down, None)
+        weighted = rounded(outputs[grouped.rows] * routes.weights.reshape(tokens, -1, 1))
+        return self.as_activation(sum_in_order(weighted, axis=1)).reshape(*live.shape, -1)
+
+
+def _sum_by_halves(x: Array) -> Array:
+    """A sum over the last axis. XLA's own changes its order with the number of rows."""
+    width = pl.next_power_of_2(x.shape[-1])
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+    while x.shape[-1] > 1:
+        first, second = jnp.split(x, 2, axis=-1)
+        x = first + second
+    return x
