@@ -128,8 +128,8 @@ class FeatureDrafter(GrowingDrafter):
                 grown = new._replace(feedback=jnp.hstack([grown.feedback, new.feedback]))
             return grown, self.vocabulary.head_logits(grown.final, metadata.live, target)
 
-        seats = sequences.seats
-        at_root = DraftStep(state.roots[seats, :1], state.roots[seats, 1:], state.cache)
+        seats = sequences.seats[:, None]
+        at_root = DraftStep(state.roots[seats, 0], state.roots[seats, 1], state.cache)
         grown, proposal = grow(context, next_logits, at_root, subset=self.vocabulary.subset)
         return unless_first(proposal, context), state._replace(cache=grown.cache)
 
