@@ -66,15 +66,15 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
 
     store = ProgramStore(models, platform)
     has_pages = store.remember("has pages", partial(drafter_has_pages, models, platform.page_size))
+    platform = pallas.after_trials(platform, models.target.kernels)
     capacity, max_model_len = plan_cache(
         models,
         platform,
-        shapes.slots,
+        shapes,
         max_model_len=config["max_model_len"],
         max_num_seqs=config["max_num_seqs"],
         cache_bytes=config["cache_bytes"],
     )
-    platform = pallas.after_trials(platform, models.target.kernels)
     processor = InputProcessor(checkpoint, abstract_target, max_model_len, platform)
     sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
     hosts = platform.devices.hosts

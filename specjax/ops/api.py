@@ -132,6 +132,8 @@ class Platform:
     # Up to about this many rows, a pass takes as long as reading the weights. 0 if it is a few.
     free_rows: int = 0
     mixes_prefill: bool = True  # whether prompts are prefilled in the same pass as a round
+    # Whether attention gathers each context's whole bucket, which takes much scratch memory.
+    gathers_context: bool = True
     sorts: bool = True  # whether its compiler has sort and top-k
     trains: bool = True  # whether it has the operations that gradients need
     sampling_host: "Platform | None" = None  # if the target's tokens are drawn there instead

@@ -56,6 +56,16 @@ LLAMA_70B = LLAMA_8B | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+QWEN3_32B = LLAMA_8B | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "vocab_size": 151936,
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+}
 EAGLE3_8B = LLAMA_8B | {
     "num_hidden_layers": 1,
     "draft_vocab_size": 32000,

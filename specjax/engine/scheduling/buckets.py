@@ -8,6 +8,9 @@ from specjax.ops.api import Platform
 # Beside a pass's chunks of prompts, padding a round up to this many sequences costs little, and
 # saves programs.
 _SMALLEST_MIXED_BATCH = 32
+# With fewer seats, fewer prompts begin in a step. So the token budget, and with it the scratch
+# memory, has room for one full chunk for this many seats.
+_SEATS_PER_CHUNK = 64
 
 
 class Buckets:
@@ -123,7 +126,8 @@ def _packed(platform: Platform, max_num_seqs: int, longest_chunk: int) -> Prefil
     tokens = longest_chunk
     if platform.max_shared_chunk:
         rows = min(platform.max_shared_chunk, longest_chunk)
-        tokens = min(platform.chunk_buckets[-1], chunks * rows)
+        for_seats = -(-max_num_seqs // _SEATS_PER_CHUNK) * platform.max_shared_chunk
+        tokens = min(platform.chunk_buckets[-1], for_seats, chunks * rows)
     elif platform.skips_padding or chunks == 1:
         rows = tokens
     else:

@@ -7,8 +7,12 @@ import jax
 
 from specjax.core.arrays import size_in_bytes
 from specjax.decode.state import Models, initial_caches
+from specjax.engine.policy.draft_shapes import DraftShapes
+from specjax.engine.scheduling.buckets import Sizes
+from specjax.engine.scheduling.scratch import estimate_scratch
 from specjax.models.target import Capacity
 from specjax.ops.api import Platform
+from specjax.ops.platforms.gpu_memory import unseen_by_scheduler
 from specjax.utils.errors import NoRoomError, check_integer
 from specjax.utils.system import free_memory
 
@@ -17,9 +21,21 @@ logger = logging.getLogger("specjax")
 MAX_SEQUENCES = 4096
 # The n-gram drafter packs a match's length and its place into one 32-bit number.
 MAX_CONTEXT = 2**22
-# The share of free memory that the cache takes by default; a host has other uses for the rest.
+# The share of free memory that the cache takes by default. A host has other uses for the rest, and
+# so has XLA's attention.
 _HOST_SHARE = 0.5
-_ACCELERATOR_SHARE = 0.8
+_XLA_ATTENTION_SHARE = 0.8
+# With attention kernels, this share is left beyond the programs' needs, for fragmentation.
+_SPARE_SHARE = 0.02
+# The default number of sequences is halved while the reserve exceeds this share of free memory,
+# down to `_FEW_SEQUENCES`. Below that, the reserve hardly shrinks.
+_MOST_RESERVED = 1 / 3
+_FEW_SEQUENCES = 32
+# The cache gives up at most this share of its room to stay within what XLA's scheduler expects.
+_MOST_GIVEN_UP = 0.2
+# By default the cache holds no more than this many tokens for each sequence, or `_FEW_SEQUENCES` of
+# full length if that is more. So a small model leaves room on its card for another engine.
+_USUAL_TOKENS = 1024
 
 
 @jax.enable_x64(False)
@@ -51,20 +67,57 @@ def _amount(size: float) -> str:
     return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"
 
 
+def _default_budget(
+    models: Models,
+    platform: Platform,
+    shapes: DraftShapes,
+    length: int,
+    max_num_seqs: int | None,
+    free: int,
+) -> tuple[int, int]:
+    """The cache's bytes if `cache_bytes` is unset, and the number of sequences."""
+    sequences = max_num_seqs or platform.default_max_num_seqs
+    if platform.gathers_context:
+        share = _HOST_SHARE if platform.device.platform == "cpu" else _XLA_ATTENTION_SHARE
+        return int(free * share), sequences
+
+    # The smallest cache includes what the drafter holds for the whole engine.
+    fixed_bytes = cache_bytes_of(models, Capacity(1, platform.page_size, 1)) + _SPARE_SHARE * free
+
+    def held(sequences: int) -> float:
+        return fixed_bytes + 4 * sequences * length  # with the sequence table's token ids
+
+    def reserve(sequences: int) -> float:
+        sizes = Sizes(platform, sequences, length, shapes.slots)
+        return held(sequences) + estimate_scratch(models, shapes, sizes)
+
+    if max_num_seqs is None:
+        while sequences > _FEW_SEQUENCES and reserve(sequences) > _MOST_RESERVED * free:
+            sequences //= 2
+    # On a device that the weights nearly fill, the cache still gets a share. Most requests need far
+    # less than the reserve, which is for log-probabilities in the largest batch.
+    budget = max(free - reserve(sequences), _MOST_RESERVED * free)
+    expected = free - held(sequences) - unseen_by_scheduler(platform.device)
+    if expected > (1 - _MOST_GIVEN_UP) * budget:
+        budget = min(budget, expected)
+    return int(budget), sequences
+
+
 def plan_cache(
     models: Models,
     platform: Platform,
-    round_slots: int,
+    shapes: DraftShapes,
     max_model_len: int | None,
     max_num_seqs: int | None,
     cache_bytes: int | None,
 ) -> tuple[Capacity, int]:
-    """A replica's capacity, and the longest sequence, which needs `round_slots` beyond itself.
+    """A replica's capacity, and the longest sequence, which needs a round's slots beyond itself.
 
     Limits that are None are left to the engine. State that a drafter holds for the whole engine,
     and not by page or by seat, is no part of the cache.
     """
     page_size = platform.page_size
+    round_slots = shapes.slots
     context = min(models.target.context_length, MAX_CONTEXT)
     if max_model_len is not None:
         check_integer("For this model, max_model_len", max_model_len, 2, context)
@@ -77,12 +130,13 @@ def plan_cache(
             f"cache_bytes asks for {_amount(cache_bytes)}, but only {_amount(free)} of "
             "memory is free. Lower it, or leave it unset."
         )
-    share = _HOST_SHARE if platform.device.platform == "cpu" else _ACCELERATOR_SHARE
-    budget = int(cache_bytes or free * share)
+    default_budget, sequences = _default_budget(
+        models, platform, shapes, max_model_len or context, max_num_seqs, free
+    )
+    budget = int(cache_bytes or default_budget)
     page_bytes = bytes_per_page(models, page_size)
     seat_bytes = _bytes_per_seat(models, page_size)
 
-    sequences = max_num_seqs or platform.default_max_num_seqs
     counted_seats = sequences
     if models.target.recurrent:
         # Its seats are large. By default they leave half of the room to the pages, and the spare
@@ -111,6 +165,9 @@ def plan_cache(
             f"{models.target.context_length:,}",
         )
     pages = min(max(pages, pages_each), sequences * pages_each)
+    if max_num_seqs is None and cache_bytes is None:
+        usual_pages = sequences * _USUAL_TOKENS // page_size
+        pages = min(pages, max(usual_pages, _FEW_SEQUENCES * pages_each))
 
     token_bytes = 4 * sequences * length  # of the sequence table
     if token_bytes > max(free - budget, free // 10):

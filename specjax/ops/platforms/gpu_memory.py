@@ -2,11 +2,14 @@
 
 import functools
 import os
+from typing import Any
 
 import jax
 
 # JAX's own default is 75%. The rest is for CUDA's context, compiled code and NCCL's buffers.
 GPU_MEMORY_SHARE = 0.9
+# XLA's scheduler takes this share of a card for all that there is, whatever JAX has allocated.
+_SCHEDULER_SHARE = 0.8
 
 _SHARE_VARIABLE = "XLA_CLIENT_MEM_FRACTION"
 # Whoever sets one of these has decided how JAX allocates.
@@ -31,3 +34,14 @@ def start_jax_with_gpu_share() -> None:
         jax.devices()
     finally:
         os.environ.pop(_SHARE_VARIABLE, None)
+
+
+def unseen_by_scheduler(device: Any) -> int:
+    """The bytes of JAX's default share that XLA does not expect a program's arguments to fill.
+
+    If they do, XLA logs an error for each program that it compiles, though the program is right.
+    """
+    if device.platform != "gpu":
+        return 0
+    limit = (device.memory_stats() or {}).get("bytes_limit", 0)
+    return int(limit * (1 - _SCHEDULER_SHARE / GPU_MEMORY_SHARE))

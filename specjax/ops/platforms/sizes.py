@@ -42,7 +42,9 @@ def for_paged_attention(platform: Platform) -> Platform:
 
     # A chunk of 512 tokens is bound by arithmetic already, so a longer one would gain little, and
     # would delay the answers that share its pass.
-    platform = dataclasses.replace(platform, max_shared_chunk=512)
+    platform = dataclasses.replace(
+        platform, max_shared_chunk=512, default_max_num_seqs=256, gathers_context=False
+    )
     if getattr(platform.device, "compute_capability", None) != "9.0":
         return dataclasses.replace(platform, max_chunks=4, mixed_round_rows=128)
     return dataclasses.replace(
