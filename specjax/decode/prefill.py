@@ -104,6 +104,8 @@ def mixed_step(
     result = accept(config, drafted, scored.logits)
     state, committed, output = commit(config, models, state, drafted, scored, result)
     state = observe_round(config, models, state, committed)
+    # Unless the round's reads of the drafter's KV cache precede the chunks' writes, XLA copies it.
+    state = state._replace(drafter=jax.lax.optimization_barrier(state.drafter))
     state = _observe_chunks(prefill_config, models, state, chunks, chunk_group, flat)
     return state, output, flat.final[:, nodes:]
 
