@@ -16,8 +16,6 @@ from jaxtyping import Array, Float, Int, Shaped
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import BY_COLUMN, BY_ROW, ROWS, STRIP, across, down, load
 
-_ANGLE_STRIP = 32  # float32 numbers in the 128 bytes that a copy moves at least
-
 Strips = list[Array]  # a tile of heads in float32, cut into strips of columns
 
 
@@ -36,20 +34,12 @@ class Heads(NamedTuple):
 class Inputs(NamedTuple):
     projected: Float[Array, "tokens columns"]
     slots: Int[Array, "tokens"]  # among all slots of the cache; -1 for padding
-    angles: Float[Array, "tokens _"] | None  # as `join_angles` gives them
+    angles: Float[Array, "padded _"] | None  # as `join_angles` gives them
     norms: tuple[Float[Array, "dim"] | None, ...]  # the weights for queries, keys and values
     query_gains: Float[Array, "tokens"] | None = None
 
 
 class _Results(NamedTuple):
-    queries: Any
-    entries: Any
-    scales: Any
-
-
-class _Buffers(NamedTuple):
-    heads: Any  # [2, strips, ROWS, STRIP]: a query or key head, and a value head
-    angles: Any
     queries: Any
     entries: Any
     scales: Any
@@ -62,8 +52,8 @@ def objection(pairs: int) -> str | None:
 
 
 def join_angles(cos: Float[Array, "tokens pairs"], sin: Float[Array, "tokens pairs"]) -> Array:
-    joined = jnp.concatenate([cos, sin], axis=1)
-    return jnp.pad(joined, ((0, 0), (0, -joined.shape[1] % _ANGLE_STRIP)))
+    """Side by side, and padded to a whole tile."""
+    return jnp.pad(jnp.concatenate([cos, sin], axis=1), ((0, max(ROWS - len(cos), 0)), (0, 0)))
 
 
 @partial(jax.jit, static_argnames=("heads", "dtype", "interpret"))
@@ -90,23 +80,12 @@ def write(
     queries = jax.lax.empty(folded, dtype) if heads.queries else None
     results = _Results(queries, *((entries, scales) if writes else (None, None)))
     results = jax.tree.map(jax.new_ref, results)
-    angles = None
-    if inputs.angles is not None:
-        angle_strips = inputs.angles.shape[1] // _ANGLE_STRIP
-        angles = layouts.strips((angle_strips, ROWS, _ANGLE_STRIP), jnp.float32)
-    buffers = _Buffers(
-        heads=layouts.strips((2, dim // STRIP, ROWS, STRIP), inputs.projected.dtype),
-        angles=angles,
-        queries=plgpu.SMEM((ROWS, dim), dtype),
-        # A row that is copied must start at a multiple of 128 bytes, even in int8.
-        entries=plgpu.SMEM((2, ROWS, pl.cdiv(dim, 128) * 128), entries.dtype),
-        scales=plgpu.SMEM((2, ROWS), jnp.float32),
-    )
+    fetched = layouts.strips((2, dim // STRIP, ROWS, STRIP), inputs.projected.dtype)
     layouts.kernel(
         lambda *refs: _Block(heads, *refs).run(),
         name="rope_and_write",
         grid={"tile": pl.cdiv(tokens, ROWS), "head": heads.queries + writes * heads.kv_heads},
-        scratch_types=[buffers],
+        scratch_types=[fetched],
         interpret=interpret,
     )(inputs, results)
     queries, *cache = jax.tree.map(jax.freeze, results)
@@ -114,11 +93,12 @@ def write(
 
 
 class _Block:
-    def __init__(self, heads: Heads, inputs: Any, results: _Results, buffers: _Buffers) -> None:
+    def __init__(self, heads: Heads, inputs: Any, results: _Results, fetched: Any) -> None:
+        """`fetched` has room for two heads, in strips."""
         self.heads = heads
         self.inputs = inputs
         self.results = results
-        self.buffers = buffers
+        self.fetched = fetched
         tokens = inputs.projected.shape[0]
         self.rows = min(tokens, ROWS)
         self.columns = math.gcd(heads.pairs, STRIP)  # so that RoPE pairs whole strips
@@ -128,44 +108,47 @@ class _Block:
 
     def run(self) -> None:
         head = jax.lax.axis_index("head")
-        if self.results.queries is not None:
-            pl.when(head < self.heads.queries)(partial(self.write_queries, head))
-        if self.results.entries is not None:
-            kv_head = head - self.heads.queries
-            pl.when(kv_head >= 0)(partial(self.write_cache, kv_head))
+        results = self.results
+
+        def staging(dtype: Any) -> Any:
+            """A row that is copied must start at a multiple of 128 bytes, even in int8."""
+            return plgpu.SMEM((ROWS, pl.cdiv(self.heads.dim, 128) * 128), dtype)
+
+        def write_queries() -> None:
+            pl.run_scoped(partial(self.write_queries, head), staging(results.queries.dtype))
+
+        def write_cache() -> None:
+            buffers = staging(results.entries.dtype), plgpu.SMEM((ROWS,), jnp.float32)
+            pl.run_scoped(partial(self.write_cache, head - self.heads.queries), *buffers)
+
+        if results.queries is not None:
+            pl.when(head < self.heads.queries)(write_queries)
+        if results.entries is not None:
+            pl.when(head >= self.heads.queries)(write_cache)
 
     def fetch(self, heads: list[Any]) -> None:
-        """Copies the angles, and one or two heads, to shared memory."""
-        buffers = self.buffers
+        """Copies one or two heads to shared memory."""
         tokens = pl.ds(self.first_token, self.rows)
-        sources = [(self.inputs.projected, head * self.heads.dim) for head in heads]
-        places = [buffers.heads.at[index] for index in range(len(heads))]
-        if buffers.angles is not None:
-            sources.append((self.inputs.angles, 0))
-            places.append(buffers.angles)
+        strips = self.fetched.shape[1]
 
         def copy_all(arrived: Any) -> None:
-            for (array, start), place in zip(sources, places, strict=True):
-                strips, _, width = place.shape
+            for index, head in enumerate(heads):
                 for strip in range(strips):
-                    columns = pl.ds(start + strip * width, width)
-                    own = place.at[strip, : self.rows]
-                    plgpu.copy_gmem_to_smem(array.at[tokens, columns], own, arrived)
+                    columns = pl.ds(head * self.heads.dim + strip * STRIP, STRIP)
+                    place = self.fetched.at[index, strip, : self.rows]
+                    plgpu.copy_gmem_to_smem(
+                        self.inputs.projected.at[tokens, columns], place, arrived
+                    )
             plgpu.barrier_wait(arrived)
 
-        copies = sum(place.shape[0] for place in places)
-        pl.run_scoped(copy_all, plgpu.Barrier(num_arrivals=copies))
-
-    def strips_of(self, buffer: Any) -> Strips:
-        whole = jnp.concatenate(
-            [load(buffer.at[index]) for index in range(buffer.shape[0])], axis=1
-        )
-        starts = range(0, whole.shape[1], self.columns)
-        return [whole[:, start : start + self.columns].astype(jnp.float32) for start in starts]
+        pl.run_scoped(copy_all, plgpu.Barrier(num_arrivals=len(heads) * strips))
 
     def normalized(self, index: int, kind: int) -> Strips:
         """Fetched head `index`, after the norm of its kind: 0 to 2 for query, key and value."""
-        strips = self.strips_of(self.buffers.heads.at[index])
+        strips = []
+        for number in range(self.fetched.shape[1]):
+            wide = load(self.fetched.at[index, number]).astype(jnp.float32)
+            strips += [wide[:, at : at + self.columns] for at in range(0, STRIP, self.columns)]
         weight = self.inputs.norms[kind]
         if weight is None:
             return strips
@@ -181,26 +164,22 @@ class _Block:
         return pl.ds(number * self.columns, self.columns)
 
     def rotated(self, strips: Strips) -> Strips:
-        if self.buffers.angles is None:
-            return strips
-        angles = self.strips_of(self.buffers.angles)
+        tokens = pl.ds(self.first_token, ROWS)
         count = self.heads.pairs // self.columns
         strips = list(strips)
         for number in range(count):
-            cos = angles[number]
-            sin = angles[count + number]
+            cos = load(self.inputs.angles.at[tokens, self.strip(number)])
+            sin = load(self.inputs.angles.at[tokens, self.strip(count + number)])
             a = strips[number]
             b = strips[count + number]
             strips[number] = a * cos - b * sin
             strips[count + number] = b * cos + a * sin
         return strips
 
-    def stage(self, strips: Strips, buffer: Any) -> None:
+    def scatter(self, strips: Strips, buffer: Any, write_token: Any) -> None:
+        """Calls `write_token(row, token, slot)` for each live token, once `buffer` has the tile."""
         for number, strip in enumerate(strips):
             layouts.store(buffer.at[:, self.strip(number)], strip.astype(buffer.dtype))
-
-    def for_live_tokens(self, write_token: Any) -> None:
-        """Calls `write_token(row of the tile, token, slot)`, and waits for its copies."""
         plgpu.commit_smem()
 
         @pl.loop(self.own_token - self.first_token, self.rows)
@@ -211,59 +190,56 @@ class _Block:
 
         plgpu.wait_smem_to_gmem(0)
 
-    def write_queries(self, head: Array) -> None:
+    def write_queries(self, head: Array, buffer: Any) -> None:
         self.fetch([head])
         queries = self.rotated(self.normalized(0, 0))
         if self.inputs.query_gains is not None:
             gains = load(self.inputs.query_gains.at[pl.ds(self.first_token, ROWS)], BY_ROW)
             queries = [strip * across(gains, self.columns) for strip in queries]
-        self.stage(queries, self.buffers.queries)
-        group = jnp.int32(self.heads.queries // self.heads.kv_heads)
+        group = self.heads.queries // self.heads.kv_heads
+        kv_head, member = layouts.split(head, group)
 
         def write_token(row: Array, token: Array, slot: Array) -> None:
-            folded = token * group + jax.lax.rem(head, group)
-            place = self.results.queries.at[jax.lax.div(head, group), folded]
-            plgpu.copy_smem_to_gmem(self.buffers.queries.at[row], place)
+            place = self.results.queries.at[kv_head, token * group + member]
+            plgpu.copy_smem_to_gmem(buffer.at[row, : self.heads.dim], place)
 
-        self.for_live_tokens(write_token)
+        self.scatter(queries, buffer, write_token)
 
-    def write_cache(self, head: Array) -> None:
-        heads, buffers, results = self.heads, self.buffers, self.results
+    def write_cache(self, head: Array, *buffers: Any) -> None:
+        heads, results = self.heads, self.results
         assert heads.keys_at is not None
         self.fetch([heads.keys_at + head, heads.values_at + head])
-        is_quantized = results.scales is not None
-        largest = float(jnp.finfo(jnp.float32 if is_quantized else results.entries.dtype).max)
+        largest = jnp.finfo(results.entries.dtype if results.scales is None else jnp.float32).max
         # Attention weighs unseen slots by zero, so every stored value must be finite. One that is
         # not is stored as zero under a NaN key, which spoils exactly the queries that see it.
         values = self.normalized(1, 2)
-        is_finite = across(_magnitude(values), self.columns) <= largest
-        self.encode([jnp.where(is_finite, strip, 0) for strip in values], 1)
-        keys = self.rotated(self.normalized(0, 1))
-        self.encode([jnp.where(is_finite, strip, jnp.nan) for strip in keys], 0)
-        page_size = jnp.int32(results.entries.shape[1])
+        is_finite = across(_magnitude(values), self.columns) <= float(largest)
+        values = [jnp.where(is_finite, strip, 0) for strip in values]
+        self.write_vectors(values, heads.kv_heads + head, *buffers)
+        keys = [
+            jnp.where(is_finite, strip, jnp.nan) for strip in self.rotated(self.normalized(0, 1))
+        ]
+        self.write_vectors(keys, head, *buffers)
 
-        def write_token(row: Array, token: Array, slot: Array) -> None:
-            page = jax.lax.div(slot, page_size)
-            slot = jax.lax.rem(slot, page_size)
-            for index in range(2):
-                vector = index * heads.kv_heads + head
-                place = results.entries.at[page, slot, pl.ds(vector * heads.dim, heads.dim)]
-                plgpu.copy_smem_to_gmem(buffers.entries.at[index, row, : heads.dim], place)
-                if is_quantized:
-                    results.scales[page, slot, vector] = buffers.scales[index, row]
-
-        self.for_live_tokens(write_token)
-
-    def encode(self, strips: Strips, index: int) -> None:
-        """Stages keys or values. In int8, one that is not finite becomes zeros with a NaN scale."""
-        if self.results.scales is not None:
+    def write_vectors(self, strips: Strips, vector: Array, buffer: Any, own_scales: Any) -> None:
+        """In int8, a vector that is not finite becomes zeros with a NaN scale."""
+        dim, results = self.heads.dim, self.results
+        if results.scales is not None:
             scales = _magnitude(strips) / 127
             is_finite = scales < jnp.inf
-            layouts.store(self.buffers.scales.at[index], jnp.where(is_finite, scales, jnp.nan))
+            layouts.store(own_scales, jnp.where(is_finite, scales, jnp.nan))
             divisor = across(jnp.where(is_finite, scales, 0), self.columns)
             even = jax.lax.RoundingMethod.TO_NEAREST_EVEN
             strips = [jax.lax.round(jnp.where(divisor > 0, x / divisor, 0), even) for x in strips]
-        self.stage(strips, self.buffers.entries.at[index])
+
+        def write_token(row: Array, token: Array, slot: Array) -> None:
+            page, slot = layouts.split(slot, results.entries.shape[1])
+            place = results.entries.at[page, slot, pl.ds(vector * dim, dim)]
+            plgpu.copy_smem_to_gmem(buffer.at[row, :dim], place)
+            if results.scales is not None:
+                results.scales[page, slot, vector] = own_scales[row]
+
+        self.scatter(strips, buffer, write_token)
 
 
 def _magnitude(strips: Strips) -> Float[Array, "rows"]:

@@ -44,22 +44,25 @@ def test_a_token_reads_only_its_own_experts_and_memory(tmp_path):
     assert compiled.memory_analysis().temp_size_in_bytes < used / 4
 
 
-def test_int8_weights_and_an_int8_cache_compile_for_prefill():
+@pytest.mark.parametrize(("dim", "cache", "pairs"), [(64, "int8", 0), (512, "bfloat16", 256)])
+def test_prefill_compiles_with_int8_weights_and_the_extreme_heads(dim, cache, pairs):
     platform = absent_platform(CHIPS["cuda"], {})
     kernels = platform.kernels.for_weights(jnp.bfloat16)
-    spec = AttentionSpec(3, KVCacheSpec(1, 64, 64, "int8"), scale=0.1, window=99)
+    spec = AttentionSpec(3, KVCacheSpec(1, dim, dim, cache), scale=0.1, window=99)
     shape = jax.ShapeDtypeStruct
 
     def layer(_, x, values, scales, kv_cache, table, start):
         metadata = AttentionMetadata.causal(table, start, start, x.shape[1])
         projection = Projection(DenseMatrix(values, scales, x.dtype))
         projected = kernels.norm_linear(x, Norm(scales[:64], 1e-6), projection, metadata.live)
+        angles = (x[..., :1] * scales[:pairs],) * 2
         weights = AttentionWeights(sinks=scales[:3])
-        output, kv_cache = kernels.attention(projected, kv_cache, metadata, spec, weights, None)
+        output, kv_cache = kernels.attention(projected, kv_cache, metadata, spec, weights, angles)
         return output, kernels.compact_kv_caches([kv_cache], metadata, table)
 
     arguments = (
-        *(shape((1, 300, 64), jnp.bfloat16), shape((320, 64), jnp.int8), shape((320,), "float32")),
+        *(shape((1, 300, 64), jnp.bfloat16), shape((5 * dim, 64), jnp.int8)),
+        shape((5 * dim,), jnp.float32),
         jax.eval_shape(partial(kernels.init_kv_cache, 9, 64, spec.cache)),
         *(shape((1, 8), jnp.int32), shape((1,), jnp.int32)),
     )

@@ -91,10 +91,14 @@ class AttentionSteps(PallasKernels):
         half = projected.dtype if projected.dtype.itemsize == 2 else dtype
         norms = (weights.q_norm, weights.k_norm, weights.v_norm)
         gains = spec.query_gains(metadata.row_positions) if spec.query_growth else None
+        pairs = Extras.of(weights, angles).pairs
+        joined = None
+        if angles and pairs:
+            joined = cache.join_angles(*(each.reshape(tokens, pairs) for each in angles))
         inputs = cache.Inputs(
             projected=cast(projected, half).reshape(tokens, -1),
             slots=kernel_metadata.cache_slots(metadata),
-            angles=angles and cache.join_angles(*(each.reshape(tokens, -1) for each in angles)),
+            angles=joined,
             norms=tuple(norm.weight if norm else None for norm in norms),
             query_gains=None if gains is None else gains.ravel(),
         )
@@ -103,7 +107,7 @@ class AttentionSteps(PallasKernels):
             queries=queries,
             kv_heads=kv_heads,
             dim=spec.cache.key_dim,
-            pairs=Extras.of(weights, angles).pairs,
+            pairs=pairs,
             keys_at=None if spec.projections == "q" else spec.heads,
             values_at=spec.heads + (kv_heads if spec.projections == "qkv" else 0),
             epsilons=tuple(norm.epsilon if norm else 0.0 for norm in norms),

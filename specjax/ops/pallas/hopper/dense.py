@@ -29,6 +29,9 @@ from specjax.ops.specs import (
     Rows,
 )
 
+# Up to this many weights, inputs that fill no strip are padded at each use, which copies them.
+_SMALL_MATRIX = 2**18
+
 
 class DenseSteps(PallasKernels):
     def linear(
@@ -79,10 +82,14 @@ class DenseSteps(PallasKernels):
         matrix: Any = projection.matrix
         if gate and matrix.padding:  # which would lie in the second half alone
             return None
+        missing = -x.shape[-1] % STRIP if matrix.values.size <= _SMALL_MATRIX else 0
         # The kernel applies a norm's weights before its scale, which could overflow float16.
-        if norm and (norm.bias is not None or matrix.dtype != jnp.bfloat16):
+        if norm and (norm.bias is not None or matrix.dtype != jnp.bfloat16 or missing):
             x = self.normalize(x, norm, live)
             norm = None
+        if missing:
+            x = jnp.pad(x, ((0, 0), (0, 0), (0, missing)))
+            matrix = matrix.replace(values=jnp.pad(matrix.values, ((0, 0), (0, missing))))
 
         def padded(array: Array | None) -> Array | None:
             if array is None or not matrix.padding:
