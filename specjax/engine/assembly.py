@@ -23,7 +23,7 @@ from specjax.engine.runner.model_runner import ModelRunner
 from specjax.engine.runner.programs import Programs
 from specjax.engine.runner.store.program_store import ProgramStore
 from specjax.engine.scheduling.buckets import Sizes
-from specjax.engine.scheduling.cache_sizing import drafter_has_pages, plan_cache
+from specjax.engine.scheduling.cache_sizing import plan_cache, trace_cache_costs
 from specjax.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from specjax.models.loading.load import abstract_model, load_model
 from specjax.models.loading.precision import Precision
@@ -65,10 +65,11 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
         logger.info("Using the drafter %r", drafter.name)
 
     store = ProgramStore(models, platform)
-    has_pages = store.remember("has pages", partial(drafter_has_pages, models, platform.page_size))
+    costs = store.remember("cache costs", partial(trace_cache_costs, models, platform.page_size))
     platform = pallas.after_trials(platform, models.target.kernels)
     capacity, max_model_len = plan_cache(
         models,
+        costs,
         platform,
         shapes,
         max_model_len=config["max_model_len"],
@@ -79,7 +80,8 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
     hosts = platform.devices.hosts
     scheduler = Scheduler(
-        _scheduler_config(models, platform, capacity, sizes, has_pages), Planner(shapes, hosts)
+        _scheduler_config(models, platform, capacity, sizes, costs.drafter_has_pages),
+        Planner(shapes, hosts),
     )
     runner = ModelRunner(Programs(Lowering(models, shapes, rule, platform, capacity, sizes)))
     if hosts.several:

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import NamedTuple
 
 import jax
 
@@ -36,6 +37,10 @@ _MOST_GIVEN_UP = 0.2
 # By default the cache holds no more than this many tokens for each sequence, or `_FEW_SEQUENCES` of
 # full length if that is more. So a small model leaves room on its card for another engine.
 _USUAL_TOKENS = 1024
+# Programs are compiled for one size of cache, and free memory varies from start to start. So the
+# default size keeps only these leading bits, which gives up at most an eighth on a host, or 2%.
+_HOST_BITS = 4
+_ACCELERATOR_BITS = 7
 
 
 @jax.enable_x64(False)
@@ -48,19 +53,34 @@ def bytes_per_page(models: Models, page_size: int) -> int:
     return cache_bytes_of(models, Capacity(2, page_size, 1)) - one
 
 
-def _bytes_per_seat(models: Models, page_size: int) -> int:
-    one = cache_bytes_of(models, Capacity(1, page_size, 1))
-    return cache_bytes_of(models, Capacity(1, page_size, 2)) - one
+class CacheCosts(NamedTuple):
+    """All that sizing learns by tracing, so that a warm start can recall it instead."""
+
+    smallest_bytes: int  # of a cache with one page and one seat
+    page_bytes: int
+    seat_bytes: int
+    drafter_has_pages: bool  # whether some of the drafter's state is indexed by page
 
 
 @jax.enable_x64(False)
-def drafter_has_pages(models: Models, page_size: int) -> bool:
-    """Whether some of the drafter's state is indexed by page."""
+def trace_cache_costs(models: Models, page_size: int) -> CacheCosts:
+    smallest = cache_bytes_of(models, Capacity(1, page_size, 1))
     one, two = (
         size_in_bytes(jax.eval_shape(partial(models.drafter.init_state, capacity)))
         for capacity in (Capacity(1, page_size, 1), Capacity(2, page_size, 1))
     )
-    return two > one
+    return CacheCosts(
+        smallest_bytes=smallest,
+        page_bytes=cache_bytes_of(models, Capacity(2, page_size, 1)) - smallest,
+        seat_bytes=cache_bytes_of(models, Capacity(1, page_size, 2)) - smallest,
+        drafter_has_pages=two > one,
+    )
+
+
+def _rounded_down(size: int, bits: int) -> int:
+    """Keeps the leading `bits`."""
+    dropped = max(size.bit_length() - bits, 0)
+    return size >> dropped << dropped
 
 
 def _amount(size: float) -> str:
@@ -69,6 +89,7 @@ def _amount(size: float) -> str:
 
 def _default_budget(
     models: Models,
+    costs: CacheCosts,
     platform: Platform,
     shapes: DraftShapes,
     length: int,
@@ -82,7 +103,7 @@ def _default_budget(
         return int(free * share), sequences
 
     # The smallest cache includes what the drafter holds for the whole engine.
-    fixed_bytes = cache_bytes_of(models, Capacity(1, platform.page_size, 1)) + _SPARE_SHARE * free
+    fixed_bytes = costs.smallest_bytes + _SPARE_SHARE * free
 
     def held(sequences: int) -> float:
         return fixed_bytes + 4 * sequences * length  # with the sequence table's token ids
@@ -105,6 +126,7 @@ def _default_budget(
 
 def plan_cache(
     models: Models,
+    costs: CacheCosts,
     platform: Platform,
     shapes: DraftShapes,
     max_model_len: int | None,
@@ -131,11 +153,12 @@ def plan_cache(
             "memory is free. Lower it, or leave it unset."
         )
     default_budget, sequences = _default_budget(
-        models, platform, shapes, max_model_len or context, max_num_seqs, free
+        models, costs, platform, shapes, max_model_len or context, max_num_seqs, free
     )
-    budget = int(cache_bytes or default_budget)
-    page_bytes = bytes_per_page(models, page_size)
-    seat_bytes = _bytes_per_seat(models, page_size)
+    bits = _HOST_BITS if platform.device.platform == "cpu" else _ACCELERATOR_BITS
+    budget = int(cache_bytes or _rounded_down(default_budget, bits))
+    page_bytes = costs.page_bytes
+    seat_bytes = costs.seat_bytes
 
     counted_seats = sequences
     if models.target.recurrent:

@@ -20,6 +20,7 @@ from specjax.engine.runner.store import environment
 from specjax.engine.runner.store.fingerprint import OpaqueError, fingerprint
 from specjax.engine.runner.store.folder import EntryFolder
 from specjax.engine.runner.store.program_store import ProgramStore
+from specjax.engine.scheduling import cache_sizing
 from specjax.ops.lowering import FlatModules
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.platforms.select import choose_platform
@@ -75,7 +76,7 @@ def test_a_new_process_traces_nothing(tiny, entries):
     cold_answer, cold_work = in_a_new_process(tiny, **options)
     warm_answer, warm_work = in_a_new_process(tiny, **options)
     assert cold_work["compiled"] == cold_work["lowered"] > 0
-    assert warm_work["compiled"] == warm_work["lowered"] == 0
+    assert warm_work == {}
     assert warm_answer == cold_answer
     assert in_jax_cache(entries) == []
 
@@ -86,7 +87,7 @@ def test_a_round_that_samples_on_the_host_is_stored_with_its_rule(tiny):
     options = {"platform": dataclasses.replace(host, sampling_host=host)}
     cold_answer, _ = start(tiny, **options)
     warm_answer, warm_work = start(tiny, **options)
-    assert warm_work["lowered"] == 0
+    assert warm_work == {}
     assert warm_answer == cold_answer
 
 
@@ -125,6 +126,14 @@ def test_the_key_follows_all_that_an_engine_is_made_of(tiny, tiny_draft, tmp_pat
     assert None not in keys
     assert len(set(keys)) == len(keys)
     assert key_of(tiny_draft) == keys[0]  # other weights are only other arguments
+
+
+def test_a_small_change_in_free_memory_keeps_the_key(tiny, monkeypatch):
+    def key_with(free):
+        monkeypatch.setattr(cache_sizing, "free_memory", lambda devices: free)
+        return key_of(tiny, max_model_len=None, max_num_seqs=64)
+
+    assert key_with(4_300_000) == key_with(4_500_000) != key_with(3_000_000)
 
 
 class Own(NgramDrafter):
