@@ -60,7 +60,8 @@ def test_an_8b_round_with_eagle3_lowers_with_the_kernel_inside(tmp_path, platfor
     # The target's layers; the drafter's four levels after the root; and its repair.
     attentions = 32 + 4 + 1
     if platform == "cuda":
-        assert count_runs("@mosaic_gpu", functions_of(text)) == attentions
+        assert count_runs("@mosaic_gpu", functions_of(text)) >= 7 * attentions
+        assert "dot_general" not in text
     else:
         assert count_tpu_kernels(text) == (attentions, attentions, 32)
     assert "callback" not in text

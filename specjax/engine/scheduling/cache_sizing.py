@@ -157,7 +157,7 @@ def plan_cache(
     )
     bits = _HOST_BITS if platform.device.platform == "cpu" else _ACCELERATOR_BITS
     budget = int(cache_bytes or _rounded_down(default_budget, bits))
-    page_bytes = costs.page_bytes
+    page_bytes = max(costs.page_bytes, 1)  # a model whose layers are all recurrent has no pages
     seat_bytes = costs.seat_bytes
 
     counted_seats = sequences

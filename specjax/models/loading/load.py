@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from functools import partial
+from functools import lru_cache, partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
@@ -22,8 +22,9 @@ from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, show
 
 
+@lru_cache(maxsize=8)
 def abstract_model(config: HFConfig) -> tuple[Target, WeightSpecs]:
-    """The model without weights, and the tensors that it would ask for."""
+    """The model without weights, and the tensors that it would ask for. Callers share both."""
     return build_abstract(partial(family_of(config).build, config))
 
 
