@@ -54,7 +54,9 @@ def grow_best_first(context: DraftContext, expand: Expand, carry: Any) -> Propos
             remaining = jnp.where(taken, 0, nodes.candidates.chances)
             nodes = nodes._replace(candidates=Picks(nodes.candidates.tokens, remaining))
         node = make_node(token, parent, parent_node.depths + 1, confidence, parent_node.carries)
-        return _set_node(nodes, index, node)
+        nodes = _set_node(nodes, index, node)
+        # XLA takes minutes to look for fusions across dozens of unrolled steps.
+        return jax.lax.optimization_barrier(nodes) if context.unrolls_loops else nodes
 
     def is_worth_growing(loop: tuple[Array, _Nodes]) -> Array:
         index, nodes = loop
