@@ -1,6 +1,7 @@
 """What Triton requires of a kernel, and the parameters that choose it."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,6 +15,14 @@ def offset_objection(shape: tuple[int, ...], dtype: Any) -> str | None:
     if jnp.dtype(dtype).itemsize == 1 and 2**31 < math.prod(shape) <= 2**32:
         return "it cannot index an int8 array of 2 to 4 GiB"
     return None
+
+
+def indexable_pages(pages: int, int8_page_sizes: Collection[int]) -> int:
+    """The most pages, up to `pages`, with which `offset_objection` refuses no array."""
+    for size in sorted(int8_page_sizes, reverse=True):
+        if offset_objection((pages, size), jnp.int8):
+            return indexable_pages(2**31 // size, int8_page_sizes)
+    return pages
 
 
 def call_options(interpret: Any) -> dict[str, Any]:

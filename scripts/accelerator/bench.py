@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 import platform as python_platform
 import statistics
@@ -44,6 +45,20 @@ _PEAKS |= {
 _SPARE_SECONDS = 30  # for the imports before a part, and for its ending
 
 
+class _LossRecorder(logging.Handler):
+    """A kernel may give way while any program is traced, long after its engine was described."""
+
+    def __init__(self, bench: "Bench") -> None:
+        super().__init__(logging.WARNING)
+        self._bench = bench
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        print(message, file=sys.stderr)
+        if message.startswith("Using XLA's"):
+            self._bench.record("Gave way", message.partition(" in place of")[0], message)
+
+
 class Bench:
     """Starts no JAX back end until a platform is asked for, since that takes the GPU's memory."""
 
@@ -56,6 +71,7 @@ class Bench:
         self._figures = Figures(arguments.output)
         self._began = time.monotonic()
         self._lock = threading.Lock()
+        logging.getLogger("specjax").addHandler(_LossRecorder(self))
 
     def new_folder(self) -> Path:
         """It is removed when the part ends."""

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Assembly(NamedTuple):
     platform: Platform
     drafter_name: str
     max_model_len: int
+    describe_kernels: Callable[[], str]
 
 
 def assemble(model: Any, config: EngineConfig) -> Assembly:
@@ -87,7 +89,8 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     if hosts.several:
         hosts.check_same(digest(precision, capacity, shapes, drafter.name), "engine options")
     core = EngineCore(scheduler, runner, hosts, platform.overlaps)
-    return Assembly(core, processor, platform, drafter.name, max_model_len)
+    describe_kernels = partial(pallas.describe, platform, models.target.kernels)
+    return Assembly(core, processor, platform, drafter.name, max_model_len, describe_kernels)
 
 
 def _scheduler_config(

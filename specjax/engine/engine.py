@@ -45,17 +45,17 @@ class Engine:
     Attributes:
         max_model_len: The most tokens that a prompt and its answer may have together.
         seats: How many answers can run at once, on all replicas together.
-        kernels: What runs the model, in words.
         drafter: What drafts, in words; "auto" is resolved.
     """
 
     def __init__(
         self, model: str | os.PathLike[str] | Checkpoint, **options: Unpack[EngineConfig]
     ) -> None:
-        core, processor, platform, drafter, max_model_len = assemble(model, resolve_config(options))
+        assembly = assemble(model, resolve_config(options))
+        core, processor, platform, drafter, max_model_len, describe_kernels = assembly
         self.max_model_len = max_model_len
         self.seats = core.scheduler.config.seats
-        self.kernels = platform.description
+        self._describe_kernels = describe_kernels
         self.drafter = drafter
         self.input_processor = processor
         self._hosts = platform.devices.hosts
@@ -64,6 +64,11 @@ class Engine:
         self._outbox = _Outbox()
         if platform.ahead_of_time and platform.devices.present:
             self.warmup()
+
+    @property
+    def kernels(self) -> str:
+        """What runs the model, in words."""
+        return self._describe_kernels()
 
     @overload
     def generate(  # type: ignore[overload-overlap]

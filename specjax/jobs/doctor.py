@@ -277,4 +277,4 @@ class _TrialRunner:
     def compare(self, drafted: list[Result]) -> Comparison:
         logger.info("Comparing with plain decoding")
         plain = self._answers(self.engine(None), logprobs=8)
-        return compare(plain, drafted, self._platform.exact)
+        return compare(plain, drafted, self._platform.exact and not self._platform.kernels.lost)

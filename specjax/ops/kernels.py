@@ -5,6 +5,7 @@ only the primitives, and overrides the steps that it can fuse.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -70,6 +71,15 @@ class Kernels(ABC):
     """
 
     activation_dtype: Any = field(default=np.dtype(np.float32), kw_only=True)
+
+    @property
+    def lost(self) -> set[str]:
+        """The kernels that have given way to XLA so far. Some do only when a program is traced."""
+        return set()
+
+    def usable_pages(self, pages: int, int8_page_sizes: Collection[int]) -> int:
+        """The most pages, up to `pages`, for a KV cache whose int8 arrays have such pages."""
+        return pages
 
     def for_weights(self, dtype: Any) -> "Kernels":
         """The kernels for a model whose products take `dtype`."""

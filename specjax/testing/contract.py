@@ -21,6 +21,7 @@ from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.results import Result
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
+from specjax.ops.pallas.base import PallasKernels
 from specjax.ops.platforms.select import choose_platform
 from specjax.testing.spy import RecordedProposal, WatchedEngine
 from specjax.utils.errors import check_names
@@ -69,14 +70,15 @@ def check_drafter(
 
     options["max_num_seqs"] = _MAX_NUM_SEQS
     options["max_model_len"] = max(_PROMPT_LENGTHS) + _NEW_TOKENS + 1
-    requests = _make_requests(vocab_size, logprobs=None if platform.exact else 2)
+    stays_exact = platform.exact and not isinstance(platform.kernels, PallasKernels)
+    requests = _make_requests(vocab_size, logprobs=None if stays_exact else 2)
     plain = Engine(target, drafter=None, platform=unmixed, **options).generate(requests)
     for index, shape in enumerate(shapes or _default_shapes(loaded)):
         engine = WatchedEngine(target, loaded, shape, unmixed if index else platform, **options)
         for scenario, drafting in _SCENARIOS.items():
             results, proposals = engine.run(requests, drafting)
             _require(
-                _answers_agree(results, plain, platform.exact),
+                _answers_agree(results, plain, platform.exact and not platform.kernels.lost),
                 f"The answers {scenario} differ from plain decoding's.",
             )
             _require(any(len(each.tokens) > 1 for each in proposals), "It never drafts a token.")

@@ -22,9 +22,15 @@ def attention(family):
 @pytest.fixture
 def products_in_order(monkeypatch):
     """Makes the GPU interpreter's products round as a tensor core's do: by where a term lies in
-    its sum, but not by the row, the column or the tile's size, as those of BLAS would."""
+    its sum, but not by the row, the column or the tile's size, as those of BLAS would.
+
+    Returns a list that gains the size of each product's right operand.
+    """
+    sizes = []
 
     def matmul(a, b, dtype):
+        sizes.append(b.size)
         return (a.T.astype(dtype, "C")[:, :, None] * b.astype(dtype, "C")[:, None]).sum(axis=0)
 
     monkeypatch.setattr(np, "matmul", matmul)
+    return sizes

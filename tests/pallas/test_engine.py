@@ -11,7 +11,7 @@ import pytest
 from specjax import Engine, SpecjaxError
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import absent_platform
+from specjax.jobs.compile.run import CompileJob, absent_platform
 from specjax.ops.pallas.cases import AttentionCase
 from specjax.ops.pallas.select import with_attention
 from specjax.ops.pallas.trials import TrialError, Trials
@@ -23,6 +23,7 @@ from tests.support.engines import (
     lowering_of,
 )
 from tests.support.passes import one_bucket, random_text
+from tests.support.shapes import LLAMA_8B, write_config
 
 SCRIPT = str(Path(__file__).parents[2] / "scripts/check_interpreted.py")
 WIDE = {"head_dim": 64, "num_attention_heads": 4, "dtype": "bfloat16"}
@@ -86,6 +87,17 @@ def test_otherwise_xla_takes_over_and_says_so_once(tiny, plain, caplog):
     assert "which is slower" in message
     assert engine.kernels.endswith("but its own attention")
     assert lowering_of(engine).platform.context_buckets == ()
+    lowering_of(engine).platform.kernels.trials.give_way("experts", "", "a program needs more")
+    assert engine.kernels.endswith("but its own attention and experts")
+
+
+def test_an_int8_cache_is_sized_for_tritons_offsets(tmp_path, monkeypatch):
+    if jax.__version_info__ < (0, 11, 2):
+        pytest.skip("The GPU kernels need JAX 0.11.2")
+    monkeypatch.setattr(compilers, "targets", lambda *_: [])
+    model = write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 16, "hidden_size": 2048})
+    job = CompileJob(model, CHIPS["cuda-a100"], {"kv_dtype": "int8", "drafter": None})
+    assert job.lowering.state_shapes.kv_cache[0].entries.size == 2**31
 
 
 def test_each_kind_of_layer_is_tried_once_and_only_success_is_kept(tmp_path, monkeypatch, caplog):
@@ -95,6 +107,7 @@ def test_each_kind_of_layer_is_tried_once_and_only_success_is_kept(tmp_path, mon
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(AttentionCase, "try_out", try_out)
+    monkeypatch.setattr("specjax.ops.pallas.tpu.CacheCase.try_out", lambda *arguments: None)
     kinds = ["full_attention", "sliding_attention"] * 2
     windows = {"use_sliding_window": True, "sliding_window": 9, "layer_types": kinds}
     model = write_checkpoint(tmp_path / "m", "Qwen3", num_hidden_layers=4, **windows, **WIDE)
@@ -106,8 +119,8 @@ def test_each_kind_of_layer_is_tried_once_and_only_success_is_kept(tmp_path, mon
         (message,) = caplog.messages
         assert "failed a trial on this device (No such instruction" in message
 
-    (stored,) = (tmp_path / "cache/specjax/kernels").iterdir()
-    stored.write_text("tr")
+    for stored in (tmp_path / "cache/specjax/kernels").iterdir():
+        stored.write_text("tr")
     tried = []
     Engine(model, drafter=None, platform=tried_on_the_cpu())
     assert tried == [None, 9]

@@ -11,7 +11,13 @@ from scipy import special
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import PackedMetadata, groups_of
-from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, normal, tree_metadata
+from specjax.ops.pallas.cases import (
+    AttentionCase,
+    ExpertsCase,
+    normal,
+    random_matrix,
+    tree_metadata,
+)
 from specjax.ops.pallas.trials import TrialError
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
@@ -23,6 +29,7 @@ from specjax.ops.specs import (
     AttentionWeights,
     Extras,
     KVCacheSpec,
+    Routes,
 )
 from tests.support.hopper import checked_hopper
 from tests.support.passes import lineage
@@ -108,6 +115,20 @@ def test_tuning_keeps_the_fastest_tiles_that_give_the_same_bits(monkeypatch):
 def test_a_kernel_passes_its_trial(kernels, case):
     case.try_out(kernels)
     assert case.kernel not in kernels.trials.losses
+
+
+def test_a_token_multiplies_only_by_its_own_experts(kernels, products_in_order):
+    gate_up, down = (random_matrix((5, size, 64), "bfloat16", False) for size in (128, 64))
+    routes = Routes(jnp.array([[[4, 1]]]), jnp.ones((1, 1, 2)))
+    x, live = jnp.ones((1, 1, 64)), jnp.ones((1, 1), bool)
+    kernels.routed_experts(x, gate_up, down, SILU, routes, live).block_until_ready()
+    assert sum(products_in_order) == 2 * (128 + 64) * 64
+
+
+def test_a_large_product_is_checked_on_a_few_of_its_outputs(monkeypatch):
+    monkeypatch.setattr(ProductCase, "fastest", lambda case, tiles, _: (case.product, len(tiles)))
+    head = Product(2048, 5120, 151936, 1, False, 4)
+    assert ProductCase(head, "bfloat16", "float32").tune(None) == (head._replace(outputs=1024), 1)
 
 
 def test_packed_chunks_and_a_drafters_level_that_write_and_read_apart(kernels):

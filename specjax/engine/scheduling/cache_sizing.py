@@ -60,11 +60,13 @@ class CacheCosts(NamedTuple):
     page_bytes: int
     seat_bytes: int
     drafter_has_pages: bool  # whether some of the drafter's state is indexed by page
+    int8_page_sizes: frozenset[int]  # of the arrays of an int8 cache
 
 
 @jax.enable_x64(False)
 def trace_cache_costs(models: Models, page_size: int) -> CacheCosts:
-    smallest = cache_bytes_of(models, Capacity(1, page_size, 1))
+    arrays = jax.eval_shape(partial(initial_caches, models, Capacity(1, page_size, 1)))
+    smallest = size_in_bytes(arrays)
     one, two = (
         size_in_bytes(jax.eval_shape(partial(models.drafter.init_state, capacity)))
         for capacity in (Capacity(1, page_size, 1), Capacity(2, page_size, 1))
@@ -74,6 +76,7 @@ def trace_cache_costs(models: Models, page_size: int) -> CacheCosts:
         page_bytes=cache_bytes_of(models, Capacity(2, page_size, 1)) - smallest,
         seat_bytes=cache_bytes_of(models, Capacity(1, page_size, 2)) - smallest,
         drafter_has_pages=two > one,
+        int8_page_sizes=frozenset(x.size for x in jax.tree.leaves(arrays) if x.dtype == "int8"),
     )
 
 
@@ -168,7 +171,11 @@ def plan_cache(
             sequences = min(sequences, max(budget // 2 // seat_bytes, 1))
         counted_seats = sequences + 1
     fixed_bytes = page_bytes + counted_seats * seat_bytes  # with the spare page
-    pages = (budget - fixed_bytes) // page_bytes
+
+    def usable(pages: int) -> int:
+        return platform.kernels.usable_pages(pages + 1, costs.int8_page_sizes) - 1
+
+    pages = usable((budget - fixed_bytes) // page_bytes)
 
     length = max_model_len or max(min(context, pages * page_size - round_slots), 2)
     pages_each = -(-(length + round_slots) // page_size)
@@ -191,6 +198,7 @@ def plan_cache(
     if max_num_seqs is None and cache_bytes is None:
         usual_pages = sequences * _USUAL_TOKENS // page_size
         pages = min(pages, max(usual_pages, _FEW_SEQUENCES * pages_each))
+    pages = max(usable(pages), pages_each)
 
     token_bytes = 4 * sequences * length  # of the sequence table
     if token_bytes > max(free - budget, free // 10):

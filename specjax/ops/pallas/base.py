@@ -41,6 +41,10 @@ class PallasKernels(ReferenceKernels):
     exact: ClassVar[bool] = False  # whether a row's bits are independent of the other rows
     compiler_options: ClassVar[tuple[tuple[str, Any], ...]] = ()
 
+    @property
+    def lost(self) -> set[str]:
+        return self.trials.losses
+
     @classmethod
     def interpreter(cls, **options: Any) -> Any:
         raise NotImplementedError

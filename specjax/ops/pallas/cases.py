@@ -27,6 +27,7 @@ from specjax.ops.specs import (
 TOLERANCE = 0.1
 # Random values repeat with this period, which is a prime so that no two rows are equal.
 _PERIOD = 100_003
+_LARGE_BATCH = 128
 # A tree in which the text goes on through nodes that do not lie where plain decoding puts them.
 _PARENTS = (0, 0, 0, 1, 2, 2, 5)
 PATH = (0, 2, 5, 6)
@@ -104,6 +105,11 @@ class AttentionCase:
         step = AttentionMetadata.causal(scene.page_table, lengths - 1, 0 * lengths + 1, 1)
         last, _ = scene.attend(kernels, kv_cache, step)
         check_same(kernels, last, whole[texts, lengths[:, None] - 1], "a step after a commit")
+        if kernels.exact:  # such kernels compute a large batch in another way
+            padding = [(0, _LARGE_BATCH - len(lengths))]
+            step = jax.tree.map(lambda x: np.pad(x, padding + [(0, 0)] * (x.ndim - 1)), step)
+            padded, _ = scene.attend(kernels, kv_cache, step)
+            check_same(kernels, padded[: len(lengths)], last, "a large batch")
 
 
 class _Scene:
@@ -141,7 +147,8 @@ class _Scene:
         """Each row has the projections of its position, or others if it `is_other`."""
         positions = np.asarray(metadata.positions)
         places = np.where(is_other, positions // 2, positions)
-        projected = self.projected[np.arange(len(places))[:, None], places]
+        texts = np.arange(len(places))[:, None] % len(self.projected)
+        projected = self.projected[texts, places]
         radians = positions[..., None] * 0.7 ** np.arange(self.case.extras.pairs)
         angles = (np.float32(np.cos(radians)), np.float32(np.sin(radians)))
         arrays = (projected, kv_cache, metadata, self.weights, angles if radians.size else None)
@@ -218,3 +225,5 @@ class ExpertsCase:
         found = run(kernels, self.tokens)
         check_close(found[live], expected[live], "prefill")
         check_same(kernels, run(kernels, 1), found[:, :1], "a single token")
+        if kernels.exact:  # whose tiles follow the number of tokens
+            check_same(kernels, run(kernels, 4), found[:, :4], "a few tokens")

@@ -74,15 +74,17 @@ def with_attention(platform: Platform, name: str) -> Platform:
 
 
 def after_trials(platform: Platform, target_kernels: Kernels) -> Platform:
-    """Updates the platform by the kernels that gave way to XLA while the layers were built.
+    """Sizes the platform for its attention kernel, unless that gave way as the layers were built.
 
     The target has kernels of its own if an earlier engine has loaded its weights.
     """
-    if not isinstance(platform.kernels, PallasKernels):
+    is_lost = AttentionCase.kernel in platform.kernels.lost | target_kernels.lost
+    if is_lost or not isinstance(platform.kernels, PallasKernels):
         return platform
-    assert isinstance(target_kernels, PallasKernels)
-    lost = {*platform.kernels.trials.losses, *target_kernels.trials.losses}
-    if lost:
-        description = f"{platform.description}, but its own {' and '.join(sorted(lost))}"
-        platform = replace(platform, description=description, exact=False)
-    return platform if AttentionCase.kernel in lost else for_paged_attention(platform)
+    return for_paged_attention(platform)
+
+
+def describe(platform: Platform, target_kernels: Kernels) -> str:
+    """The platform's description, with the kernels that have given way to XLA so far."""
+    lost = " and ".join(sorted(platform.kernels.lost | target_kernels.lost))
+    return f"{platform.description}, but its own {lost}" if lost else platform.description

@@ -1,5 +1,6 @@
 """The back end for NVIDIA GPUs other than Hopper."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import jax
 
 from pallas_kernels.triton import attention, experts
+from pallas_kernels.triton.limits import indexable_pages
 from specjax.ops.pallas.unfused import UnfusedKernels
 
 # XLA splits a product's sum into more parts the fewer rows it has, so a token's result depends on
@@ -36,3 +38,6 @@ class TritonKernels(UnfusedKernels):
     attention_kernel: ClassVar[ModuleType] = attention
     experts_kernel: ClassVar[ModuleType] = experts
     compiler_options: ClassVar[tuple[tuple[str, Any], ...]] = known_options(WHOLE_SUMS)
+
+    def usable_pages(self, pages: int, int8_page_sizes: Collection[int]) -> int:
+        return indexable_pages(pages, int8_page_sizes)

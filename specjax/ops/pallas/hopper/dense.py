@@ -31,6 +31,9 @@ from specjax.ops.specs import (
 
 # Up to this many weights, inputs that fill no strip are padded at each use, which copies them.
 _SMALL_MATRIX = 2**18
+# The tiles of rows in use that experts' products are laid out for, in decoding and in prefill.
+_FEW_TILES = 8
+_MANY_TILES = 256
 
 
 class DenseSteps(PallasKernels):
@@ -170,7 +173,12 @@ class DenseSteps(PallasKernels):
             operands = Operands(x, stack.values, stack.scales, tile_experts=grouped.experts)
             fusion = Fusion(x.dtype, gate=gate, tile_rows=height)
             product = ProductCase.of(operands, fusion).product
-            tiles = candidates(product._replace(rows=len(x), tile_rows=height))[0]
+            # There are only two choices of tiles, so that the trial meets both.
+            if height == ROWS:
+                product = product._replace(rows=_MANY_TILES * ROWS, tile_rows=ROWS)
+            else:
+                product = product._replace(rows=_FEW_TILES, tile_rows=1)
+            tiles = candidates(product)[0]
             return linear.linear(operands, fusion, tiles, self.interpret)
 
         rows = cast(x, down.dtype).reshape(tokens, -1)[grouped.tokens]

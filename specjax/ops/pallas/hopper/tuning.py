@@ -18,16 +18,19 @@ from pallas_kernels.hopper.linear import Fusion, Operands, Tiles
 from pallas_kernels.hopper.tiles import Product, candidates
 from specjax.ops.pallas.cases import check_close, normal, random_matrix
 from specjax.ops.pallas.trials import TrialError
-from specjax.ops.reference import ReferenceKernels
-from specjax.ops.reference.dense import DenseMatrix
-from specjax.ops.specs import Activation, Norm, Projection
+from specjax.ops.specs import Activation
 
 # A product is tuned at the first of these numbers of rows that holds its own, or else the last.
 _TUNED_ROWS = (ROWS, 256, 2048)
 _FEW_ROWS = 8  # at which products of up to 64 rows are timed
+_DISTINCT_ROWS = 7  # a trial repeats these, so that every row of every tile can be compared
 _CANDIDATES = 3
 # A timing reads about this many bytes of weights, so that they cannot stay in the L2 cache.
 _TIMED_BYTES = 2**28
+# Tuning may come after the KV cache has taken the memory. So a product whose matrix and result
+# are larger than this is only checked, on some of its outputs.
+_MOST_BYTES = 320 * 2**20
+_CHECKED_OUTPUTS = 1024
 _TIMINGS = 9
 _EPSILON = 1e-6
 
@@ -39,7 +42,7 @@ class Gate:
     activation: Activation
     scale: float = 1.0
 
-    def __call__(self, gate: Array, up: Array) -> Array:
+    def __call__(self, gate: Any, up: Any) -> Array:
         if self.activation.name == "silu":
             gate = gate / (1 + jnp.exp(-gate))
         elif self.activation.name == "gelu_tanh":
@@ -99,20 +102,28 @@ class ProductCase:
             case.fastest(candidates(case.product)[:1], kernels.interpret)
 
     def tune(self, interpret: Any) -> Tiles:
-        return self.fastest(candidates(self.product)[:_CANDIDATES], interpret)
+        rows, inputs, outputs, halves, quantized, result_bytes, _ = self.product
+        likeliest = candidates(self.product)[:_CANDIDATES]
+        weight_bytes = halves * inputs * (1 if quantized else 2)
+        if outputs * (weight_bytes + rows * result_bytes) <= _MOST_BYTES:
+            return self.fastest(likeliest, interpret)
+        smaller = self.product._replace(outputs=min(outputs, _CHECKED_OUTPUTS))
+        return replace(self, product=smaller).fastest(likeliest[:1], interpret)
 
     def fastest(self, tiles: list[Tiles], interpret: Any) -> Tiles:
         """The fastest of those `tiles` that give the bits of the likeliest tiles for few rows."""
-        operands = self._operands()
+        few_rows = self._operands()
         fusion = Fusion(jnp.dtype(self.result_dtype), _EPSILON, self.gate)
-        residual = None if operands.residual is None else operands.residual[:_FEW_ROWS]
-        few_rows = operands._replace(x=operands.x[:_FEW_ROWS], residual=residual)
         usual = candidates(self.product._replace(rows=_FEW_ROWS))[0]
         expected = np.asarray(linear.linear(few_rows, fusion, usual, interpret))
-        reference = np.asarray(jax.jit(self._reference)(operands))
-        check_close(expected, reference[:_FEW_ROWS], "a product")
+        check_close(expected, self._reference(few_rows), "a product")
 
-        copies = np.clip(_TIMED_BYTES // operands.matrix.nbytes, 1, 16) if len(tiles) > 1 else 1
+        rows = np.arange(self.product.rows) % _DISTINCT_ROWS
+        residual = None if few_rows.residual is None else few_rows.residual[rows]
+        operands = few_rows._replace(x=few_rows.x[rows], residual=residual)
+        copies = 1
+        if len(tiles) > 1 and len(rows) <= ROWS:  # more rows are bound by arithmetic
+            copies = min(max(_TIMED_BYTES // operands.matrix.nbytes, 1), 16)
         matrices = [jnp.copy(operands.matrix) for _ in range(copies - 1)]
         arguments = jax.device_put((operands, [operands.matrix, *matrices]))
         lowered = [_by_each.lower(*arguments, fusion, each, interpret) for each in tiles]
@@ -121,16 +132,15 @@ class ProductCase:
 
         runs = {}
         for each, program in zip(tiles, programs, strict=True):
-            found = np.asarray(program(*arguments)[0])
-            if np.array_equal(found[:_FEW_ROWS], expected):
-                check_close(found, reference, "a product")
+            if np.array_equal(program(*arguments)[0], expected[rows]):
                 runs[each] = partial(program, *arguments)
         if not runs:
             raise TrialError("a product's bits depend on its tiles")
         return _fastest(runs)
 
     def _operands(self) -> Operands:
-        rows, inputs, outputs, halves, quantized, *_ = self.product
+        _, inputs, outputs, halves, quantized, *_ = self.product
+        rows = _FEW_ROWS
         matrix = random_matrix((1, halves * outputs, inputs), self.dtype, quantized)
         residual = normal(5, rows, outputs, dtype=self.result_dtype) if self.has_residual else None
         arrays: Any = (
@@ -143,16 +153,20 @@ class ProductCase:
         )
         return Operands(*arrays)
 
-    def _reference(self, operands: Operands) -> Array:
-        kernels = ReferenceKernels()
-        x, values, scales, norm_weight, bias, residual, _ = operands
-        live = jnp.ones((1, len(x)), bool)
-        matrix = DenseMatrix(values[0], None if scales is None else scales[0], x.dtype)
-        norm = None if norm_weight is None else Norm(norm_weight, _EPSILON)
-        y = kernels.norm_linear(x[None], norm, Projection(matrix, bias), live)
+    def _reference(self, operands: Operands) -> np.ndarray:
+        """On the host, since XLA would take seconds to tune a product of its own."""
+        widen = partial(np.asarray, dtype=np.float32)
+        x, (matrix,), scales, norm_weight, bias, residual, _ = jax.tree.map(widen, operands)
+        if norm_weight is not None:
+            x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + _EPSILON) * norm_weight
+        y = x @ matrix.T
+        if scales is not None:
+            y *= scales
+        if bias is not None:
+            y += bias
         if self.gate:
-            y = self.gate.scale * kernels.activate(y, self.gate.activation, live)
-        return y[0] if residual is None else y[0] + residual
+            y = self.gate(*np.split(y, 2, axis=1))
+        return y if residual is None else y + residual
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
