@@ -18,7 +18,7 @@ from specjax.ops.pallas.cases import (
     random_matrix,
     tree_metadata,
 )
-from specjax.ops.pallas.trials import TrialError
+from specjax.ops.pallas.trials import TrialError, Trials
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
 from specjax.ops.specs import (
@@ -40,6 +40,7 @@ if jax.__version_info__ < (0, 11, 2):
 from pallas_kernels.hopper import attention, linear
 from pallas_kernels.hopper.linear import Tiles
 from pallas_kernels.hopper.tiles import Product
+from specjax.ops.pallas.hopper import tuning
 from specjax.ops.pallas.hopper.cases import DeltaCase, NormCase
 from specjax.ops.pallas.hopper.metadata import queries_of
 from specjax.ops.pallas.hopper.tuning import Gate, ProductCase
@@ -229,3 +230,17 @@ def test_a_node_gets_the_bits_of_plain_decoding(kernels, layout, dtype, prefixes
             np.testing.assert_allclose(found[node], scene.expected(queries[node], seen), atol=1e-2)
             alone = scene.attend(queries[node, None], seen, [0], in_one_launch=True)
             np.testing.assert_array_equal(found[node], alone[0])
+
+
+def test_a_product_is_tuned_once_and_its_tiles_are_kept(kernels, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(tuning, "_TIMINGS", 1)
+    monkeypatch.setattr(tuning, "_TIMED_BYTES", 1)
+    matrix = random_matrix((16, 64), "bfloat16", False)
+    x, live = jnp.asarray(normal(0, 1, 3, 64)), jnp.ones((1, 3), bool)
+    for _ in range(2):
+        tried = dataclasses.replace(kernels, trials=Trials(jax.devices()[0], required=False))
+        found = jax.jit(tried.linear)(x, matrix, live, None, None)
+        np.testing.assert_allclose(found, x @ matrix.unpack().T, atol=0.02)
+        assert not tried.lost
+        monkeypatch.delattr(ProductCase, "fastest", raising=False)
