@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from pallas_kernels.sizes import round_up
+
 MASKED = -1e30
 END = -1  # of a list of columns
 ABSENT = -2  # in a list of columns, a token that the logits lack
@@ -114,10 +116,6 @@ class RowOf:
 
     def __setitem__(self, columns: Any, value: Array) -> None:
         self.ref[self.row, columns] = value
-
-
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def output_shapes(inputs: Inputs, job: Job, tile: int) -> Outputs:

@@ -15,8 +15,8 @@ _FREE_ROWS = 64
 # Drafters' own trees end at this many nodes, which suits a CPU. An accelerator gets a wider one.
 _USUAL_NODES = 15
 _WIDE_NODES = 31
-# Where loops are unrolled, the time to compile rises steeply with the nodes that are grown one at a
-# time. With 15 of them, a round takes minutes.
+# Where loops are unrolled, each node that is grown on its own adds a pass of the drafter to the
+# program, and so launches and time to compile.
 _MOST_UNROLLED_STEPS = 7
 
 

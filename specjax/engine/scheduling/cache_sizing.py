@@ -35,7 +35,7 @@ _FEW_SEQUENCES = 32
 # The cache gives up at most this share of its room to stay within what XLA's scheduler expects.
 _MOST_GIVEN_UP = 0.2
 # By default the cache holds no more than this many tokens for each sequence, or `_FEW_SEQUENCES` of
-# full length if that is more. So a small model leaves room on its card for another engine.
+# full length if that is more.
 _USUAL_TOKENS = 1024
 # Programs are compiled for one size of cache, and free memory varies from start to start. So the
 # default size keeps only these leading bits, which gives up at most an eighth on a host, or 2%.

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from pallas_kernels.sampling.problem import END, Inputs, Job, Outputs, Task, round_up
+from pallas_kernels.sampling.problem import END, Inputs, Job, Outputs, Task
+from pallas_kernels.sizes import round_up
 from specjax.core.arrays import NO_TOKEN
 from specjax.core.noise import gumbel_of_words
 from specjax.core.sequences import Sequences

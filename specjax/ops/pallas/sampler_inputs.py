@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.sampling.problem import ABSENT, END, Floats, Header, Integers, Options, round_up
+from pallas_kernels.sampling.problem import ABSENT, END, Floats, Header, Integers, Options
+from pallas_kernels.sizes import round_up
 from specjax.core.arrays import MASKED, NO_TOKEN
 from specjax.core.sequences import Sampling, Sequences
 from specjax.core.token_subset import TokenSubset
