@@ -1,4 +1,4 @@
-"""What the TPU's and Triton's attention are given, cut into tiles of rows and blocks of slots."""
+"""What attention is given, and how the TPU's and Triton's kernels cut it into tiles and blocks."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 MASKED = -1e30
+
+
+class Layer(NamedTuple):
+    """The static choices of an attention layer."""
+
+    scale: float
+    window: int | None = None
+    cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
+    # In latent attention, a slot holds one key, and its last `latent_dim` numbers are the value.
+    latent_dim: int | None = None
+
+    def kv_heads(self, slot_width: int, dim: int) -> int:
+        return 1 if self.latent_dim else slot_width // (2 * dim)
+
+    def capped(self, scaled_scores: Array) -> Array:
+        if self.cap is None:
+            return scaled_scores
+        return self.cap * jnp.tanh(scaled_scores * (1 / self.cap))
 
 
 class AttentionMetadata(NamedTuple):
@@ -48,10 +66,11 @@ def fold(
 def unfold(
     folded: Float[Array, "batch kv_heads folded dim"], shape: tuple[int, ...]
 ) -> Float[Array, "batch rows heads dim"]:
-    batch, rows, heads, dim = shape
-    kv_heads = folded.shape[1]
+    """`shape` is that of the queries."""
+    batch, rows, heads, _ = shape
+    _, kv_heads, _, dim = folded.shape
     grouped = folded[:, :, : rows * heads // kv_heads].reshape(batch, kv_heads, rows, -1, dim)
-    return grouped.swapaxes(1, 2).reshape(shape)
+    return grouped.swapaxes(1, 2).reshape(batch, rows, heads, dim)
 
 
 def fold_rows(

@@ -9,7 +9,7 @@ import llama_cpp
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.models.config import read_decoder_config
+from specjax.models.config_readers import read_decoder_config
 
 
 class Format(NamedTuple):

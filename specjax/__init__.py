@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from specjax.jobs.compile.run import compile as compile
     from specjax.jobs.doctor import doctor as doctor
     from specjax.jobs.extract import extract as extract
+    from specjax.models.registry import register_family as register_family
     from specjax.training.run import train as train
     from specjax.utils.errors import SpecjaxError as SpecjaxError
 
@@ -31,6 +32,7 @@ _MODULES = {
     "DynamicTree": "core.tree_shape",
     "Drafter": "drafters.protocol",
     "Draft": "drafters.registry",
+    "register_family": "models.registry",
     "generate": "engine.convenience",
     "Engine": "engine.engine",
     "Request": "engine.inputs.prompts",
@@ -48,7 +50,7 @@ __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("drafters", "testing"):
+    if name in ("drafters", "models", "testing"):
         return importlib.import_module(f"specjax.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
@@ -56,4 +58,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_MODULES, "drafters", "testing", "__version__"})
+    return sorted({*_MODULES, "drafters", "models", "testing", "__version__"})

@@ -50,10 +50,12 @@ def _compact(arrays: list[Any], page_table: Any, prefix_lengths: Any, path: Any)
 
 def _move(array: Any, source: tuple[Array, Array], destination: tuple[Array, Array]) -> None:
     width = array.shape[2]
-    if width % layouts.THREADS == 0:
-        array[destination] = array[source]
+    whole = width - width % layouts.THREADS  # a vector gives every thread the same share
+    if whole:
+        array[(*destination, slice(whole))] = array[(*source, slice(whole))]
+    if whole == width:
         return
 
-    @pl.loop(0, width)
+    @pl.loop(whole, width)
     def _(column: Array) -> None:
         array[(*destination, column)] = array[(*source, column)]

@@ -17,6 +17,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from pallas_kernels.hopper import layouts
 from pallas_kernels.hopper.layouts import BY_COLUMN, BY_ROW, ROWS, STRIP, across, down, load
+from pallas_kernels.hopper.widening import widened_strips
+from pallas_kernels.quantized import Coding, Groups
 
 
 class Tiles(NamedTuple):
@@ -30,13 +32,14 @@ class Operands(NamedTuple):
     """residual + gate(scales * (norm(x) @ matrix.T) + bias), without the parts that are None."""
 
     x: Float[Array, "rows inputs"]
-    matrix: Shaped[Array, "experts outputs inputs"]  # of x's type, or int8
+    matrix: Shaped[Array, "experts outputs _"]  # of x's type, or the codes of `Fusion.coding`
     scales: Float[Array, "experts outputs"] | None = None
     norm_weight: Float[Array, "inputs"] | None = None
-    bias: Float[Array, "outputs"] | None = None
+    bias: Float[Array, "experts outputs"] | None = None
     residual: Float[Array, "rows _"] | None = None  # of the result's type
     # The expert of each tile of rows, or -1 for a tile that is skipped. None stands for all 0.
     tile_experts: Int[Array, "tiles"] | None = None
+    groups: Groups | None = None
 
 
 class Fusion(NamedTuple):
@@ -46,13 +49,14 @@ class Fusion(NamedTuple):
     epsilon: float = 0.0  # of the RMSNorm
     gate: Callable[[Array, Array], Array] | None = None  # joins the two halves of the outputs
     tile_rows: int | None = None  # if a tile has fewer rows than its warpgroups could take
+    coding: Coding | None = None  # of a quantised matrix
 
 
 class _Buffers(NamedTuple):
     x: Any  # [stages, strips, warpgroups, ROWS, STRIP]
-    weights: Any  # [stages, matrix rows, inputs]
+    weights: Any  # [stages, matrix rows, inputs or their bytes]
     norm_weight: Any
-    widened: Any  # two stages of int8 weights, in x's type
+    widened: Any  # two stages of quantised weights, in x's type
     result: Any  # [warpgroups, strips, ROWS, columns]
     arrived: Any
     consumed: Any
@@ -89,13 +93,20 @@ def linear(
 
 def _cost_estimate(operands: Operands, row_tiles: int) -> pl.CostEstimate:
     """At most: each tile of rows reads one expert."""
-    experts, outputs, inputs = operands.matrix.shape
-    weight_bytes = min(experts, row_tiles) * outputs * inputs * operands.matrix.dtype.itemsize
+    experts, outputs, _ = operands.matrix.shape
+    inputs = operands.x.shape[1]
+    stack = jax.tree.leaves((operands.matrix, operands.groups))
+    expert_bytes = sum(array.size * array.dtype.itemsize for array in stack) // experts
+    weight_bytes = min(experts, row_tiles) * expert_bytes
     return pl.CostEstimate(
         flops=2 * len(operands.x) * outputs * inputs,
         transcendentals=0,
         bytes_accessed=weight_bytes + operands.x.size * operands.x.dtype.itemsize,
     )
+
+
+def _codes_per_column(fusion: Fusion) -> int:
+    return 8 // fusion.coding.bits if fusion.coding else 1
 
 
 def _buffers(operands: Operands, fusion: Fusion, tiles: Tiles) -> _Buffers:
@@ -106,13 +117,14 @@ def _buffers(operands: Operands, fusion: Fusion, tiles: Tiles) -> _Buffers:
         tiles.outputs, operands.matrix.shape[1] // halves, 128 // jnp.dtype(fusion.dtype).itemsize
     )
     has_norm = operands.norm_weight is not None
-    is_quantized = operands.matrix.dtype != dtype
+    is_quantized = fusion.coding is not None
+    stored = (stage[0], stage[1] // _codes_per_column(fusion))
     is_shared = tiles.warpgroups > 1
     copies = tiles.strips * tiles.warpgroups + halves + has_norm
     meeting = partial(plgpu.Barrier, num_arrivals=tiles.warpgroups)
     return _Buffers(
         x=layouts.strips((tiles.stages, tiles.strips, tiles.warpgroups, ROWS, STRIP), dtype),
-        weights=layouts.operand((tiles.stages, *stage), operands.matrix.dtype),
+        weights=layouts.operand((tiles.stages, *stored), operands.matrix.dtype),
         norm_weight=plgpu.SMEM((tiles.stages, stage[1]), jnp.float32) if has_norm else None,
         widened=layouts.operand((2, *stage), dtype) if is_quantized else None,
         result=layouts.strips(
@@ -182,10 +194,11 @@ class _Block:
         copy = partial(plgpu.copy_gmem_to_smem, barrier=buffers.arrived.at[stage])
         start = step * tiles.strips * STRIP
         inputs = pl.ds(start, tiles.strips * STRIP)
+        width = buffers.weights.shape[2]
         for index, half in enumerate(self.halves):
             outputs = pl.ds(half + self.first_output, tiles.outputs)
             place = buffers.weights.at[stage, pl.ds(index * tiles.outputs, tiles.outputs)]
-            copy(operands.matrix.at[self.expert, outputs, inputs], place)
+            copy(operands.matrix.at[self.expert, outputs, pl.ds(step * width, width)], place)
         for strip in range(tiles.strips):
             for warpgroup in range(tiles.warpgroups):
                 rows = self.rows_of(warpgroup, self.own_rows)
@@ -232,19 +245,34 @@ class _Block:
         return products[...], squares
 
     def widen(self, step: Any) -> Any:
-        """Converts a stage of int8 weights, of which each warpgroup takes a share."""
+        """Converts a stage of quantised weights, of which each warpgroup takes a share."""
         buffers = self.buffers
         widened = buffers.widened.at[jax.lax.rem(step, jnp.int32(2))]
         share = widened.shape[0] // self.tiles.warpgroups
         for start in range(0, share, ROWS):
-            rows = pl.ds(self.warpgroup * share + start, ROWS)
-            weights = load(buffers.weights.at[self.stage_of(step), rows])
-            widened[rows] = weights.astype(widened.dtype)
+            first_row = self.warpgroup * share + start
+            rows = pl.ds(first_row, ROWS)
+            codes = buffers.weights.at[self.stage_of(step), rows]
+            strips = widened_strips(
+                self.fusion.coding, codes, self.groups_of(first_row), step * widened.shape[1]
+            )
+            for strip, weights in enumerate(strips):
+                widened[rows, pl.ds(strip * STRIP, STRIP)] = weights.astype(widened.dtype)
         plgpu.commit_smem()
         if buffers.all_widened is not None:
             plgpu.barrier_arrive(buffers.all_widened)
             plgpu.barrier_wait(buffers.all_widened)
         return widened
+
+    def groups_of(self, first_row: Any) -> Groups | None:
+        """Those of 64 rows of a stage, which lie within one half of the outputs."""
+        if self.operands.groups is None:
+            return None
+        half, row = layouts.split(jnp.int32(first_row), self.tiles.outputs)
+        outputs = pl.ds(pl.multiple_of(half * self.halves[-1] + self.first_output + row, 8), ROWS)
+        scales, zeros = self.operands.groups
+        place = (self.expert, slice(None), outputs)
+        return Groups(scales.at[place], None if zeros is None else zeros.at[place])
 
     def result_strip(self, array: Any, strip: int, rows: int) -> tuple[Any, Any]:
         """The first `rows` of a strip of this warpgroup's tile: in `array`, and in the buffer."""
@@ -267,7 +295,7 @@ class _Block:
             if operands.scales is not None:
                 y *= down(load(operands.scales.at[self.expert, outputs], BY_COLUMN))
             if operands.bias is not None:
-                y += down(load(operands.bias.at[outputs], BY_COLUMN))
+                y += down(load(operands.bias.at[self.expert, outputs], BY_COLUMN))
             return y
 
         if operands.residual is not None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from pallas_kernels.hopper.layouts import ROWS, SHARED_BYTES, STRIP
 from pallas_kernels.hopper.linear import Tiles
+from pallas_kernels.quantized import NIBBLE_BLOCK, Coding
 
 _MULTIPROCESSORS = 132  # of an H100 SXM or an H200
 _MOST_COLUMNS = 256  # of one `wgmma`
@@ -18,9 +19,13 @@ class Product(NamedTuple):
     inputs: int
     outputs: int  # after any gate
     halves: int  # 2 if it is gated
-    quantized: bool
+    coding: Coding | None
     result_bytes: int  # of one number
     tile_rows: int | None = None  # of grouped experts
+
+    @property
+    def weight_bits(self) -> int:
+        return self.coding.bits if self.coding else 16
 
 
 def candidates(product: Product) -> list[Tiles]:
@@ -37,15 +42,20 @@ def _fitted(product: Product, outputs: int, warpgroups: int) -> Tiles | None:
     columns = product.halves * outputs
     if outputs > product.outputs or outputs % math.gcd(product.outputs, 16):
         return None
-    if product.quantized and columns % (ROWS * warpgroups):  # weights are widened in whole tiles
+    coding = product.coding
+    if coding and columns % (ROWS * warpgroups):  # weights are widened in whole tiles
+        return None
+    if coding and coding.group_size and outputs % ROWS:  # whose scales lie side by side
         return None
     for strips in (4, 2, 1):
         inputs = strips * STRIP
-        weight_bytes = columns * inputs * (1 if product.quantized else 2)
+        if coding and coding.bits == 4 and inputs % NIBBLE_BLOCK:
+            continue
+        weight_bytes = columns * inputs * product.weight_bits // 8
         stage_bytes = 2 * warpgroups * ROWS * inputs + weight_bytes + 4 * inputs
         fixed_bytes = warpgroups * ROWS * outputs * product.result_bytes + _SPARE_BYTES
-        if product.quantized:
-            fixed_bytes += 4 * weight_bytes
+        if coding:
+            fixed_bytes += 4 * columns * inputs
         stages = (SHARED_BYTES - fixed_bytes) // stage_bytes
         if product.inputs % inputs == 0 and stages >= 3:
             return Tiles(outputs, strips, min(stages, _MOST_STAGES), warpgroups)

@@ -5,7 +5,7 @@ it works on a block of pages the next is fetched, even if that belongs to the ne
 
 Every product takes whole lanes. A head of 64 shares its 128 lanes of the cache with a neighbour, so
 its queries are padded with zeros there, and the neighbour's half of the result is dropped. The
-cache itself is not padded, which would double it.
+cache itself is not padded, which would double it. Only a latent cache's slots are, to whole lanes.
 """
 
 from functools import partial
@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.problem import (
     MASKED,
     AttentionMetadata,
+    Layer,
     fold,
     fold_rows,
     fold_sinks,
@@ -45,34 +46,33 @@ class _Sizes(NamedTuple):
     vmem_bytes: int
 
 
-def cache_objection(kv_heads: int, dim: int, dtype: Any) -> str | None:
+def cache_objection(dim: int, latent_dim: int | None, dtype: Any) -> str | None:
     """Why the kernel cannot read such a cache, or None if it can."""
     if dtype not in (jnp.bfloat16, jnp.float32):
         return f"it reads a cache of bfloat16 or float32, not {jnp.dtype(dtype).name}"
-    if dim % _HALF or dim > 512:
+    if not latent_dim and (dim % _HALF or dim > 512):
         return f"it takes head sizes that are multiples of 64 up to 512, not {dim}"
     return None
 
 
-def objection(queries: tuple[int, ...], entries: Any, nodes: int) -> str | None:
+def objection(queries: tuple[int, ...], entries: Any, nodes: int, layer: Layer) -> str | None:
     """Why the kernel cannot serve a pass with queries of that shape, or None if it can."""
-    sizes = _sizes(queries, entries)
+    sizes = _sizes(queries, entries, layer)
     most_nodes = (_MASK_BITS - 1) * sizes.block  # wherever in a block the prefix ends
     if nodes > most_nodes:
         return f"it takes {most_nodes} nodes at most, not {nodes}"
     return memory.objection(sizes.vmem_bytes)
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "interpret"))
+@partial(jax.jit, static_argnames=("layer", "interpret"))
 def attend(
     queries: Float[Array, "batch rows heads dim"],
     kv_cache: Float[Array, "pages slots keys_then_values"],
     metadata: AttentionMetadata,
-    scale: float,
-    window: int | None = None,
+    layer: Layer,
     sinks: Float[Array, "heads"] | None = None,
     interpret: Any = None,
-) -> Float[Array, "batch rows heads dim"]:
+) -> Float[Array, "batch rows heads value_dim"]:
     """Multiplies in the cache's type; the softmax and the result are float32."""
     batch, rows, heads, dim = queries.shape
     if batch > 1 and metadata.page_table.size > _TABLE_ENTRIES:
@@ -82,14 +82,18 @@ def attend(
             (queries[half], kv_cache, AttentionMetadata(*(x[half] for x in metadata)))
             for half in halves
         )
-        return jnp.concatenate([attend(*p, scale, window, sinks, interpret) for p in parts])
+        return jnp.concatenate([attend(*p, layer, sinks, interpret) for p in parts])
 
     width = kv_cache.shape[2]
-    kv_heads = width // (2 * dim)
+    kv_heads = layer.kv_heads(width, dim)
     group = heads // kv_heads
-    tile, block, vmem_bytes = _sizes(queries.shape, kv_cache)
-    folded = _padded_to_lanes(fold(queries.astype(kv_cache.dtype), kv_heads, tile))
-    seen = mask_info(metadata, window, group, tile, block)
+    tile, block, vmem_bytes = _sizes(queries.shape, kv_cache, layer)
+    folded = fold(queries.astype(kv_cache.dtype), kv_heads, tile)
+    if layer.latent_dim:
+        folded = jnp.pad(folded, [(0, 0)] * 3 + [(0, width - dim)])
+    else:
+        folded = _padded_to_lanes(folded)
+    seen = mask_info(metadata, layer.window, group, tile, block)
     # Bit t of a row's entry j stands for slot j of the tail's block t, so a shift gives a mask.
     shifts = jnp.arange(seen.tail_mask.shape[2])[:, None]
     tail_bits = fold_rows((seen.tail_mask.astype(jnp.int32) << shifts).sum(axis=2), group, tile)
@@ -101,7 +105,7 @@ def attend(
 
     lowest = None
     lowest_spec = None
-    if window is not None:
+    if layer.window is not None:
         lowest = seen.lowest[..., None]
         lowest_spec = by_row(1)
     sinks_spec = None
@@ -110,7 +114,7 @@ def attend(
         sinks_spec = pl.BlockSpec((kv_heads, tile, 1), lambda b, t, *_: (0, t, 0))
     scalars = metadata.page_table, seen.first_blocks, seen.tail_blocks, seen.ends
     outputs = pl.pallas_call(
-        partial(_kernel, scale, dim),
+        partial(_kernel, layer, dim),
         out_shape=jax.ShapeDtypeStruct(folded.shape, jnp.float32),
         grid_spec=pltpu.PrefetchScalarGridSpec(
             num_scalar_prefetch=len(scalars),
@@ -134,14 +138,16 @@ def attend(
         interpret=interpret or False,
         name="attend",
     )(*(x.ravel() for x in scalars), folded, tail_bits, lowest, sinks, kv_cache)
+    if layer.latent_dim:  # the whole slot served as the value
+        return unfold(outputs[..., dim - layer.latent_dim : dim], queries.shape)
     return unfold(_without_padding(outputs, dim), queries.shape)
 
 
-def _sizes(queries: tuple[int, ...], kv_cache: Any) -> _Sizes:
+def _sizes(queries: tuple[int, ...], kv_cache: Any, layer: Layer) -> _Sizes:
     _, rows, heads, dim = queries
     _, page_size, width = kv_cache.shape
     dtype = kv_cache.dtype
-    kv_heads = width // (2 * dim)
+    kv_heads = layer.kv_heads(width, dim)
     lanes = round_up(dim, LANES)
     block = power_of_two_within(_BLOCK_BYTES // (width * dtype.itemsize), LANES, 512)
     block = round_up(block, page_size)
@@ -186,7 +192,7 @@ def _without_padding(outputs: Float[Array, "batch kv_heads folded lanes"], dim: 
 
 
 def _kernel(
-    scale: float,
+    layer: Layer,
     dim: int,
     page_table: Any,
     first_blocks: Any,
@@ -269,9 +275,11 @@ def _kernel(
         in_window = 1 if lowest is None else number * block + _iota((tile, block), 1) >= lowest[...]
         visible = jnp.where(number < tail, jnp.int32(in_window), in_tail) > 0
         for head in range(kv_heads):
-            starts = (vector * dim // LANES * LANES for vector in (head, kv_heads + head))
+            vectors = (head, head if layer.latent_dim else kv_heads + head)
+            starts = (vector * dim // LANES * LANES for vector in vectors)
             keys, values = (buffers[side, :, pl.ds(start, lanes)] for start in starts)
-            scores = jnp.where(visible, product(queries[head], keys, 1) * scale, MASKED)
+            scores = layer.capped(product(queries[head], keys, 1) * layer.scale)
+            scores = jnp.where(visible, scores, MASKED)
             peak = jnp.maximum(peaks[head], scores.max(axis=1, keepdims=True))
             weights = jnp.exp(scores - peak)
             rescale = jnp.exp(peaks[head] - peak)

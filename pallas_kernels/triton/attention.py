@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Shaped
 from pallas_kernels.problem import (
     MASKED,
     AttentionMetadata,
+    Layer,
     fold,
     fold_rows,
     fold_sinks,
@@ -54,34 +55,36 @@ class _Softmax(NamedTuple):
     sums: Any  # of the weighted values
 
 
-def cache_objection(kv_heads: int, dim: int, dtype: Any) -> str | None:
+def cache_objection(dim: int, latent_dim: int | None, dtype: Any) -> str | None:
     """Why the kernel cannot read such a cache, or None if it can."""
     largest = _LARGEST_HEAD_BYTES // _operand_type(dtype).itemsize
-    if dim % limits.SMALLEST or dim > largest:
+    if latent_dim:  # whose values take no room of their own
+        largest += largest // 8
+    if dim % limits.SMALLEST or (latent_dim or 0) % limits.SMALLEST or dim > largest:
         return f"it takes head sizes that are multiples of 16 up to {largest}, not {dim}"
     return None
 
 
-def objection(queries: tuple[int, ...], entries: Any, nodes: int) -> str | None:
+def objection(queries: tuple[int, ...], entries: Any, nodes: int, layer: Layer) -> str | None:
     """Why the kernel cannot serve a pass with queries of that shape, or None if it can."""
     return limits.offset_objection(entries.shape, entries.dtype)
 
 
-@partial(jax.jit, static_argnames=("scale", "window", "interpret"))
+@partial(jax.jit, static_argnames=("layer", "interpret"))
 def attend(
     queries: Float[Array, "batch rows heads dim"],
     entries: Shaped[Array, "pages slots keys_then_values"],
     metadata: AttentionMetadata,
-    scale: float,
-    window: int | None = None,
+    layer: Layer,
     sinks: Float[Array, "heads"] | None = None,
     interpret: Any = None,
     scales: Float[Array, "pages slots vectors"] | None = None,
-) -> Float[Array, "batch rows heads dim"]:
+) -> Float[Array, "batch rows heads value_dim"]:
     """Multiplies in the cache's type, or for int8 in bfloat16. The result is float32."""
     batch, rows, heads, dim = queries.shape
     _, page_size, width = entries.shape
-    kv_heads = width // (2 * dim)
+    kv_heads = layer.kv_heads(width, dim)
+    value_dim = layer.latent_dim or dim
     group = heads // kv_heads
     dtype = _operand_type(entries.dtype)
     block = power_of_two_within(
@@ -89,7 +92,7 @@ def attend(
     )
     tile = power_of_two_covering(rows * group, limits.SMALLEST, block)
     folded = fold(queries.astype(dtype), kv_heads, tile)
-    seen = mask_info(metadata, window, group, tile, block)
+    seen = mask_info(metadata, layer.window, group, tile, block)
     tail_mask = fold_rows(seen.tail_mask.reshape(batch, rows, -1).astype(jnp.int8), group, tile)
     tiles = seen.ends.shape[1]
     splits = power_of_two_within(_THREAD_BLOCKS // (batch * tiles * kv_heads), 1, _MOST_SPLITS)
@@ -101,7 +104,7 @@ def attend(
         ends=seen.ends,
         queries=folded,
         tail_mask=tail_mask,
-        lowest=None if window is None else seen.lowest,
+        lowest=None if layer.window is None else seen.lowest,
         entries=entries,
         scales=scales,
     )
@@ -111,10 +114,12 @@ def attend(
     )
     by_row = jax.ShapeDtypeStruct((splits, *folded.shape[:3]), jnp.float32)
     by_row_spec = pl.BlockSpec((None, None, None, tile), lambda t, h, b, s: (s, b, h, t))
-    sums = jax.ShapeDtypeStruct((splits, *folded.shape), jnp.float32)
-    sums_spec = pl.BlockSpec((None, None, None, tile, dim), lambda t, h, b, s: (s, b, h, t, 0))
+    sums = jax.ShapeDtypeStruct((*by_row.shape, value_dim), jnp.float32)
+    sums_spec = pl.BlockSpec(
+        (None, None, None, tile, value_dim), lambda t, h, b, s: (s, b, h, t, 0)
+    )
     (parts,) = pl.pallas_call(
-        partial(_kernel, scale, block, splits),
+        partial(_kernel, layer, block, splits),
         out_shape=[_Softmax(by_row, by_row, sums)],
         grid=(tiles, kv_heads, batch, splits),
         in_specs=[in_specs],
@@ -147,12 +152,14 @@ def _strips(dim: int) -> list[tuple[int, int]]:
     return [(sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
 
-def _kernel(scale: float, block: int, splits: int, inputs: _Inputs, results: _Softmax) -> None:
+def _kernel(layer: Layer, block: int, splits: int, inputs: _Inputs, results: _Softmax) -> None:
     tile_number, head, sequence, split = (pl.program_id(axis) for axis in range(4))
     tile, dim = inputs.queries.shape
     _, page_size, width = inputs.entries.shape
-    value_head = width // (2 * dim) + head
-    strips = _strips(dim)
+    value_head = head if layer.latent_dim else width // (2 * dim) + head
+    value_strips = _strips(layer.latent_dim or dim)
+    rotary_dim = dim - (layer.latent_dim or dim)
+    strips = _strips(rotary_dim) + [(rotary_dim + start, size) for start, size in value_strips]
     dtype = inputs.queries.dtype
     queries = [inputs.queries[:, pl.ds(start, size)] for start, size in strips]
     tail = inputs.tail_blocks[sequence]
@@ -167,10 +174,11 @@ def _kernel(scale: float, block: int, splits: int, inputs: _Inputs, results: _So
             columns = (pl.ds(head * dim + start, size) for start, size in strips)
             return [inputs.entries[page, within, each].astype(dtype) for each in columns]
 
-        by_strip = map(partial(product, right_axis=1), queries, vectors(head))
-        scores = scale * reduce(jnp.add, by_strip)
+        keys = vectors(head)
+        scores = layer.scale * reduce(jnp.add, map(partial(product, right_axis=1), queries, keys))
         if inputs.scales is not None:
             scores *= inputs.scales[page, within, head][None]
+        scores = layer.capped(scores)
         if in_tail:
             visible = inputs.tail_mask[:, pl.ds((number - tail) * block, block)] != 0
             scores = jnp.where(visible, scores, MASKED)
@@ -182,10 +190,12 @@ def _kernel(scale: float, block: int, splits: int, inputs: _Inputs, results: _So
         weights = jnp.exp(scores - peaks[:, None])
         rescale = jnp.exp(state.peaks - peaks)
         totals = rescale * state.totals + weights.sum(axis=1)
-        values = vectors(value_head)
+        values = keys[-len(value_strips) :] if layer.latent_dim else vectors(value_head)
         # Slots past the end may hold anything, and 0 * NaN is NaN.
         if inputs.scales is not None:
-            weights *= jnp.where(slots < end, inputs.scales[page, within, value_head], 0)[None]
+            scales = inputs.scales[page, within, value_head]
+            # A latent key's NaN scale must spoil the key alone.
+            weights *= jnp.where((slots < end) & (scales < jnp.inf), scales, 0)[None]
         elif in_tail:
             values = [jnp.where((slots < end)[:, None], strip, 0) for strip in values]
         sums = [
@@ -202,12 +212,12 @@ def _kernel(scale: float, block: int, splits: int, inputs: _Inputs, results: _So
     state = _Softmax(
         peaks=jnp.full(tile, MASKED, jnp.float32),
         totals=jnp.zeros(tile, jnp.float32),
-        sums=[jnp.zeros((tile, size), jnp.float32) for _, size in strips],
+        sums=[jnp.zeros((tile, size), jnp.float32) for _, size in value_strips],
     )
     state = jax.lax.fori_loop(start, jnp.minimum(stop, tail), partial(attend_block, False), state)
     state = jax.lax.fori_loop(jnp.maximum(start, tail), stop, partial(attend_block, True), state)
 
     results.peaks[...] = state.peaks
     results.totals[...] = state.totals
-    for strip, sums in zip(strips, state.sums, strict=True):
+    for strip, sums in zip(value_strips, state.sums, strict=True):
         results.sums[:, pl.ds(*strip)] = sums

@@ -14,7 +14,7 @@ from accelerator.bench import OURS, PEER, TARGET, XLA, Bench
 from accelerator.models import RandomModel, random_prompts
 from specjax.drafters.registry import NAMED
 from specjax.engine.outputs.results import succeeded
-from specjax.models.registry import FAMILIES
+from specjax.models.registry import BUILT_IN
 from specjax.ops.api import Platform
 from specjax.utils.system import usable_cores
 
@@ -110,7 +110,7 @@ def families(bench: Bench) -> None:
                 raise AssertionError(f"they differ by {difference:.2g}")
             bench.record(what, label, difference)
 
-    _side_by_side(partial(check, family.stem) for family in FAMILIES)
+    _side_by_side(partial(check, family.stem) for family in BUILT_IN)
 
 
 def drafters(bench: Bench) -> None:

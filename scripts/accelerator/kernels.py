@@ -12,11 +12,13 @@ import numpy as np
 
 from accelerator.bench import OURS, XLA, Bench, Timer
 from accelerator.models import BFLOAT16, random_array
+from specjax.checkpoints.quantization.scheme import MXFP4
 from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.quantized import QUANTIZE, QuantSpec
 from specjax.ops.api import Kernels
 from specjax.ops.pallas.base import PallasKernels
-from specjax.ops.pallas.cases import AttentionCase, ExpertsCase
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, random_matrix
+from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import (
     SILU,
     AttentionSpec,
@@ -50,10 +52,10 @@ def kernels(bench: Bench) -> None:
                 bench, by_name[name], platforms[name].page_size, *case
             ),
         )
-    for rows, quantized in itertools.product(bench.size.rows, (False, True)):
+    for rows, quantize in itertools.product(bench.size.rows, (None, *QUANTIZE)):
         compare(
-            f"An MLP{' in int8' if quantized else ''} for {rows} rows",
-            lambda name, case=(rows, quantized): _mlp_timer(bench, by_name[name], *case),
+            f"An MLP{f' in {quantize}' if quantize else ''} for {rows} rows",
+            lambda name, case=(rows, quantize): _mlp_timer(bench, by_name[name], *case),
         )
     for rows in bench.size.rows[:2]:
         compare(
@@ -72,8 +74,13 @@ def _run_trials(bench: Bench, kernels: PallasKernels) -> None:
         case = AttentionCase(spec, extras, bench.size.trial_lengths)
         return case, kernels.cache_objection(spec.cache) or kernels.attention_objection(case)
 
-    def experts(quantized: bool) -> Any:
-        case = ExpertsCase(512, 256, "bfloat16", quantized, SILU)
+    def latent_attention() -> Any:
+        spec = AttentionSpec(16, KVCacheSpec(1, 576, 512, "bfloat16"), 0.05, projections="qk")
+        case = AttentionCase(spec, Extras(32), bench.size.trial_lengths)
+        return case, kernels.cache_objection(spec.cache)
+
+    def experts(quant: QuantSpec | None) -> Any:
+        case = ExpertsCase(512, 256, "bfloat16", SILU, (quant, quant))
         return case, kernels.experts_objection(case)
 
     normed = Extras(pairs=32, norms=(True, True, False))
@@ -84,8 +91,10 @@ def _run_trials(bench: Bench, kernels: PallasKernels) -> None:
             "an int8 cache": attention(8, 128, "int8", None, Extras(64)),
             "heads of 256, with norms": attention(2, 256, "bfloat16", 100, normed),
             "heads of 512": attention(1, 512, "bfloat16", None, normed),
-            "experts": experts(quantized=False),
-            "experts in int8": experts(quantized=True),
+            "latent attention": latent_attention(),
+            "experts": experts(None),
+            **{f"experts in {name}": experts(quant) for name, quant in QUANTIZE.items()},
+            "experts in MXFP4": experts(MXFP4),
         }
     for name, (case, objection) in trials.items():
         what = f"Trial of {name}"
@@ -99,12 +108,10 @@ def _random(*shape: int) -> jax.Array:
     return random_array(np.uint32(next(_SEEDS) % 2**32), shape)
 
 
-def _matrix(quantized: bool, *shape: int) -> DenseMatrix:
-    values = _random(*shape)
-    if not quantized:
-        return DenseMatrix(values, None, BFLOAT16)
-    gain = 70 * shape[-1] ** 0.5
-    return DenseMatrix((values * gain).astype(jnp.int8), jnp.full(shape[:-1], 1 / gain), BFLOAT16)
+def _matrix(quantize: str | None, *shape: int) -> DenseMatrix:
+    if quantize:
+        return random_matrix(shape, BFLOAT16, QUANTIZE[quantize])
+    return DenseMatrix(_random(*shape), None, BFLOAT16)
 
 
 def _layers(bench: Bench) -> range:
@@ -135,7 +142,7 @@ def _chain_timer(bench: Bench, layer: Callable[..., Any], x: Any, weights: list[
     return _timer(bench, partial(run_layers, x, weights), len(weights))
 
 
-def _mlp_timer(bench: Bench, kernels: Kernels, rows: int, quantized: bool) -> Timer:
+def _mlp_timer(bench: Bench, kernels: Kernels, rows: int, quantize: str | None) -> Timer:
     width, inner = (bench.size.llama[name] for name in ("hidden_size", "intermediate_size"))
 
     def layer(x: jax.Array, norm: jax.Array, gate_up: Any, down: Any) -> jax.Array:
@@ -144,7 +151,7 @@ def _mlp_timer(bench: Bench, kernels: Kernels, rows: int, quantized: bool) -> Ti
         return kernels.gated_mlp(x, Norm(norm, 1e-5), *projections, SILU, live, residual=x)
 
     weights = [
-        (jnp.ones(width), _matrix(quantized, 2 * inner, width), _matrix(quantized, width, inner))
+        (jnp.ones(width), _matrix(quantize, 2 * inner, width), _matrix(quantize, width, inner))
         for _ in _layers(bench)
     ]
     return _chain_timer(bench, layer, kernels.as_activation(_random(1, rows, width)), weights)
@@ -164,7 +171,7 @@ def _experts_timer(bench: Bench, kernels: Kernels, rows: int) -> Timer:
         return x + kernels.routed_experts(x, gate_up, down, SILU, routes, jnp.ones((1, rows), bool))
 
     weights = [
-        (_matrix(False, experts, 2 * inner, width), _matrix(False, experts, width, inner), routes())
+        (_matrix(None, experts, 2 * inner, width), _matrix(None, experts, width, inner), routes())
         for _ in _layers(bench)[:4]
     ]
     return _chain_timer(bench, layer, kernels.as_activation(_random(1, rows, width)), weights)

@@ -30,7 +30,7 @@ from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
 from specjax.models.registry import family_of
 from specjax.ops.api import Platform
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import DenseMatrix
 
 BFLOAT16 = jnp.dtype(jnp.bfloat16)
 _SHARDS = 16

@@ -111,6 +111,20 @@ _PARSE = {
 }
 _GLM = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 _GEMMA_EXPERTS = {"enable_moe_block": True, "top_k_experts": 2, **_EXPERTS}
+_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 16}
+_LATENT = {
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "n_group": 2,
+    "topk_group": 1,
+    "first_k_dense_replace": 1,
+    "num_nextn_predict_layers": 1,
+    **_GLM,
+}
+_GRANITE = {"embedding_multiplier": 12, "residual_multiplier": 0.3, "attention_multiplier": 0.05}
+_GRANITE_4 = {"layer_types": ["attention"] * 2, "num_local_experts": 0}
+_GROWTH = {"llama_4_scaling_beta": 0.1, "original_max_position_embeddings": 16}
+_QWEN_EXPERTS = _EXPERTS | {"shared_expert_intermediate_size": 0}
 # What each family's config has besides `_SMALL`, by the stem of its architecture.
 FAMILIES: dict[str, Config] = {
     "Llama": {},
@@ -125,6 +139,25 @@ FAMILIES: dict[str, Config] = {
     "Gemma4": _GEMMA,
     "Gemma4Unified": _GEMMA | _GEMMA_EXPERTS,
     "RadioMBartPrefix": _PARSE,
+    "DeepseekV3": _LATENT,
+    "DeepseekV32": _LATENT,
+    "GlmMoeDsa": _LATENT | {"qk_nope_head_dim": 192, "v_head_dim": 256},
+    "Gemma2": _WINDOWS | {"attn_logit_softcapping": 2},
+    "Gemma3": _WINDOWS,
+    "GptOss": _WINDOWS | {"head_dim": 64, "num_local_experts": 8},
+    "Granite": _GRANITE,
+    "GraniteMoeHybrid": _GRANITE | _GRANITE_4,
+    "Ministral": _WINDOWS,
+    "Ministral3": {"rope_parameters": _GROWTH},
+    "Mixtral": {},
+    "Olmo2": {},
+    "Olmo3": _WINDOWS,
+    "Phi3": {"partial_rotary_factor": 0.75},
+    "Qwen3Moe": _QWEN_EXPERTS,
+    "Qwen3Next": _DELTA | _EXPERTS,
+    "Qwen3VL": {},
+    "Qwen3VLMoe": _QWEN_EXPERTS,
+    "SmolLM3": {"no_rope_layers": [1, 0]},
 }
 
 

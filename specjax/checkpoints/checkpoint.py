@@ -4,16 +4,18 @@ import copy
 import functools
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from specjax.checkpoints import hub
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.lora import Adapter
+from specjax.checkpoints.quantization.modules import find_modules, join_modules
+from specjax.checkpoints.quantization.scheme import read_scheme
 from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.source import CheckpointFolder
-from specjax.checkpoints.tensors import StoredTensor
+from specjax.checkpoints.tensors import StoredTensor, stated_dtype
 from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from specjax.checkpoints.weight_files import WeightFiles, find_weight_files
 from specjax.utils.errors import CheckpointError, check_integer, show
@@ -59,6 +61,11 @@ class Checkpoint:
         self._weight_map: dict[str, str] = {}  # each tensor's shard, once `tensors` has been read
         self._config_path = self.folder / config_name
         self.config = HFConfig.read(self._config_path).with_defaults_from("text_config")
+        modelopt_path = self.folder / "hf_quant_config.json"  # older exports have only this
+        if modelopt_path.exists() and not self.config.get("quantization_config"):
+            settings = HFConfig.read(modelopt_path).section("quantization").values
+            quantization = {**settings, "quant_method": "modelopt"}
+            self.config = self.config.with_values(quantization_config=quantization)
 
     @classmethod
     def of_target(cls, source: Any, options: Mapping[str, Any]) -> "Checkpoint":
@@ -120,21 +127,6 @@ class Checkpoint:
         """The hub id or the absolute path, which does not depend on the working directory."""
         return self.name if self._source.on_hub else str(self.folder.absolute())
 
-    @property
-    def is_quantised(self) -> bool:
-        return bool(self.config.get("quantization_config") or self.config.get("quantization"))
-
-    def refuse_if_quantised(self) -> None:
-        """Call this after checking the architecture, since the error advises the original model."""
-        if self.is_quantised:
-            raise self.already_quantised("its config says so")
-
-    def already_quantised(self, evidence: str) -> CheckpointError:
-        return CheckpointError(
-            f"{show(self.name)} is already quantised ({evidence}). Use the float32, bfloat16 or "
-            "float16 original; quantize='int8' makes it smaller as it loads."
-        )
-
     @functools.cached_property
     def generation_config(self) -> HFConfig:
         """generation_config.json or, as in transformers, config.json if there is none."""
@@ -153,6 +145,8 @@ class Checkpoint:
         files = self._weight_files()
         self._weight_map = files.weight_map
         tensors = language_model(files.list_tensors())
+        if scheme := read_scheme(self.config):
+            tensors = join_modules(tensors, scheme, stated_dtype(self.config), self.name)
         return self.adapter.merge(tensors, self.name) if self.adapter else tensors
 
     def indexed_file(self, tensor: str) -> Path | None:
@@ -161,5 +155,9 @@ class Checkpoint:
         return None if file is None else self.folder / file
 
     def _weight_files(self) -> WeightFiles:
-        self.refuse_if_quantised()  # before any download
-        return find_weight_files(self._source, self._formats)
+        def check_names(names: Iterable[str]) -> None:
+            find_modules(language_model(dict.fromkeys(names)), self.name)
+
+        # A format that has no reader is refused before any download.
+        is_quantised = read_scheme(self.config) is not None
+        return find_weight_files(self._source, self._formats, check_names if is_quantised else None)

@@ -51,6 +51,10 @@ class HFConfig:
     def with_values(self, **values: Any) -> "HFConfig":
         return HFConfig({**self.values, **values}, self.origin)
 
+    def with_defaults(self, **values: Any) -> "HFConfig":
+        """Adds a family's values for the keys that are absent. A null stays, as in transformers."""
+        return HFConfig({**values, **self.values}, self.origin)
+
     def with_defaults_from(self, section: str) -> "HFConfig":
         """Fills the top level's absent and null keys from a nested object, such as text_config."""
         own = {key: value for key, value in self.values.items() if value is not None}

@@ -21,7 +21,7 @@ _CONFIGS = ("config.json", "params.json", "adapter_config.json")
 # A checkpoint's "description": the patterns of all the files that are read, except its weights.
 DESCRIPTIVE_FILES = [
     *_CONFIGS,
-    *("generation_config.json", "freq_*.pt", "mask_embedding.pt"),
+    *("generation_config.json", "hf_quant_config.json", "freq_*.pt", "mask_embedding.pt"),
     *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json"),
@@ -163,6 +163,17 @@ def _download_description(
         # A download by the revision's name makes the cache record which commit that is.
         download(config, revision=revision)
     return Path(download(config, revision=listing.commit)).parent
+
+
+def tensor_names(repo: str, folder: Path, filename: str) -> list[str]:
+    """Reads only a safetensors file's header. Any failure is left for the download to explain."""
+    from huggingface_hub import HfApi
+
+    try:
+        header = HfApi().parse_safetensors_file_metadata(repo, filename, revision=folder.name)
+    except Exception:
+        return []
+    return list(header.tensors)
 
 
 def fetch_weights(repo: str, folder: Path, filename: str) -> bool:

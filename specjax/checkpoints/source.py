@@ -51,6 +51,11 @@ class CheckpointFolder:
         """Downloads a weight file. Returns False if the hub lacks it, or the source is local."""
         return self.on_hub and hub.fetch_weights(self.name, self.folder, file)
 
+    def peek(self, file: str) -> list[str]:
+        """The names of the tensors in a file that is not yet downloaded, if the hub can tell."""
+        can_tell = self.on_hub and file.endswith(".safetensors")
+        return hub.tensor_names(self.name, self.folder, file) if can_tell else []
+
     def list_tensors(self, file: str) -> dict[str, StoredTensor]:
         list_file = list_safetensors if file.endswith(".safetensors") else list_torch_tensors
         return list_file(self.folder / file)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +14,14 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from specjax.checkpoints.hf_config import HFConfig
 from specjax.utils.errors import CheckpointError, summary
 from specjax.utils.files import replacing
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 FLOAT_TYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+BYTE_FLOAT_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 INTEGER_TYPES = {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 
 
@@ -40,6 +43,9 @@ class StoredTensor:
     def reshaped(self, *shape: int) -> "StoredTensor":
         return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
 
+    def transposed(self) -> "StoredTensor":
+        return StoredTensor(self.shape[::-1], self.dtype, lambda: self.read().T)
+
     def rows(self, order: np.ndarray) -> "StoredTensor":
         """The tensor whose rows are this one's at the indices `order`."""
         return StoredTensor((len(order), *self.shape[1:]), self.dtype, lambda: self.read()[order])
@@ -54,6 +60,12 @@ class StoredTensor:
 
 
 Tensors = dict[str, StoredTensor]
+
+
+def stated_dtype(config: HFConfig) -> str:
+    """The type that a config gives for its floats, or else bfloat16, as safetensors spells it."""
+    stated = config.get("dtype") or config.get("torch_dtype")
+    return next((code for code, name in FLOAT_TYPES.items() if name == stated), "BF16")
 
 
 @contextlib.contextmanager
@@ -73,7 +85,19 @@ def open_safetensors(path: Path) -> Iterator[Any]:
 
 def _read(path: Path, name: str, index: Any = None) -> np.ndarray:
     with open_safetensors(path) as file:
-        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
+        header = file.get_slice(name)
+        if header.get_dtype() in BYTE_FLOAT_TYPES:
+            values = _map_bytes(path, name).view(BYTE_FLOAT_TYPES[header.get_dtype()])
+            return np.array(values.reshape(header.get_shape())[... if index is None else index])
+        return file.get_tensor(name) if index is None else header[index]
+
+
+def _map_bytes(path: Path, name: str) -> np.ndarray:
+    """For types that the library does not give as NumPy arrays. It has checked the header."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        start, end = json.loads(file.read(size))[name]["data_offsets"]
+    return np.memmap(path, np.uint8, "r", offset=8 + size + start, shape=end - start)
 
 
 def list_safetensors(path: Path) -> dict[str, StoredTensor]:

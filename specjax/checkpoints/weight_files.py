@@ -1,6 +1,7 @@
 """Finds the files that hold a checkpoint's weights, and which of them holds each tensor."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
@@ -54,17 +55,23 @@ class WeightFiles:
         return self.names
 
 
-def find_weight_files(source: CheckpointFolder, formats: tuple[str, ...]) -> WeightFiles:
+def find_weight_files(
+    source: CheckpointFolder,
+    formats: tuple[str, ...],
+    check_names: Callable[[Iterable[str]], None] | None = None,
+) -> WeightFiles:
     """Chooses among `formats`, which name single files or indexes in order of preference.
 
     A format that is already on disk is preferred to a download, so that a second start needs no
-    network.
+    network. Before a download, `check_names` gets the names of the tensors.
     """
     candidates = _candidates(source, formats)
     for files in candidates:
         if files.present == files.names:
             return files
     for files in candidates:
+        if check_names:
+            check_names(files.weight_map or source.peek(files.names[0]))
         for name in files.names:
             source.fetch(name)
         if files.present == files.names:

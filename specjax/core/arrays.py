@@ -36,6 +36,16 @@ def sum_in_order(terms: Array, axis: int) -> Array:
     return functools.reduce(operator.add, jnp.unstack(terms, axis=axis))
 
 
+def sum_by_halves(x: Array) -> Array:
+    """A sum over the last axis, which is kept, in a fixed order and in few steps."""
+    width = 1 << (x.shape[-1] - 1).bit_length()
+    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
+    while x.shape[-1] > 1:
+        first, second = jnp.split(x, 2, axis=-1)
+        x = first + second
+    return x
+
+
 def any_true(flags: Array, axis: int = -1) -> Array:
     """`any`, computed as a maximum, since not every platform has a logical "or"."""
     return flags.max(axis=axis)

@@ -12,14 +12,12 @@ Axes = tuple[Axis, Axis]
 # An input axis of several layers' residual streams, concatenated without a norm. Their magnitudes
 # differ too widely for int8, so a matrix with this axis is never quantised.
 STREAMS = "streams"
+# The input axis of latent attention's products by head. They are small, and stay in floats too.
+LATENT = "latent"
 
 
-class Matrix(Protocol):
-    """A pytree that holds a weight matrix in whatever layout and precision its kernels want."""
-
-    def unpack(self) -> Float[Array, "outputs inputs"]:
-        """The values in float32."""
-        ...
+# A pytree that holds a weight matrix in whatever layout and precision its kernels want.
+Matrix = Any
 
 
 class Weights(Protocol):

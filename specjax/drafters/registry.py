@@ -33,7 +33,7 @@ from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.readings.choice import Pair, load_best_reading
 from specjax.drafters.recycle import Recycle
 from specjax.models.loading.precision import Precision
-from specjax.models.registry import FAMILIES
+from specjax.models.registry import families
 from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, check_integer, check_names, show
 
@@ -166,7 +166,7 @@ def _recognise(draft: Checkpoint, possible: list[DrafterKind]) -> DrafterKind:
     raise CheckpointError(
         f"{show(draft.name)} is no drafter that specjax knows: its config is of the type "
         f"{show(named)}. The known kinds are {known}. A draft model must be one of "
-        f"{', '.join(family.stem for family in FAMILIES)}."
+        f"{', '.join(family.stem for family in families())}."
     )
 
 
@@ -198,13 +198,10 @@ def _load_checkpoint(
     `platform` and `precision` are the target's. `kind` is recognised unless it is given.
     """
     possible = [kind] if kind else _possible_kinds(draft)
-    # Absent devices need no weights, and quantised weights would be downloaded only to be refused.
-    needs_no_weights = draft.is_quantised or not platform.devices.present
-    if needs_no_weights and not custom.is_saved(draft):
+    if not platform.devices.present and not custom.is_saved(draft):
         draft = _with_dummy_weights(draft, target, possible)
     if kind is None:
         kind = _recognise(draft, possible)
-    draft.refuse_if_quantised()
 
     owner = f"{show(draft.name)}, whose kind is {kind.name!r}"
     check_names(options, (*LOADING_OPTIONS, *options_of(kind.load)), owner)

@@ -47,7 +47,10 @@ class TargetConfig(TypedDict, total=False):
     dtype: Annotated[
         DTypeLike | None, Spec("float32, bfloat16 or float16 (default: the checkpoint's)")
     ]
-    quantize: Annotated[Literal["int8"] | None, Spec("hold the weights in 8 bits", metavar="int8")]
+    quantize: Annotated[
+        Literal["int8", "int4", "fp8"] | None,
+        Spec("quantise the weights as they load", metavar="int8|int4|fp8"),
+    ]
     kv_dtype: Annotated[DTypeLike | None, Spec("int8 halves the KV cache (default: --dtype)")]
     max_model_len: Annotated[
         int | None, Spec("most tokens in prompt and answer together", integer(2, MAX_CONTEXT))

@@ -1,6 +1,5 @@
 """The decoder of Llama and its relatives: a `Target` with one KV cache for each layer."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,46 +10,18 @@ from jaxtyping import Array, Int
 from specjax.core.arrays import size_in_bytes
 from specjax.core.packing import Metadata, groups_of
 from specjax.models.config import DecoderConfig
-from specjax.models.layers.attention import Attention
+from specjax.models.layers.attention import PagedAttention
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.decoder_layers import DecoderLayer
 from specjax.models.layers.embedding import Embedding, capped
-from specjax.models.layers.experts import Experts, ExpertStack
-from specjax.models.layers.mlp import GatedMLP
-from specjax.models.layers.norms import RMSNorm, spec_of
+from specjax.models.layers.experts import ExpertStack
+from specjax.models.layers.norms import RMSNorm
 from specjax.models.target import Capacity, GroupPaths, ImageEmbeddings, Output, Path, States
 from specjax.ops.api import Logits
 from specjax.ops.kernels import cast, scaled
-from specjax.ops.specs import Angles, KVCache, Live
+from specjax.ops.specs import KVCache, Live
 
 KVCaches = tuple[KVCache, ...]
-
-
-class DecoderLayer(nnx.Module):
-    """A pre-norm transformer layer."""
-
-    def __init__(
-        self,
-        build: BuildContext,
-        name: str,
-        config: DecoderConfig,
-        window: int | None,
-        normed: bool = True,
-        mixer: Any = None,
-    ) -> None:
-        """Unless `normed`, attention has no norm before it. A `mixer` replaces attention."""
-        norm = RMSNorm.of(build, f"{name}.input_layernorm", config) if normed else None
-        self.input_layernorm: Any = nnx.data(norm)
-        self.self_attn = mixer or Attention(build, f"{name}.self_attn", config, window)
-        self.mlp_layernorm: Any = RMSNorm.of(build, f"{name}.post_attention_layernorm", config)
-        mlp_class = Experts if config.experts else GatedMLP
-        self.mlp: Any = mlp_class(build, f"{name}.mlp", config)
-
-    def __call__(
-        self, x: States, metadata: Metadata, angles: Angles, kv_cache: KVCache
-    ) -> tuple[States, KVCache]:
-        norm = spec_of(self.input_layernorm)
-        x, kv_cache = self.self_attn(x, metadata, angles, kv_cache, residual=x, norm=norm)
-        return self.mlp(x, metadata.live, residual=x, norm=self.mlp_layernorm.spec), kv_cache
 
 
 @jax.jit
@@ -87,9 +58,7 @@ class Decoder(nnx.Module):
         self.norm = self.make_norm(build)
 
     def make_layer(self, build: BuildContext, index: int) -> Any:
-        config = self.config
-        if index < config.dense_layers:
-            config = replace(config, experts=0)
+        config = self.config.of_layer(index)
         return DecoderLayer(build, f"model.layers.{index}", config, config.windows[index])
 
     def make_norm(self, build: BuildContext) -> Any:
@@ -103,7 +72,8 @@ class Decoder(nnx.Module):
 
     @property
     def rope_switches(self) -> tuple[int, ...]:
-        return (self.config.rope.long.after,) if self.config.rope.long else ()
+        ropes = self.config.ropes or [self.config.rope]
+        return tuple({rope.long.after for rope in ropes if rope.long})
 
     @property
     def head(self) -> Embedding:
@@ -152,12 +122,14 @@ class Decoder(nnx.Module):
         layer_inputs: Any = None,
     ) -> tuple[list[States], KVCaches]:
         """Returns the residual stream after each of `layers`, and the whole cache."""
-        angles = self.config.rope.angles(metadata)
+        ropes = self.config.ropes or [self.config.rope] * self.depth
+        angles = {rope: rope.angles(metadata) for rope in dict.fromkeys(ropes) if rope.frequencies}
         kv_caches = list(cache)
         outputs = []
         for index in layers:
             layer = self.layers[index]
-            x, kv_caches[index] = run_layer(layer, x, metadata, angles, kv_caches[index])
+            own_angles = angles.get(ropes[index])
+            x, kv_caches[index] = run_layer(layer, x, metadata, own_angles, kv_caches[index])
             outputs.append(x)
         return outputs, tuple(kv_caches)
 
@@ -175,7 +147,7 @@ class Decoder(nnx.Module):
         caches = list(cache)
         paged = []
         for index, layer in enumerate(self.layers):
-            if not isinstance(layer.self_attn, Attention):
+            if not isinstance(layer.self_attn, PagedAttention):
                 caches[index] = layer.self_attn.commit(cache[index], metadata, group_paths)
             elif layer.self_attn.owns_cache:
                 paged.append(index)

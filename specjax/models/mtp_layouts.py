@@ -1,7 +1,7 @@
 """Where checkpoints keep their multi-token-prediction modules, and how those are wired."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from specjax.checkpoints.hf_config import HFConfig
@@ -42,6 +42,7 @@ class Layout:
     follows_layers: bool = False  # whether the numbers count on from the target's layers
     state_first: bool = False  # whether the state precedes the embedding in the projection's input
     disputed: tuple[str, ...] = ()  # the flags of `wiring` that nothing published settles
+    usual_count: int = 0  # of modules, where the config counts none
 
     def modules(self, config: HFConfig, count: int) -> list[Names]:
         first = config.integer("num_hidden_layers") if self.follows_layers else 0
@@ -85,3 +86,4 @@ QWEN = Layout(
     ),
     Wiring(),
 )
+QWEN_NEXT = replace(QWEN, usual_count=1)

@@ -18,13 +18,16 @@ from jaxtyping import Array, Int
 from specjax.core.arrays import MASKED, first_max, rounded, sum_in_order
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Metadata, PackedMetadata
+from specjax.core.quantized import QuantizedMatrix, QuantSpec
 from specjax.core.weights import Matrix
+from specjax.ops import quantizers
 from specjax.ops.specs import (
     Activation,
     Angles,
     AttentionSpec,
     AttentionWeights,
     Deltas,
+    ExpertBiases,
     Extras,
     Heads,
     KVCache,
@@ -33,7 +36,6 @@ from specjax.ops.specs import (
     Memories,
     Norm,
     Projection,
-    QuantSpec,
     Routes,
     Rows,
     Sinks,
@@ -85,9 +87,12 @@ class Kernels(ABC):
         """The kernels for a model whose products take `dtype`."""
         return self
 
-    def output_padding(self, outputs: int, quantized: bool) -> int:
+    def output_padding(self, outputs: int, quant: QuantSpec | None) -> int:
         """How many rows of zeros `pack` adds to a matrix that is no stack of experts."""
         return 0
+
+    def quantize(self, values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
+        return quantizers.quantize(values, spec)
 
     # Layers ask these when they are built, so that a back end can try its kernels at start-up.
 
@@ -95,8 +100,10 @@ class Kernels(ABC):
         """Whether such a layer runs in an accelerator's kernel."""
         return False
 
-    def fuses_experts(self, down: Matrix, activation: Activation) -> bool:
-        """Whether routed experts with such a second matrix run in an accelerator's kernel."""
+    def fuses_experts(
+        self, gate_up: Matrix, down: Matrix, activation: Activation, has_bias: bool
+    ) -> bool:
+        """Whether such routed experts run in an accelerator's kernel."""
         return False
 
     def fuses_delta_rule(self, key_dim: int, value_dim: int) -> bool:
@@ -135,6 +142,10 @@ class Kernels(ABC):
         gate, up = jnp.split(cast(gate_up, jnp.float32), 2, axis=-1)
         if activation.name == "gelu_tanh":
             return self.as_activation(rounded(jax.nn.gelu(gate) * up))
+        if activation.name == "clamped_swiglu":
+            gate = jnp.minimum(gate, activation.threshold)
+            up = jnp.clip(up, -activation.threshold, activation.threshold)
+            return self.as_activation(gate * jax.nn.sigmoid(activation.sharpness * gate) * (up + 1))
         return self.as_activation(jnp.where(gate > activation.threshold, gate, 0) * up)
 
     def softplus(self, x: Array) -> Array:
@@ -191,6 +202,7 @@ class Kernels(ABC):
         activation: Activation,
         routes: Routes,
         live: Live,
+        gate_up_bias: ExpertBiases = None,
     ) -> Rows:
         """The weighted sum of each row's own gated MLPs. The matrices are stacks of experts."""
         batch, rows, count = routes.experts.shape
@@ -198,9 +210,20 @@ class Kernels(ABC):
         weights = routes.weights.reshape(batch, -1, 1)
         x = x.repeat(count, axis=1)
         live = live.repeat(count, axis=1)
-        hidden = self.activate(self.linear_by_expert(x, gate_up, experts, live), activation, live)
+        hidden = self.linear_by_expert(x, gate_up, experts, live)
+        if gate_up_bias is not None:
+            hidden += gate_up_bias[experts]
+        hidden = self.activate(hidden, activation, live)
         outputs = self.linear_by_expert(hidden * weights, down, experts, live)
         return self.as_activation(sum_in_order(outputs.reshape(batch, rows, count, -1), axis=2))
+
+    def linear_by_head(self, x: Heads, stack: Matrix, live: Live) -> Heads:
+        """Multiplies each head by its own matrix of the stack."""
+        batch, rows, heads, _ = x.shape
+        numbers = jnp.tile(jnp.arange(heads, dtype=jnp.int32), (batch, rows))
+        flat = x.reshape(batch, rows * heads, -1)
+        products = self.linear_by_expert(flat, stack, numbers, live.repeat(heads, axis=1))
+        return self.as_activation(products.reshape(batch, rows, heads, -1))
 
     def attention(
         self,
@@ -229,9 +252,7 @@ class Kernels(ABC):
         if isinstance(metadata, PackedMetadata):
             output = self.attend_packed(queries, kv_cache, metadata, spec, weights.sinks)
         else:
-            output = self.attend(
-                queries, kv_cache, metadata, spec.scale, spec.window, weights.sinks, spec.cache
-            )
+            output = self.attend(queries, kv_cache, metadata, spec, weights.sinks)
         if gates is not None:
             output *= jax.nn.sigmoid(gates)
         output = scaled(output.reshape(*live.shape, -1), spec.output_scale)
@@ -254,12 +275,18 @@ class Kernels(ABC):
             projected, start, cache.heads, cache.key_dim, weights.k_norm, angles, live
         )
         values = None
-        if not cache.value_in_key:
+        if not cache.is_latent:
             if spec.projections == "qkv":
                 start += cache.heads * cache.key_dim
             values = self._prepare_heads(
                 projected, start, cache.heads, cache.value_dim, weights.v_norm, None, live
             )
+        return self.write_any(kv_cache, keys, values, metadata)
+
+    def write_any(
+        self, kv_cache: KVCache, keys: Heads, values: Heads | None, metadata: Metadata
+    ) -> KVCache:
+        """`write` or `write_packed`, whichever takes the metadata."""
         if isinstance(metadata, PackedMetadata):
             return self.write_packed(kv_cache, keys, values, metadata)
         return self.write(kv_cache, keys, values, metadata)
@@ -275,9 +302,6 @@ class Kernels(ABC):
         live: Live,
     ) -> Heads:
         """Takes `count` heads from column `start`, and applies any norm and then any RoPE."""
-        if start % dim or projected.shape[-1] % dim:  # keys and values differ in width
-            projected = projected[..., start : start + count * dim]
-            start = 0
         heads = projected.reshape(*live.shape, -1, dim)
         # `apply_rope` does the slicing, since a back end may skip padding that XLA would copy.
         wanted = range(start // dim, start // dim + count)
@@ -315,11 +339,7 @@ class Kernels(ABC):
         outputs = []
         for group in metadata.groups:
             own = group.unpack(queries)
-            outputs.append(
-                self.attend(
-                    own, kv_cache, group.metadata, spec.scale, spec.window, sinks, spec.cache
-                )
-            )
+            outputs.append(self.attend(own, kv_cache, group.metadata, spec, sinks))
         return metadata.pack(outputs)
 
     def gated_delta_rule_packed(
@@ -338,12 +358,10 @@ class Kernels(ABC):
     # The primitives.
 
     @abstractmethod
-    def pack(
-        self, values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
-    ) -> Matrix:
-        """Lays out a matrix [outputs, inputs], or a stack of experts, and quantises it if asked.
+    def pack(self, matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0) -> Matrix:
+        """Lays out a matrix [outputs, inputs] for products in `dtype`, which any floats have.
 
-        A shard of a matrix's inputs is quantised with the `scales` of the whole matrix.
+        With `experts`, its rows are those of a stack of that many matrices.
         """
 
     @abstractmethod
@@ -385,7 +403,7 @@ class Kernels(ABC):
     def write(
         self, kv_cache: KVCache, keys: Heads, values: Heads | None, metadata: AttentionMetadata
     ) -> KVCache:
-        """Caches the live rows, and may clear later slots. With `value_in_key`, values are None."""
+        """Caches the live rows, and may clear later slots. A latent cache takes no values."""
 
     @abstractmethod
     def attend(
@@ -393,15 +411,10 @@ class Kernels(ABC):
         queries: Heads,
         kv_cache: KVCache,
         metadata: AttentionMetadata,
-        scale: float,
-        window: int | None,
+        spec: AttentionSpec,
         sinks: Sinks = None,
-        spec: KVCacheSpec | None = None,
     ) -> Heads:
-        """Paged attention. Only a cache that is not symmetric needs its `spec`.
-
-        A head's sink is a score that takes its share of the softmax, and has no value.
-        """
+        """Paged attention. A head's sink takes its share of the softmax, and has no value."""
 
     @abstractmethod
     def compact_kv(

@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.core.weights import Matrix
@@ -16,6 +15,7 @@ Heads = Float[Array, "batch rows _ _"]
 Angles = tuple[Float[Array, "batch rows pairs"], Float[Array, "batch rows pairs"]]  # cos, sin
 Memories = Float[Array, "seats heads key value"]  # the state of a recurrent layer
 Sinks = Float[Array, "heads"] | None
+ExpertBiases = Float[Array, "experts outputs"] | None
 KVCache = Any  # one layer's, as a pytree whose layout only its kernels know
 
 # The projections that an attention layer has. With "qk", its values come from the keys'
@@ -24,44 +24,30 @@ Projections = Literal["qkv", "qk", "q"]
 
 
 @dataclass(frozen=True)
-class QuantSpec:
-    """A format of quantised weights: a weight is its stored value times its output's scale."""
-
-    name: str  # as the option `quantize` spells it
-    dtype: np.dtype  # of the stored values
-    largest: int  # the stored value to which an output's largest weight is scaled
-
-    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """The shape of the scales of a matrix [..., outputs, inputs]."""
-        return shape[:-1]
-
-
-INT8 = QuantSpec("int8", np.dtype(np.int8), largest=127)
-
-
-@dataclass(frozen=True)
 class KVCacheSpec:
-    """What one layer caches for each token, on one device.
-
-    With `value_in_key`, as in multi-head latent attention, only keys are stored. A value is then
-    the last `value_dim` numbers of its key, since RoPE rotates the first ones.
-    In int8, each key and each value has a scale of its own.
-    """
+    """What one layer caches for each token, on one device. In int8, each vector has a scale."""
 
     heads: int
     key_dim: int
     value_dim: int
     dtype: Any
-    value_in_key: bool = False
 
     def __post_init__(self) -> None:
-        if self.value_in_key and self.value_dim >= self.key_dim:
-            raise ValueError(f"A value that is part of its key must be narrower, but got {self}.")
+        if self.value_dim > self.key_dim or (self.is_latent and self.heads != 1):
+            raise ValueError(f"Values are as wide as keys, or lie in one head's key. Got {self}.")
 
     @property
-    def is_symmetric(self) -> bool:
-        """Whether values are stored beside their keys, and are as wide."""
-        return self.key_dim == self.value_dim
+    def is_latent(self) -> bool:
+        """Whether only a key is stored, as in multi-head latent attention.
+
+        The value is then the last `value_dim` numbers of the key, since RoPE rotates the first.
+        """
+        return self.value_dim < self.key_dim
+
+    @property
+    def vectors(self) -> int:
+        """How many keys and values are stored for each token."""
+        return self.heads if self.is_latent else 2 * self.heads
 
 
 @dataclass(frozen=True)
@@ -76,6 +62,7 @@ class AttentionSpec:
     # Llama 4's (beta, period): queries are scaled by 1 + beta * log(1 + position // period).
     query_growth: tuple[float, int] | None = None
     output_scale: float = 1.0
+    score_cap: float | None = None  # Gemma 2's: a scaled score s becomes cap * tanh(s / cap)
 
     def query_gains(self, positions: Int[Array, "batch rows"]) -> Float[Array, "batch rows"]:
         assert self.query_growth
@@ -85,10 +72,15 @@ class AttentionSpec:
 
 @dataclass(frozen=True)
 class Activation:
-    """The function on a gated MLP's gate. FATReLU zeroes what does not exceed `threshold`."""
+    """How a gated MLP joins its gate and its other half, `up`.
 
-    name: Literal["silu", "gelu_tanh", "fatrelu"]
+    FATReLU zeroes a gate that does not exceed `threshold`. gpt-oss's clamped SwiGLU clamps both
+    halves at `threshold`, and then gives gate * sigmoid(sharpness * gate) * (up + 1).
+    """
+
+    name: Literal["silu", "gelu_tanh", "fatrelu", "clamped_swiglu"]
     threshold: float = 0.0
+    sharpness: float = 1.0
 
 
 SILU = Activation("silu")

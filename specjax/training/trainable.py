@@ -13,7 +13,7 @@ from specjax.core.weights import Axes, Matrix
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import Module, build_abstract
 from specjax.ops.api import Kernels
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.training.unrolled import UNROLLED
 
 

@@ -29,11 +29,11 @@ def check_refused(source, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*LlamaForCausalLM.*Qwen3"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantised"),
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Llama.*Qwen3"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantisation 'hqq' .* not supported"),
         (
-            {"architectures": ["GptOssForCausalLM"], "quantization_config": {"bits": 4}},
-            "'GptOssForCausalLM' .* is not supported",
+            {"architectures": ["JambaForCausalLM"], "quantization_config": {"bits": 4}},
+            "'JambaForCausalLM' .* is not supported",
         ),
         ({"hidden_size": None}, "'hidden_size' must be an integer .* missing"),
         ({"hidden_size": "72"}, "'hidden_size' must be an integer .* '72'"),
@@ -59,7 +59,7 @@ def test_a_bad_config(folder, changes, message):
     [
         (lambda t: t.update(extra=t[NORM]), "unknown tensors: 'extra'"),
         (lambda t: t.pop(HEAD), f"lacks the tensors '{HEAD}'"),
-        (lambda t: t.update({HEAD: t[HEAD].astype(np.int8)}), "already quantised"),
+        (lambda t: t.update({HEAD: t[HEAD].astype(np.int8)}), "has type I8, but belongs to no"),
     ],
 )
 def test_bad_tensors(folder, change, message):

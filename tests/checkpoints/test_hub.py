@@ -1,12 +1,13 @@
 import time
 
+import numpy as np
 import pytest
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 from specjax import Engine, SpecjaxError
 from specjax.checkpoints import hub as client
 from specjax.checkpoints.checkpoint import Checkpoint
-from tests.support.checkpoints import edit_json, write_checkpoint
+from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
 from tests.support.gemma4 import write_pair
 from tests.support.hub import Handler, serve
 from tests.support.pickles import convert_to_torch_file
@@ -145,3 +146,23 @@ def test_a_refusal_costs_no_download_of_weights(hub, repo, options, message):
     with pytest.raises(SpecjaxError, match=message):
         Engine(repo, **options)
     assert not [name for name in hub.downloads if not name.endswith(".json")]
+
+
+@pytest.mark.parametrize("repo", ["some/model", "some/shards"])
+def test_quantised_weights_that_have_no_reader_are_not_downloaded(hub, repo):
+    folder = hub.repos[repo]
+    names = [
+        "model.layers.0.mlp.up_proj.weight_scale",
+        "model.layers.0.mlp.up_proj.pre_quant_scale",
+    ]
+    if repo == "some/model":
+        edit_tensors(folder, lambda tensors: tensors.update(dict.fromkeys(names, np.ones(1, "f"))))
+    else:
+        shard = "model-00001-of-00002.safetensors"
+        edit_json(folder / "model.safetensors.index.json", weight_map=dict.fromkeys(names, shard))
+    for method, message in {"hqq": "'hqq'", "fp8": "up_proj' has 'pre_quant_scale'"}.items():
+        edit_json(folder / "config.json", quantization_config={"quant_method": method})
+        hub.commit = f"{len(message):040}"
+        with pytest.raises(SpecjaxError, match=message):
+            Engine(repo)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]

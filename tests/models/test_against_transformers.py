@@ -7,6 +7,8 @@ from tests.support.passes import PLATFORMS, Model, one_bucket, random_text
 
 pytestmark = pytest.mark.torch
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_3 = "HuggingFaceTB/SmolLM3-3B"
+GRANITE = "ibm-granite/granite-4.0-350m"
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -110,17 +112,19 @@ def test_the_generation_config_is_followed(tmp_path):
 
 
 @pytest.mark.slow
-def test_greedy_text_of_a_real_model():
+@pytest.mark.parametrize("source", [SMOL, GRANITE, pytest.param(SMOL_3, marks=pytest.mark.soak)])
+def test_greedy_text_of_a_real_model(source):
     from transformers import AutoTokenizer
 
     questions = ["Why is the sky blue?", "Repeat three times: « déjà vu 🙂 »", "Sort [3, 1] in C."]
     chats = [[{"role": "user", "content": question}] for question in questions]
     options = {"dtype": "float32", "platform": one_bucket("cpu"), "max_num_seqs": 3}
-    results = specjax.Engine(SMOL, tree="dynamic:4", **options).generate(chats, max_new_tokens=32)
+    with specjax.Engine(source, tree="dynamic:4", **options) as engine:
+        results = engine.generate(chats, max_new_tokens=32, temperature=0)
     assert sum(result.stats.accepted for result in results) > 0
 
-    model = theirs(SMOL)
-    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    model = theirs(source)
+    tokenizer = AutoTokenizer.from_pretrained(source)
     for chat, result in zip(chats, results, strict=True):
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         # One pass gives the greedy choice after each prefix of the answer.

@@ -8,7 +8,7 @@ from scipy import special
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.platforms.select import choose_platform
-from specjax.ops.specs import KVCacheSpec
+from specjax.ops.specs import AttentionSpec, KVCacheSpec
 from tests.support.passes import lineage, make_tree
 
 PREFIXES = np.array([0, 30, 150])
@@ -22,6 +22,10 @@ CASES = [
     ("float32", 12, 1, 3),
     ("bfloat16", 80, 7, 40, True),
     ("float16", 128, 2, None),
+    ("float32", 40, 2, None, True, 1.5),
+    ("bfloat16", 72, 70, None, False, None, 40),
+    ("float32", 96, 3, 40, True, None, 64),
+    ("int8", 72, 3, None, False, None, 64),
     ("int8", 72, 3, None),
 ]
 
@@ -29,12 +33,14 @@ CASES = [
 class Scene:
     """Ragged prefixes, a tree after each, and one more token after the kept path."""
 
-    def __init__(self, dtype, dim, group, window, sinks=False):
-        self.dtype = dtype
+    def __init__(self, dtype, dim, group, window, sinks=False, cap=None, latent_dim=None):
+        kv_heads = 1 if latent_dim else 2
+        cache = KVCacheSpec(kv_heads, dim, latent_dim or dim, dtype)
+        self.spec = AttentionSpec(kv_heads * group, cache, dim**-0.5, window, score_cap=cap)
         self.dim = dim
         self.window = window
         random = np.random.default_rng(0)
-        self.sinks = jnp.linspace(-3, 6, 2 * group) if sinks else None
+        self.sinks = jnp.linspace(-3, 6, self.spec.heads) if sinks else None
 
         def normal(heads):
             values = random.normal(size=(BATCH, LONGEST + NODES + 1, heads, dim))
@@ -43,9 +49,9 @@ class Scene:
                 return (np.round(values / step) * step).astype(np.float32)
             return values.astype(dtype).astype(np.float32)
 
-        self.queries = normal(2 * group)
-        self.keys = normal(2)
-        self.values = normal(2)
+        self.queries = normal(self.spec.heads)
+        self.keys = normal(kv_heads)
+        self.values = self.keys[..., -latent_dim:] if latent_dim else normal(kv_heads)
 
     def run(self, platform):
         kernels = platform.kernels
@@ -58,16 +64,14 @@ class Scene:
 
         def step(kv_cache, metadata, rows):
             q, k, v = (jnp.asarray(x[:, rows]) for x in (self.queries, self.keys, self.values))
-            kv_cache = kernels.write(kv_cache, k, v, metadata)
-            return kv_cache, kernels.attend(
-                q, kv_cache, metadata, self.dim**-0.5, self.window, self.sinks
+            kv_cache = kernels.write(
+                kv_cache, k, None if self.spec.cache.is_latent else v, metadata
             )
+            return kv_cache, kernels.attend(q, kv_cache, metadata, self.spec, self.sinks)
 
         @jax.jit
         def passes():
-            kv_cache = kernels.init_kv_cache(
-                BATCH * each + 1, platform.page_size, KVCacheSpec(2, self.dim, self.dim, self.dtype)
-            )
+            kv_cache = kernels.init_kv_cache(BATCH * each + 1, platform.page_size, self.spec.cache)
             kv_cache, _ = step(
                 kv_cache,
                 AttentionMetadata.causal(table, 0 * prefixes, prefixes, LONGEST),
@@ -86,13 +90,16 @@ class Scene:
     def expected(self, row, node):
         line = lineage((*PARENTS, PATH[-1]), node)
         seen = [*range(PREFIXES[row]), *(LONGEST + each for each in line)][-(self.window or 999) :]
-        queries = self.queries[row, LONGEST + node].reshape(2, -1, self.dim).astype(np.float64)
+        kv_heads = self.spec.cache.heads
+        queries = np.float64(self.queries[row, LONGEST + node].reshape(kv_heads, -1, self.dim))
         scores = np.einsum("kgd,skd->kgs", queries, self.keys[row, seen]) * self.dim**-0.5
+        if cap := self.spec.score_cap:
+            scores = cap * np.tanh(scores / cap)
         if self.sinks is not None:
-            scores = np.dstack([scores, self.sinks.reshape(2, -1)])
+            scores = np.dstack([scores, self.sinks.reshape(kv_heads, -1)])
         shares = special.softmax(scores, -1)[..., : len(seen)]
         mixed = np.einsum("kgs,skd->kgd", shares, self.values[row, seen])
-        return mixed.reshape(-1, self.dim)
+        return mixed.reshape(self.spec.heads, -1)
 
     def check(self, platform, tolerance):
         expected = [[self.expected(row, node) for node in range(NODES + 1)] for row in range(BATCH)]
@@ -112,7 +119,7 @@ def test_the_reference_attends_to_prefix_and_ancestors(case):
 
 @pytest.mark.parametrize("platform", ["cpu", "reference"])
 @pytest.mark.parametrize("part", ["keys", "values"])
-@pytest.mark.parametrize("case", [CASES[0], CASES[-1]], ids=str)
+@pytest.mark.parametrize("case", [CASES[0], *CASES[-3:]], ids=str)
 def test_a_node_that_is_not_finite_spoils_only_its_descendants(platform, part, case):
     scene = Scene(*case)
     getattr(scene, part)[1, LONGEST + 1] = np.nan

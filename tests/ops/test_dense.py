@@ -1,27 +1,47 @@
 """The CPU kernels that treat each token alone, on every instruction set of this processor."""
 
+import dataclasses
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from specjax.core.quantized import INT4, INT8, QUANTIZE, QuantizedMatrix
 from specjax.ops.cpu.kernels import CpuKernels
 from specjax.ops.reference import ReferenceKernels
-from specjax.ops.specs import INT8
+from tests.support.quantized import CODINGS
 
 pytestmark = pytest.mark.usefixtures("instruction_set")
 kernels = CpuKernels()
 reference = ReferenceKernels()
+# The type of each format's products, and any quantisation. With four bits, only float32 is exact.
 FORMATS = {name: (name, None) for name in ("float32", "bfloat16", "float16")}
-FORMATS["int8"] = "float32", INT8
+FORMATS |= {name: ("float32", spec) for name, spec in QUANTIZE.items()}
+FORMATS["int4 in bfloat16"] = "bfloat16", INT4
 
 
 def normal(*shape, seed=0):
     return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
 
 
-def packed(values, name):
+def held(values, name):
     dtype, quant = FORMATS[name]
-    return kernels.pack(np.asarray(values).astype(dtype), quant)
+    values = np.asarray(values).astype(dtype)
+    return kernels.quantize(values, quant) if quant else values
+
+
+def weights_of(matrix):
+    return np.float64(matrix.dequantize() if isinstance(matrix, QuantizedMatrix) else matrix)
+
+
+def packed(values, name, by=kernels):
+    *experts, _, inputs = values.shape
+    return by.pack(held(values.reshape(-1, inputs), name), FORMATS[name][0], *experts)
+
+
+def on_int8_grid(x):
+    """Inputs that survive being rounded in groups of 32."""
+    return jnp.clip(jnp.round(x * 32), -127, 127).at[..., ::32].set(127) / 32
 
 
 def all_live(x):
@@ -35,7 +55,9 @@ def test_linear_is_the_product(name, outputs, inputs):
     x = normal(2, 7, inputs, seed=1)
     bias = normal(outputs, seed=2)
     residual = normal(2, 7, outputs, seed=3)
-    product = np.asarray(x, np.float64) @ np.asarray(matrix.unpack(), np.float64).T
+    if matrix.rounds_inputs:
+        x = on_int8_grid(x)
+    product = np.float64(x) @ weights_of(held(normal(outputs, inputs), name)).T
     found = kernels.linear(x, matrix, all_live(x), bias, residual)
     tolerance = 5e-3 if name == "int8" else 2e-4
     np.testing.assert_allclose(found, product + bias + residual, atol=tolerance)
@@ -45,11 +67,31 @@ def test_linear_is_the_product(name, outputs, inputs):
 def test_packing_holds_the_values_that_the_reference_holds(name):
     values = np.array(normal(75, 50)).astype(FORMATS[name][0])
     values[3], values[4, :2] = 0, (1e-7, -6e-5)  # float16 holds these as subnormals
-    expected = reference.pack(values, FORMATS[name][1]).unpack()
-    matrix = packed(values, name)
-    tokens = jnp.array([[0, 3, 4, 74]])
-    np.testing.assert_allclose(matrix.unpack(), expected, rtol=1e-6)
-    np.testing.assert_allclose(kernels.embed(matrix, tokens), expected[tokens], rtol=1e-6)
+    expected = weights_of(held(values, name))
+    for each in (kernels, reference):
+        found = each.embed(packed(values, name, each), jnp.arange(75)[None])
+        np.testing.assert_allclose(found[0], expected, rtol=1e-6)
+
+
+def test_the_kernels_quantise_to_int8_as_the_reference_does():
+    values = np.array(normal(300, 50)).astype("bfloat16")
+    found, expected = (each.quantize(values, INT8) for each in (kernels, reference))
+    np.testing.assert_array_equal(found.dequantize(), expected.dequantize())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", CODINGS)
+def test_every_coding_is_multiplied_as_its_weights_are(name, dtype):
+    """The last panel, chunk and group are partial."""
+    matrix = QuantizedMatrix.random(CODINGS[name], 3 * 40, 272)
+    weights = weights_of(matrix).reshape(3, 40, -1)
+    x = on_int8_grid(normal(1, 14, 272))
+    experts = jnp.arange(14)[None] % 3
+    expected = np.einsum("bri,broi->bro", np.float64(x), weights[experts])
+    found = kernels.linear_by_expert(x, kernels.pack(matrix, dtype, 3), experts, all_live(x))
+    np.testing.assert_allclose(found, expected, atol=2e-5)
+    found = reference.linear_by_expert(x, reference.pack(matrix, dtype, 3), experts, all_live(x))
+    np.testing.assert_allclose(found, expected, atol=2e-5 if dtype == "float32" else 0.02)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -62,8 +104,20 @@ def test_each_row_meets_its_own_expert(name):
     expected = np.take_along_axis(np.stack(each), np.asarray(experts)[None, ..., None], 0)[0]
     found = kernels.linear_by_expert(x, packed(values, name), experts, live)
     np.testing.assert_array_equal(found[live], expected[live])
-    found = reference.linear_by_expert(x, reference.pack(values, FORMATS[name][1]), experts, live)
-    np.testing.assert_allclose(found[live], expected[live], atol=0.1 if "16" in name else 5e-3)
+    found = reference.linear_by_expert(x, packed(values, name, reference), experts, live)
+    np.testing.assert_allclose(found[live], expected[live], atol=0.2 if "16" in name else 5e-3)
+
+
+@pytest.mark.parametrize(("name", "code", "weight"), [("gptq", 15, 7), ("mxfp4", 7, 6)])
+def test_sums_of_four_bit_codes_do_not_overflow(name, code, weight):
+    spec = dataclasses.replace(CODINGS[name], has_zeros=False)
+    codes = np.full((1, 64), code, np.uint8)
+    scales = np.ones((1, spec.groups(64))).astype(spec.scale_type)
+    matrix = kernels.pack(QuantizedMatrix(spec, codes, np.ones(1, "f"), scales), "bfloat16")
+    x = jnp.ones((1, 1, 64))
+    np.testing.assert_allclose(
+        kernels.linear(x, matrix, all_live(x), None, None), 64 * weight, 1e-6
+    )
 
 
 def test_int8_sums_do_not_overflow():

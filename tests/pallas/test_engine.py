@@ -132,12 +132,12 @@ class Faulty(ReferenceKernels):
     page_size = 16
     exact = False
 
-    def attend(self, queries, kv_cache, metadata, scale, window, sinks, spec):
+    def attend(self, queries, kv_cache, metadata, spec, sinks):
         if self.fault == "mask" and not metadata.is_causal:
             metadata = metadata.replace(mask=metadata.mask | True)
-        window = None if self.fault == "window" else window
+        spec = dataclasses.replace(spec, window=None) if self.fault == "window" else spec
         sinks = None if self.fault == "sinks" else sinks
-        return super().attend(queries, kv_cache, metadata, scale, window, sinks, spec)
+        return super().attend(queries, kv_cache, metadata, spec, sinks)
 
     def compact_kv_caches(self, kv_caches, *rest):
         return kv_caches if self.fault == "commit" else super().compact_kv_caches(kv_caches, *rest)

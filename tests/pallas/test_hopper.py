@@ -11,6 +11,7 @@ from scipy import special
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import PackedMetadata, groups_of
+from specjax.core.quantized import INT8, QuantizedMatrix
 from specjax.ops.pallas.cases import (
     AttentionCase,
     ExpertsCase,
@@ -33,6 +34,7 @@ from specjax.ops.specs import (
 )
 from tests.support.hopper import checked_hopper
 from tests.support.passes import lineage
+from tests.support.quantized import CODINGS
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("The GPU kernels need JAX 0.11.2", allow_module_level=True)
@@ -40,13 +42,15 @@ if jax.__version_info__ < (0, 11, 2):
 from pallas_kernels.hopper import attention, linear
 from pallas_kernels.hopper.linear import Tiles
 from pallas_kernels.hopper.tiles import Product
+from pallas_kernels.problem import Layer
 from specjax.ops.pallas.hopper import tuning
-from specjax.ops.pallas.hopper.cases import DeltaCase, NormCase
+from specjax.ops.pallas.hopper.cases import DeltaCase, HeadsCase, NormCase
 from specjax.ops.pallas.hopper.metadata import queries_of
 from specjax.ops.pallas.hopper.tuning import Gate, ProductCase
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("products_in_order")]
 PAGE = 64
+CLAMPED = Activation("clamped_swiglu", 1.0, 1.7)
 PARENTS = [0, 0, 0, 2, 1, 3]
 
 
@@ -60,23 +64,29 @@ def kernels():
     [
         (
             ProductCase(
-                Product(70, 256, 72, 1, False, 2), "bfloat16", "bfloat16", None, *[True] * 3
+                Product(70, 256, 72, 1, None, 2), "bfloat16", "bfloat16", None, *[True] * 3
             ),
             Tiles(outputs=48, strips=1, stages=3, warpgroups=1),
         ),
         (
-            ProductCase(Product(70, 256, 64, 2, True, 4), "float16", "float32", Gate(SILU, 0.5)),
+            ProductCase(Product(70, 256, 64, 2, INT8, 4), "float16", "float32", Gate(SILU, 0.5)),
             Tiles(outputs=64, strips=1, stages=3, warpgroups=2),
         ),
+        (
+            ProductCase(
+                Product(70, 256, 72, 2, CODINGS["nvfp4"], 2), *["bfloat16"] * 2, Gate(SILU)
+            ),
+            Tiles(outputs=64, strips=2, stages=3, warpgroups=2),
+        ),
     ],
-    ids=["norm, bias and residual", "gated, in int8"],
+    ids=["norm, bias and residual", "gated, in int8", "gated, in NVFP4"],
 )
 def test_other_tiles_and_more_rows_give_the_same_bits(kernels, case, tiles):
     """Neither the rows nor the outputs fill their tiles, and the pipeline wraps around."""
     assert case.fastest([tiles], kernels.interpret) == tiles
 
 
-@pytest.mark.parametrize("activation", [SILU, GELU_TANH, Activation("fatrelu", 0.3)])
+@pytest.mark.parametrize("activation", [SILU, GELU_TANH, Activation("fatrelu", 0.3), CLAMPED])
 def test_a_gate_is_the_references_activation(kernels, activation):
     x = jnp.asarray(normal(0, 1, 1, 400, deviation=3))
     found = Gate(activation)(*jnp.split(x, 2, axis=-1))
@@ -91,7 +101,7 @@ def test_tuning_keeps_the_fastest_tiles_that_give_the_same_bits(monkeypatch):
         return y + 1e-3 if tiles.stages == 99 else y
 
     monkeypatch.setattr(linear, "linear", product)
-    case = ProductCase(Product(8, 64, 8, 1, False, 4), "bfloat16", "float32")
+    case = ProductCase(Product(8, 64, 8, 1, None, 4), "bfloat16", "float32")
     right, wrong = Tiles(8, 1, 98, 1), Tiles(8, 1, 99, 1)
     assert case.fastest([wrong, right], None) == right
     with pytest.raises(TrialError, match="depend on its tiles"):
@@ -104,7 +114,15 @@ def test_tuning_keeps_the_fastest_tiles_that_give_the_same_bits(monkeypatch):
         NormCase(128, has_bias=True),
         NormCase(72, has_bias=True),
         DeltaCase(key_dim=16, value_dim=64, length=7),
-        ExpertsCase(64, 64, "bfloat16", quantized=True, activation=SILU, tokens=10),
+        ExpertsCase(
+            64, 64, "bfloat16", CLAMPED, (CODINGS["mxfp4"], INT8), has_bias=True, tokens=10
+        ),
+        HeadsCase(64, 64, "bfloat16", tokens=3),
+        AttentionCase(
+            AttentionSpec(3, KVCacheSpec(1, 192, 128, "bfloat16"), 0.1, None, "qk", score_cap=2.0),
+            Extras(pairs=32),
+            lengths=(67,),
+        ),
         AttentionCase(
             AttentionSpec(1, KVCacheSpec(1, 64, 64, "int8"), 0.1, 40, "qk", query_growth=(0.3, 9)),
             Extras(pairs=16, norms=(True, True, True)),
@@ -118,8 +136,20 @@ def test_a_kernel_passes_its_trial(kernels, case):
     assert case.kernel not in kernels.trials.losses
 
 
+@pytest.mark.parametrize("name", CODINGS)
+def test_a_product_decodes_its_weights(name):
+    """Its outputs are padded to a tile, and four-bit inputs to a block."""
+    kernels = checked_hopper().kernels.for_weights("bfloat16")
+    quantized = QuantizedMatrix.random(CODINGS[name], 24, 192)
+    x = normal(0, 1, 3, 192, dtype="bfloat16")
+    arrays = (x, kernels.pack(quantized, "bfloat16"), np.ones((1, 3), bool), None, None)
+    found = jax.jit(kernels.linear)(*arrays)
+    np.testing.assert_allclose(found, np.float32(x) @ quantized.dequantize().T, atol=0.02)
+    assert not kernels.lost
+
+
 def test_a_token_multiplies_only_by_its_own_experts(kernels, products_in_order):
-    gate_up, down = (random_matrix((5, size, 64), "bfloat16", False) for size in (128, 64))
+    gate_up, down = (random_matrix((5, size, 64), "bfloat16") for size in (128, 64))
     routes = Routes(jnp.array([[[4, 1]]]), jnp.ones((1, 1, 2)))
     x, live = jnp.ones((1, 1, 64)), jnp.ones((1, 1), bool)
     kernels.routed_experts(x, gate_up, down, SILU, routes, live).block_until_ready()
@@ -128,7 +158,7 @@ def test_a_token_multiplies_only_by_its_own_experts(kernels, products_in_order):
 
 def test_a_large_product_is_checked_on_a_few_of_its_outputs(monkeypatch):
     monkeypatch.setattr(ProductCase, "fastest", lambda case, tiles, _: (case.product, len(tiles)))
-    head = Product(2048, 5120, 151936, 1, False, 4)
+    head = Product(2048, 5120, 151936, 1, None, 4)
     assert ProductCase(head, "bfloat16", "float32").tune(None) == (head._replace(outputs=1024), 1)
 
 
@@ -172,7 +202,7 @@ class Scene:
     def __init__(self, kernels, kv_heads, group, dim, window, has_sinks):
         self.kernels = kernels
         self.shape = kv_heads, group, dim
-        self.layer = attention.Layer(dim**-0.5, window)
+        self.layer = Layer(dim**-0.5, window)
         self.sinks = 3 + normal(9, kv_heads * group) if has_sinks else None
 
     def attend(self, queries, vectors, parents, in_one_launch):
@@ -236,7 +266,7 @@ def test_a_product_is_tuned_once_and_its_tiles_are_kept(kernels, tmp_path, monke
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tuning, "_TIMINGS", 1)
     monkeypatch.setattr(tuning, "_TIMED_BYTES", 1)
-    matrix = random_matrix((16, 64), "bfloat16", False)
+    matrix = random_matrix((16, 64), "bfloat16")
     x, live = jnp.asarray(normal(0, 1, 3, 64)), jnp.ones((1, 3), bool)
     for _ in range(2):
         tried = dataclasses.replace(kernels, trials=Trials(jax.devices()[0], required=False))

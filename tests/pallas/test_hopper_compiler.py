@@ -13,7 +13,7 @@ from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.launches import count_launches
 from specjax.jobs.compile.run import CompileJob, absent_platform
 from specjax.ops.lowering import FlatModules
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import AttentionSpec, AttentionWeights, KVCacheSpec, Norm, Projection
 from tests.support.engines import lower_round
 from tests.support.shapes import QWEN3_5_35B, write_config

@@ -19,14 +19,16 @@ from pallas_kernels.tpu import attention as tpu_attention
 from pallas_kernels.tpu import cache as tpu_cache
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import PackedMetadata
+from specjax.core.quantized import INT8, QuantizedMatrix
 from specjax.ops import reference
-from specjax.ops.pallas.cases import ExpertsCase, normal, random_matrix
+from specjax.ops.pallas.cases import AttentionCase, ExpertsCase, normal, random_matrix
 from specjax.ops.pallas.tpu import CacheCase, TpuKernels
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
-from specjax.ops.specs import SILU, Routes
+from specjax.ops.specs import SILU, Activation, AttentionSpec, Extras, KVCacheSpec, Routes
 from tests.support.passes import lineage
+from tests.support.quantized import CODINGS
 
 pytestmark = pytest.mark.long
 PAGE = 64
@@ -43,6 +45,11 @@ class Layout(NamedTuple):
     window: int | None = None
     sinks: bool = False
     dtype: str = "bfloat16"
+
+    @property
+    def spec(self):
+        cache = KVCacheSpec(self.kv_heads, self.dim, self.dim, "bfloat16")
+        return AttentionSpec(self.kv_heads * self.group, cache, self.dim**-0.5, self.window)
 
 
 LAYOUTS = {
@@ -139,7 +146,7 @@ def runnable(kernels, layout):
     @jax.jit
     def attend(queries, entries, metadata, sinks):
         kv_cache = KVCache(entries, None)
-        return kernels.attend(queries, kv_cache, metadata, layout.dim**-0.5, layout.window, sinks)
+        return kernels.attend(queries, kv_cache, metadata, layout.spec, sinks)
 
     return attend
 
@@ -218,8 +225,7 @@ def test_the_reference_agrees(name):
             jnp.asarray(queries),
             kv_cache,
             metadata,
-            layout.dim**-0.5,
-            layout.window,
+            layout.spec,
             sinks if sinks is None else jnp.asarray(sinks),
         )
 
@@ -233,11 +239,12 @@ def test_unseen_slots_of_an_int8_cache_may_have_any_scale(kernels):
     scales = 0.02 + np.abs(normal(1, 2, PAGE, 2, deviation=0.02))
     metadata = AttentionMetadata.causal(np.array([[1]]), np.array([20]), np.array([3]), 3)
     queries = jnp.asarray(normal(2, 1, 3, 2, 80))
+    spec = AttentionSpec(2, KVCacheSpec(1, 80, 80, "int8"), 0.2)
     expected = reference.attend(
-        queries, KVCache(jnp.asarray(entries), jnp.asarray(scales)), metadata, 0.2, None
+        queries, KVCache(jnp.asarray(entries), jnp.asarray(scales)), metadata, spec
     )
     spoilt = np.where(np.arange(PAGE)[:, None] < 23, scales, np.nan)
-    found = kernels.attend(queries, KVCache(entries, spoilt), metadata, 0.2, None)
+    found = kernels.attend(queries, KVCache(entries, spoilt), metadata, spec)
     np.testing.assert_allclose(found, expected, atol=1e-2)
 
 
@@ -270,12 +277,12 @@ def test_flat_tokens_are_written_in_one_call(kernels):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "quantized", "tolerance"),
-    [("bfloat16", False, 3e-2), ("bfloat16", True, 3e-2), ("float32", False, 1e-5)],
+    ("dtype", "quant", "tolerance"),
+    [("bfloat16", None, 3e-2), ("bfloat16", INT8, 3e-2), ("float32", None, 1e-5)],
 )
-def test_experts_that_no_live_token_chose_take_no_part(kernels, dtype, quantized, tolerance):
+def test_experts_that_no_live_token_chose_take_no_part(kernels, dtype, quant, tolerance):
     """Expert 1 fills more than a tile, and expert 0 is chosen only by padding, which is NaN."""
-    stacks = [random_matrix(shape, dtype, quantized) for shape in ((5, 96, 160), (5, 160, 48))]
+    stacks = [random_matrix(shape, dtype, quant) for shape in ((5, 96, 160), (5, 160, 48))]
     live = np.arange(22).reshape(2, 11) % 8 != 0
     second = np.where(live, 3 + np.arange(11) % 2, 0)
     weights = np.abs(normal(1, 2, 11, 2, deviation=0.5))
@@ -303,4 +310,30 @@ def test_only_the_tiles_in_use_are_computed(kernels):
 
 def test_experts_pass_their_trial(kernels):
     """Its second pass is of one token, which is grouped in another way."""
-    ExpertsCase(64, 32, "bfloat16", False, SILU, tokens=10).try_out(kernels)
+    activation = Activation("clamped_swiglu", 1.0, 1.7)
+    ExpertsCase(64, 32, "bfloat16", activation, has_bias=True, tokens=10).try_out(kernels)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        AttentionSpec(3, KVCacheSpec(1, 112, 96, "bfloat16"), 0.1, projections="qk"),
+        AttentionSpec(2, KVCacheSpec(1, 64, 64, "bfloat16"), 0.1, score_cap=2.0),
+    ],
+    ids=["latent", "capped"],
+)
+def test_attention_passes_its_trial(kernels, spec):
+    AttentionCase(spec, Extras(pairs=8), lengths=(67,)).try_out(kernels)
+
+
+@only_triton
+@pytest.mark.parametrize("name", CODINGS)
+def test_a_product_decodes_its_weights(kernels, name):
+    """Neither its outputs nor its inputs fill their last tile."""
+    quantized = QuantizedMatrix.random(CODINGS[name], 24, 160)
+    matrix = kernels.pack(quantized, "float32")
+    x = normal(0, 1, 3, 160)
+    arrays = (x, matrix, np.ones((1, 3), bool), None, None)
+    assert "pallas_call" in str(jax.make_jaxpr(kernels.linear)(*arrays))
+    found = jax.jit(kernels.linear)(*arrays)
+    np.testing.assert_allclose(found, x @ quantized.dequantize().T, atol=1e-4)

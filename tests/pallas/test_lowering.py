@@ -11,10 +11,11 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import specjax
 from pallas_kernels.tpu import memory
+from specjax.core.quantized import INT8
 from specjax.jobs.compile import compilers
 from specjax.ops.pallas.tpu import TpuKernels
 from specjax.ops.pallas.trials import Trials
-from tests.support.kernel_steps import attention_step, experts_step
+from tests.support.kernel_steps import attention_step, experts_step, latent_step
 from tests.support.shapes import ONE_LAYER_OF_EXPERTS, write_config
 
 pytestmark = pytest.mark.long
@@ -23,9 +24,10 @@ STEPS = {
     "prefill": (attention_step, 128, 512, None, "bfloat16"),
     "a tree in float32": (attention_step, 256, 9, 100, "float32"),
     "heads of 448": (attention_step, 448, 33, 100, "bfloat16"),
-    "one token's experts": (experts_step, 1, 256, 2048, 512, "bfloat16", False),
-    "large experts in int8": (experts_step, 512, 8, 4096, 14336, "bfloat16", True),
-    "experts of odd sizes": (experts_step, 40, 8, 2880, 360, "float32", False),
+    "latent attention": (latent_step, 16, 9),
+    "one token's experts": (experts_step, 1, 256, 2048, 512, "bfloat16", None),
+    "large experts in int8": (experts_step, 512, 8, 4096, 14336, "bfloat16", INT8),
+    "experts of odd sizes": (experts_step, 40, 8, 2880, 360, "float32", None),
 }
 
 
@@ -60,7 +62,7 @@ def test_a_step_lowers_with_a_limit_that_covers_its_buffers(name, monkeypatch):
         traced = jax.jit(step).trace(*arrays)
         text = traced.lower(lowering_platforms=("tpu",)).as_text()
     calls = list(kernel_calls(traced.jaxpr))
-    assert text.count("@tpu_custom_call") == len(calls) == (3 if make_step is attention_step else 2)
+    assert text.count("@tpu_custom_call") == len(calls) == (2 if make_step is experts_step else 3)
     for call in calls:
         assert 0 < buffer_bytes(call) <= call["compiler_params"].vmem_limit_bytes <= 64 * 2**20
     if make_step is attention_step:
@@ -71,7 +73,7 @@ def test_a_step_lowers_with_a_limit_that_covers_its_buffers(name, monkeypatch):
 def test_a_kernel_that_would_overflow_a_chips_memory_gives_way(caplog):
     def kernels_on(kind):
         kernels = TpuKernels(Trials(None, required=False))
-        step, arrays = experts_step(kernels, 512, 8, 6144, 32768, "bfloat16", False)
+        step, arrays = experts_step(kernels, 512, 8, 6144, 32768, "bfloat16", None)
         with on_chip(kind):
             return len(list(kernel_calls(jax.jit(step).trace(*arrays).jaxpr)))
 

@@ -8,7 +8,7 @@ import pytest
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.registry import KINDS
 from specjax.models.loading.load import abstract_model
-from specjax.models.registry import FAMILIES
+from specjax.models.registry import BUILT_IN
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 
@@ -46,7 +46,7 @@ def test_it_has_a_model_of_each_family_and_a_drafter_of_each_kind(monkeypatch):
     monkeypatch.syspath_prepend(SCRIPTS)
     from accelerator import shapes
 
-    for family in FAMILIES:
+    for family in BUILT_IN:
         model, _ = abstract_model(HFConfig(shapes.small_model(family.stem), "a config"))
         assert model.depth == 2
     assert {pair.drafter for pair in shapes.PAIRS} >= {kind.name for kind in KINDS} - {"custom"}

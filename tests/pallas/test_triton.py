@@ -10,14 +10,16 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from specjax.core.quantized import INT8
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.launches import count_launches
 from specjax.jobs.compile.run import CompileJob
 from specjax.ops.pallas.trials import Trials
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import DenseMatrix
 from tests.support.engines import lower_round
-from tests.support.kernel_steps import Shape, attention_step, experts_step
+from tests.support.kernel_steps import Shape, attention_step, experts_step, latent_step
+from tests.support.quantized import CODINGS
 from tests.support.shapes import ONE_LAYER_OF_EXPERTS, write_config
 
 pytestmark = [
@@ -70,8 +72,12 @@ def lowered(model, step, arrays):
     [
         ("l4", attention_step, (128, 33, None, "int8")),
         ("b200", attention_step, (96, 1, 100, "float16")),
-        ("l4", experts_step, (512, 8, 1024, 768, "bfloat16", False)),
-        ("b200", experts_step, (1, 8, 1024, 688, "bfloat16", True)),
+        ("l4", latent_step, (16, 9)),
+        ("a100", experts_step, (4, 8, 2880, 768, "bfloat16", CODINGS["mxfp4"])),
+        ("l4", experts_step, (512, 8, 1024, 768, "float16", CODINGS["gptq"])),
+        ("b200", experts_step, (4, 8, 1024, 768, "bfloat16", CODINGS["fp8 blocks"])),
+        ("l4", experts_step, (512, 8, 1024, 768, "bfloat16", None)),
+        ("b200", experts_step, (1, 8, 1024, 688, "bfloat16", INT8)),
     ],
 )
 def test_a_step_compiles(kernels, model, make_step, sizes):
@@ -123,7 +129,7 @@ def test_an_int8_array_whose_offsets_would_overflow_is_left_to_xla(kernels, capl
     kernels = dataclasses.replace(kernels, trials=Trials(None, required=False))
 
     def has_kernel(experts):
-        step, arrays = experts_step(kernels, 1, experts, 4096, 4096, "bfloat16", True)
+        step, arrays = experts_step(kernels, 1, experts, 4096, 4096, "bfloat16", INT8)
         return "pallas_call" in str(jax.make_jaxpr(step)(*arrays))
 
     assert [has_kernel(experts) for experts in (64, 65, 257)] == [True, False, True]
@@ -134,5 +140,5 @@ def test_an_int8_array_whose_offsets_would_overflow_is_left_to_xla(kernels, capl
 def test_users_are_not_told_that_the_back_end_is_deprecated(kernels):
     with warnings.catch_warnings(record=True, action="always") as caught:
         importlib.reload(importlib.import_module("pallas_kernels.triton"))
-        lowered("a100", *experts_step(kernels, 1, 4, 64, 64, "bfloat16", False))
+        lowered("a100", *experts_step(kernels, 1, 4, 64, 64, "bfloat16", None))
     assert not [each for each in caught if "Triton" in str(each.message)]

@@ -11,9 +11,11 @@ from tests.support import meshes
 from tests.support.blocks import CONVOLVED, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
+from tests.support.families import in_ci, write_family
 from tests.support.gemma4 import write_pair
 from tests.support.mtps import write_mtp_model
 from tests.support.parse import write_parse
+from tests.support.quantized import GPTQ, SIZES, as_gptq, quantize_folder
 from tests.support.qwen3_5 import write_qwen3_5
 
 long = pytest.mark.long
@@ -92,6 +94,22 @@ def test_other_layers(four, tmp_path, family):
 def test_a_model_and_the_drafter_that_it_ships_with(four, tmp_path, write):
     model = write(tmp_path / "model")
     check_like_one_device(four, model, {"tensor_parallel": 4}, "mtp", **BLOCK_RULE)
+
+
+@long
+@pytest.mark.parametrize("name", in_ci("olmo3", "gpt-oss", "deepseek-v3"))
+def test_every_family(four, tmp_path, name):
+    has_mtp = name.startswith(("deepseek", "glm", "qwen3-next"))
+    model = write_family(tmp_path, name, mtp=has_mtp)
+    drafting = {"drafter": "mtp", **BLOCK_RULE} if has_mtp else {"tokens": 24}
+    check_like_one_device(four, model, {"tensor_parallel": 4}, **drafting)
+
+
+@long
+def test_a_quantised_checkpoint_whose_groups_are_cut(four, tmp_path):
+    floats = write_checkpoint(tmp_path / "floats", **SIZES)
+    model = quantize_folder(floats, tmp_path / "gptq", GPTQ, as_gptq)
+    check_like_one_device(four, model, {"tensor_parallel": 4}, tokens=24)
 
 
 @long

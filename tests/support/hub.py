@@ -57,6 +57,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(403, error="GatedRepo")
         if found["file"] not in files:
             return self.reply(404, error="EntryNotFound")
+        if part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+            return self.reply(206, files[found["file"]][: int(part[1]) + 1])
         if self.command == "GET":
             self.server.downloads.append(found["file"])
         return self.reply(200, files[found["file"]])

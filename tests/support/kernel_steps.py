@@ -1,22 +1,22 @@
 """Steps of `Kernels` at real sizes, each as a function and the shapes of its arguments."""
 
 import jax
-import jax.numpy as jnp
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.reference.attention import KVCache
-from specjax.ops.reference.dense import DenseMatrix
-from specjax.ops.specs import SILU, Routes
+from specjax.ops.reference.matrices import abstract_matrix
+from specjax.ops.specs import SILU, AttentionSpec, AttentionWeights, KVCacheSpec, Routes
 
 Shape = jax.ShapeDtypeStruct
 
 
 def attention_step(kernels, dim, rows, window, dtype):
-    """A write, attention and a commit, for 8 key heads. With a window, there are sinks too."""
+    """A write, attention and a commit, for 8 key heads. A window comes with sinks and a cap."""
 
     def step(kv_cache, queries, keys, metadata, sinks, path):
         kv_cache = kernels.write(kv_cache, keys, keys, metadata)
-        output = kernels.attend(queries, kv_cache, metadata, 0.1, window, sinks)
+        spec = AttentionSpec(32, KVCacheSpec(8, dim, dim, dtype), 0.1, window, score_cap=window)
+        output = kernels.attend(queries, kv_cache, metadata, spec, sinks)
         return kernels.compact_kv(kv_cache, metadata, path + (output.sum() > 0)), output
 
     scales = Shape((999, 64, 16), "float32") if dtype == "int8" else None
@@ -31,16 +31,33 @@ def attention_step(kernels, dim, rows, window, dtype):
     )
 
 
-def experts_step(kernels, tokens, experts, width, inner, dtype, quantized):
+def latent_step(kernels, heads, rows):
+    """As `attention_step`, with DeepSeek-V3's cache."""
+    spec = AttentionSpec(heads, KVCacheSpec(1, 576, 512, "bfloat16"), 0.1, projections="qk")
+
+    def step(kv_cache, projected, angles, metadata, path):
+        arrays = (projected, kv_cache, metadata, spec, AttentionWeights(), (angles, angles))
+        output, kv_cache = kernels.attention(*arrays)
+        return kernels.compact_kv_caches([kv_cache], metadata, path + (output.sum() > 0)), output
+
+    integers = (Shape(sizes, "int32") for sizes in ((2, 64), (2,), (2, rows)))
+    return step, (
+        jax.eval_shape(lambda: kernels.init_kv_cache(999, 64, spec.cache)),
+        Shape((2, rows, (heads + 1) * 576), "float32"),
+        Shape((2, rows, 32), "float32"),
+        AttentionMetadata(*integers, Shape((2, rows, rows), bool), Shape((2, rows), bool)),
+        Shape((2, min(rows, 6)), "int32"),
+    )
+
+
+def experts_step(kernels, tokens, experts, width, inner, dtype, quant):
     """Each token has two experts."""
 
     def step(x, gate_up, down, routes, live):
         return kernels.routed_experts(x, gate_up, down, SILU, routes, live)
 
     def stack(outputs, inputs):
-        values = Shape((experts, outputs, inputs), "int8" if quantized else dtype)
-        scales = Shape((experts, outputs), "float32") if quantized else None
-        return DenseMatrix(values, scales, jnp.dtype(dtype))
+        return abstract_matrix((experts, outputs, inputs), dtype, quant)
 
     return step, (
         Shape((1, tokens, width), "float32"),

@@ -95,7 +95,7 @@ class Theirs:
         from transformers.modeling_layers import MtpLayer
 
         self.mimo, tensors = family == "MiMo", load_file(folder / "model.safetensors")
-        self.qwen = family.startswith("Qwen")
+        self.qwen = family.startswith("Qwen3_5")
         kind = getattr(transformers, f"{'Qwen2' if self.mimo else family}ForCausalLM")
         settings = json.loads((folder / "config.json").read_text())
         settings = settings.get("text_config", settings)
@@ -105,13 +105,13 @@ class Theirs:
         trunk = self.model.model
         self.module = MtpLayer(self.model.config, type(trunk.layers[1]), type(trunk.norm), 1)
 
-        prefix, *parts = NAMES.get(family, QWEN_NAMES)
+        prefix, *parts = NAMES.get("Glm4Moe" if "Deepseek" in family else family, QWEN_NAMES)
         renamed = dict(zip(parts, ("enorm", "hnorm", "post_norm", "eh_proj"), strict=True))
         own = {n.removeprefix(prefix): torch.tensor(t) for n, t in tensors.items() if prefix in n}
         own = {name.removeprefix("layers.0."): tensor for name, tensor in own.items()}
         state = {f"{theirs}.weight": own[f"{ours}.weight"] for ours, theirs in renamed.items()}
         state |= {f"mtp_block.{name}": tensor for name, tensor in own.items()}
-        if "Moe" in family:  # transformers stacks the experts
+        if "mlp.gate.weight" in own:  # transformers stacks the experts
 
             def stack(part):
                 experts = range(len(own["mlp.gate.weight"]))

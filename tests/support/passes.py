@@ -107,3 +107,29 @@ def lineage(parents, node):
 
 def random_text(length, seed=0, vocab=256):
     return np.random.default_rng(seed).integers(vocab, size=length).tolist()
+
+
+def logits_in_tree(model, text, prefix, parents):
+    """The logits along the last node's path, on which the tree holds the rest of the text."""
+    path = lineage(parents, len(parents) - 1)
+    start = jnp.array([prefix])
+    tokens = np.array(random_text(len(parents), seed=1))
+    tokens[path] = text[prefix : prefix + len(path)]
+    cache, table = model.empty(1, 128)
+    tree = make_tree(tokens, parents)
+    metadata = AttentionMetadata.causal(table, 0 * start, start, len(text))
+    cache = run_pass(model.target, jnp.array([text]), metadata, cache)[1].cache
+    metadata = AttentionMetadata(table, start, prefix + tree.depths, tree.ancestors, tree.live)
+    return np.asarray(run_pass(model.target, tree.tokens, metadata, cache)[0])[0, path]
+
+
+def check_equal_bits(model):
+    """In any chunk, batch or tree."""
+    text = random_text(75)
+    one_by_one = model.logits(text, chunk=1)
+    np.testing.assert_array_equal(model.logits(text), one_by_one)
+    batch = model.read([random_text(75, seed=1), text, random_text(75, seed=2)], chunk=7)[0]
+    np.testing.assert_array_equal(batch[1], one_by_one)
+    for prefix in (0, 29, 62):
+        found = logits_in_tree(model, text, prefix, (0, 0, 0, 0, 1, 3, 3, 4, 6, 6, 9))
+        np.testing.assert_array_equal(found, one_by_one[prefix : prefix + 5])

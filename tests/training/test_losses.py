@@ -5,6 +5,7 @@ import pytest
 
 from specjax.drafters import Teacher
 from specjax.drafters.lesson import SAMPLED_TOKENS
+from specjax.ops.specs import AttentionSpec, KVCacheSpec
 from specjax.ops.training import unrolled
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Text
@@ -42,7 +43,8 @@ def test_attention_in_blocks_is_attention_in_one(window, monkeypatch):
     kv_cache = tuple(map(tuple, random.normal(size=(2, 2, 1, 30, 2, 8))))
 
     def attend():
-        return jax.jit(lambda *given: unrolled.UNROLLED.attend(*given, 0.3, window))(
+        spec = AttentionSpec(4, KVCacheSpec(2, 8, 8, "float32"), 0.3, window)
+        return jax.jit(lambda *given: unrolled.UNROLLED.attend(*given, spec))(
             queries, kv_cache, metadata
         )
 

@@ -1,5 +1,6 @@
 """The steps of a thread block in attention: fetching pages, arranging them, storing results."""
 
+import math
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -46,9 +47,15 @@ class Block:
         self.stages, _, self.width = buffers.values.shape
         self.kv_heads, _, self.dim = arrays.heads.shape
         self.tiles = pl.cdiv(queries.positions.shape[1], plan.tile_tokens)
-        self.head, self.part = split(jax.lax.axis_index("head"), self.dim // self.width)
-        self.key_column = self.head * self.dim
-        self.value_column = (self.kv_heads + self.head) * self.dim + self.part * self.width
+        self.key_strip = math.gcd(self.dim, self.width)
+        latent_dim = plan.layer.latent_dim
+        parts = (latent_dim or self.dim) // self.width
+        self.head, self.part = split(jax.lax.axis_index("head"), parts)
+        self.key_column = 0 if latent_dim else self.head * self.dim
+        value_start = (
+            self.dim - latent_dim if latent_dim else (self.kv_heads + self.head) * self.dim
+        )
+        self.value_column = value_start + self.part * self.width
 
     def tile_of(self, index: Array) -> tuple[Array, Array]:
         """The sequence and the first row of a tile."""
@@ -68,8 +75,8 @@ class Block:
 
     def load_queries(self, tile: Tile) -> None:
         first = (self.queries.offsets[tile.sequence] + tile.row) * self.plan.group
-        for start in range(0, self.dim, self.width):
-            columns = pl.ds(start, self.width)
+        for start in range(0, self.dim, self.key_strip):
+            columns = pl.ds(start, self.key_strip)
             heads = self.arrays.heads.at[self.head, pl.ds(first, ROWS), columns]
             self.buffers.queries[:, columns] = load(heads)
         plgpu.commit_smem()
@@ -84,19 +91,19 @@ class Block:
 
     def all_lanes(self, tile: Tile, pages: Pages, own_pages: Pages, begun: Any) -> Softmax:
         """Merges the lanes of `pages`. Each goes on from `begun(lane)`, through `own_pages`."""
-        scale = self.plan.layer.scale
+        layer = self.plan.layer
         self.fetch(tile, own_pages.start_of(own_pages.used_lane(0)), 0)
         self.load_queries(tile)
         whole = Softmax.empty(self.width)
         if self.arrays.sinks is not None:
             sinks = load(self.arrays.sinks.at[self.head], BY_ROW)
-            whole = Softmax.of_sinks(sinks, self.width, scale)
+            whole = Softmax.of_sinks(sinks, self.width, layer)
 
         def merge_lane(index: Array, carry: tuple[Softmax, Array]) -> tuple[Softmax, Array]:
             whole, step = carry
             lane = pages.used_lane(index)
             own, step = self.lane(tile, own_pages, lane, begun(lane), step, own_pages.after)
-            return whole.merged(own, scale), step
+            return whole.merged(own, layer), step
 
         return jax.lax.fori_loop(0, pages.used_lanes, merge_lane, (whole, jnp.int32(0)))[0]
 
@@ -120,8 +127,8 @@ class Block:
             plgpu.barrier_wait(self.buffers.page_arrived.at[stage])
             keys, values = self.prepared(tile, page, stage)
             visible = self.visible(tile, page)
-            scale = self.plan.layer.scale
-            softmax = softmax.with_page(self.buffers.queries, keys, values, visible, scale)
+            layer = self.plan.layer
+            softmax = softmax.with_page(self.buffers.queries, keys, values, visible, layer)
             if self.stages == 1:
                 fetch_following()
             return softmax
@@ -148,8 +155,8 @@ class Block:
 
         def prepare() -> None:
             if tile.moves_nodes or buffers.widened:
-                for start in range(0, self.dim, self.width):
-                    columns = pl.ds(start, self.width)
+                for start in range(0, self.dim, self.key_strip):
+                    columns = pl.ds(start, self.key_strip)
                     own = fetched[0].at[:, columns]
                     keys[:, columns] = self.vectors(tile, page, own, self.key_column + start)
             vectors = self.vectors(tile, page, fetched[1], self.value_column)
@@ -164,16 +171,17 @@ class Block:
             pl.when((page + 1) * PAGE_SIZE > tile.end)(prepare)
         return keys, values
 
-    def vectors(self, tile: Tile, page: Array, fetched: Any, column: Array) -> Array:
+    def vectors(self, tile: Tile, page: Array, fetched: Any, column: Any) -> Array:
         """Some columns of a page, with each of the node's ancestors at its position."""
         queries, arrays = self.queries, self.arrays
         dtype = arrays.heads.dtype
-        vector, _ = split(column, self.dim)
+        width = fetched.shape[1]
+        vector, _ = split(jnp.int32(column), self.dim)
         vectors = load(fetched)
         if arrays.scales is not None:
             own_page = queries.page_table[tile.sequence, page]
             scales = load(arrays.scales.at[own_page, :, vector], BY_ROW)
-            vectors = (vectors.astype(jnp.float32) * across(scales, self.width)).astype(dtype)
+            vectors = (vectors.astype(jnp.float32) * across(scales, width)).astype(dtype)
         if not tile.moves_nodes:
             return vectors
         prefix = queries.prefix_lengths[tile.sequence]
@@ -183,12 +191,12 @@ class Block:
             slot = queries.slots[tile.sequence, tile.row, position - prefix]
             entry, slot = split(slot, PAGE_SIZE)
             source = queries.page_table[tile.sequence, entry]
-            moved = arrays.entries.at[source, slot, pl.ds(column, self.width)]
+            moved = arrays.entries.at[source, slot, pl.ds(column, width)]
             moved = load(moved, layouts.BY_COLUMN)
             if arrays.scales is not None:
                 scale = arrays.scales[source, slot, vector]
                 moved = (moved.astype(jnp.float32) * scale).astype(dtype)
-            return jnp.where(iota(self.width, 0) == position - start, down(moved), vectors)
+            return jnp.where(iota(width, 0) == position - start, down(moved), vectors)
 
         first = jnp.maximum(queries.settled[tile.sequence, tile.row], start)
         return jax.lax.fori_loop(first, jnp.minimum(tile.end, start + PAGE_SIZE), move, vectors)

@@ -9,7 +9,8 @@ are two ways to compute that, with the same bits:
   takes one node. It moves the node's ancestors to the slots that plain decoding would have given
   them, since a tensor core rounds by where its terms lie, and it finishes and merges the lanes.
 
-The rows of a tile are tokens, each with all the query heads that read one key head.
+The rows of a tile are tokens, each with all the query heads that read one key head. Latent
+attention has one key for many heads, so a few of them at a time stand for a key head's group.
 """
 
 import math
@@ -28,7 +29,6 @@ from pallas_kernels.hopper.attention.operands import (
     STATISTICS,
     Arrays,
     Buffers,
-    Layer,
     Plan,
     Queries,
     lane_stride,
@@ -36,25 +36,37 @@ from pallas_kernels.hopper.attention.operands import (
 from pallas_kernels.hopper.attention.pages import PAGE_SIZE, Pages
 from pallas_kernels.hopper.attention.softmax import Softmax
 from pallas_kernels.hopper.layouts import ROWS, split
+from pallas_kernels.problem import Layer
 
 LARGEST_GROUP = 32  # of query heads for one key head
 # With fewer thread blocks than this, the lanes get blocks of their own. An H100 runs 264 at once.
 _ENOUGH_BLOCKS = 128
+_LATENT_GROUP = 8
 
 
-def objection(dim: int, dtype: Any) -> str | None:
+def objection(dim: int, latent_dim: int | None, dtype: Any) -> str | None:
     """Why the kernels cannot serve a KV cache with such heads, if they cannot."""
     if dtype not in (jnp.bfloat16, jnp.float16, jnp.int8):
         return f"it reads a cache of bfloat16, float16 or int8, not {jnp.dtype(dtype).name}"
-    largest = 256 if dtype == jnp.int8 else 512
-    if dim % 64 or dim > largest:
+    if latent_dim and dtype == jnp.int8:
+        return "it reads a latent cache of bfloat16 or float16, not int8"
+    largest = 256 if dtype == jnp.int8 else 576 if latent_dim else 512
+    if dim % 64 or (latent_dim or 0) % 64 or dim > largest:
         return f"it takes head sizes that are multiples of 64 up to {largest}, not {dim}"
     return None
 
 
+def fold_latent(queries: Float[Array, "tokens heads dim"]) -> Float[Array, "groups folded dim"]:
+    """The queries of latent attention, as `cache.write` would return those of several key heads."""
+    tokens, heads, dim = queries.shape
+    group = math.gcd(heads, _LATENT_GROUP)
+    grouped = queries.reshape(tokens, heads // group, group, dim).swapaxes(0, 1)
+    return jnp.pad(grouped.reshape(heads // group, -1, dim), ((0, 0), (0, ROWS), (0, 0)))
+
+
 @partial(jax.jit, static_argnames=("layer", "in_one_launch", "interpret"))
 def attend(
-    output: Float[Array, "tokens heads dim"],
+    output: Float[Array, "tokens heads value_dim"],
     heads: Float[Array, "kv_heads folded dim"],
     entries: Shaped[Array, "pages slots keys_then_values"],
     scales: Float[Array, "pages slots vectors"] | None,
@@ -63,15 +75,15 @@ def attend(
     layer: Layer,
     in_one_launch: bool | None = None,
     interpret: Any = None,
-) -> Float[Array, "tokens heads dim"]:
+) -> Float[Array, "tokens heads value_dim"]:
     """Writes the live rows of `queries` to `output`. `heads` is as `cache.write` returns it."""
     kv_heads, _, dim = heads.shape
     batch, rows = queries.positions.shape
     group = output.shape[1] // kv_heads
     plan = Plan(layer, group, _lanes(kv_heads, group, dim), min(rows, ROWS // group))
     tiles = pl.cdiv(rows, plan.tile_tokens)
-    width = math.gcd(dim, 128)  # a wider output would not fit in the registers
-    parts = dim // width
+    width = math.gcd(output.shape[2], 128)  # a wider output would not fit in the registers
+    parts = output.shape[2] // width
 
     lowest = None
     if layer.window is not None:
@@ -129,7 +141,8 @@ def attend(
 def _lanes(kv_heads: int, group: int, dim: int) -> int:
     """Enough to occupy the device with one sequence, if a token's lanes fit in shared memory."""
     wanted = 8 if kv_heads >= 8 else 16
-    return min(wanted, (128 if dim <= 256 else 48) // lane_stride(group))
+    rows = 128 if dim <= 256 else 48 if dim <= 512 else 32
+    return min(wanted, rows // lane_stride(group))
 
 
 def _page_buffers(lead: tuple[int, ...], dtype: Any, dim: int, width: int) -> tuple[Any, Any]:

@@ -5,15 +5,10 @@ from typing import Any, NamedTuple
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int, Shaped
 
+from pallas_kernels.problem import Layer
+
 # A stored lane has its peak and its total after its sums. This width avoids bank conflicts.
 STATISTICS = 8
-
-
-class Layer(NamedTuple):
-    """The static choices of an attention layer."""
-
-    scale: float
-    window: int | None
 
 
 class Queries(NamedTuple):

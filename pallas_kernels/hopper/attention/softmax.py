@@ -2,6 +2,7 @@
 
 Scores stay unscaled until the peak has been subtracted. Otherwise a compiler could fuse the
 scaling with the subtraction in one kernel and not in another, which would change the last bit.
+Under a cap, the unscaled score is the tanh, and the cap is its scale.
 """
 
 import math
@@ -13,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.hopper.layouts import BY_ROW, ROWS, across, full
+from pallas_kernels.problem import Layer
 
 _MASKED = -1e30
 _LOG2_E = math.log2(math.e)
@@ -30,11 +32,12 @@ class Softmax(NamedTuple):
         return cls(full((ROWS, width), 0), full((ROWS,), _MASKED, BY_ROW), full((ROWS,), 0, BY_ROW))
 
     @classmethod
-    def of_sinks(cls, sinks: Float[Array, "rows"], width: int, scale: float) -> "Softmax":
-        return cls(full((ROWS, width), 0), sinks * (1 / scale), full((ROWS,), 1, BY_ROW))
+    def of_sinks(cls, sinks: Float[Array, "rows"], width: int, layer: Layer) -> "Softmax":
+        peak = sinks * (1 / _scale_of(layer))
+        return cls(full((ROWS, width), 0), peak, full((ROWS,), 1, BY_ROW))
 
     def with_page(
-        self, queries: Any, keys: Any, values: Any, visible: Bool[Array, "rows slots"], scale: float
+        self, queries: Any, keys: Any, values: Any, visible: Bool[Array, "rows slots"], layer: Layer
     ) -> "Softmax":
         """A row that sees nothing of the page keeps its bits, provided the values are finite."""
         slots, width = values.shape
@@ -44,9 +47,11 @@ class Softmax(NamedTuple):
             return product[...]
 
         scores = pl.run_scoped(multiply, plgpu.ACC((ROWS, slots), jnp.float32))
+        if layer.cap:
+            scores = jnp.tanh(scores * (layer.scale / layer.cap))
         peak = jnp.maximum(self.peak, jnp.where(visible, scores, _MASKED).max(axis=1))
-        weights = jnp.where(visible, _exp(scores - across(peak, slots), scale), 0)
-        rescale = _exp(self.peak - peak, scale)
+        weights = jnp.where(visible, _exp(scores - across(peak, slots), layer), 0)
+        rescale = _exp(self.peak - peak, layer)
 
         def accumulate(product: Any) -> None:
             plgpu.wgmma(product, weights.astype(values.dtype), values)
@@ -54,12 +59,12 @@ class Softmax(NamedTuple):
         sums = pl.run_state(accumulate)(plgpu.ACC.init(self.sums * across(rescale, width)))
         return Softmax(sums, peak, self.total * rescale + weights.sum(axis=1))
 
-    def merged(self, other: "Softmax", scale: float) -> "Softmax":
+    def merged(self, other: "Softmax", layer: Layer) -> "Softmax":
         """Merging an empty softmax changes no bit."""
         width = self.sums.shape[1]
         peak = jnp.maximum(self.peak, other.peak)
-        weight = _exp(self.peak - peak, scale)
-        other_weight = _exp(other.peak - peak, scale)
+        weight = _exp(self.peak - peak, layer)
+        other_weight = _exp(other.peak - peak, layer)
         sums = self.sums * across(weight, width) + other.sums * across(other_weight, width)
         return Softmax(sums, peak, self.total * weight + other.total * other_weight)
 
@@ -67,5 +72,9 @@ class Softmax(NamedTuple):
         return self.sums * across(1 / self.total, self.sums.shape[1])
 
 
-def _exp(difference: Array, scale: float) -> Array:
-    return jnp.exp2(difference * (scale * _LOG2_E))
+def _scale_of(layer: Layer) -> float:
+    return layer.cap or layer.scale
+
+
+def _exp(difference: Array, layer: Layer) -> Array:
+    return jnp.exp2(difference * (_scale_of(layer) * _LOG2_E))

@@ -16,6 +16,8 @@ from jaxtyping import Array
 DATA = "data"
 MODEL = "model"
 _CUT_AXES = ("mlp", "vocab")  # these and every `HeadAxis` are sharded; all others are replicated
+_MLP_UNITS = (128, 64, 32)
+_MOST_PADDING = 1 / 8
 
 
 class HeadAxis(NamedTuple):
@@ -68,6 +70,8 @@ class TensorParallel:
         """
         groups = axis.kv_heads if isinstance(axis, HeadAxis) else 1
         unit = axis.dim if isinstance(axis, HeadAxis) else 1
+        if axis == "mlp":
+            unit = self._mlp_unit(size)
         members = size // (groups * unit)
         shards_per_group = max(self.degree // groups, 1)
         shards = np.arange(self.degree)
@@ -77,6 +81,14 @@ class TensorParallel:
         owned = (own_group[:, :, None] & own_member[:, None]).reshape(self.degree, -1)
         places = (units[..., None] * unit + np.arange(unit)).reshape(self.degree, -1)
         return ShardIndex(places, owned.repeat(unit, axis=1))
+
+    def _mlp_unit(self, size: int) -> int:
+        """Shards of an MLP are whole tiles and groups of quantised weights, if that pads little."""
+        for unit in _MLP_UNITS:
+            padded = math.ceil(size / (unit * self.degree)) * unit * self.degree
+            if size % unit == 0 and padded <= size * (1 + _MOST_PADDING):
+                return unit
+        return 1
 
     def share(self, size: int, axis: Axis) -> int:
         """The size of the axis on one device."""

@@ -21,7 +21,7 @@ from specjax.drafters.block.dflash import BlockOutput, LossAndDrafts
 from specjax.drafters.block.layout import BlockLayout
 from specjax.drafters.block.loss import AnchorBatch, mean
 from specjax.drafters.common.loader import DraftLoader
-from specjax.models.config import MAX_LAYERS
+from specjax.models.config_readers import MAX_LAYERS
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import LayerNorm, RMSNorm

@@ -19,7 +19,8 @@ from specjax.drafters.block.layout import find_ambiguities, read_layout, stated_
 from specjax.drafters.common.draft_files import Ambiguities, dummy_vocabulary
 from specjax.drafters.common.loader import DraftLoader
 from specjax.drafters.protocol import Drafter
-from specjax.models.config import DecoderConfig, find_layers
+from specjax.models.config import DecoderConfig
+from specjax.models.config_readers import find_layers
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import build_abstract
 from specjax.models.loading.dummy import dummy_tensors

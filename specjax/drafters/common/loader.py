@@ -9,8 +9,10 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import Drafter, Facts, LoadInfo, Suspects
-from specjax.models.config import DecoderConfig, read_decoder_config
+from specjax.models.config import DecoderConfig
+from specjax.models.config_readers import read_decoder_config
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.latent_attention import read_latent, with_rotary_heads
 from specjax.models.layers.rope import (
     borrowed_rope,
     one_rope,
@@ -24,6 +26,7 @@ from specjax.models.loading.precision import Precision
 from specjax.models.registry import find_family
 from specjax.models.target import Target
 from specjax.ops.api import Platform
+from specjax.ops.specs import GELU_TANH
 from specjax.utils.errors import CheckpointError, OptionError, check_number, is_number, show
 
 _EMBEDDING = "embed_tokens.weight"
@@ -83,10 +86,19 @@ class DraftLoader:
     ) -> DecoderConfig:
         """Reads the config keys that EAGLE and block drafters have in common."""
         activations = "silu", "swish", _GELU
+        hf_config = self.hf_config
+        if hf_config.get("kv_lora_rank"):
+            hf_config = with_rotary_heads(hf_config)
         config = read_decoder_config(
-            self.hf_config, default_context, default_head_dim, activations, self.rotary_share
+            hf_config, default_context, default_head_dim, activations, self.rotary_share
         )
-        return replace(config, gelu=self.hf_config.get("hidden_act") == _GELU)
+        if hf_config.get("kv_lora_rank"):
+            config = read_latent(hf_config, config, config.norm_epsilon)
+        return (
+            replace(config, activation=GELU_TANH)
+            if self.hf_config.get("hidden_act") == _GELU
+            else config
+        )
 
     def _with_rope(self, rope: Any) -> HFConfig:
         overrides = _rope_overrides(rope, self.target.config)

@@ -11,7 +11,7 @@ from specjax.utils.errors import CheckpointError, show
 _LEGACY = "an EAGLE-1 drafter in the legacy layout of speculators, which has dropped it too"
 _PARALLEL = "a P-EAGLE drafter, which is another algorithm than EAGLE-3"
 _EAGLE4 = "an EAGLE-4 drafter, whose head and layer are not those of EAGLE-3"
-_LATENT = "a drafter with multi-head latent attention"
+_LATENT = "a block drafter with multi-head latent attention"
 _DOMINO = "a Domino drafter, whose head is not that of DFlash or DSpark"
 _LAGUNA = "a Laguna drafter, which norms each tap and so is not DFlash"
 # Recognised by a substring of the config's algorithm or architecture.
@@ -31,13 +31,11 @@ _BY_KEY = {
     "target_hidden_reduction": "a drafter with 'target_hidden_reduction', whose maths is unknown",
     "ptd_token_id": _PARALLEL,
     "efficient_lm_head_config": _EAGLE4,
-    "kv_lora_rank": _LATENT,
 }
 _BY_TENSOR = {
     "fusion_fc": _LEGACY,
     "mask_hidden": _PARALLEL,
     "efficient_lm_head": _EAGLE4,
-    "kv_a_proj_with_mqa": _LATENT,
     "prefix_gru": _DOMINO,
     "aux_hidden_norms": _LAGUNA,
 }
@@ -55,7 +53,8 @@ def _describe_unsupported(config: HFConfig) -> str | None:
         return _LEGACY
     names = f"{kind} {config.get('architectures')} {config.get('projector_type')}".lower()
     by_name = dict(_BY_NAME)
-    if kind or config.get("dflash_config") or "dflash" in names or "dspark" in names:
+    is_block = config.get("dflash_config") or "dflash" in names or "dspark" in names
+    if kind or is_block:
         by_name |= _BY_BLOCK_NAME
     for name, what in by_name.items():
         if name in names:
@@ -63,6 +62,8 @@ def _describe_unsupported(config: HFConfig) -> str | None:
     for key, what in _BY_KEY.items():
         if config.get(key) is not None:
             return what
+    if is_block and config.get("kv_lora_rank") is not None:
+        return _LATENT
     if config.get("parallel_drafting"):
         return _PARALLEL
     if config.section("eagle_config").integer("parallel_draft_step", 1, low=0) > 1:

@@ -18,6 +18,7 @@ from specjax.drafters.common.draft_files import (
     read_vocabulary,
     used_tensors,
 )
+from specjax.models.layers.latent_attention import split_up_projections
 
 _MISTRAL_NAMES = {
     "fc.": "eagle_linear.",
@@ -57,8 +58,8 @@ def may_be_eagle(config: HFConfig) -> bool:
 
 
 def read_eagle(checkpoint: Checkpoint) -> DraftFiles:
-    tensors = used_tensors(checkpoint)
     config = flatten_config(checkpoint.config)
+    tensors = split_up_projections(config, used_tensors(checkpoint))
     offsets = tensors.pop("d2t", None)
     if has_part(checkpoint, "eagle_linear"):
         return _mistral(config, tensors)

@@ -22,8 +22,8 @@ from specjax.drafters.eagle.dialects import may_be_eagle, read_eagle
 from specjax.drafters.eagle.loading import EagleLoader
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import Drafter
-from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.decoder_layers import DecoderLayer
 from specjax.models.layers.linear import Linear, scaled
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.loading.build import build_abstract

@@ -28,9 +28,8 @@ from specjax.drafters.eagle.layout import (
 from specjax.drafters.eagle.loading import EagleLoader
 from specjax.drafters.protocol import Drafter
 from specjax.models.config import DecoderConfig
-from specjax.models.decoder import DecoderLayer
-from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.decoder_layers import DecoderLayer, make_attention
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
@@ -59,7 +58,7 @@ class FirstLayer(nnx.Module):
         inputs = 2 * config.hidden_size
         self.token_norm = norm("input_layernorm")
         self.feature_norm = norm("hidden_norm")
-        self.self_attn = Attention(build, "layers.0.self_attn", config, window, inputs)
+        self.self_attn = make_attention(build, "layers.0.self_attn", config, window, inputs)
         self.mlp_layernorm = norm("post_attention_layernorm")
         self.mlp = GatedMLP(build, "layers.0.mlp", config)
         self.norm_before_residual = norm_before_residual

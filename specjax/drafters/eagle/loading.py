@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from specjax.drafters.common.loader import DraftLoader
-from specjax.models.config import DecoderConfig, read_layer_windows
+from specjax.models.config import DecoderConfig
+from specjax.models.config_readers import read_layer_windows
 from specjax.models.families import minicpm
 
 

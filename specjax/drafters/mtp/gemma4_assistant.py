@@ -12,6 +12,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.quantization.scheme import read_scheme
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, INTEGER_TYPES, StoredTensor, Tensors
 from specjax.core.arrays import MASKED, take
 from specjax.core.attention_metadata import AttentionMetadata
@@ -208,7 +209,7 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
         return None
     try:
         if draft := target.sibling("-assistant"):
-            draft.refuse_if_quantised()
+            read_scheme(draft.config)  # refuses a format that has no reader
     except CheckpointError as error:
         logger.warning("Its assistant cannot be used. %s", summary(error))
         return None

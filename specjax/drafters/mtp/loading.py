@@ -9,7 +9,6 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.checkpoints.regrouping import single_experts
 from specjax.checkpoints.tensors import HEAD, INTEGER_TYPES, Tensors
 from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.common.loader import check_sizes
@@ -88,7 +87,7 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     if not (layout := family_of(target.config).mtp):
         return None
     if not has_weights:
-        return target if count_modules(target.config) else None
+        return target if count_modules(target.config) or layout.usual_count else None
     prefixes = layout.prefixes(target.config)
     return target if any(name.startswith(prefixes) for name in target.tensors) else None
 
@@ -138,7 +137,8 @@ def _stated_spec(draft: Checkpoint, target: Checkpoint) -> MtpSpec:
 def read_modules(draft: Checkpoint, target: Checkpoint) -> tuple[MtpSpec, Tensors]:
     """Returns the description of the checkpoint's MTP modules, and their tensors."""
     spec = _stated_spec(draft, target)
-    tensors = single_experts(draft.tensors)
+    layer = layer_hf_config(draft)
+    _, tensors = family_of(layer).regroup(layer, draft.tensors)
     if is_saved(draft):
         spec = replace(spec, tokens=_head_tokens(draft, spec.config.vocab_size))
         unused = (*_UNUSED, HEAD_TOKENS)

@@ -12,8 +12,8 @@ from specjax.drafters.common.features import DraftStep, FeatureDrafter
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.protocol import Facts, Suspects
 from specjax.models.config import DecoderConfig
-from specjax.models.decoder import DecoderLayer
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.decoder_layers import DecoderLayer
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.mtp_layouts import Names, Wiring

@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array
 
@@ -18,7 +17,7 @@ from specjax.models.decoder import Decoder, KVCaches, run_layer
 from specjax.models.families.gemma4_config import read_layers
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
-from specjax.models.layers.embedding import Embedding
+from specjax.models.layers.embedding import Embedding, embedding_scale
 from specjax.models.layers.experts import ExpertStack, route
 from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
@@ -122,7 +121,7 @@ class LayerInputs(nnx.Module):
     def __init__(self, build: BuildContext, config: DecoderConfig, tokens: int, width: int) -> None:
         self.width = width
         self.embed = config.hidden_size
-        self.scale = _embedding_scale(width, build)
+        self.scale = embedding_scale(width, build)
         all_widths = width * len(config.windows)
         self.table = Embedding(build, "model.embed_tokens_per_layer", tokens, all_widths)
         outputs = {"model.per_layer_model_projection": all_widths}
@@ -134,11 +133,6 @@ class LayerInputs(nnx.Module):
         projected = self.norm(self.projection(x, live).reshape(shape) * self.embed**-0.5, live)
         embedded = rounded(self.table.embed(tokens).reshape(shape) * self.scale)
         return jnp.unstack(rounded((projected + embedded) * 0.5**0.5), axis=2)
-
-
-def _embedding_scale(size: int, build: BuildContext) -> float:
-    """sqrt(size), rounded to the weights' type as it was in training."""
-    return float(np.array(size**0.5).astype(build.weights.dtype))
 
 
 def _count_kv_owners(hf_config: HFConfig) -> int:
@@ -161,7 +155,7 @@ class Gemma4(Decoder):
             hf_config.refuse("num_kv_shared_layers", "small enough to leave a layer of each kind")
         super().__init__(
             build,
-            replace(last, windows=windows, embed_scale=_embedding_scale(last.hidden_size, build)),
+            replace(last, windows=windows, embed_scale=embedding_scale(last.hidden_size, build)),
         )
 
         tokens = hf_config.integer("vocab_size_per_layer_input", 262144, low=0)

@@ -3,13 +3,10 @@
 from dataclasses import replace
 
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.models.config import (
-    MAX_EXPERTS,
-    DecoderConfig,
-    Routing,
-    find_layers,
-    read_decoder_config,
-)
+from specjax.checkpoints.regrouping import MAX_EXPERTS
+from specjax.models.config import DecoderConfig, Routing
+from specjax.models.config_readers import find_layers, read_decoder_config
+from specjax.ops.specs import GELU_TANH
 
 _USUAL_ROPE = {
     "sliding_attention": {"rope_theta": 1e4},
@@ -70,7 +67,7 @@ def _read_layer(hf_config: HFConfig, index: int, slides: bool) -> DecoderConfig:
         qk_norm=True,
         value_norm=True,
         score_scale=1.0,
-        gelu=True,
+        activation=GELU_TANH,
         logit_cap=layer.number(cap) if layer.get(cap) else None,
         experts=experts,
         experts_per_token=layer.integer("top_k_experts", high=experts) if experts else 0,

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.models.config import read_decoder_config
+from specjax.models.config_readers import read_decoder_config
 from specjax.models.decoder import Decoder
 from specjax.models.layers.build_context import BuildContext
 

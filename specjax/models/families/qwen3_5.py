@@ -5,15 +5,11 @@ from dataclasses import replace
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import cut_rows, single_experts
 from specjax.checkpoints.tensors import Tensors
-from specjax.models.config import (
-    MAX_EXPERTS,
-    DecoderConfig,
-    Routing,
-    find_layers,
-    read_decoder_config,
-)
-from specjax.models.decoder import Decoder, DecoderLayer
+from specjax.models.config import DecoderConfig
+from specjax.models.config_readers import find_layers, read_decoder_config, read_qwen_experts
+from specjax.models.decoder import Decoder
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.decoder_layers import DecoderLayer
 from specjax.models.layers.delta_net import DeltaConfig, DeltaNet
 
 
@@ -22,7 +18,7 @@ class Qwen35(Decoder):
         period = hf_config.integer("full_attention_interval", 4)
         self.is_linear = find_layers(hf_config, "linear_attention", lambda i: (i + 1) % period > 0)
         self.recurrent = any(self.is_linear)
-        self.delta = _read_delta_config(hf_config)
+        self.delta = read_delta_config(hf_config)
         super().__init__(build, _read_config(hf_config))
 
     def make_layer(self, build: BuildContext, index: int) -> DecoderLayer:
@@ -30,34 +26,30 @@ class Qwen35(Decoder):
         mixer = None
         if self.is_linear[index]:
             mixer = DeltaNet(build, f"{name}.linear_attn", self.config, self.delta)
-        return DecoderLayer(build, name, self.config, window=None, mixer=mixer)
+        return DecoderLayer(build, name, self.config.of_layer(index), window=None, mixer=mixer)
 
 
 def _read_config(hf_config: HFConfig) -> DecoderConfig:
-    experts = hf_config.integer("num_experts", 0, 0, MAX_EXPERTS)
-    experts_per_token = 0
-    routing = None
-    if experts:
-        experts_per_token = hf_config.integer("num_experts_per_tok", 8, high=experts)
-        routing = Routing(
-            expert_size=hf_config.integer("moe_intermediate_size"),
-            shared_size=hf_config.integer("shared_expert_intermediate_size"),
-        )
-        hf_config = hf_config.with_values(intermediate_size=routing.shared_size)
-    return replace(
+    if not hf_config.get("intermediate_size"):  # as in a model whose every layer has experts
+        hf_config = hf_config.with_values(intermediate_size=hf_config.get("moe_intermediate_size"))
+    config = replace(
         read_decoder_config(hf_config, 32768, default_head_dim=256, rotary_share=0.25),
         qkv_bias=hf_config.flag("attention_bias"),
         output_bias=hf_config.flag("attention_bias"),
         qk_norm=True,
         norm_offset=1.0,
         gated_attention=True,
-        experts=experts,
-        experts_per_token=experts_per_token,
-        routing=routing,
     )
+    return read_qwen_experts(hf_config, config)
 
 
-def _read_delta_config(hf_config: HFConfig) -> DeltaConfig:
+def build_model(hf_config: HFConfig, build: BuildContext) -> Qwen35:
+    """Unlike Qwen3-Next, it ignores these keys."""
+    fixed = {"norm_topk_prob": True, "mlp_only_layers": None, "decoder_sparse_step": None}
+    return Qwen35(hf_config.with_values(**fixed), build)
+
+
+def read_delta_config(hf_config: HFConfig) -> DeltaConfig:
     config = DeltaConfig(
         key_heads=hf_config.integer("linear_num_key_heads", 16),
         heads=hf_config.integer("linear_num_value_heads", 32),
@@ -72,7 +64,7 @@ def _read_delta_config(hf_config: HFConfig) -> DeltaConfig:
 
 def regroup(hf_config: HFConfig, stored: Tensors) -> tuple[HFConfig, Tensors]:
     """Splits DeltaNet's fused queries, keys and values, so that each can be sharded by heads."""
-    config = _read_delta_config(hf_config)
+    config = read_delta_config(hf_config)
     tensors = single_experts(stored)
     for name, tensor in list(tensors.items()):
         layer, _, member = name.rpartition(".linear_attn.")

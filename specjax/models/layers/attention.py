@@ -1,5 +1,7 @@
 """Grouped-query attention over the paged KV cache."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from flax import nnx
 
@@ -8,8 +10,9 @@ from specjax.core.parallel.tensor_parallel import HeadAxis
 from specjax.models.config import DecoderConfig
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.layers.linear import Linear
-from specjax.models.layers.norms import RMSNorm, spec_of
+from specjax.models.layers.norms import ProjectionNorm, RMSNorm, spec_of
 from specjax.models.target import Capacity, States
+from specjax.ops.kernels import Kernels
 from specjax.ops.specs import (
     Angles,
     AttentionSpec,
@@ -25,7 +28,24 @@ from specjax.ops.specs import (
 )
 
 
-class Attention(nnx.Module):
+class PagedAttention(nnx.Module):
+    """What all layers with a paged KV cache have in common."""
+
+    kernels: Kernels
+    spec: AttentionSpec
+
+    @property
+    def owns_cache(self) -> bool:
+        """False for a layer that reads the KV cache of another."""
+        return self.spec.projections != "q"
+
+    def init_kv_cache(self, capacity: Capacity) -> KVCache:
+        if not self.owns_cache:
+            return None
+        return self.kernels.init_kv_cache(capacity.pages, capacity.page_size, self.spec.cache)
+
+
+class Attention(PagedAttention):
     def __init__(
         self,
         build: BuildContext,
@@ -53,6 +73,7 @@ class Attention(nnx.Module):
             projections=projections,
             query_growth=config.query_growth,
             output_scale=config.residual_scale,
+            score_cap=config.score_cap,
         )
 
         sizes = {f"{name}.{n}_proj": q_size if n == "q" else kv_size for n in projections}
@@ -63,7 +84,9 @@ class Attention(nnx.Module):
             self.gated_q_proj = Linear(build, paired, embed, axes, config.qkv_bias)
         self.qkv_proj = Linear(build, sizes, inputs or embed, (axis, "embed"), config.qkv_bias)
         outputs = {f"{name}.o_proj": embed}
-        self.o_proj = Linear(build, outputs, q_size, ("embed", axis), config.output_bias)
+        self.o_proj = Linear(
+            build, outputs, q_size, ("embed", axis), config.output_bias, config.residual_scale
+        )
 
         self.q_norm = nnx.data(None)
         self.k_norm = nnx.data(None)
@@ -71,37 +94,37 @@ class Attention(nnx.Module):
             self.q_norm = RMSNorm.of(build, f"{name}.q_norm", config, dim)
             if self.owns_cache:
                 self.k_norm = RMSNorm.of(build, f"{name}.k_norm", config, dim)
+        self.whole_norms: nnx.List[ProjectionNorm] = nnx.List()
+        if config.whole_qk_norm:
+            self.whole_norms.append(ProjectionNorm(build, f"{name}.q_norm", config, q_size, axis))
+            self.whole_norms.append(ProjectionNorm(build, f"{name}.k_norm", config, kv_size, axis))
+        self.sinks: Any = nnx.data(None)
+        if config.sinks:
+            self.sinks = build.weights.vector({f"{name}.sinks": config.heads}, axis._replace(dim=1))
         norms = (config.qk_norm, config.qk_norm, config.value_norm)
-        self.kernels.fuses_attention(self.spec, Extras(len(config.rope.frequencies), norms))
+        extras = Extras(len(config.rope.frequencies), norms, config.sinks)
+        self.kernels.fuses_attention(self.spec, extras)
 
     @property
     def weights(self) -> AttentionWeights:
         v_norm = None
         if self.config.value_norm:
             v_norm = Norm(jnp.ones(self.config.head_dim), self.config.norm_epsilon)
-        return AttentionWeights(spec_of(self.q_norm), spec_of(self.k_norm), v_norm)
-
-    @property
-    def owns_cache(self) -> bool:
-        """False for a layer that reads the KV cache of another."""
-        return self.spec.projections != "q"
-
-    def init_kv_cache(self, capacity: Capacity) -> KVCache:
-        if not self.owns_cache:
-            return None
-        return self.kernels.init_kv_cache(capacity.pages, capacity.page_size, self.spec.cache)
+        return AttentionWeights(spec_of(self.q_norm), spec_of(self.k_norm), v_norm, self.sinks)
 
     def __call__(
         self,
         x: States,
         metadata: Metadata,
-        angles: Angles,
+        angles: Angles | None,
         kv_cache: KVCache,
         residual: States | None = None,
         norm: Norm | None = None,
     ) -> tuple[States, KVCache]:
         """Returns residual + attention(norm(x)), and the cache with the rows of this pass."""
         projected, gates = self._project(x, norm, metadata.live)
+        if self.whole_norms:
+            projected = self._normalize_whole(projected, metadata.live)
         output, kv_cache = self.kernels.attention(
             projected, kv_cache, metadata, self.spec, self.weights, angles, gates
         )
@@ -115,3 +138,10 @@ class Attention(nnx.Module):
         paired = self.gated_q_proj(x, live).reshape(*live.shape, -1, 2, self.config.head_dim)
         queries = paired[..., 0, :].reshape(*live.shape, -1)
         return jnp.concatenate([queries, self.qkv_proj(x, live)], axis=-1), paired[..., 1, :]
+
+    def _normalize_whole(self, projected: Rows, live: Live) -> Rows:
+        q_size = self.spec.heads * self.config.head_dim
+        kv_size = self.spec.cache.heads * self.config.head_dim
+        queries, keys, values = jnp.split(projected, [q_size, q_size + kv_size], axis=-1)
+        q_norm, k_norm = self.whole_norms
+        return jnp.concatenate([q_norm(queries, live), k_norm(keys, live), values], axis=-1)

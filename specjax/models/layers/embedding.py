@@ -1,6 +1,7 @@
 """The token embedding and the language-model head."""
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Int
 
@@ -12,6 +13,11 @@ from specjax.ops.api import Live, Logits
 def capped(logits: Logits, cap: float | None) -> Logits:
     """Gemma's soft cap, which keeps logits within ±cap."""
     return logits if cap is None else cap * jnp.tanh(logits * (1 / cap))
+
+
+def embedding_scale(size: int, build: BuildContext) -> float:
+    """Gemma's sqrt(size), rounded to the weights' type as it was in training."""
+    return float(np.array(size**0.5).astype(build.weights.dtype))
 
 
 class Embedding(nnx.Module):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from specjax.core.arrays import MASKED, rounded, size_in_bytes, sum_in_order
+from specjax.core.arrays import MASKED, rounded, size_in_bytes, sum_by_halves, sum_in_order
 from specjax.core.ranking import ranks
 from specjax.models.config import DecoderConfig, Groups
 from specjax.models.layers.build_context import BuildContext
@@ -24,10 +24,19 @@ def _normalised(weights: Array) -> Array:
     return weights / (sum_in_order(weights, -1)[..., None] + 1e-20)
 
 
-def route(kernels: Kernels, logits: Float[Array, "batch rows experts"], count: int) -> Routes:
-    """The top `count` experts, weighted by the softmax of their logits alone."""
-    experts, scores = kernels.top_experts(cast(logits, jnp.float32), count)
-    return Routes(experts, _normalised(jnp.exp(scores - scores[..., :1])))
+def route(
+    kernels: Kernels,
+    logits: Float[Array, "batch rows experts"],
+    count: int,
+    normalised: bool = True,
+) -> Routes:
+    """The top `count` experts, weighted by a softmax over them if `normalised`, or over all."""
+    logits = cast(logits, jnp.float32)
+    experts, scores = kernels.top_experts(logits, count)
+    weights = jnp.exp(scores - scores[..., :1])
+    if normalised:
+        return Routes(experts, _normalised(weights))
+    return Routes(experts, weights / sum_by_halves(rounded(jnp.exp(logits - scores[..., :1]))))
 
 
 def route_in_groups(
@@ -36,6 +45,7 @@ def route_in_groups(
     bias: Array,
     count: int,
     groups: Groups,
+    normalised: bool,
 ) -> Routes:
     """DeepSeek-V3's routing. The bias sways the choice of experts, but not their weights."""
     scores = rounded(jax.nn.sigmoid(cast(logits, jnp.float32)))
@@ -46,7 +56,7 @@ def route_in_groups(
         grouped = jnp.where(is_kept[..., None], grouped, MASKED / 2)
     experts, _ = kernels.top_experts(grouped.reshape(logits.shape), count)
     weights = jnp.take_along_axis(scores, experts, axis=-1, mode="clip")
-    if groups.normalised:
+    if normalised:
         weights = _normalised(weights)
     return Routes(experts, weights * groups.scale)
 
@@ -67,14 +77,14 @@ class ExpertStack(nnx.Module):
             gate = "gate_proj"
             up = "up_proj"
             down = "down_proj"
-        else:  # Mixtral's layout
+        else:  # MiniCPM's layout
             inner = config.intermediate_size
             gate = "w1"
             up = "w3"
             down = "w2"
 
-        def tensors(size: int, *members: str) -> dict[str, int]:
-            return {f"{name}.{e}.{m}.weight": size for e in range(self.experts) for m in members}
+        def tensors(size: int, *members: str, kind: str = "weight") -> dict[str, int]:
+            return {f"{name}.{e}.{m}.{kind}": size for e in range(self.experts) for m in members}
 
         self.gate_up = nnx.data(
             build.weights.matrix(tensors(inner, gate, up), embed, ("mlp", "embed"), self.experts)
@@ -82,7 +92,13 @@ class ExpertStack(nnx.Module):
         self.down = nnx.data(
             build.weights.matrix(tensors(embed, down), inner, ("embed", "mlp"), self.experts)
         )
-        self.kernels.fuses_experts(self.down, self.activation)
+        is_biased = bool(config.routing and config.routing.biased)
+        self.gate_up_bias: Any = nnx.data(None)
+        self.down_bias: Any = nnx.data(None)
+        if is_biased:
+            self.gate_up_bias = build.weights.vector(tensors(inner, gate, up, kind="bias"), "mlp")
+            self.down_bias = build.weights.vector(tensors(embed, down, kind="bias"))
+        self.kernels.fuses_experts(self.gate_up, self.down, self.activation, is_biased)
 
     @property
     def idle_bytes(self) -> int:
@@ -91,10 +107,16 @@ class ExpertStack(nnx.Module):
         return bytes_per_expert * (self.experts - self.per_token)
 
     def __call__(self, x: States, routes: Routes, live: Live) -> States:
+        bias = None if self.gate_up_bias is None else self.gate_up_bias.reshape(self.experts, -1)
         output = self.kernels.routed_experts(
-            x, self.gate_up, self.down, self.activation, routes, live
+            x, self.gate_up, self.down, self.activation, routes, live, bias
         )
-        return self.tp.sum(output)
+        output = self.tp.sum(output)
+        if self.down_bias is None:
+            return output
+        biases = self.down_bias.reshape(self.experts, -1)[routes.experts]
+        weighted = rounded(biases * routes.weights[..., None])
+        return self.kernels.as_activation(output + sum_in_order(weighted, axis=2))
 
 
 class Experts(nnx.Module):
@@ -106,7 +128,10 @@ class Experts(nnx.Module):
         self.kernels = build.kernels
         self.scale = config.residual_scale
         self.groups = routing.groups if routing else None
-        self.router = Linear(build, {f"{name}.gate": config.experts}, embed, ("experts", "embed"))
+        self.normalised = routing.normalised if routing else True
+        is_biased = bool(routing and routing.biased)
+        outputs = {f"{name}.gate": config.experts}
+        self.router = Linear(build, outputs, embed, ("experts", "embed"), is_biased)
         self.stack = ExpertStack(build, f"{name}.experts", config)
 
         self.bias: Any = nnx.data(None)
@@ -127,12 +152,13 @@ class Experts(nnx.Module):
         """residual + experts(norm(x))."""
         x = self.kernels.normalize(x, norm, live)
         logits = self.router(x, live)
+        count = self.stack.per_token
         if self.groups:
             routes = route_in_groups(
-                self.kernels, logits, self.bias, self.stack.per_token, self.groups
+                self.kernels, logits, self.bias, count, self.groups, self.normalised
             )
         else:
-            routes = route(self.kernels, logits, self.stack.per_token)
+            routes = route(self.kernels, logits, count, self.normalised)
         routes = routes._replace(weights=scaled(routes.weights, self.scale))
 
         if self.shared and self.shared_gate:

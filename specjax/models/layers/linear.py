@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from flax import nnx
+from jaxtyping import Array
 
+from specjax.core.arrays import rounded
 from specjax.core.weights import Axes
 from specjax.models.layers.build_context import BuildContext
 from specjax.ops.kernels import scaled as scaled
@@ -23,12 +25,16 @@ class Linear(nnx.Module):
         inputs: int,
         axes: Axes,
         bias: bool = False,
+        bias_scale: float = 1.0,
     ) -> None:
+        """A scaled branch scales this product's inputs, so its bias needs `bias_scale` too."""
+
         def tensors(suffix: str) -> dict[str, int]:
             return {f"{name}.{suffix}": size for name, size in outputs.items()}
 
         self.kernels = build.kernels
         self.tp = build.tp
+        self.bias_scale = bias_scale
         self.is_row_parallel = build.tp.cuts(axes[1])
         self.weight = nnx.data(build.weights.matrix(tensors("weight"), inputs, axes))
         self.bias = nnx.data(build.weights.vector(tensors("bias"), axes[0]) if bias else None)
@@ -46,7 +52,13 @@ class Linear(nnx.Module):
 
     @property
     def projection(self) -> Projection:
-        return Projection(self.weight, None if self.is_row_parallel else self.bias)
+        return Projection(self.weight, None if self.is_row_parallel else self._scaled_bias)
+
+    @property
+    def _scaled_bias(self) -> Array | None:
+        if self.bias is None or self.bias_scale == 1:
+            return self.bias
+        return rounded(self.bias * self.bias_scale)
 
     def local_residual(self, residual: Rows | None) -> Rows | None:
         return None if self.is_row_parallel else residual
@@ -55,8 +67,8 @@ class Linear(nnx.Module):
         if not self.is_row_parallel:
             return product
         total = self.tp.sum(product)
-        if self.bias is not None:
-            total += self.bias
+        if (bias := self._scaled_bias) is not None:
+            total += bias
         if residual is not None:
             total += residual
         return self.kernels.as_activation(total)

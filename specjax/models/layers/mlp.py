@@ -19,7 +19,8 @@ class GatedMLP(nnx.Module):
         self.scale = config.residual_scale
         gate_up = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
         self.gate_up_proj = Linear(build, gate_up, embed, ("mlp", "embed"), bias)
-        self.down_proj = Linear(build, {f"{name}.down_proj": embed}, inner, ("embed", "mlp"), bias)
+        down = {f"{name}.down_proj": embed}
+        self.down_proj = Linear(build, down, inner, ("embed", "mlp"), bias, self.scale)
 
     def __call__(
         self, x: States, live: Live, residual: States | None = None, norm: Norm | None = None

@@ -1,7 +1,7 @@
 """Rotary position embeddings, and their scalings for longer contexts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -45,6 +45,10 @@ class Rope:
     scaling: str
     long: LongFactors | None = None
 
+    def without_rotation(self) -> "Rope":
+        """For a layer that has no position embedding (NoPE)."""
+        return replace(self, frequencies=(), long=None)
+
     def angles(self, metadata: Metadata, offset: int = 0) -> Angles:
         """The cosines and sines for the rows of a pass, with `offset` added to their positions."""
         positions = metadata.row_positions + offset
@@ -85,6 +89,9 @@ def borrowed_rope(target: HFConfig) -> dict[str, Any]:
     for key in ("rope_scaling", "rope_parameters"):
         own = target.section(key).values.items()
         rope[key] = {n: v for n, v in own if not n.startswith(("partial_rotary", "mrope"))} or None
+        factors = target.section(key).get("long_factor")
+        if factors and stated_rotary_share(target) != 1:  # they cover only the rotated pairs
+            rope[key] = {"rope_theta": target.section(key).get("rope_theta")}
     return rope
 
 
@@ -140,6 +147,8 @@ def read_rope(
     )
     if base <= 1:
         rope.with_values(rope_theta=base).refuse("rope_theta", "greater than 1")
+    if rope.get(kind_key) in ("su", "yarn") and rope.get("long_factor"):  # Phi-3's older names
+        rope = rope.with_values(**{kind_key: "longrope"})
     kind = rope.choice(kind_key, _KINDS, "default")
     if kind != "proportional":
         head_dim = _rotary_dim(_place_of_share(hf_config), head_dim, usual_share)
@@ -228,10 +237,29 @@ def _yarn(rope: HFConfig, base: float, head_dim: int, original: int) -> np.ndarr
     return (np.arange(head_dim // 2) - first) / (1e-3 if last == first else last - first)
 
 
-def _yarn_gain(rope: HFConfig, factor: float) -> float:
-    def gain(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def _mscale(factor: float, weight: float) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _yarn_gain(rope: HFConfig, factor: float) -> float:
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        return gain(rope.number("mscale")) / gain(rope.number("mscale_all_dim"))
-    return gain(1)
+        return _mscale(factor, rope.number("mscale")) / _mscale(
+            factor, rope.number("mscale_all_dim")
+        )
+    return _mscale(factor, 1)
+
+
+def latent_score_gain(hf_config: HFConfig) -> float:
+    """Under YaRN, latent attention scales whole scores, as only a part of each head is rotated."""
+    rope, key = _scaling_of(hf_config)
+    if rope.get(key, "default") == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return _mscale(rope.number("factor"), rope.number("mscale_all_dim")) ** 2
+
+
+def read_query_growth(hf_config: HFConfig) -> tuple[float, int] | None:
+    """Llama 4's scaling of queries by their position, which Ministral 3 states with its RoPE."""
+    rope, _ = _scaling_of(hf_config)
+    if not rope.get("llama_4_scaling_beta"):
+        return None
+    return rope.number("llama_4_scaling_beta"), rope.integer("original_max_position_embeddings")

@@ -1,5 +1,6 @@
 """The shapes that weights would have on devices that are only compiled for."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,33 +8,34 @@ from typing import Any
 import numpy as np
 from jax import ShapeDtypeStruct
 
+from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.parallel.tensor_parallel import Axis
-from specjax.core.weights import STREAMS, Axes, Matrix
+from specjax.core.quantized import QuantSpec
+from specjax.core.weights import Axes, Matrix
+from specjax.models.loading.matrix_formats import column_format, whole_format
 from specjax.ops.api import Platform
-from specjax.ops.reference.dense import DenseMatrix
-from specjax.ops.specs import QuantSpec
+from specjax.ops.reference.matrices import abstract_matrix
 
 
 @dataclass(frozen=True)
 class AbstractWeights:
     """`Weights` that are sharded and quantised as real ones would be, but hold no values."""
 
+    tensors: Mapping[str, StoredTensor]
     platform: Platform
     dtype: np.dtype
     quant: QuantSpec | None
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
+        tp = self.platform.tp
+        quant = whole_format((self.tensors[name] for name in parts), axes, self.quant)
+        if quant and tp.cuts(axes[1]):
+            quant = column_format(quant, tp.cut(inputs, axes[1]))
         outputs = self._share(parts, axes[0])
-        inputs = self.platform.tp.share(inputs, axes[1])
-        is_quantized = bool(self.quant) and STREAMS not in axes
-        padding = 0 if experts else self.platform.kernels.output_padding(outputs, is_quantized)
-        shape = (experts, outputs // experts, inputs) if experts else (outputs + padding, inputs)
-        values = ShapeDtypeStruct(shape, self.dtype)
-        scales: Any = None
-        if self.quant and is_quantized:
-            values = ShapeDtypeStruct(shape, self.quant.dtype)
-            scales = ShapeDtypeStruct(self.quant.scales_shape(shape), np.float32)
-        return self._place(DenseMatrix(values, scales, self.dtype, padding), *axes)
+        inputs = tp.share(inputs, axes[1])
+        padding = 0 if experts else self.platform.kernels.output_padding(outputs, quant)
+        shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        return self._place(abstract_matrix(shape, self.dtype, quant, padding), *axes)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
         return self._place(ShapeDtypeStruct((self._share(parts, axis),), np.float32), axis)
@@ -43,7 +45,8 @@ class AbstractWeights:
 
     def _share(self, parts: Mapping[str, int], axis: Axis) -> int:
         """How many of the outputs one device holds."""
-        return sum(self.platform.tp.share(size, axis) for size in parts.values())
+        counts = Counter(parts.values())  # since a stack of experts has many parts of one size
+        return sum(count * self.platform.tp.share(size, axis) for size, count in counts.items())
 
     def _place(self, shard: Any, *axes: Axis) -> Any:
         tp = self.platform.tp

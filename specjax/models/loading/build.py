@@ -2,6 +2,7 @@
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,14 +14,16 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
 from specjax.core.parallel.tensor_parallel import Axis
+from specjax.core.quantized import QuantSpec
 from specjax.core.weights import Axes, Matrix, Weights
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.abstract_weights import AbstractWeights
+from specjax.models.loading.matrix_formats import whole_format
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
 from specjax.ops.api import Platform
 from specjax.ops.reference import ReferenceKernels
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import abstract_matrix
 from specjax.utils.errors import CheckpointError, NoRoomError, show, show_some
 from specjax.utils.system import free_memory
 
@@ -42,8 +45,7 @@ class WeightSpecs:
         self.axes |= dict.fromkeys(parts, axes)
         outputs = sum(parts.values())
         shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
-        values: Any = jax.ShapeDtypeStruct(shape, self.dtype)
-        return DenseMatrix(values, None, self.dtype)
+        return abstract_matrix(shape, self.dtype)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:
         self.shapes |= {name: (size,) for name, size in parts.items()}
@@ -104,18 +106,21 @@ def build_from_tensors(
     first_matrix = tensors[next(iter(specs.axes))]
     dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[first_matrix.dtype])
     quant = precision.quant
-    bytes_per_weight = (quant.dtype if quant else dtype).itemsize
-    needed = sum(map(math.prod, specs.shapes.values())) * bytes_per_weight // platform.tp.degree
+    formats = {
+        name: whole_format([tensors[name]], axes, quant) for name, axes in specs.axes.items()
+    }
+    needed = _size_in_bytes(specs, formats, dtype) / platform.tp.degree
     if needed > (free := free_memory(platform.devices.local)):
         raise NoRoomError(
             f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
-            f"but only {free / 1e9:.1f} GB is free. Use quantize='int8', a larger tensor_parallel "
-            "or a smaller model."
+            f"but only {free / 1e9:.1f} GB is free. Use quantize='int8' or 'int4', a larger "
+            "tensor_parallel or a smaller model."
         )
-    weights: Weights = AbstractWeights(platform, dtype, quant)
+    weights: Weights = AbstractWeights(tensors, platform, dtype, quant)
     if platform.devices.present:
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
-        logger.info("Loading %s (%s)", title, quant.name if quant else dtype.name)
+        commonest = statistics.mode(formats.values())
+        logger.info("Loading %s (%s)", title, commonest.name if commonest else dtype.name)
         weights = StoredWeights(tensors, platform, dtype, quant)
     cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
     tp = platform.tp
@@ -123,6 +128,16 @@ def build_from_tensors(
     if tp.degree > 1:
         shard = platform.devices.place(lambda rank: np.array([rank], np.int32), tp.degree)
     return build(BuildContext(weights, platform.kernels.for_weights(dtype), cache_dtype, tp, shard))
+
+
+def _size_in_bytes(
+    specs: WeightSpecs, formats: Mapping[str, QuantSpec | None], dtype: Any
+) -> float:
+    def bytes_per_weight(name: str) -> float:
+        quant = formats.get(name)
+        return quant.bytes_per_weight if quant else dtype.itemsize
+
+    return sum(math.prod(shape) * bytes_per_weight(name) for name, shape in specs.shapes.items())
 
 
 def check_tensors(
@@ -134,7 +149,10 @@ def check_tensors(
                 f"{show(checkpoint.name)} holds float64 tensors. Save it as float32."
             )
         if tensor.dtype not in FLOAT_TYPES:
-            raise checkpoint.already_quantised(f"{show(key)} has type {tensor.dtype}")
+            raise CheckpointError(
+                f"In {show(checkpoint.name)}, {show(key)} has type {tensor.dtype}, but belongs to "
+                "no quantised module that quantization_config and the other tensors describe."
+            )
     check_shapes(checkpoint, tensors, specs.shapes)
 
 
@@ -145,7 +163,7 @@ def check_shapes(
 ) -> None:
     name = show(checkpoint.name)
     advice = "Check that config.json and the weights belong to the same model."
-    if unknown := tensors.keys() - wanted.keys():
+    if unknown := {key for key in tensors.keys() - wanted.keys() if not _is_no_bias(key, tensors)}:
         raise CheckpointError(f"{name} has unknown tensors: {show_some(unknown)}. {advice}")
     if missing := wanted.keys() - tensors.keys():
         for key in sorted(missing):
@@ -161,3 +179,8 @@ def check_shapes(
                 f"In {name}, {show(key)} has shape {tensors[key].shape}, but the config implies "
                 f"{shape}. {advice}"
             )
+
+
+def _is_no_bias(name: str, tensors: Mapping[str, StoredTensor]) -> bool:
+    """AutoGPTQ gave every module a bias, of zeros if the model has none."""
+    return name.endswith(".bias") and not tensors[name].read().any()

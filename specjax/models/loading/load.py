@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
+from specjax.checkpoints.quantization.scheme import read_scheme
 from specjax.checkpoints.tensor_names import fuses
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
 from specjax.models.loading.build import (
@@ -25,13 +26,14 @@ from specjax.utils.errors import CheckpointError, show
 @lru_cache(maxsize=8)
 def abstract_model(config: HFConfig) -> tuple[Target, WeightSpecs]:
     """The model without weights, and the tensors that it would ask for. Callers share both."""
-    return build_abstract(partial(family_of(config).build, config))
+    family = family_of(config)
+    read_scheme(config)  # refuses a format that has no reader
+    return build_abstract(partial(family.build, config))
 
 
 def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
     """Gives the checkpoint random weights, in place of any that it has."""
     shapes = abstract_model(checkpoint.config)[1].shapes
-    checkpoint.refuse_if_quantised()
     if checkpoint.config.get("draft_vocab_size"):
         raise drafter_as_model(checkpoint)
     checkpoint.tensors = dummy_tensors(shapes, checkpoint.config)

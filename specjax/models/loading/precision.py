@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.tensors import FLOAT_TYPES
-from specjax.ops.specs import INT8, QuantSpec
+from specjax.core.quantized import QUANTIZE, QuantSpec
 from specjax.utils.errors import check_choice
 
 _ALIASES = {"auto": None, "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
@@ -42,14 +42,13 @@ class Precision:
         dtype = type_name("dtype", options.get("dtype"))
         quantize = options.get("quantize")
         if quantize is not None:
-            check_choice("quantize", quantize, (INT8.name,))
+            check_choice("quantize", quantize, QUANTIZE)
         return cls(dtype, quantize, type_name("kv_dtype", options.get("kv_dtype"), "int8"))
 
     @property
     def quant(self) -> QuantSpec | None:
         """The format to which matrices are quantised as they are loaded."""
-        return INT8 if self.quantize else None
+        return QUANTIZE[self.quantize] if self.quantize else None
 
     def as_options(self) -> dict[str, Any]:
-        quantize = self.quant.name if self.quant else None
-        return {"dtype": self.dtype, "quantize": quantize, "kv_dtype": self.kv_dtype}
+        return {"dtype": self.dtype, "quantize": self.quantize, "kv_dtype": self.kv_dtype}

@@ -1,18 +1,20 @@
 """Reads weights from their files one matrix at a time, and gives each device its shard."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import jax
 import numpy as np
 
+from specjax.checkpoints.quantization.tensor import QuantizedTensor
 from specjax.checkpoints.tensors import StoredTensor
-from specjax.core.parallel.tensor_parallel import Axis
-from specjax.core.weights import STREAMS, Axes, Matrix
+from specjax.core.parallel.tensor_parallel import Axis, ShardIndex
+from specjax.core.quantized import QuantizedMatrix, QuantSpec
+from specjax.core.weights import Axes, Matrix
+from specjax.models.loading.matrix_formats import column_format, whole_format
 from specjax.ops.api import Platform
-from specjax.ops.reference.dense import quantization_scales
-from specjax.ops.specs import QuantSpec
 
 
 @dataclass(frozen=True)
@@ -23,31 +25,20 @@ class StoredWeights:
     quant: QuantSpec | None
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
-        whole = self._joined(parts, self.dtype)
+        """A matrix is quantised before it is cut, so sharding changes no weight."""
         tp = self.platform.tp
         devices = self.platform.devices
-        quant = None if STREAMS in axes else self.quant
-
-        def pack(values: np.ndarray, scales: np.ndarray | None = None) -> Matrix:
-            stacked = values.reshape(experts, -1, values.shape[1]) if experts else values
-            return self.platform.kernels.pack(stacked, quant, scales)
+        quant = whole_format((self.tensors[name] for name in parts), axes, self.quant)
+        whole = self._quantized(parts, quant) if quant else self._joined(parts, self.dtype)
+        pack = partial(self.platform.kernels.pack, dtype=self.dtype, experts=experts)
 
         if tp.cuts(axes[0]):
             rows = self._rows(parts, axes[0])
             return devices.place(lambda shard: pack(whole[rows[shard]]), tp.degree)
-        if not tp.cuts(axes[1]):
-            return devices.place(lambda _: pack(whole), 1)
-
-        # Shards of the inputs share the whole matrix's scales, so sharding changes no weight.
-        scales = quantization_scales(whole, quant) if quant else None
-        shards = tp.cut(inputs, axes[1])
-
-        def pack_columns(shard: int) -> Matrix:
-            columns = whole.take(shards.places[shard], axis=1)
-            columns[:, ~shards.owned[shard]] = 0
-            return pack(columns, scales)
-
-        return devices.place(pack_columns, tp.degree)
+        if tp.cuts(axes[1]):
+            shards = tp.cut(inputs, axes[1])
+            return devices.place(lambda shard: pack(self._columns(whole, shards, shard)), tp.degree)
+        return devices.place(lambda _: pack(whole), 1)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> jax.Array:
         whole = self._joined(parts, np.dtype(np.float32))
@@ -55,13 +46,36 @@ class StoredWeights:
         return self.platform.devices.place(lambda shard: jax.device_put(shards[shard]), len(shards))
 
     def array(self, name: str, shape: tuple[int, ...]) -> jax.Array:
-        whole = self._joined({name: shape[0]}, self.dtype)
+        whole = self._joined([name], self.dtype)
         return self.platform.devices.place(lambda _: jax.device_put(whole), 1)
 
-    def _joined(self, parts: Mapping[str, int], dtype: np.dtype) -> np.ndarray:
+    def _joined(self, parts: Iterable[str], dtype: np.dtype) -> np.ndarray:
         with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
             arrays = [self.tensors[name].read().astype(dtype, copy=False) for name in parts]
         return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+
+    def _quantized(self, parts: Mapping[str, int], quant: QuantSpec) -> QuantizedMatrix:
+        def read(name: str) -> QuantizedMatrix:
+            tensor = self.tensors[name]
+            if isinstance(tensor, QuantizedTensor) and tensor.spec == quant:
+                return tensor.read_quantized()
+            with jax.default_device(self.platform.devices.local[0]):
+                return self.platform.kernels.quantize(self._joined([name], self.dtype), quant)
+
+        return QuantizedMatrix.concatenate([read(name) for name in parts])
+
+    def _columns(
+        self, whole: np.ndarray | QuantizedMatrix, shards: ShardIndex, shard: int
+    ) -> np.ndarray | QuantizedMatrix:
+        places = shards.places[shard]
+        owned = shards.owned[shard]
+        if isinstance(whole, QuantizedMatrix):
+            if quant := column_format(whole.spec, shards):
+                return whole.columns(places, owned, quant)
+            whole = whole.dequantize().astype(self.dtype)
+        columns = whole.take(places, axis=1)
+        columns[:, ~owned] = 0
+        return columns
 
     def _rows(self, parts: Mapping[str, int], axis: Axis) -> np.ndarray:
         """The indices [shards, rows] of each shard's rows among the concatenated `parts`."""

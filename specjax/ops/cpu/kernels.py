@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Group, PackedMetadata
+from specjax.core.quantized import INT8, QuantizedMatrix, QuantSpec
 from specjax.ops.cpu import panels
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
@@ -24,7 +25,6 @@ from specjax.ops.specs import (
     Rows,
     Sinks,
 )
-from specjax.utils.errors import OptionError
 
 _SCALE_BYTES = 4  # of the float32 scale of each key and value in an int8 cache
 _BLOCK = 64  # numbers: a multiple of every vector width
@@ -83,13 +83,12 @@ class CpuKernels(Kernels):
 
     pack = staticmethod(panels.pack)
 
+    def quantize(self, values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
+        return panels.to_int8(values) if spec == INT8 else super().quantize(values, spec)
+
     def embed(self, matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
         return kernel("embed", (*tokens.shape, matrix.inputs))(
-            matrix.panels,
-            _floats(matrix.scales),
-            _ints(tokens),
-            outputs=np.int64(matrix.outputs),
-            inputs=np.int64(matrix.inputs),
+            *matrix.operands, _ints(tokens), **matrix.attributes
         )
 
     def linear(
@@ -97,14 +96,12 @@ class CpuKernels(Kernels):
     ) -> Rows:
         _check_rows(x, live, matrix.inputs)
         return kernel("linear", (*live.shape, matrix.outputs))(
-            matrix.panels,
-            _floats(matrix.scales),
+            *matrix.operands,
             _floats(x),
             live,
             _floats(bias),
             _floats(residual),
-            outputs=np.int64(matrix.outputs),
-            inputs=np.int64(matrix.inputs),
+            **matrix.attributes,
         )
 
     def linear_by_expert(
@@ -112,12 +109,7 @@ class CpuKernels(Kernels):
     ) -> Rows:
         _check_rows(x, live, stack.inputs)
         return kernel("linear_by_expert", (*live.shape, stack.outputs))(
-            stack.panels,
-            _floats(stack.scales),
-            _floats(x),
-            _ints(jnp.where(live, experts, -1)),
-            outputs=np.int64(stack.outputs),
-            inputs=np.int64(stack.inputs),
+            *stack.operands, _floats(x), _ints(jnp.where(live, experts, -1)), **stack.attributes
         )
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live) -> Array:
@@ -155,15 +147,11 @@ class CpuKernels(Kernels):
     def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> Array:
         if page_size != PANEL:
             raise ValueError(f"The CPU kernels need pages of {PANEL} slots, but got {page_size}.")
-        if not spec.is_symmetric:
-            raise OptionError(
-                f"The CPU kernels need keys and values of one width, but this model has keys of "
-                f"{spec.key_dim} and values of {spec.value_dim}. Use attention='xla'."
-            )
         width = padded(spec.key_dim)
         if jnp.dtype(spec.dtype) == jnp.int8:
             width += _SCALE_BYTES
-        return kernel("allocate", (pages, spec.heads, 2, width, PANEL), spec.dtype, fresh=True)()
+        shape = (pages, spec.heads, spec.vectors // spec.heads, width, PANEL)
+        return kernel("allocate", shape, spec.dtype, fresh=True)()
 
     def write(
         self, kv_cache: Array, keys: Heads, values: Heads | None, metadata: AttentionMetadata
@@ -182,12 +170,10 @@ class CpuKernels(Kernels):
         queries: Heads,
         kv_cache: Array,
         metadata: AttentionMetadata,
-        scale: float,
-        window: int | None,
+        spec: AttentionSpec,
         sinks: Sinks = None,
-        spec: KVCacheSpec | None = None,
     ) -> Heads:
-        return _attend(queries, kv_cache, _Sequences.of_rectangle(metadata), scale, window, sinks)
+        return _attend(queries, kv_cache, _Sequences.of_rectangle(metadata), spec, sinks)
 
     def attend_packed(
         self,
@@ -198,7 +184,7 @@ class CpuKernels(Kernels):
         sinks: Sinks,
     ) -> Heads:
         outputs = [
-            _attend(queries, kv_cache, _Sequences.of_group(group), spec.scale, spec.window, sinks)
+            _attend(queries, kv_cache, _Sequences.of_group(group), spec, sinks)
             for group in metadata.groups
         ]
         return jnp.concatenate(outputs, axis=1)
@@ -240,7 +226,6 @@ class CpuKernels(Kernels):
 
 
 def _write(kv_cache: Array, keys: Array, values: Array | None, sequences: _Sequences) -> Array:
-    assert values is not None  # `init_kv_cache` refuses values inside keys
     metadata = sequences.metadata
     return kernel("write", kv_cache.shape, kv_cache.dtype, in_place=True)(
         kv_cache,
@@ -258,12 +243,11 @@ def _attend(
     queries: Array,
     kv_cache: Array,
     sequences: _Sequences,
-    scale: float,
-    window: int | None,
+    spec: AttentionSpec,
     sinks: Array | None,
 ) -> Array:
     metadata = sequences.metadata
-    return kernel("attend", (*sequences.shape, *queries.shape[2:]))(
+    return kernel("attend", (*sequences.shape, queries.shape[2], spec.cache.value_dim))(
         kv_cache,
         _ints(metadata.page_table),
         _ints(metadata.prefix_lengths),
@@ -274,8 +258,9 @@ def _attend(
         _floats(sinks),
         _ints(sequences.offsets),
         nodes=np.int64(metadata.nodes),
-        window=np.int64(window or 0),
-        scale=np.float32(scale),
+        window=np.int64(spec.window or 0),
+        scale=np.float32(spec.scale),
+        cap=np.float32(spec.score_cap or 0),
     )
 
 

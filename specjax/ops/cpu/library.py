@@ -14,7 +14,7 @@ from jaxtyping import Array
 from specjax.utils.errors import OptionError, check_choice, check_integer, show
 from specjax.utils.system import usable_cores
 
-INTERFACE_VERSION = 7
+INTERFACE_VERSION = 8
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
 _HANDLERS = (
     "embed",

@@ -1,4 +1,4 @@
-"""Weight matrices in the layout of the CPU kernels (see native/formats.h)."""
+"""Weight matrices in the layout of the CPU kernels (see native/formats.h and native/coded.h)."""
 
 import ctypes
 import math
@@ -8,16 +8,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Shaped
 
+from specjax.core.quantized import INT8, QuantizedMatrix, QuantSpec
 from specjax.ops.cpu.library import library
-from specjax.ops.specs import QuantSpec
 
 PANEL = 32  # outputs in a panel, and slots in a page: kPanel in native/kernels.h
-_FORMATS = ("float32", "bfloat16", "float16", "int8")  # in the order of the C++ `Format`
+# In the order of the C++ `Format` and `Codes`.
+_FORMATS = ("float32", "bfloat16", "float16", "int8", "float8_e4m3fn", "float8_e8m0fnu")
+_CODES = (None, "int8", "e4m3", "int4", "e2m1")
+_ABSENT = np.zeros(0, np.float32)  # the kernels take an empty operand for None
 
 
 def padded(size: int) -> int:
@@ -25,16 +27,33 @@ def padded(size: int) -> int:
 
 
 class PanelMatrix(struct.PyTreeNode):
-    panels: Shaped[Array, "*experts panels groups 32 group"]
-    scales: Float[Array, "*experts outputs"] | None
+    panels: Shaped[Array, "*experts panels _ 32 _"]
+    scales: Float[Any, "*experts outputs"] | None
+    group_scales: Shaped[Array, "*experts panels groups 32"] | None
+    zeros: Shaped[Array, "*experts panels groups 32"] | None
     outputs: int = struct.field(pytree_node=False)
     inputs: int = struct.field(pytree_node=False)
+    quant: QuantSpec | None = struct.field(pytree_node=False)
+    rounds_inputs: bool = struct.field(pytree_node=False)  # to int8, with a scale for each 32
 
-    def unpack(self) -> Float[Array, "*experts outputs inputs"]:
-        values = self.panels.swapaxes(-3, -2)
-        values = values.reshape(*values.shape[:-4], padded(self.outputs), -1)
-        values = values[..., : self.outputs, : self.inputs].astype(jnp.float32)
-        return values if self.scales is None else values * self.scales[..., None]
+    @property
+    def operands(self) -> list[Any]:
+        """With `attributes`, what `Matrices` in native/handlers.cc takes."""
+        arrays = (self.panels, self.scales, self.group_scales, self.zeros)
+        return [_ABSENT if array is None else array for array in arrays]
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        quant = None if self.quant == INT8 else self.quant  # which is a format, and not codes
+        values = {
+            "outputs": self.outputs,
+            "inputs": self.inputs,
+            "codes": _CODES.index(quant.codes if quant else None),
+            "group_size": quant.group_size if quant else 0,
+            "scale_format": _FORMATS.index(quant.scale_type) if quant and quant.group_size else 0,
+            "rounds_inputs": self.rounds_inputs,
+        }
+        return {name: np.int64(value) for name, value in values.items()}
 
 
 class _Arena:
@@ -67,32 +86,105 @@ class _Arena:
 _arena = _Arena()
 
 
-def pack(
-    values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
-) -> PanelMatrix:
+def _address(array: np.ndarray) -> ctypes.c_void_p:
+    return ctypes.c_void_p(array.ctypes.data)
+
+
+def to_int8(values: np.ndarray) -> QuantizedMatrix:
+    """What `quantizers.quantize` gives, many times sooner."""
+    values = np.ascontiguousarray(values)
+    codes = np.empty(values.shape, np.uint8)
+    scales = np.empty(len(values), np.float32)
+    library().native.specjax_quantize(
+        _address(values),
+        _FORMATS.index(values.dtype.name),
+        *map(ctypes.c_int64, values.shape),
+        _address(codes),
+        _address(scales),
+    )
+    return QuantizedMatrix(INT8, codes, scales)
+
+
+def pack(matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0) -> PanelMatrix:
+    rows, inputs = matrix.shape
+    outputs = rows // (experts or 1)
+    leading = (experts, outputs) if experts else (outputs,)
+    if isinstance(matrix, np.ndarray):
+        panels = _panels(matrix.reshape(*leading, inputs), matrix.dtype.name)
+        return _on_device(PanelMatrix(panels, None, None, None, outputs, inputs, None, False))
+
+    quant = matrix.spec
+    codes = matrix.codes.reshape(*leading, inputs)
+    if quant == INT8:
+        panels = _panels(codes.view(np.int8), "int8")
+    elif quant.bits == 8:
+        panels = _panels(codes, "float8_e4m3fn")
+    else:
+        panels = _nibble_panels(codes)
+
+    def by_group(array: np.ndarray | None) -> Any:
+        if array is None:
+            return None
+        array = array.view(np.int8) if array.itemsize == 1 else array
+        return _transposed_panels(array.reshape(*leading, -1), quant.groups(padded(inputs)))
+
+    # In float32, products are exact, so that they can be compared with other libraries'.
+    is_exact = np.dtype(dtype) == np.float32
+    rounds_inputs = quant.bits == 4 and quant.group_size % PANEL == 0 and not is_exact
+    packed = PanelMatrix(
+        panels,
+        matrix.row_scales.reshape(leading),
+        by_group(matrix.group_scales),
+        by_group(matrix.zeros),
+        outputs,
+        inputs,
+        quant,
+        rounds_inputs,
+    )
+    return _on_device(packed)
+
+
+def _on_device(matrix: PanelMatrix) -> PanelMatrix:
+    return jax.device_put(matrix, may_alias=True)
+
+
+def _panels(values: np.ndarray, format_name: str) -> Any:
     values = np.ascontiguousarray(values)
     *experts, outputs, inputs = values.shape
-    dtype = quant.dtype if quant else values.dtype
     # These formats keep the weights of two successive inputs side by side.
-    group = 2 if dtype.name in ("bfloat16", "int8") else 1
-    shape = (*experts, padded(outputs) // PANEL, padded(inputs) // group, PANEL, group)
-    panels = _arena.empty(shape, dtype)
+    pair = 2 if format_name in ("bfloat16", "int8") else 1
+    shape = (*experts, padded(outputs) // PANEL, padded(inputs) // pair, PANEL, pair)
+    panels = _arena.empty(shape, values.dtype)
     if outputs % PANEL or inputs % PANEL:
         panels.fill(0)
-    if quant and scales is not None:
-        scales = scales.reshape(quant.scales_shape(values.shape)).astype(np.float32)
-    elif quant:  # the kernel computes each scale that is zero
-        scales = np.zeros(quant.scales_shape(values.shape), np.float32)
     for expert in np.ndindex(*experts):
         library().native.specjax_pack(
-            ctypes.c_void_p(values[expert].ctypes.data),
-            _FORMATS.index(values.dtype.name),
-            ctypes.c_void_p(panels[expert].ctypes.data),
-            _FORMATS.index(dtype.name),
-            None if scales is None else ctypes.c_void_p(scales[expert].ctypes.data),
+            _address(values[expert]),
+            _FORMATS.index(format_name),
             ctypes.c_int64(outputs),
             ctypes.c_int64(inputs),
+            _address(panels[expert]),
         )
-    return PanelMatrix(
-        jax.device_put(panels, may_alias=True), jax.device_put(scales), outputs, inputs
-    )
+    return panels
+
+
+def _nibble_panels(codes: np.ndarray) -> Any:
+    """Eight inputs make a word, as native/coded.h describes."""
+    if missing := -codes.shape[-1] % PANEL:
+        codes = np.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, missing)])
+    quads = np.ascontiguousarray(codes).view(np.uint32)
+    words = quads[..., 1::2] << 4
+    words |= quads[..., ::2]
+    return _transposed_panels(words, words.shape[-1])[..., None]
+
+
+def _transposed_panels(array: np.ndarray, columns: int) -> np.ndarray:
+    """From [*experts, outputs, _] to [*experts, panels, columns, 32], padded with zeros."""
+    *experts, outputs, present = array.shape
+    if outputs % PANEL or present < columns:
+        padding = [(0, -outputs % PANEL), (0, columns - present)]
+        array = np.pad(array, [(0, 0)] * len(experts) + padding)
+    by_panel = array.reshape(*experts, -1, PANEL, columns).swapaxes(-1, -2)
+    panels = _arena.empty(by_panel.shape, array.dtype)
+    panels[...] = by_panel
+    return panels

@@ -5,17 +5,17 @@ from functools import partial
 from typing import Any, ClassVar, Protocol
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
+from pallas_kernels.problem import Layer
 from specjax.core.arrays import MASKED
 from specjax.core.ranking import ranks
 from specjax.ops.pallas.cases import AttentionCase, ExpertsCase
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
-from specjax.ops.reference.dense import DenseMatrix
-from specjax.ops.specs import Activation, AttentionSpec, Extras, KVCacheSpec, QuantSpec
+from specjax.ops.reference.matrices import DenseMatrix
+from specjax.ops.specs import Activation, AttentionSpec, Extras, KVCacheSpec
 
 _LOST_EXACTNESS = "An answer may also depend on the batch and the drafter."
 
@@ -64,8 +64,10 @@ class PallasKernels(ReferenceKernels):
         case = AttentionCase.of(spec, extras)
         return self.serves_cache(spec.cache) and self.serves(case, self.attention_objection(case))
 
-    def fuses_experts(self, down: Any, activation: Activation) -> bool:
-        case = ExpertsCase.of(down, activation)
+    def fuses_experts(
+        self, gate_up: DenseMatrix, down: DenseMatrix, activation: Activation, has_bias: bool
+    ) -> bool:
+        case = ExpertsCase.of(gate_up, down, activation, has_bias)
         return self.serves(case, self.experts_objection(case))
 
     def serves(self, case: Case, objection: str | None = None) -> bool:
@@ -85,19 +87,10 @@ class PallasKernels(ReferenceKernels):
         return f"{case.loss} {_LOST_EXACTNESS}" if self.exact else case.loss
 
     def serves_cache(self, spec: KVCacheSpec) -> bool:
-        objection = self.cache_objection(spec) if spec.is_symmetric else _asymmetry(spec)
+        objection = self.cache_objection(spec)
         if objection:
             self.trials.give_way(AttentionCase.kernel, self.loss_of(AttentionCase), objection)
         return not objection
-
-    def pack(
-        self, values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
-    ) -> DenseMatrix:
-        padding = self.output_padding(len(values), bool(quant)) if values.ndim == 2 else 0
-        if padding:
-            values = np.pad(values, ((0, padding), (0, 0)))
-            scales = None if scales is None else np.pad(scales, (0, padding))
-        return super().pack(values, quant, scales).replace(padding=padding)
 
     def top_experts(self, scores: Array, count: int) -> tuple[Array, Array]:
         """By comparing all pairs, which takes two launches whatever the count."""
@@ -110,8 +103,17 @@ class PallasKernels(ReferenceKernels):
         if not self.serves_cache(spec):
             return kv_cache
         # The reference stores 16-bit floats as integers, but can read them as floats too.
-        return kv_cache._replace(entries=jnp.zeros(kv_cache.entries.shape, spec.dtype))
+        shape = (pages, page_size, self.slot_width(spec))
+        return kv_cache._replace(entries=jnp.zeros(shape, spec.dtype))
+
+    def slot_width(self, spec: KVCacheSpec) -> int:
+        return spec.vectors * spec.key_dim
 
 
-def _asymmetry(spec: KVCacheSpec) -> str:
-    return f"it needs keys and values of one width, not {spec.key_dim} and {spec.value_dim}"
+def latent_dim_of(spec: KVCacheSpec) -> int | None:
+    return spec.value_dim if spec.is_latent else None
+
+
+def layer_of(spec: AttentionSpec) -> Layer:
+    """What the attention kernels need to know of a layer."""
+    return Layer(spec.scale, spec.window, spec.score_cap, latent_dim_of(spec.cache))

@@ -1,5 +1,6 @@
 """The trials of attention and of experts, which any Pallas back end must pass on its device."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
@@ -10,9 +11,10 @@ import numpy as np
 from jaxtyping import Array
 
 from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.quantized import QuantizedMatrix, QuantSpec
 from specjax.ops.pallas.trials import ATTENTION, TrialError
 from specjax.ops.reference import ReferenceKernels
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import DenseMatrix, pack
 from specjax.ops.specs import (
     Activation,
     Angles,
@@ -38,15 +40,15 @@ def normal(seed: int, *shape: int, dtype: Any = np.float32, deviation: float = 1
     return np.resize(values.astype(dtype), shape)
 
 
-def random_matrix(shape: tuple[int, ...], dtype: Any, quantized: bool) -> DenseMatrix:
+def random_matrix(
+    shape: tuple[int, ...], dtype: Any, quant: QuantSpec | None = None
+) -> DenseMatrix:
     """It keeps the magnitude of its inputs."""
-    deviation = shape[-1] ** -0.5
-    if not quantized:
-        values = normal(1, *shape, dtype=dtype, deviation=deviation)
-        return DenseMatrix(jnp.asarray(values), None, jnp.dtype(dtype))
-    values = normal(1, *shape, dtype=np.int8, deviation=25)
-    scales = deviation / 25 * (1 + normal(2, *shape[:-1], deviation=0.2))
-    return DenseMatrix(jnp.asarray(values), jnp.asarray(scales), jnp.dtype(dtype))
+    *experts, outputs, inputs = shape
+    rows = math.prod(experts) * outputs
+    if quant:
+        return pack(QuantizedMatrix.random(quant, rows, inputs), dtype, *experts)
+    return pack(normal(1, rows, inputs, dtype=dtype, deviation=inputs**-0.5), dtype, *experts)
 
 
 def check_close(found: Any, expected: Any, what: str) -> None:
@@ -194,22 +196,27 @@ class ExpertsCase:
     width: int
     inner: int
     dtype: str
-    quantized: bool
     activation: Activation
+    quants: tuple[QuantSpec | None, QuantSpec | None] = (None, None)  # of its two matrices
+    has_bias: bool = False
     tokens: int = 300  # in the larger of its two passes
 
     kernel: ClassVar[str] = "experts"
     loss: ClassVar[str] = "It reads every expert for every token, which is many times slower."
 
     @classmethod
-    def of(cls, down: DenseMatrix, activation: Activation) -> "ExpertsCase":
-        _, width, inner = down.values.shape
-        return cls(width, inner, jnp.dtype(down.dtype).name, down.scales is not None, activation)
+    def of(
+        cls, gate_up: DenseMatrix, down: DenseMatrix, activation: Activation, has_bias: bool
+    ) -> "ExpertsCase":
+        _, width, inner = down.shape
+        quants = (gate_up.quant, down.quant)
+        return cls(width, inner, jnp.dtype(down.dtype).name, activation, quants, has_bias)
 
     def try_out(self, kernels: Any) -> None:
         experts = 4
-        gate_up = random_matrix((experts, 2 * self.inner, self.width), self.dtype, self.quantized)
-        down = random_matrix((experts, self.width, self.inner), self.dtype, self.quantized)
+        gate_up = random_matrix((experts, 2 * self.inner, self.width), self.dtype, self.quants[0])
+        down = random_matrix((experts, self.width, self.inner), self.dtype, self.quants[1])
+        bias = jnp.asarray(normal(2, experts, 2 * self.inner)) if self.has_bias else None
         x = normal(0, 1, self.tokens, self.width, dtype=kernels.activation_dtype)
         preferences = normal(3, 1, self.tokens, experts)
         chosen = np.argsort(preferences)[..., :2].astype(np.int32)
@@ -219,7 +226,7 @@ class ExpertsCase:
         def run(kernels: Any, tokens: int) -> np.ndarray:
             own_x, *rest = jax.tree.map(lambda array: array[:, :tokens], (x, routes, live))
             step = jax.jit(kernels.routed_experts, static_argnums=3)
-            return np.asarray(step(own_x, gate_up, down, self.activation, *rest))
+            return np.asarray(step(own_x, gate_up, down, self.activation, *rest, bias))
 
         expected = run(ReferenceKernels(activation_dtype=kernels.activation_dtype), self.tokens)
         found = run(kernels, self.tokens)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from pallas_kernels.tpu import attention, cache, experts
+from pallas_kernels.sizes import round_up
+from pallas_kernels.tpu import attention, cache, experts, memory
 from specjax.core.attention_metadata import SPARE_PAGE, AttentionMetadata
 from specjax.core.packing import Metadata, PackedMetadata, groups_of, join_groups
 from specjax.ops.pallas.cases import normal
@@ -18,7 +19,7 @@ from specjax.ops.pallas.trials import TrialError
 from specjax.ops.pallas.unfused import UnfusedKernels
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache, locate, with_finite_values
-from specjax.ops.specs import AttentionSpec, Extras, Heads
+from specjax.ops.specs import AttentionSpec, Extras, Heads, KVCacheSpec
 
 
 @dataclass(frozen=True)
@@ -80,8 +81,11 @@ class TpuKernels(UnfusedKernels):
         if not UnfusedKernels.fuses_attention(replace(self, scatters=True), spec, extras):
             return False
         # Their trial then runs at start-up, and not while the first program is traced.
-        self._serves_writes(2 * spec.cache.heads * spec.cache.key_dim, jnp.dtype(spec.cache.dtype))
+        self._serves_writes(self.slot_width(spec.cache), jnp.dtype(spec.cache.dtype))
         return True
+
+    def slot_width(self, spec: KVCacheSpec) -> int:
+        return round_up(super().slot_width(spec), memory.LANES)
 
     def _serves_writes(self, width: int, dtype: np.dtype) -> bool:
         # Attention has already given way for a cache that these kernels cannot address.
@@ -113,6 +117,8 @@ class TpuKernels(UnfusedKernels):
         live = metadata.live
         vectors = with_finite_values(keys, values, entries.dtype.name)
         rows = jnp.concatenate([each.reshape(live.size, -1) for each in vectors], axis=1)
+        if padding := entries.shape[2] - rows.shape[1]:
+            rows = jnp.pad(rows, ((0, 0), (0, padding)))
         by_group = []
         for group in groups_of(metadata):
             own = group.metadata

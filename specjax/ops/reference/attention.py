@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from specjax.core.arrays import MASKED, all_finite, log_sum_exp, softmax, take
 from specjax.core.attention_metadata import SPARE_PAGE, AttentionMetadata
 from specjax.ops.reference.dense import contract
-from specjax.ops.specs import Heads, KVCacheSpec, Sinks
+from specjax.ops.specs import AttentionSpec, Heads, KVCacheSpec, Sinks
 
 # On a CPU, XLA's scatter widens a whole array of 16-bit floats, so they are stored as integers.
 _STORED_AS = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}
@@ -18,19 +18,21 @@ _HOLDS = {name: held for held, stored in _STORED_AS.items() for name in (held, s
 
 
 class KVCache(NamedTuple):
-    """A slot is one flat row, since a TPU would pad an axis of a few heads to a whole tile."""
+    """A slot is one flat row, since a TPU would pad an axis of a few heads to a whole tile.
+
+    A back end may follow a latent cache's key with zeros.
+    """
 
     entries: Shaped[Array, "pages slots width"]  # each head's key, then each head's value
     scales: Float[Array, "pages slots vectors"] | None  # in int8: one for each key and value
 
 
 def init_kv_cache(pages: int, page_size: int, spec: KVCacheSpec) -> KVCache:
-    dims = (spec.key_dim,) if spec.value_in_key else (spec.key_dim, spec.value_dim)
     stored = _STORED_AS[jnp.dtype(spec.dtype).name]
-    entries = jnp.zeros((pages, page_size, spec.heads * sum(dims)), stored)
+    entries = jnp.zeros((pages, page_size, spec.vectors * spec.key_dim), stored)
     if stored != "int8":
         return KVCache(entries, None)
-    return KVCache(entries, jnp.zeros((pages, page_size, spec.heads * len(dims)), jnp.float32))
+    return KVCache(entries, jnp.zeros((pages, page_size, spec.vectors), jnp.float32))
 
 
 def locate(
@@ -85,6 +87,8 @@ def write(
         return jnp.concatenate([array.reshape(*live.shape, -1) for array in arrays], axis=-1)
 
     new = jax.tree.map(as_slots, *encoded)
+    if padding := kv_cache.entries.shape[2] - new.entries.shape[2]:
+        new = new._replace(entries=jnp.pad(new.entries, ((0, 0), (0, 0), (0, padding))))
     nodes = metadata.first_node + jnp.arange(live.shape[1], dtype=jnp.int32)[None]
     places = locate(kv_cache, metadata, nodes, live)
     if live.size == 1:
@@ -122,8 +126,8 @@ def _visible(
 def _read_vectors(entries: Array, spec: KVCacheSpec) -> tuple[Array, Array]:
     """Keys and values [batch, context, heads, dim], from slots [batch, context, width]."""
     by_head = (*entries.shape[:2], spec.heads, -1)
-    if spec.value_in_key:
-        keys = entries.reshape(by_head)
+    if spec.is_latent:
+        keys = entries[:, :, None, : spec.key_dim]
         return keys, keys[..., -spec.value_dim :]
     keys, values = jnp.split(entries, [spec.heads * spec.key_dim], axis=-1)
     return keys.reshape(by_head), values.reshape(by_head)
@@ -132,7 +136,7 @@ def _read_vectors(entries: Array, spec: KVCacheSpec) -> tuple[Array, Array]:
 def _read_scales(scales: Array, spec: KVCacheSpec) -> tuple[Array, Array]:
     """The scales of keys and of values, shaped to multiply scores."""
     scales = scales.swapaxes(1, 2)[:, :, None, None]
-    if spec.value_in_key:  # a NaN scale must spoil the key alone
+    if spec.is_latent:  # a NaN scale must spoil the key alone
         return scales, jnp.where(jnp.isnan(scales), 0, scales)
     return scales[:, : spec.heads], scales[:, spec.heads :]
 
@@ -141,29 +145,29 @@ def attend(
     queries: Heads,
     kv_cache: KVCache,
     metadata: AttentionMetadata,
-    scale: float,
-    window: int | None,
+    spec: AttentionSpec,
     sinks: Sinks = None,
-    spec: KVCacheSpec | None = None,
 ) -> Heads:
     batch, rows, heads, dim = queries.shape
     width = kv_cache.entries.shape[2]
+    kv_heads = spec.cache.heads
     dtype = jnp.dtype(_HOLDS[kv_cache.entries.dtype.name])
-    spec = spec or KVCacheSpec(width // (2 * dim), dim, dim, dtype)
     entries = kv_cache.entries[metadata.page_table].view(dtype).reshape(batch, -1, width)
-    keys, values = _read_vectors(entries, spec)
+    keys, values = _read_vectors(entries, spec.cache)
     key_scales: Array | int = 1
     value_scales: Array | int = 1
     if kv_cache.scales is not None:
         scales = kv_cache.scales[metadata.page_table].reshape(*entries.shape[:2], -1)
-        key_scales, value_scales = _read_scales(scales, spec)
+        key_scales, value_scales = _read_scales(scales, spec.cache)
         dtype = jnp.dtype("bfloat16")  # which holds every int8 exactly
 
-    grouped = queries.reshape(batch, rows, spec.heads, -1, dim)
-    scores = contract("brkgd,bskd->bkgrs", grouped, keys, dtype) * (scale * key_scales)
-    visible = _visible(metadata, keys.shape[1], window)[:, None, None]
+    grouped = queries.reshape(batch, rows, kv_heads, -1, dim)
+    scores = contract("brkgd,bskd->bkgrs", grouped, keys, dtype) * (spec.scale * key_scales)
+    if spec.score_cap:
+        scores = spec.score_cap * jnp.tanh(scores / spec.score_cap)
+    visible = _visible(metadata, keys.shape[1], spec.window)[:, None, None]
     scores = jnp.where(visible, scores, MASKED)
     weights = softmax(scores) * value_scales
     if sinks is not None:
-        weights *= jax.nn.sigmoid(log_sum_exp(scores) - sinks.reshape(spec.heads, -1, 1, 1))
+        weights *= jax.nn.sigmoid(log_sum_exp(scores) - sinks.reshape(kv_heads, -1, 1, 1))
     return contract("bkgrs,bskd->brkgd", weights, values, dtype).reshape(batch, rows, heads, -1)

@@ -1,60 +1,18 @@
-"""Matrices, and the operations that treat each token alone."""
+"""The operations that treat each token alone."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Array, Int
 
-from specjax.ops.kernels import cast
-from specjax.ops.specs import Angles, Heads, Live, QuantSpec, Rows
+from pallas_kernels.grouping import group_by_expert
+from pallas_kernels.sizes import power_of_two_covering
+from specjax.ops.kernels import cast, true_after
+from specjax.ops.reference.matrices import DenseMatrix
+from specjax.ops.specs import Angles, Heads, Live, Rows
 
-
-class DenseMatrix(struct.PyTreeNode):
-    values: Shaped[Any, "*experts outputs inputs"]  # an array, or in an abstract model its shape
-    scales: Float[Any, "*experts outputs"] | None
-    dtype: Any = struct.field(pytree_node=False)  # of the product's operands
-    padding: int = struct.field(pytree_node=False, default=0)  # last outputs that are only zeros
-
-    def unpack(self) -> Float[Array, "*experts outputs inputs"]:
-        values = self.values.astype(jnp.float32)
-        if self.scales is not None:
-            values *= self.scales[..., None]
-        return values[..., : values.shape[-2] - self.padding, :]
-
-
-def _blocks(values: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
-    """Yields a matrix's rows in float32, a block at a time to spare memory."""
-    rows = values.reshape(-1, values.shape[-1])
-    for start in range(0, len(rows), 1024):
-        yield slice(start, start + 1024), rows[start : start + 1024].astype(np.float32)
-
-
-def quantization_scales(values: np.ndarray, quant: QuantSpec) -> np.ndarray:
-    """One scale for each output, which takes its largest weight to the format's largest value."""
-    largest = [np.abs(block).max(axis=1) for _, block in _blocks(values)]
-    return np.concatenate(largest) / quant.largest
-
-
-def pack(
-    values: np.ndarray, quant: QuantSpec | None = None, scales: np.ndarray | None = None
-) -> DenseMatrix:
-    if quant is None:
-        return DenseMatrix(jax.device_put(values), None, values.dtype)
-    if scales is None:
-        scales = quantization_scales(values, quant)
-    quantized = np.empty((len(scales), values.shape[-1]), quant.dtype)
-    for rows, block in _blocks(values):
-        with np.errstate(invalid="ignore"):  # rows of zeros, and rows that are not finite
-            quantized[rows] = np.nan_to_num(np.rint(block / scales[rows, None]))
-    return DenseMatrix(
-        jax.device_put(quantized.reshape(values.shape)),
-        jax.device_put(scales.reshape(quant.scales_shape(values.shape))),
-        values.dtype,
-    )
+_LARGEST_TILE = 128  # of rows that are multiplied by one decoded expert
 
 
 def _precision(dtype: Any) -> jax.lax.Precision:
@@ -72,14 +30,21 @@ def contract(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
 
 def embed(matrix: DenseMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
     tokens = jnp.clip(tokens, 0, len(matrix.values) - matrix.padding - 1)
-    rows = matrix.values[tokens].astype(jnp.float32)
-    return rows if matrix.scales is None else rows * matrix.scales[tokens][..., None]
+    return matrix.rows(tokens.ravel()).unpack().reshape(*tokens.shape, -1)
+
+
+def _operand(matrix: DenseMatrix, x: Array) -> Array:
+    """Codes are made to depend on `x`. Otherwise XLA may decode all matrices before it uses any."""
+    if not matrix.is_coded:
+        return matrix.values
+    zero = (~true_after(x.ravel()[:2])).astype(matrix.values.dtype)
+    return matrix.replace(values=matrix.values + zero).operand()
 
 
 def linear(
     x: Rows, matrix: DenseMatrix, live: Live, bias: Array | None, residual: Rows | None
 ) -> Rows:
-    y = contract("bri,oi->bro", x, matrix.values, matrix.dtype)
+    y = contract("bri,oi->bro", x, _operand(matrix, x), matrix.dtype)
     if matrix.scales is not None:
         y *= matrix.scales
     if matrix.padding:
@@ -92,6 +57,8 @@ def linear(
 def linear_by_expert(
     x: Rows, stack: DenseMatrix, experts: Int[Array, "batch rows"], live: Live
 ) -> Rows:
+    if stack.is_coded:
+        return _by_coded_expert(x, stack, experts, live)
     # A counting sort brings each expert's rows together.
     chosen = experts.reshape(-1, 1) == jnp.arange(len(stack.values))
     sizes = chosen.sum(axis=0, dtype=jnp.int32)
@@ -107,6 +74,29 @@ def linear_by_expert(
     )
     y = products[places].reshape(*live.shape, -1)
     return y if stack.scales is None else y * stack.scales[experts]
+
+
+def _by_coded_expert(
+    x: Rows, stack: DenseMatrix, experts: Int[Array, "batch rows"], live: Live
+) -> Rows:
+    """A loop over tiles of rows, so that only one expert at a time is ever in floats."""
+    num_experts = len(stack.values)
+    height = power_of_two_covering(-(-live.size // num_experts), 1, _LARGEST_TILE)
+    tiles = group_by_expert(experts.reshape(-1, 1), live.ravel(), num_experts, height)
+
+    def multiply(tile: tuple[Array, Array]) -> Array:
+        rows, expert = tile
+        matrix = jax.tree.map(lambda array: array[expert], stack)
+        return contract("ri,oi->ro", rows, matrix.operand(), stack.dtype) * matrix.scales
+
+    rows = x.reshape(live.size, -1)[tiles.tokens.reshape(-1, height)]
+    products = jax.lax.map(multiply, (rows, jnp.maximum(tiles.experts, 0)))
+    return products.reshape(len(tiles.tokens), -1)[tiles.rows].reshape(*live.shape, -1)
+
+
+def linear_by_head(x: Heads, stack: DenseMatrix) -> Heads:
+    y = contract("brhi,hoi->brho", x, _operand(stack, x), stack.dtype)
+    return y if stack.scales is None else y * stack.scales
 
 
 def rms_norm(x: Array, weight: Array, epsilon: float, live: Live) -> Array:

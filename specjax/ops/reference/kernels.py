@@ -1,13 +1,28 @@
 """The back end that runs wherever XLA does."""
 
+from typing import Any
+
+import numpy as np
+
+from specjax.core.quantized import QuantizedMatrix
 from specjax.ops.kernels import Kernels
-from specjax.ops.reference import attention, dense, recurrent
+from specjax.ops.reference import attention, dense, matrices, recurrent
+from specjax.ops.specs import Heads, Live
 
 
 class ReferenceKernels(Kernels):
     """The primitives in plain `jax.numpy`, under the default coarse steps."""
 
-    pack = staticmethod(dense.pack)
+    def pack(
+        self, matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0
+    ) -> matrices.DenseMatrix:
+        quant = matrix.spec if isinstance(matrix, QuantizedMatrix) else None
+        padding = 0 if experts else self.output_padding(matrix.shape[0], quant)
+        return matrices.pack(matrix, dtype, experts, padding)
+
+    def linear_by_head(self, x: Heads, stack: Any, live: Live) -> Heads:
+        return self.as_activation(dense.linear_by_head(x, stack))
+
     embed = staticmethod(dense.embed)
     linear = staticmethod(dense.linear)
     linear_by_expert = staticmethod(dense.linear_by_expert)

@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 from specjax.core.arrays import MASKED
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops.specs import Heads, KVCacheSpec, Sinks
+from specjax.ops.specs import AttentionSpec, Heads, Sinks
 from specjax.ops.training.unrolled import TrainingKernels
 
 
@@ -23,12 +23,12 @@ class AnchoredKernels(TrainingKernels):
         queries: Heads,
         kv_cache: Any,
         metadata: AttentionMetadata,
-        scale: float,
-        window: int | None,
+        spec: AttentionSpec,
         sinks: Sinks = None,
-        spec: KVCacheSpec | None = None,
     ) -> Heads:
         assert sinks is None, "Training has no attention sinks"
+        assert spec.score_cap is None, "Training has no cap on scores"
+        window = spec.window
         (keys, values), (block_keys, block_values) = kv_cache
         batch, length, kv_heads, dim = keys.shape
         _, rows, heads, _ = queries.shape
@@ -46,7 +46,7 @@ class AnchoredKernels(TrainingKernels):
             return jnp.where(visible, scores, MASKED)
 
         # The axes are b: sequence, a: anchor, r: row, s: key, k: key head, g: its query heads.
-        grouped = scale * queries.reshape(batch, -1, rows, kv_heads, heads // kv_heads, dim)
+        grouped = spec.scale * queries.reshape(batch, -1, rows, kv_heads, heads // kv_heads, dim)
         block_keys = block_keys.reshape(batch, -1, rows, kv_heads, dim)
         block_values = block_values.reshape(batch, -1, rows, kv_heads, dim)
         prefix_scores = masked(jnp.einsum("barkgd,bskd->bkargs", grouped, keys), in_prefix)

@@ -17,8 +17,9 @@ from jaxtyping import Array
 from specjax.core.arrays import MASKED
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.ops.reference import ReferenceKernels
-from specjax.ops.reference.dense import DenseMatrix, contract
-from specjax.ops.specs import Heads, KVCacheSpec, Live, Sinks
+from specjax.ops.reference.dense import contract
+from specjax.ops.reference.matrices import DenseMatrix
+from specjax.ops.specs import AttentionSpec, Heads, KVCacheSpec, Live, Sinks
 
 # Attention takes the queries in blocks: at most this many, of at least this many rows.
 _MOST_BLOCKS = 4
@@ -62,8 +63,6 @@ class TrainingKernels(ReferenceKernels):
         return y if residual is None else y + residual
 
     def init_kv_cache(self, pages: int, page_size: int, spec: KVCacheSpec) -> Any:
-        if not spec.is_symmetric:
-            raise ValueError(f"Training needs keys and values of one width, but got {spec}.")
         return ()
 
     def write(
@@ -78,12 +77,14 @@ class UnrolledKernels(TrainingKernels):
         queries: Heads,
         kv_cache: Any,
         metadata: AttentionMetadata,
-        scale: float,
-        window: int | None,
+        spec: AttentionSpec,
         sinks: Sinks = None,
-        spec: KVCacheSpec | None = None,
     ) -> Heads:
         assert sinks is None, "Training has no attention sinks"
+        assert spec.score_cap is None, "Training has no cap on scores"
+        if spec.cache.is_latent:
+            kv_cache = [(keys, keys[..., -spec.cache.value_dim :]) for keys, _ in kv_cache]
+        window = spec.window
         (keys, values), *drafts = kv_cache
         visible = metadata.mask
         if window is not None:
@@ -91,7 +92,7 @@ class UnrolledKernels(TrainingKernels):
             visible &= distances < window
             drafts = drafts[-window:]
 
-        grouped = scale * queries.reshape(*keys.shape[:3], -1, keys.shape[3])
+        grouped = spec.scale * queries.reshape(*keys.shape[:3], -1, keys.shape[3])
         # No row sees a later one, so a block of queries needs only the keys up to its end.
         rows = grouped.shape[1]
         size = max(_LEAST_BLOCK, -(-rows // _MOST_BLOCKS))
@@ -101,7 +102,7 @@ class UnrolledKernels(TrainingKernels):
             block = np.s_[:, start:end]
             passes = ((keys[:, :end], values[:, :end]), *((k[block], v[block]) for k, v in drafts))
             outputs.append(_attend_block(grouped[block], passes, visible[:, start:end, :end]))
-        return jnp.concatenate(outputs, axis=1).reshape(queries.shape)
+        return jnp.concatenate(outputs, axis=1).reshape(*queries.shape[:3], -1)
 
 
 def _attend_block(grouped: Array, passes: Passes, visible: Array) -> Array:

@@ -7,9 +7,10 @@ import pytest
 
 from specjax import Draft, Engine, SpecjaxError
 from specjax.drafters import TreeShape
-from tests.support.checkpoints import edit_json, edit_tensors
+from tests.support.checkpoints import as_weights, edit_json, edit_tensors
 from tests.support.eagles import TREE, draft_once
 from tests.support.equations import check_probabilities
+from tests.support.families import mtp_shapes, write_by_transformers
 from tests.support.mtps import NAMES, Theirs, write_mtp_model
 from tests.support.passes import PLATFORMS, Model, random_text
 from tests.support.qwen3_5 import write_qwen3_5
@@ -44,6 +45,24 @@ def test_qwen3_5(tmp_path, sparse):
         found = Model(tmp_path, platform).logits(TEXT, chunk=16)
         np.testing.assert_allclose(found, theirs.target_logits(TEXT), atol=2e-4)
     check_every_round(watch(tmp_path, TREE), partial(theirs.draft_logits, blank=False))
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("name", "family"), [("deepseek-v3", "DeepseekV3"), ("qwen3-next", "Qwen3Next")]
+)
+def test_a_module_with_latent_attention_and_one_that_no_config_counts(tmp_path, name, family):
+    write_by_transformers(tmp_path, name)
+
+    def add_module(tensors):
+        random = np.random.default_rng(0)
+        for own, shape in mtp_shapes(name, {n: t.shape for n, t in tensors.items()}).items():
+            tensors[own] = np.float32(as_weights(own, random.normal(size=shape)))
+
+    edit_tensors(tmp_path, add_module)
+    theirs = Theirs(tmp_path, family)
+    blank = family == "DeepseekV3"
+    check_every_round(watch(tmp_path, TREE), partial(theirs.draft_logits, blank=blank))
 
 
 @pytest.mark.torch

@@ -11,11 +11,13 @@ from jaxtyping import Array
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import cut_rows
 from specjax.checkpoints.tensors import INTEGER_TYPES, Tensors
-from specjax.models.config import MAX_LAYERS, DecoderConfig
-from specjax.models.decoder import Decoder, DecoderLayer
+from specjax.models.config import DecoderConfig
+from specjax.models.config_readers import MAX_LAYERS
+from specjax.models.decoder import Decoder
 from specjax.models.families.nemotron_parse.vision import RADIO, ParseVision, Tower
 from specjax.models.layers.attention import Attention
 from specjax.models.layers.build_context import BuildContext
+from specjax.models.layers.decoder_layers import DecoderLayer
 from specjax.models.layers.mlp import PlainMLP
 from specjax.models.layers.norms import LayerNorm
 from specjax.models.layers.rope import Rope

@@ -5,6 +5,8 @@
 
 // The most (query, head) pairs that share one pass over a key head's pages.
 constexpr int64_t kAttentionRows = 24;
+// More query heads than this for one key head, as in latent attention, make several tasks.
+constexpr int64_t kTaskHeads = 64;
 
 // One query head's scores, which lie kPanel to a page.
 struct ScoreRow {
@@ -72,6 +74,16 @@ inline void scale_slots(float* scores, int64_t rows, const float* scales) {
   }
 }
 
+// Replaces each score s by cap * tanh(s / cap).
+inline void cap_scores(float* scores, int64_t count, float cap) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    const Floats score = load(scores + i);
+    const Floats decay = exp_of_negative((score < 0 ? score : -score) * (2 / cap));
+    const Floats size = cap * (1 - decay) / (1 + decay);
+    store(scores + i, score < 0 ? -size : size);
+  }
+}
+
 inline View view_of(const AttentionArgs& args, int64_t sequence, int64_t query) {
   const AttentionMetadata& metadata = args.metadata;
   const int32_t* positions = args.positions + sequence * metadata.nodes;
@@ -81,17 +93,24 @@ inline View view_of(const AttentionArgs& args, int64_t sequence, int64_t query) 
           args.mask + (sequence * metadata.queries + query) * metadata.nodes, positions};
 }
 
-// All the query heads that read one key head, for `count` live queries of one sequence.
+// Consecutive query heads that read one key head.
+struct HeadGroup {
+  int64_t key_head, first, size;
+};
+
+// A group of heads, for `count` live queries of one sequence.
 template <typename T>
-void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
+void attend_queries(const AttentionArgs& args, int64_t sequence, HeadGroup heads,
                     const int64_t* queries, int64_t count) {
   const int64_t head_dim = args.cache.head_dim, chunks = divide_up(head_dim, kPanel);
-  const int64_t group = args.heads / args.cache.heads, rows = count * group, stride = rows * kPanel;
+  const int64_t value_dim = args.value_dim, value_chunks = divide_up(value_dim, kPanel);
+  const int64_t group = heads.size, rows = count * group, stride = rows * kPanel;
+  const bool latent = args.cache.latent;
   const RowLayout& layout = args.metadata.layout;
   const float* const inputs = args.q + layout.input(sequence) * args.heads * head_dim;
-  float* const outputs = args.out + layout.output(sequence) * args.heads * head_dim;
-  const auto offset_of = [&](int64_t row) {
-    return (queries[row / group] * args.heads + head * group + row % group) * head_dim;
+  float* const outputs = args.out + layout.output(sequence) * args.heads * value_dim;
+  const auto vector_of = [&](int64_t row) {
+    return queries[row / group] * args.heads + heads.first + row % group;
   };
 
   View views[kAttentionRows];
@@ -113,58 +132,70 @@ void attend_queries(const AttentionArgs& args, int64_t sequence, int64_t head,
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < chunks * kPanel; i += kLanes) {
       store(q + i / kPanel * stride + row * kPanel + i % kPanel,
-            load_some(inputs + offset_of(row) + i, head_dim - i) * args.scale);
+            load_some(inputs + vector_of(row) * head_dim + i, head_dim - i) * args.scale);
     }
   }
 
-  const HeadPages<T> pages(args.cache, args.metadata.pages, sequence, head);
+  const HeadPages<T> pages(args.cache, args.metadata.pages, sequence, heads.key_head);
   for (int64_t page = first_page; page < end_page; ++page) {
-    const T* next = page + 1 < end_page ? pages.keys(page + 1) : pages.values(first_page);
+    const T* first_values = latent ? pages.keys(first_page) : pages.values(first_page);
+    const T* next = page + 1 < end_page ? pages.keys(page + 1) : first_values;
     float* const out = scores + (page - first_page) * stride;
     multiply<T>({q, stride, pages.keys(page), chunks, out, false, next}, rows);
     if constexpr (HeadPages<T>::kScaled) scale_slots(out, rows, pages.key_scales(page));
+    if (args.cap > 0) cap_scores(out, stride, args.cap);
   }
   for (int64_t row = 0; row < rows; ++row) {
     const ScoreRow score_row{scores + row * kPanel, stride, first_page, end_page};
     hide_unseen(score_row, views[row / group]);
-    const float* sink = args.sinks ? args.sinks + head * group + row % group : nullptr;
+    const float* sink = args.sinks ? args.sinks + heads.first + row % group : nullptr;
     totals[row] = exponentiate(score_row, views[row / group], sink);
   }
+  T* const extracted = latent ? scratch<T>(Scratch::kCounts, padded(value_dim) * kPanel) : nullptr;
+  float extracted_scales[kPanel];
   for (int64_t page = first_page; page < end_page; ++page) {
-    const T* next = pages.values(least(page + 1, end_page - 1));
+    const int64_t next_page = least(page + 1, end_page - 1);
+    const T* next = latent ? pages.keys(next_page) : pages.values(next_page);
+    if (latent) extract_values(pages, page, head_dim, value_dim, extracted, extracted_scales);
+    const T* const values = latent ? extracted : pages.values(page);
     float* const weights = scores + (page - first_page) * stride;
-    if constexpr (HeadPages<T>::kScaled) scale_slots(weights, rows, pages.value_scales(page));
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+    if constexpr (HeadPages<T>::kScaled) {
+      scale_slots(weights, rows, latent ? extracted_scales : pages.value_scales(page));
+    }
+    for (int64_t chunk = 0; chunk < value_chunks; ++chunk) {
       const int64_t offset = chunk * kPanel * kPanel;
-      multiply<T>({weights, stride, pages.values(page) + offset, 1, sums + chunk * stride,
-                   page > first_page, next + offset},
+      multiply<T>({weights, stride, values + offset, 1, sums + chunk * stride, page > first_page,
+                   next + offset},
                   rows);
     }
   }
 
   for (int64_t row = 0; row < rows; ++row) {
-    for (int64_t i = 0; i < head_dim; i += kLanes) {
+    for (int64_t i = 0; i < value_dim; i += kLanes) {
       const Floats sum = load(sums + i / kPanel * stride + row * kPanel + i % kPanel);
-      store_some(outputs + offset_of(row) + i, sum / totals[row], head_dim - i);
+      store_some(outputs + vector_of(row) * value_dim + i, sum / totals[row], value_dim - i);
     }
   }
 }
 
 inline void attend(const AttentionArgs& args) {
   const AttentionMetadata& metadata = args.metadata;
-  const int64_t group = args.heads / args.cache.heads;
+  const int64_t group = args.heads / args.cache.heads, parts = divide_up(group, kTaskHeads);
+  const int64_t groups = args.cache.heads * parts;
   const int64_t block = most(kAttentionRows / group, 1),
                 blocks = divide_up(metadata.queries, block);
-  parallel_for(metadata.pages.batch * args.cache.heads * blocks, [&](int64_t task) {
-    const int64_t first = task % blocks * block, head = task / blocks % args.cache.heads;
-    const int64_t sequence = task / blocks / args.cache.heads;
+  parallel_for(metadata.pages.batch * groups * blocks, [&](int64_t task) {
+    const int64_t first = task % blocks * block, sequence = task / blocks / groups;
+    const int64_t key_head = task / blocks % groups / parts;
+    const int64_t member = task / blocks % parts * kTaskHeads;
+    const HeadGroup heads{key_head, key_head * group + member, least(kTaskHeads, group - member)};
     int64_t queries[kAttentionRows], count = 0;
     for (int64_t query = first; query < least(first + block, metadata.queries); ++query) {
       if (metadata.live[sequence * metadata.queries + query]) queries[count++] = query;
     }
     if (count == 0) return;
     with_cache_type(args.cache.format, [&](auto type) {
-      attend_queries<decltype(type)>(args, sequence, head, queries, count);
+      attend_queries<decltype(type)>(args, sequence, heads, queries, count);
     });
   });
 }

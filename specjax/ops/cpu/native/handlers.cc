@@ -59,10 +59,44 @@ class Call {
   size_t taken_ = 0;
 };
 
-Matrix take_matrix(Call& call) {
-  const Array panels = call.next(), scales = call.next();
-  return {panels.format(), panels, scales, call.integer("outputs"), call.integer("inputs")};
-}
+// A matrix, or a stack of experts.
+class Matrices {
+ public:
+  explicit Matrices(Call& call)
+      : panels_(call.next()),
+        scales_(call.next()),
+        group_scales_(call.next()),
+        zeros_(call.next()),
+        first_{panels_.format(), panels_, scales_, call.integer("outputs"),
+               call.integer("inputs")} {
+    first_.codes = static_cast<Codes>(call.integer("codes"));
+    first_.rounds_inputs = call.integer("rounds_inputs");
+    if (group_scales_.size()) {
+      first_.groups = {static_cast<Format>(call.integer("scale_format")), group_scales_, zeros_,
+                       call.integer("group_size"), group_scales_.dim(-2)};
+    }
+  }
+
+  const Matrix& only() const { return first_; }
+  int64_t experts() const { return panels_.dim(0); }
+
+  Matrix expert(int64_t number) const {
+    const auto part = [&](const Array& array) -> void* {
+      return array.size() ? static_cast<char*>(array) + array.bytes() / experts() * number
+                          : nullptr;
+    };
+    Matrix matrix = first_;
+    matrix.panels = part(panels_);
+    matrix.scales = static_cast<float*>(part(scales_));
+    matrix.groups.scales = part(group_scales_);
+    matrix.groups.zeros = static_cast<int8_t*>(part(zeros_));
+    return matrix;
+  }
+
+ private:
+  const Array panels_, scales_, group_scales_, zeros_;
+  Matrix first_;
+};
 
 RowArgs take_rows(Call& call) {
   const Array x = call.next(), live = call.next();
@@ -70,7 +104,7 @@ RowArgs take_rows(Call& call) {
 }
 
 KVCache cache_of(const Array& cache) {
-  return {cache.format(), cache, cache.dim(1), cache.dim(3) / kPanel * kPanel};
+  return {cache.format(), cache, cache.dim(1), cache.dim(3) / kPanel * kPanel, cache.dim(2) == 1};
 }
 
 Pages take_pages(Call& call) {
@@ -120,30 +154,27 @@ SamplerArgs take_sampler(Call& call) {
 }
 
 void embed(const Kernels& kernels, Call& call) {
-  const Matrix matrix = take_matrix(call);
+  const Matrix matrix = Matrices(call).only();
   const Array tokens = call.next();
   kernels.embed(matrix, tokens, tokens.size(), call.out);
 }
 
 void linear(const Kernels& kernels, Call& call) {
-  const Matrix matrix = take_matrix(call);
+  const Matrix matrix = Matrices(call).only();
   const Array x = call.next(), live = call.next(), bias = call.next(), residual = call.next();
   kernels.linear({matrix, x, bias, residual, live, call.out, live.size()});
 }
 
 // An expert that no row chose is never read.
 void linear_by_expert(const Kernels& kernels, Call& call) {
-  const Array panels = call.next(), scales = call.next(), x = call.next(), choices = call.next();
-  const int64_t rows = choices.size(), experts = panels.dim(0), outputs = call.integer("outputs");
+  const Matrices stack(call);
+  const Array x = call.next(), choices = call.next();
+  const int64_t rows = choices.size();
   const auto live = std::make_unique<bool[]>(rows);
   const int32_t* const chosen = choices;
-  for (int64_t expert = 0; expert < experts; ++expert) {
+  for (int64_t expert = 0; expert < stack.experts(); ++expert) {
     for (int64_t row = 0; row < rows; ++row) live[row] = chosen[row] == expert;
-    const Matrix matrix{panels.format(),
-                        static_cast<char*>(panels) + panels.bytes() / experts * expert,
-                        scales.size() ? static_cast<float*>(scales) + outputs * expert : nullptr,
-                        outputs, call.integer("inputs")};
-    kernels.linear({matrix, x, nullptr, nullptr, live.get(), call.out, rows});
+    kernels.linear({stack.expert(expert), x, nullptr, nullptr, live.get(), call.out, rows});
   }
 }
 
@@ -194,8 +225,8 @@ void attend(const Kernels& kernels, Call& call) {
   const Array q = call.next(), positions = call.next(), mask = call.next(), sinks = call.next();
   metadata.layout = {call.next(), metadata.queries};
   cache.head_dim = q.dim(-1);
-  kernels.attend({cache, metadata, q, positions, mask, sinks, call.out, q.dim(-2),
-                  call.integer("window"), call.real("scale")});
+  kernels.attend({cache, metadata, q, positions, mask, sinks, call.out, q.dim(-2), call.out.dim(-1),
+                  call.integer("window"), call.real("scale"), call.real("cap")});
 }
 
 void gated_delta_rule(const Kernels& kernels, Call& call) {

@@ -33,6 +33,7 @@ namespace {
 #include "numeric.h"
 #include "formats.h"
 #include "tile.h"
+#include "coded.h"
 #include "linear.h"
 #include "packing.h"
 #include "rowwise.h"
@@ -46,8 +47,8 @@ namespace {
 }  // namespace
 
 const Kernels SPECJAX_TABLE = {
-    pack,       embed,  linear,           rms_norm,     layer_norm, swiglu, apply_rope, write,
-    compact_kv, attend, gated_delta_rule, update_state, score,      pick,   sample};
+    quantize, pack,       embed,  linear,           rms_norm,     layer_norm, swiglu, apply_rope,
+    write,    compact_kv, attend, gated_delta_rule, update_state, score,      pick,   sample};
 
 }  // namespace specjax
 

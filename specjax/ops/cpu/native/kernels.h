@@ -11,13 +11,26 @@ constexpr int kPanel = 32;
 constexpr float kMasked = -1e30f;
 constexpr int32_t kNoToken = -1;
 
-enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8 };
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kE4M3, kE8M0 };
+// What a matrix holds in place of numbers of its `format`. See coded.h.
+enum class Codes : int32_t { kNone, kInt8, kE4M3, kInt4, kE2M1 };
+
+// The scales and any zero points of a matrix of codes: [panels][groups][kPanel].
+struct Groups {
+  Format format;  // of the scales
+  const void* scales;
+  const int8_t* zeros;
+  int64_t size, count;  // 0 if there are no groups
+};
 
 struct Matrix {
   Format format;
   void* panels;
-  float* scales;  // one per output; int8 only
+  float* scales;  // one per output, unless the panels hold floats
   int64_t outputs, inputs;
+  Codes codes;
+  Groups groups;
+  bool rounds_inputs;  // whether four-bit codes are multiplied by inputs in int8
 };
 
 struct LinearArgs {
@@ -36,10 +49,12 @@ struct RowArgs {
 };
 
 // One layer's KV cache: [pages][heads][keys, values][padded head_dim * kPanel, then any scales]
+// A latent cache has keys alone. A value is then the last numbers of its key.
 struct KVCache {
   Format format;
   void* data;
   int64_t heads, head_dim;
+  bool latent;
 };
 
 // Each sequence's page table, of `width` entries, and the length of its cached prefix.
@@ -74,8 +89,8 @@ struct AttentionArgs {
   const bool* mask;
   const float* sinks;  // one for each query head, or null
   float* out;
-  int64_t heads, window;  // a window of 0 is no window
-  float scale;
+  int64_t heads, value_dim, window;  // a window of 0 is no window
+  float scale, cap;                  // of the scores; a cap of 0 is no cap
 };
 
 // The memories are [seats][heads][key_dim][value_dim]. A new sequence starts from zeros.
@@ -108,7 +123,9 @@ struct PickArgs {
 };
 
 struct Kernels {
-  void (*pack)(const void* source, Format format, const Matrix& packed);
+  void (*quantize)(const void* source, Format format, int64_t outputs, int64_t inputs,
+                   int8_t* codes, float* scales);
+  void (*pack)(const void* source, const Matrix& packed);
   void (*embed)(const Matrix&, const int32_t* tokens, int64_t count, float* out);
   void (*linear)(const LinearArgs&);
   void (*rms_norm)(const RowArgs&, const float* weight, int64_t size, float epsilon);

@@ -31,7 +31,7 @@ const Kernels& active_kernels() { return *active; }
 extern "C" {
 
 // Equals INTERFACE_VERSION in library.py; both rise when a signature or a layout changes.
-int specjax_interface_version() { return 7; }
+int specjax_interface_version() { return 8; }
 
 int specjax_supports(const char* name) { return kernels_named(name) != nullptr; }
 
@@ -41,9 +41,14 @@ void specjax_select(const char* name) {
 
 void specjax_set_threads(int count) { set_thread_count(count); }
 
-void specjax_pack(const void* source, Format source_format, void* panels, Format format,
-                  float* scales, int64_t outputs, int64_t inputs) {
-  active->pack(source, source_format, {format, panels, scales, outputs, inputs});
+void specjax_quantize(const void* source, Format format, int64_t outputs, int64_t inputs,
+                      int8_t* codes, float* scales) {
+  active->quantize(source, format, outputs, inputs, codes, scales);
+}
+
+void specjax_pack(const void* source, Format format, int64_t outputs, int64_t inputs,
+                  void* panels) {
+  active->pack(source, {format, panels, nullptr, outputs, inputs});
 }
 }
 #pragma GCC visibility pop

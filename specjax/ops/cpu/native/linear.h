@@ -69,11 +69,79 @@ void linear_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
   });
 }
 
-template <typename T>
-void linear_as(const LinearArgs& args) {
+// Fetches the codes that lie some way ahead of a chunk's.
+SPECJAX_INLINE void prefetch_codes(const uint8_t* chunk, int64_t bytes) {
+  for (int64_t line = 0; line < bytes; line += 64) {
+    __builtin_prefetch(chunk + kPrefetchBytes + line, 0, 2);
+  }
+}
+
+// Decodes one chunk at a time, which stays in L1, and multiplies it as a matrix of floats.
+inline void decoded_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
+  const Matrix& matrix = args.matrix;
+  const int64_t chunks = divide_up(matrix.inputs, kPanel), chunk_stride = (count | 1) * kPanel;
+  float* const staged = scratch<float>(Scratch::kShared, chunks * chunk_stride);
+  const auto stage = [&](int64_t r) {
+    stage_row(args.x + rows[r] * matrix.inputs, matrix.inputs, staged + r * kPanel, chunk_stride);
+  };
+  parallel_for(count, stage, count > 16);
+
+  parallel_for(divide_up(matrix.outputs, kPanel), [&](int64_t panel) {
+    alignas(64) float sums[kMaxBlockRows * kPanel], weights[kPanel * kPanel];
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      prefetch_codes(chunk_of(matrix, panel, chunk), chunk_bytes(matrix.codes));
+      decode_chunk(matrix, panel, chunk, weights);
+      multiply<float>(
+          {staged + chunk * chunk_stride, chunk_stride, weights, 1, sums, chunk > 0, weights},
+          count);
+    }
+    for (int64_t r = 0; r < count; ++r) {
+      finish_row(args, sums + r * kPanel, 1, rows[r], panel * kPanel);
+    }
+  });
+}
+
+// Four-bit codes, in groups of whole chunks, times inputs in int8 with a scale for each chunk.
+template <Codes kCodes, bool kHasZeros>
+void rounded_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
+  const Matrix& matrix = args.matrix;
+  const int64_t chunks = divide_up(matrix.inputs, kPanel);
+  RoundedInputs* const staged = scratch<RoundedInputs>(Scratch::kShared, chunks * count);
+  const auto stage = [&](int64_t r) {
+    const float* const x = args.x + rows[r] * matrix.inputs;
+    for (int64_t i = 0; i < matrix.inputs; i += kPanel) {
+      round_inputs(matrix, x + i, matrix.inputs - i, staged[i / kPanel * count + r]);
+    }
+  };
+  parallel_for(count, stage, count > 2);
+
+  parallel_for(divide_up(matrix.outputs, kPanel), [&](int64_t panel) {
+    alignas(64) float sums[kMaxBlockRows * kPanel];
+    __builtin_memset(sums, 0, count * kPanel * sizeof(float));
+    const Groups groups = matrix.groups;
+    const uint8_t* codes = chunk_of(matrix, panel, 0);
+    int64_t index = panel * groups.count * kPanel, group_end = groups.size;
+    for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += chunk_bytes(kCodes)) {
+      if (chunk * kPanel == group_end) {
+        index += kPanel;
+        group_end += groups.size;
+      }
+      prefetch_codes(codes, chunk_bytes(kCodes));
+      multiply_rounded<kCodes, kHasZeros>(groups, index, codes, staged + chunk * count, count,
+                                          sums);
+    }
+    for (int64_t r = 0; r < count; ++r) {
+      finish_row(args, sums + r * kPanel, 1, rows[r], panel * kPanel);
+    }
+  });
+}
+
+// Calls `multiply_block` for blocks of the live rows, whose inputs take `input_bytes` each.
+inline void linear_by_blocks(const LinearArgs& args, int64_t input_bytes,
+                             void (*multiply_block)(const LinearArgs&, const int64_t*, int64_t)) {
   int64_t live = 0;
   for (int64_t row = 0; row < args.rows; ++row) live += args.live[row];
-  const int64_t fitting = kBlockBytes / (args.matrix.inputs * sizeof(Operand<T>));
+  const int64_t fitting = kBlockBytes / (args.matrix.inputs * input_bytes);
   const int64_t blocks = divide_up(live, least(most(fitting, kMinBlockRows), kMaxBlockRows));
 
   const int64_t block_rows = divide_up(live, most(blocks, 1));
@@ -83,12 +151,26 @@ void linear_as(const LinearArgs& args) {
     if (!args.live[row]) continue;
     block[count++] = row;
     if (--live == 0 || count == block_rows) {
-      linear_block<T>(args, block, count);
+      multiply_block(args, block, count);
       count = 0;
     }
   }
 }
 
 inline void linear(const LinearArgs& args) {
-  with_type(args.matrix.format, [&](auto type) { linear_as<decltype(type)>(args); });
+  const Matrix& matrix = args.matrix;
+  if (matrix.codes == Codes::kNone) {
+    with_type(matrix.format, [&](auto type) {
+      using T = decltype(type);
+      linear_by_blocks(args, sizeof(Operand<T>), linear_block<T>);
+    });
+  } else if (!matrix.rounds_inputs) {
+    linear_by_blocks(args, sizeof(float), decoded_block);
+  } else if (matrix.codes == Codes::kE2M1) {
+    linear_by_blocks(args, 1, rounded_block<Codes::kE2M1, false>);
+  } else if (matrix.groups.zeros) {
+    linear_by_blocks(args, 1, rounded_block<Codes::kInt4, true>);
+  } else {
+    linear_by_blocks(args, 1, rounded_block<Codes::kInt4, false>);
+  }
 }

@@ -1,17 +1,29 @@
 // Into and out of panels: packing a matrix at load time, and reading rows of an embedding.
 
-// Quantises a row to int8 and returns its scale. A `scale` of 0 asks for one to be computed.
+// Quantises a row to int8, in whole vectors, and returns its scale.
 template <typename Source>
-float quantize_row(const Source* row, int64_t inputs, float scale, int8_t* out) {
+float quantize_row(const Source* row, int64_t inputs, int8_t* out) {
   float* const values = scratch<float>(Scratch::kTask, inputs);
   for (int64_t i = 0; i < inputs; ++i) values[i] = decode(row[i]);
-  if (scale == 0) scale = largest_magnitude(values, inputs) / 127;
+  const float scale = largest_magnitude(values, inputs) / 127;
   for (int64_t i = 0; i < inputs; i += kLanes) {
     const Ints rounded =
         scale > 0 ? round_to_ints(load_some(values + i, inputs - i) / scale) : Ints{};
     store(out + i, __builtin_convertvector(rounded, Bytes));
   }
   return scale;
+}
+
+inline void quantize(const void* source, Format format, int64_t outputs, int64_t inputs,
+                     int8_t* codes, float* scales) {
+  with_float_type(format, [&](auto type) {
+    parallel_for(outputs, [&](int64_t output) {
+      int8_t* const bytes = scratch<int8_t>(Scratch::kCounts, padded(inputs));
+      const auto* row = static_cast<const decltype(type)*>(source) + output * inputs;
+      scales[output] = quantize_row(row, inputs, bytes);
+      __builtin_memcpy(codes + output * inputs, bytes, inputs);
+    });
+  });
 }
 
 template <typename T>
@@ -23,27 +35,28 @@ void place_column(const T* row, int64_t inputs, T* panel, int64_t column) {
   if (whole < inputs) panel[panel_index<T>(whole, column)] = row[whole];
 }
 
-// `source` is [outputs][inputs], in the packed format unless that is int8. The panels start zeroed.
-inline void pack(const void* source, Format format, const Matrix& packed) {
+// `source` is [outputs][inputs], in the packed format. The panels start zeroed.
+inline void pack(const void* source, const Matrix& packed) {
   const int64_t inputs = packed.inputs, panel_size = padded(inputs) * kPanel;
-  with_float_type(format, [&](auto type) {
-    using Source = decltype(type);
+  const auto pack_as = [&](auto type) {
+    using T = decltype(type);
     parallel_for(divide_up(packed.outputs, kPanel), [&](int64_t panel) {
       for (int64_t column = 0; column < least(kPanel, packed.outputs - panel * kPanel); ++column) {
-        const int64_t output = panel * kPanel + column;
-        const Source* row = static_cast<const Source*>(source) + output * inputs;
-        if (packed.format == Format::kInt8) {
-          int8_t* const bytes = scratch<int8_t>(Scratch::kCounts, padded(inputs));
-          packed.scales[output] = quantize_row(row, inputs, packed.scales[output], bytes);
-          place_column(bytes, inputs, static_cast<int8_t*>(packed.panels) + panel * panel_size,
-                       column);
-        } else {
-          place_column(row, inputs, static_cast<Source*>(packed.panels) + panel * panel_size,
-                       column);
-        }
+        const T* row = static_cast<const T*>(source) + (panel * kPanel + column) * inputs;
+        place_column(row, inputs, static_cast<T*>(packed.panels) + panel * panel_size, column);
       }
     });
-  });
+  };
+  if (packed.format == Format::kE4M3) return pack_as(Byte{});  // as all codes of eight bits
+  with_type(packed.format, pack_as);
+}
+
+inline void embed_coded(const Matrix& matrix, int64_t token, float* out) {
+  alignas(64) float weights[kPanel * kPanel];
+  for (int64_t i = 0; i < matrix.inputs; ++i) {
+    if (i % kPanel == 0) decode_chunk(matrix, token / kPanel, i / kPanel, weights);
+    out[i] = weights[i % kPanel * kPanel + token % kPanel] * matrix.scales[token];
+  }
 }
 
 inline void embed(const Matrix& matrix, const int32_t* tokens, int64_t count, float* out) {
@@ -51,6 +64,8 @@ inline void embed(const Matrix& matrix, const int32_t* tokens, int64_t count, fl
     using T = decltype(type);
     parallel_for(count, [&](int64_t row) {
       const int64_t token = least(most(tokens[row], 0), matrix.outputs - 1);
+      if (matrix.codes != Codes::kNone)
+        return embed_coded(matrix, token, out + row * matrix.inputs);
       const T* panel =
           static_cast<const T*>(matrix.panels) + token / kPanel * padded(matrix.inputs) * kPanel;
       const float scale = matrix.scales ? matrix.scales[token] : 1;

@@ -13,6 +13,8 @@ constexpr int kTileRows = 5, kTileVectors = 4;
 #else
 constexpr int kTileRows = 5, kTileVectors = 2;
 #endif
+// The vectors of columns whose four-bit codes for 32 inputs fit in the registers.
+constexpr int kQuadVectors = SPECJAX_VECTOR_BITS == 512 ? 2 : 1;
 constexpr int kLanes = SPECJAX_VECTOR_BITS / 32;
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
@@ -20,6 +22,7 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef int16_t Shorts __attribute__((vector_size(kLanes * 2)));
 typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+typedef int16_t ShortPairs __attribute__((vector_size(kLanes * 4)));
 
 template <typename Vector = Floats>
 SPECJAX_INLINE Vector load(const void* source) {
@@ -69,7 +72,8 @@ SPECJAX_INLINE float max_lanes(Floats value) {
 }
 
 // widen_pairs turns kLanes pairs of int8 into int16; add_pair_products multiplies each pair by
-// the two int16 in `pair` and adds both products to its lane.
+// the two int16 in `pair` and adds both products to its lane. quad_products multiplies each lane's
+// four unsigned bytes by the four signed ones in `quad`, and adds neighbouring products.
 #if SPECJAX_VECTOR_BITS == 512
 
 SPECJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
@@ -78,8 +82,20 @@ SPECJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 SPECJAX_INLINE Floats load_halves(const void* source) {
   return _mm512_cvtph_ps(load<__m256i>(source));
 }
-SPECJAX_INLINE Floats load_bytes(const void* source) {
-  return to_floats((Ints)_mm512_cvtepi8_epi32(load<__m128i>(source)));
+SPECJAX_INLINE Ints load_bytes_as_ints(const void* source) {
+  return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(source));
+}
+SPECJAX_INLINE Shorts load_bytes_as_shorts(const void* source) {
+  return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(source));
+}
+SPECJAX_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+  return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)indices);
+}
+SPECJAX_INLINE ShortPairs quad_products(Words weights, int32_t quad) {
+  return (ShortPairs)_mm512_maddubs_epi16((__m512i)weights, _mm512_set1_epi32(quad));
+}
+SPECJAX_INLINE Ints sum_pairs(ShortPairs pairs) {
+  return (Ints)_mm512_madd_epi16((__m512i)pairs, _mm512_set1_epi16(1));
 }
 SPECJAX_INLINE Ints widen_pairs(const int8_t* source) {
   return (Ints)_mm512_cvtepi8_epi16(load<__m256i>(source));
@@ -102,8 +118,21 @@ SPECJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 SPECJAX_INLINE Floats load_halves(const void* source) {
   return _mm256_cvtph_ps(load<__m128i>(source));
 }
-SPECJAX_INLINE Floats load_bytes(const void* source) {
-  return to_floats((Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
+SPECJAX_INLINE Ints load_bytes_as_ints(const void* source) {
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(source)));
+}
+SPECJAX_INLINE Shorts load_bytes_as_shorts(const void* source) {
+  return (Shorts)_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(source)));
+}
+SPECJAX_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+  const __m256i twice = _mm256_broadcastsi128_si256(load<__m128i>(table));
+  return (Words)_mm256_shuffle_epi8(twice, (__m256i)indices);
+}
+SPECJAX_INLINE ShortPairs quad_products(Words weights, int32_t quad) {
+  return (ShortPairs)_mm256_maddubs_epi16((__m256i)weights, _mm256_set1_epi32(quad));
+}
+SPECJAX_INLINE Ints sum_pairs(ShortPairs pairs) {
+  return (Ints)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
 }
 SPECJAX_INLINE Ints widen_pairs(const int8_t* source) {
   return (Ints)_mm256_cvtepi8_epi16(load<__m128i>(source));
@@ -132,7 +161,6 @@ SPECJAX_INLINE Ints add_pair_products(Ints sum, Ints weights, int32_t pair) {
 #else
 
 typedef int8_t BytePairs __attribute__((vector_size(kLanes * 2)));
-typedef int16_t ShortPairs __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
 
 SPECJAX_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -154,7 +182,54 @@ SPECJAX_INLINE Ints add_pair_products(Ints sum, Ints weights, int32_t pair) {
 #endif
 
 #if SPECJAX_VECTOR_BITS == 128
-SPECJAX_INLINE Floats load_bytes(const void* source) {
-  return to_floats(__builtin_convertvector(load<Bytes>(source), Ints));
+
+SPECJAX_INLINE Ints load_bytes_as_ints(const void* source) {
+  return __builtin_convertvector(load<Bytes>(source), Ints);
 }
+SPECJAX_INLINE Shorts load_bytes_as_shorts(const void* source) {
+  return __builtin_convertvector(load<Bytes>(source), Shorts);
+}
+SPECJAX_INLINE Words look_up_bytes(const uint8_t (&table)[16], Words indices) {
+  uint8_t bytes[sizeof indices];
+  store(bytes, indices);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+// The weights must be below 128.
+SPECJAX_INLINE ShortPairs quad_products(Words weights, int32_t quad) {
+  const ShortPairs pairs = (ShortPairs)weights, x = (ShortPairs)(Ints{} + quad);
+  return (pairs & 0xff) * (((x & 0xff) ^ 0x80) - 0x80) + (pairs >> 8) * (x >> 8);
+}
+SPECJAX_INLINE Ints sum_pairs(ShortPairs pairs) {
+  return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16);
+}
+
 #endif
+
+SPECJAX_INLINE Floats load_bytes(const void* source) {
+  return to_floats(load_bytes_as_ints(source));
+}
+
+// Adds each lane's 32 products of a weight up to kLargest and an int8. The weights come in quads.
+template <int kLargest>
+SPECJAX_INLINE Ints add_quad_products(Ints sum, const Words (&quads)[8], const int8_t* x) {
+#ifdef SPECJAX_VNNI
+#pragma GCC unroll 8
+  for (int quad = 0; quad < 8; ++quad) {
+    const __m512i values = _mm512_set1_epi32(load<int32_t>(x + 4 * quad));
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(quads[quad]), "v"(values));
+  }
+#else
+  constexpr int kRun = 8 * 2 * kLargest * 127 < 32768 ? 8 : 4;  // quads whose sums fit in int16
+#pragma GCC unroll 2
+  for (int first = 0; first < 8; first += kRun) {
+    ShortPairs pairs{};
+#pragma GCC unroll 8
+    for (int quad = first; quad < first + kRun; ++quad) {
+      pairs += quad_products(quads[quad], load<int32_t>(x + 4 * quad));
+    }
+    sum += sum_pairs(pairs);
+  }
+#endif
+  return sum;
+}

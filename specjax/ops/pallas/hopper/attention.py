@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from pallas_kernels.hopper import attention, cache, compact
+from specjax.core.arrays import rounded
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Metadata, groups_of
 from specjax.ops.kernels import cast, scaled
-from specjax.ops.pallas.base import PallasKernels
+from specjax.ops.pallas.base import PallasKernels, latent_dim_of, layer_of
 from specjax.ops.pallas.cases import AttentionCase
 from specjax.ops.pallas.hopper import metadata as kernel_metadata
 from specjax.ops.reference.attention import KVCache
@@ -25,9 +26,11 @@ from specjax.ops.specs import (
 
 class AttentionSteps(PallasKernels):
     def cache_objection(self, spec: KVCacheSpec) -> str | None:
-        return attention.objection(spec.key_dim, jnp.dtype(spec.dtype))
+        return attention.objection(spec.key_dim, latent_dim_of(spec), jnp.dtype(spec.dtype))
 
     def attention_objection(self, case: AttentionCase) -> str | None:
+        if case.spec.cache.is_latent:
+            return None
         group = case.spec.heads // case.spec.cache.heads
         largest = attention.LARGEST_GROUP // (1 if case.spec.cache.key_dim <= 256 else 2)
         if group > largest:
@@ -46,12 +49,15 @@ class AttentionSteps(PallasKernels):
     ) -> tuple[Rows, KVCache]:
         if not self.fuses_attention(spec, Extras.of(weights, angles)):
             return super().attention(projected, kv_cache, metadata, spec, weights, angles, gates)
-        heads, kv_cache = self._write(
-            projected, kv_cache, metadata, spec, weights, angles, spec.heads
-        )
+        if spec.cache.is_latent:
+            heads, kv_cache = self._write_latent(projected, kv_cache, metadata, spec, angles)
+        else:
+            heads, kv_cache = self._write(
+                projected, kv_cache, metadata, spec, weights, angles, spec.heads
+            )
         live = metadata.live
-        layer = attention.Layer(spec.scale, spec.window)
-        output = jax.lax.empty((live.size, spec.heads, spec.cache.key_dim), self.activation_dtype)
+        layer = layer_of(spec)
+        output = jax.lax.empty((live.size, spec.heads, spec.cache.value_dim), self.activation_dtype)
         for group in groups_of(metadata):
             queries = kernel_metadata.queries_of(group)
             output = attention.attend(
@@ -74,6 +80,27 @@ class AttentionSteps(PallasKernels):
         if not self.fuses_attention(spec, Extras.of(weights, angles)):
             return super().cache_projections(projected, kv_cache, metadata, spec, weights, angles)
         return self._write(projected, kv_cache, metadata, spec, weights, angles, queries=0)[1]
+
+    def _write_latent(
+        self,
+        projected: Rows,
+        kv_cache: KVCache,
+        metadata: Metadata,
+        spec: AttentionSpec,
+        angles: Angles | None,
+    ) -> tuple[Array, KVCache]:
+        """As `_write`, but by XLA, since a tile of such wide heads exceeds a block's registers."""
+        live = metadata.live
+        heads = cast(projected, jnp.float32).reshape(*live.shape, -1, spec.cache.key_dim)
+        if angles:
+            cos, sin = (each[:, :, None] for each in angles)
+            a, b, rest = jnp.split(heads, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+            first = rounded(a * cos) - rounded(b * sin)
+            second = rounded(b * cos) + rounded(a * sin)
+            heads = jnp.concatenate([first, second, rest], axis=-1)
+        queries, keys = jnp.split(heads, [spec.heads], axis=2)
+        queries = cast(queries, kv_cache.entries.dtype).reshape(live.size, spec.heads, -1)
+        return attention.fold_latent(queries), self.write_any(kv_cache, keys, None, metadata)
 
     def _write(
         self,

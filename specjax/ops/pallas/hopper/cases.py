@@ -7,9 +7,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.hopper.layouts import STRIP
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.ops.pallas.cases import PATH, check_close, check_same, normal, tree_metadata
+from specjax.core.quantized import QuantSpec
+from specjax.ops.pallas.cases import (
+    PATH,
+    check_close,
+    check_same,
+    normal,
+    random_matrix,
+    tree_metadata,
+)
 from specjax.ops.reference import ReferenceKernels
+from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import Deltas, Norm
 
 
@@ -87,3 +97,49 @@ class DeltaCase:
         step = causal(length - 1, 1, 1)
         last, _ = run(kernels, memories, step, step.live)
         check_same(kernels, last, whole[:, -1:], "a step after a commit")
+
+
+@dataclass(frozen=True)
+class HeadsCase:
+    """`Kernels.linear_by_head`, tried with a few heads."""
+
+    outputs: int
+    inputs: int
+    dtype: str
+    quant: QuantSpec | None = None
+    tokens: int = 70  # in the larger of its two passes
+
+    kernel: ClassVar[str] = "products by head"
+    loss: ClassVar[str] = "Its speed is about the same."
+
+    @classmethod
+    def of(cls, stack: DenseMatrix) -> "HeadsCase":
+        _, outputs, inputs = stack.shape
+        return cls(outputs, inputs, jnp.dtype(stack.dtype).name, stack.quant)
+
+    @property
+    def objection(self) -> str | None:
+        return stack_objection(self.dtype, self.outputs, self.inputs)
+
+    def try_out(self, kernels: Any) -> None:
+        heads = 2
+        stack = random_matrix((heads, self.outputs, self.inputs), self.dtype, self.quant)
+        x = normal(0, 1, self.tokens, heads, self.inputs, dtype=self.dtype)
+
+        def run(tokens: int) -> np.ndarray:
+            live = np.ones((1, tokens), bool)
+            return np.asarray(jax.jit(kernels.linear_by_head)(x[:, :tokens], stack, live))
+
+        found = run(self.tokens)
+        weights = np.asarray(jax.jit(DenseMatrix.unpack)(stack))
+        check_close(found, np.einsum("brhi,hoi->brho", np.float32(x), weights), "prefill")
+        check_same(kernels, run(1), found[:, :1], "a single token")
+
+
+def stack_objection(dtype: str, outputs: int, inputs: int) -> str | None:
+    """Why the product kernel cannot multiply by a stack of such matrices, if it cannot."""
+    if dtype not in ("bfloat16", "float16"):
+        return f"it multiplies in bfloat16 or float16, not {dtype}"
+    if outputs % STRIP or inputs % STRIP:
+        return f"it takes sizes that are multiples of 64, not {outputs} and {inputs}"
+    return None

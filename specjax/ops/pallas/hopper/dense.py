@@ -13,15 +13,17 @@ from pallas_kernels.hopper import linear, norm
 from pallas_kernels.hopper.layouts import ROWS, STRIP, THREADS
 from pallas_kernels.hopper.linear import Fusion, Operands, Tiles
 from pallas_kernels.hopper.tiles import candidates
-from specjax.core.arrays import rounded, sum_in_order
+from specjax.core.arrays import rounded, sum_by_halves, sum_in_order
 from specjax.ops.kernels import cast
 from specjax.ops.pallas.base import PallasKernels
 from specjax.ops.pallas.cases import ExpertsCase
-from specjax.ops.pallas.hopper.cases import NormCase
+from specjax.ops.pallas.hopper.cases import HeadsCase, NormCase, stack_objection
 from specjax.ops.pallas.hopper.tuning import Gate, ProductCase
-from specjax.ops.reference.dense import DenseMatrix
+from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import (
     Activation,
+    ExpertBiases,
+    Heads,
     Live,
     Norm,
     Projection,
@@ -85,13 +87,16 @@ class DenseSteps(PallasKernels):
         matrix: Any = projection.matrix
         if gate and matrix.padding:  # which would lie in the second half alone
             return None
-        missing = -x.shape[-1] % STRIP if matrix.values.size <= _SMALL_MATRIX else 0
+        missing = matrix.input_padding
+        if not matrix.is_coded and matrix.values.size <= _SMALL_MATRIX:
+            missing = -x.shape[-1] % STRIP
         # The kernel applies a norm's weights before its scale, which could overflow float16.
         if norm and (norm.bias is not None or matrix.dtype != jnp.bfloat16 or missing):
             x = self.normalize(x, norm, live)
             norm = None
         if missing:
             x = jnp.pad(x, ((0, 0), (0, 0), (0, missing)))
+        if missing and not matrix.is_coded:
             matrix = matrix.replace(values=jnp.pad(matrix.values, ((0, 0), (0, missing))))
 
         def padded(array: Array | None) -> Array | None:
@@ -99,17 +104,19 @@ class DenseSteps(PallasKernels):
                 return array
             return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, matrix.padding)])
 
+        stack, bias = jax.tree.map(lambda array: array[None], (matrix, padded(projection.bias)))
         operands = Operands(
             x=cast(x, matrix.dtype).reshape(live.size, -1),
-            matrix=matrix.values[None],
-            scales=None if matrix.scales is None else matrix.scales[None],
+            matrix=stack.values,
+            scales=stack.scales,
+            groups=stack.groups,
             norm_weight=norm.weight if norm else None,
-            bias=padded(projection.bias),
+            bias=bias,
             residual=None
             if residual is None
             else padded(cast(residual, dtype).reshape(live.size, -1)),
         )
-        fusion = Fusion(jnp.dtype(dtype), norm.epsilon if norm else 0.0, gate)
+        fusion = Fusion(jnp.dtype(dtype), norm.epsilon if norm else 0.0, gate, coding=matrix.quant)
         tiles = self._tiles(ProductCase.of(operands, fusion))
         if tiles is None:
             return None
@@ -145,23 +152,26 @@ class DenseSteps(PallasKernels):
             return y.reshape(x.shape)
         x = cast(x, jnp.float32)
         if bias is not None:
-            x -= rounded(_sum_by_halves(x) / width)
-        scale = jax.lax.rsqrt(rounded(_sum_by_halves(rounded(x * x)) / width) + epsilon)
+            x -= rounded(sum_by_halves(x) / width)
+        scale = jax.lax.rsqrt(rounded(sum_by_halves(rounded(x * x)) / width) + epsilon)
         y = rounded(x * scale * weight)
         return cast(y if bias is None else y + bias, dtype)
 
     def experts_objection(self, case: ExpertsCase) -> str | None:
-        if case.dtype not in ("bfloat16", "float16"):
-            return f"it multiplies in bfloat16 or float16, not {case.dtype}"
-        if case.width % STRIP or case.inner % STRIP:
-            return f"it takes sizes that are multiples of 64, not {case.width} and {case.inner}"
-        return None
+        return stack_objection(case.dtype, case.width, case.inner)
 
     def routed_experts(
-        self, x: Rows, gate_up: Any, down: Any, activation: Activation, routes: Routes, live: Live
+        self,
+        x: Rows,
+        gate_up: DenseMatrix,
+        down: DenseMatrix,
+        activation: Activation,
+        routes: Routes,
+        live: Live,
+        gate_up_bias: ExpertBiases = None,
     ) -> Rows:
-        if not self.fuses_experts(down, activation):
-            return super().routed_experts(x, gate_up, down, activation, routes, live)
+        if not self.fuses_experts(gate_up, down, activation, gate_up_bias is not None):
+            return super().routed_experts(x, gate_up, down, activation, routes, live, gate_up_bias)
         tokens = live.size
         num_experts = len(down.values)
         experts = routes.experts.reshape(tokens, -1)
@@ -169,29 +179,47 @@ class DenseSteps(PallasKernels):
         height = min(tokens, ROWS, max(pl.next_power_of_2(2 * experts.size // num_experts), 8))
         grouped = group_by_expert(experts, live.ravel(), num_experts, height)
 
-        def multiply(x: Array, stack: DenseMatrix, gate: Gate | None) -> Array:
-            operands = Operands(x, stack.values, stack.scales, tile_experts=grouped.experts)
-            fusion = Fusion(x.dtype, gate=gate, tile_rows=height)
-            product = ProductCase.of(operands, fusion).product
-            # There are only two choices of tiles, so that the trial meets both.
-            if height == ROWS:
-                product = product._replace(rows=_MANY_TILES * ROWS, tile_rows=ROWS)
-            else:
-                product = product._replace(rows=_FEW_TILES, tile_rows=1)
-            tiles = candidates(product)[0]
-            return linear.linear(operands, fusion, tiles, self.interpret)
-
         rows = cast(x, down.dtype).reshape(tokens, -1)[grouped.tokens]
-        outputs = multiply(multiply(rows, gate_up, Gate(activation)), down, None)
+        hidden = self._by_tile(rows, gate_up, grouped.experts, Gate(activation), gate_up_bias)
+        outputs = self._by_tile(hidden, down, grouped.experts)
         weighted = rounded(outputs[grouped.rows] * routes.weights.reshape(tokens, -1, 1))
         return self.as_activation(sum_in_order(weighted, axis=1)).reshape(*live.shape, -1)
 
+    def linear_by_head(self, x: Heads, stack: DenseMatrix, live: Live) -> Heads:
+        """Each head is an expert that every token chooses."""
+        case = HeadsCase.of(stack)
+        if not self.serves(case, case.objection):
+            return super().linear_by_head(x, stack, live)
+        tokens = live.size
+        heads = x.shape[2]
+        height = min(tokens, ROWS)
+        by_head = cast(x, stack.dtype).reshape(tokens, heads, -1).swapaxes(0, 1)
+        by_head = jnp.pad(by_head, ((0, 0), (0, -tokens % height), (0, 0)))
+        owners = jnp.arange(heads, dtype=jnp.int32).repeat(pl.cdiv(tokens, height))
+        products = self._by_tile(by_head.reshape(-1, x.shape[-1]), stack, owners)
+        products = products.reshape(*by_head.shape[:2], -1)[:, :tokens].swapaxes(0, 1)
+        return self.as_activation(products.reshape(*live.shape, heads, -1))
 
-def _sum_by_halves(x: Array) -> Array:
-    """A sum over the last axis. XLA's own changes its order with the number of rows."""
-    width = pl.next_power_of_2(x.shape[-1])
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - x.shape[-1])])
-    while x.shape[-1] > 1:
-        first, second = jnp.split(x, 2, axis=-1)
-        x = first + second
-    return x
+    def _by_tile(
+        self,
+        x: Array,
+        stack: DenseMatrix,
+        experts: Array,
+        gate: Gate | None = None,
+        bias: ExpertBiases = None,
+    ) -> Array:
+        """Multiplies each tile of rows by the matrix that `experts` names for it."""
+        height = len(x) // len(experts)
+        if stack.input_padding:
+            x = jnp.pad(x, ((0, 0), (0, stack.input_padding)))
+        operands = Operands(
+            x, stack.values, stack.scales, bias=bias, tile_experts=experts, groups=stack.groups
+        )
+        fusion = Fusion(x.dtype, gate=gate, tile_rows=height, coding=stack.quant)
+        product = ProductCase.of(operands, fusion).product
+        # There are only two choices of tiles, so that the trial meets both.
+        if height == ROWS:
+            product = product._replace(rows=_MANY_TILES * ROWS, tile_rows=ROWS)
+        else:
+            product = product._replace(rows=_FEW_TILES, tile_rows=1)
+        return linear.linear(operands, fusion, candidates(product)[0], self.interpret)

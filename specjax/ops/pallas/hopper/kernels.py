@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.hopper import attention
 from pallas_kernels.hopper.layouts import ROWS
 from pallas_kernels.hopper.tiles import Product
+from specjax.core.quantized import QuantSpec
 from specjax.ops.pallas.hopper.attention import AttentionSteps
 from specjax.ops.pallas.hopper.dense import DenseSteps
 from specjax.ops.pallas.hopper.recurrent import RecurrentSteps
@@ -38,11 +39,11 @@ class HopperKernels(DenseSteps, AttentionSteps, RecurrentSteps):
         """Activations have the weights' type. One product is tried now, and each kind when used."""
         kernels = replace(self, activation_dtype=jnp.dtype(dtype))
         name = jnp.dtype(dtype).name
-        product = Product(1, inputs=1024, outputs=512, halves=2, quantized=False, result_bytes=2)
+        product = Product(1, inputs=1024, outputs=512, halves=2, coding=None, result_bytes=2)
         case = ProductCase(product, name, name, Gate(SILU), has_norm=name == "bfloat16")
         kernels.serves(case, case.objection)
         return kernels
 
-    def output_padding(self, outputs: int, quantized: bool) -> int:
-        smallest = ROWS if quantized else 8
+    def output_padding(self, outputs: int, quant: QuantSpec | None) -> int:
+        smallest = ROWS if quant else 8
         return max(smallest - outputs, -outputs % 8)

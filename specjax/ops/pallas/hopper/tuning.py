@@ -16,8 +16,10 @@ from pallas_kernels.hopper import linear
 from pallas_kernels.hopper.layouts import ROWS, STRIP
 from pallas_kernels.hopper.linear import Fusion, Operands, Tiles
 from pallas_kernels.hopper.tiles import Product, candidates
+from specjax.core.quantized import QuantSpec
 from specjax.ops.pallas.cases import check_close, normal, random_matrix
 from specjax.ops.pallas.trials import TrialError
+from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import Activation
 
 # A product is tuned at the first of these numbers of rows that holds its own, or else the last.
@@ -48,6 +50,11 @@ class Gate:
         elif self.activation.name == "gelu_tanh":
             inner = (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate * gate * gate)
             gate = gate * (0.5 + 0.5 * jnp.tanh(inner))
+        elif self.activation.name == "clamped_swiglu":
+            limit = self.activation.threshold
+            gate = jnp.minimum(gate, limit)
+            gate = gate / (1 + jnp.exp(-self.activation.sharpness * gate))
+            up = jnp.maximum(jnp.minimum(up, limit), -limit) + 1
         else:
             gate = jnp.where(gate > self.activation.threshold, gate, 0)
         return gate * up if self.scale == 1 else gate * up * self.scale
@@ -79,7 +86,7 @@ class ProductCase:
             inputs=inputs,
             outputs=operands.matrix.shape[1] // halves,
             halves=halves,
-            quantized=operands.scales is not None,
+            coding=fusion.coding,
             result_bytes=jnp.dtype(fusion.dtype).itemsize,
         )
         parts = (operands.norm_weight, operands.bias, operands.residual)
@@ -102,9 +109,9 @@ class ProductCase:
             case.fastest(candidates(case.product)[:1], kernels.interpret)
 
     def tune(self, interpret: Any) -> Tiles:
-        rows, inputs, outputs, halves, quantized, result_bytes, _ = self.product
+        rows, inputs, outputs, halves, _, result_bytes, _ = self.product
         likeliest = candidates(self.product)[:_CANDIDATES]
-        weight_bytes = halves * inputs * (1 if quantized else 2)
+        weight_bytes = halves * inputs * self.product.weight_bits // 8
         if outputs * (weight_bytes + rows * result_bytes) <= _MOST_BYTES:
             return self.fastest(likeliest, interpret)
         smaller = self.product._replace(outputs=min(outputs, _CHECKED_OUTPUTS))
@@ -112,11 +119,14 @@ class ProductCase:
 
     def fastest(self, tiles: list[Tiles], interpret: Any) -> Tiles:
         """The fastest of those `tiles` that give the bits of the likeliest tiles for few rows."""
-        few_rows = self._operands()
-        fusion = Fusion(jnp.dtype(self.result_dtype), _EPSILON, self.gate)
+        _, inputs, outputs, halves, coding, *_ = self.product
+        assert coding is None or isinstance(coding, QuantSpec)
+        matrix = random_matrix((1, halves * outputs, inputs), self.dtype, coding)
+        few_rows = self._operands(matrix)
+        fusion = Fusion(jnp.dtype(self.result_dtype), _EPSILON, self.gate, coding=coding)
         usual = candidates(self.product._replace(rows=_FEW_ROWS))[0]
         expected = np.asarray(linear.linear(few_rows, fusion, usual, interpret))
-        check_close(expected, self._reference(few_rows), "a product")
+        check_close(expected, self._reference(few_rows, matrix), "a product")
 
         rows = np.arange(self.product.rows) % _DISTINCT_ROWS
         residual = None if few_rows.residual is None else few_rows.residual[rows]
@@ -138,30 +148,30 @@ class ProductCase:
             raise TrialError("a product's bits depend on its tiles")
         return _fastest(runs)
 
-    def _operands(self) -> Operands:
-        _, inputs, outputs, halves, quantized, *_ = self.product
+    def _operands(self, matrix: DenseMatrix) -> Operands:
+        _, inputs, outputs, halves, *_ = self.product
         rows = _FEW_ROWS
-        matrix = random_matrix((1, halves * outputs, inputs), self.dtype, quantized)
         residual = normal(5, rows, outputs, dtype=self.result_dtype) if self.has_residual else None
         arrays: Any = (
             normal(0, rows, inputs, dtype=self.dtype),
             matrix.values,
             matrix.scales,
             1 + normal(3, inputs, deviation=0.1) if self.has_norm else None,
-            normal(4, halves * outputs) if self.has_bias else None,
+            normal(4, 1, halves * outputs) if self.has_bias else None,
             residual,
         )
-        return Operands(*arrays)
+        return Operands(*arrays)._replace(groups=matrix.groups)
 
-    def _reference(self, operands: Operands) -> np.ndarray:
+    def _reference(self, operands: Operands, matrix: DenseMatrix) -> np.ndarray:
         """On the host, since XLA would take seconds to tune a product of its own."""
         widen = partial(np.asarray, dtype=np.float32)
-        x, (matrix,), scales, norm_weight, bias, residual, _ = jax.tree.map(widen, operands)
+        x, norm_weight, bias, residual = jax.tree.map(
+            widen, (operands.x, operands.norm_weight, operands.bias, operands.residual)
+        )
+        (weights,) = np.asarray(jax.jit(DenseMatrix.unpack)(matrix))
         if norm_weight is not None:
             x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + _EPSILON) * norm_weight
-        y = x @ matrix.T
-        if scales is not None:
-            y *= scales
+        y = x @ weights.T
         if bias is not None:
             y += bias
         if self.gate:

@@ -1,0 +1,1 @@
+"""Reads quantised checkpoints, so that each quantised module looks like one `weight`."""
