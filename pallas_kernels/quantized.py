@@ -3,9 +3,10 @@
 A weight is (value of its code - zero point) * scale, with a zero point and a scale for each group
 of inputs. Codes and one-byte scales are held as uint8, since not every device has their types.
 Four-bit codes come in blocks of 128 inputs: byte j holds input j in its low bits, and input 64 + j
-in its high bits.
+in its high bits. Their zero points have four bits too, with an even group's in the low ones.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -38,7 +39,7 @@ class Groups(NamedTuple):
     """Groups come before outputs, so that a kernel reads one group's scales side by side."""
 
     scales: Shaped[Any, "*experts groups outputs"]
-    zeros: Shaped[Any, "*experts groups outputs"] | None
+    zeros: Shaped[Any, "*experts _ outputs"] | None
 
 
 def nibble(packed: Array, high: bool) -> Array:
@@ -61,6 +62,14 @@ def scale_values(coding: Coding, scales: Array) -> Array:
     if coding.scale_type == "float8_e8m0fnu":
         return jax.lax.bitcast_convert_type(scales.astype(jnp.int32) * 2**23, jnp.float32)
     return scales.astype(jnp.float32)
+
+
+def zero_points(coding: Coding, read_row: Callable[[Array], Array], group: Array) -> Array:
+    """One group's, in float32. `read_row` loads a row of `Groups.zeros`."""
+    if coding.bits == 8:
+        return read_row(group).astype(jnp.float32)
+    both = read_row(jax.lax.div(group, jnp.int32(2))).astype(jnp.int32)
+    return ((both >> 4 * (group & 1)) & 15).astype(jnp.float32)
 
 
 def scaled_weights(coding: Coding, values: Array, scales: Array, zeros: Array | None) -> Array:

@@ -65,6 +65,15 @@ def export_gguf(checkpoint: Checkpoint, gguf_type: str, path: Path) -> None:
     out.close()
 
 
+def quantize_gguf(source: Path, gguf_type: str, path: Path) -> None:
+    """As `llama-quantize` does, for a type such as "q4_0". It keeps more bits for some tensors."""
+    llama_cpp.llama_log_set(_silence, None)
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{gguf_type.upper()}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(path), options):
+        raise RuntimeError("llama_model_quantize failed")
+
+
 def common_prefix_length(first: list[int], second: list[int]) -> int:
     for index, (token, other) in enumerate(zip(first, second, strict=False)):
         if token != other:
@@ -142,10 +151,14 @@ class LlamaCpp:
         cached = common_prefix_length(self._tokens, tokens[:-1])
         return self.run(tokens[cached:], cached, all_logits=False)
 
-    def best_token(self, row: int = -1) -> int:
+    def logits(self, row: int = -1) -> np.ndarray:
+        """A view that the next pass overwrites."""
         size = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(self._model))
         logits = llama_cpp.llama_get_logits_ith(self._context, row)
-        return int(np.ctypeslib.as_array(logits, (size,)).argmax())
+        return np.ctypeslib.as_array(logits, (size,))
+
+    def best_token(self, row: int = -1) -> int:
+        return int(self.logits(row).argmax())
 
 
 @llama_cpp.llama_log_callback

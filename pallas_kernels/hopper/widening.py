@@ -1,7 +1,8 @@
 """Decodes quantised weights in registers, for the product kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from pallas_kernels.quantized import (
     nibble,
     scale_values,
     scaled_weights,
+    zero_points,
 )
 
 
@@ -40,18 +42,18 @@ def _decoded(coding: Any, codes: Array, groups: Groups | None, first_input: Arra
         return values
     piece = math.gcd(coding.group_size, STRIP)  # of the strip, which lies within one group
 
-    def by_input(by_group: Any, convert: Any) -> Array:
+    def by_input(of_group: Callable[[Array], Array]) -> Array:
         def from_column(start: int) -> Array:
             group, _ = split(first_input + start, coding.group_size)
-            return across(convert(load(by_group.at[group], BY_ROW)), STRIP)
+            return across(of_group(group), STRIP)
 
         tile = from_column(0)
         for start in range(piece, STRIP, piece):
             tile = jnp.where(iota(STRIP, 1) >= start, from_column(start), tile)
         return tile
 
-    scales = by_input(groups.scales, lambda stored: scale_values(coding, stored))
+    scales = by_input(lambda group: scale_values(coding, load(groups.scales.at[group], BY_ROW)))
     zeros = None
-    if groups.zeros is not None:
-        zeros = by_input(groups.zeros, lambda stored: stored.astype(jnp.float32))
+    if (stored := groups.zeros) is not None:
+        zeros = by_input(partial(zero_points, coding, lambda row: load(stored.at[row], BY_ROW)))
     return scaled_weights(coding, values, scales, zeros)

@@ -22,6 +22,7 @@ from pallas_kernels.quantized import (
     nibble,
     scale_values,
     scaled_weights,
+    zero_points,
 )
 from pallas_kernels.triton import limits
 
@@ -93,11 +94,12 @@ def _kernel(
     def multiply_piece(stored: Array, first_input: Array) -> Array:
         weights = code_values(coding, stored) if coding else stored
         if coding and groups is not None:
-            place = (expert, jax.lax.div(first_input, group_size), outputs)
-            scales = scale_values(coding, groups.scales[place])[:, None]
-            zeros = (
-                None if groups.zeros is None else groups.zeros[place].astype(jnp.float32)[:, None]
-            )
+            group = jax.lax.div(first_input, group_size)
+            scales = scale_values(coding, groups.scales[expert, group, outputs])[:, None]
+            zeros = None
+            if groups.zeros is not None:
+                zeros = zero_points(coding, lambda row: groups.zeros[expert, row, outputs], group)
+                zeros = zeros[:, None]
             weights = scaled_weights(coding, weights, scales, zeros)
         return product(rows[:, pl.ds(first_input, piece)], weights.astype(rows.dtype), 1)
 

@@ -50,12 +50,16 @@ class QuantSpec:
     def bytes_per_weight(self) -> float:
         if not self.group_size:
             return self.bits / 8
-        group_bytes = np.dtype(self.scale_type).itemsize + self.has_zeros
+        group_bytes = np.dtype(self.scale_type).itemsize + self.has_zeros * self.bits / 8
         return self.bits / 8 + group_bytes / self.group_size
 
     def groups(self, inputs: int) -> int:
         """The last group may be partial."""
         return math.ceil(inputs / self.group_size)
+
+    def zero_bytes(self, groups: int) -> int:
+        """A back end holds zero points in as many bits as the codes."""
+        return math.ceil(groups * self.bits / 8)
 
     def for_inputs(self, inputs: int) -> "QuantSpec":
         """A group that spans the row gets a size that all kernels take, even once it is cut."""
@@ -73,7 +77,7 @@ class QuantSpec:
 
 INT8 = QuantSpec("int8")
 FP8 = QuantSpec("e4m3")
-INT4 = QuantSpec("int4", group_size=32, scale_type="float8_e4m3fn")
+INT4 = QuantSpec("int4", group_size=32, scale_type="float8_e4m3fn", has_zeros=True)
 QUANTIZE = {spec.name: spec for spec in (INT8, INT4, FP8)}  # the values of the option `quantize`
 
 
@@ -146,6 +150,13 @@ class QuantizedMatrix:
             scales[:, unused] = 0
         zeros = None if self.zeros is None else self.zeros.take(groups, axis=1)
         return QuantizedMatrix(spec, codes, self.row_scales, scales, zeros)
+
+    def packed_zeros(self) -> np.ndarray | None:
+        """With four bits, two groups share a byte, and the even one has the low bits."""
+        if self.zeros is None or self.spec.bits == 8:
+            return self.zeros
+        even = np.pad(self.zeros, ((0, 0), (0, self.zeros.shape[1] % 2)))
+        return even[:, ::2] | even[:, 1::2] << 4
 
     def dequantize(self) -> np.ndarray:
         """The weights in float32."""

@@ -11,13 +11,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pallas_kernels.quantized import code_values
-from specjax.core.quantized import FP8, INT4, INT4_ZERO, INT8, QuantizedMatrix, QuantSpec
+from specjax.core.quantized import FP8, INT4, INT8, QuantizedMatrix, QuantSpec
 
 _BLOCK_ROWS = 256  # quantised at a time, which spares memory and compiles one program a width
+_LARGEST_INT4 = 15
 _LARGEST_E4M3 = 448
 _LARGEST_E4M3_CODE = 0x7E
 # The E4M3 codes that are tried for a group's scale, around the one that just holds its weights.
-_SCALE_STEPS = (-2, -1, 0, 1)
+_SCALE_STEPS = (-1, 0, 1)
 
 
 def quantize(values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
@@ -25,7 +26,7 @@ def quantize(values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
     quantizers: dict[QuantSpec, Callable[[np.ndarray], tuple[Any, ...]]] = {
         INT8: _to_int8,
         FP8: partial(_on_device, _to_fp8),
-        INT4: partial(_on_device, _to_int4),
+        INT4: _int4_on_device,
     }
     blocks = (values[start : start + _BLOCK_ROWS] for start in range(0, len(values), _BLOCK_ROWS))
     matrices = [QuantizedMatrix(spec, *quantizers[spec](block)) for block in blocks]
@@ -44,8 +45,12 @@ def _on_device(quantizer: Any, block: np.ndarray) -> tuple[np.ndarray, ...]:
     rows = len(block)
     if rows < _BLOCK_ROWS:
         block = np.pad(block, ((0, _BLOCK_ROWS - rows), (0, 0)))
-    codes, row_scales, *scales = (np.asarray(array)[:rows] for array in quantizer(block))
-    return codes, row_scales, *(each.view(ml_dtypes.float8_e4m3fn) for each in scales)
+    return tuple(np.asarray(array)[:rows] for array in quantizer(block))
+
+
+def _int4_on_device(block: np.ndarray) -> tuple[np.ndarray, ...]:
+    codes, row_scales, scales, zeros = _on_device(_to_int4, block)
+    return codes, row_scales, scales.view(ml_dtypes.float8_e4m3fn), zeros
 
 
 def _row_scales(block: Array, largest: float) -> tuple[Array, Array]:
@@ -63,10 +68,6 @@ def _e4m3_codes(values: Array) -> Array:
     return jnp.minimum(jnp.where(values < 2**-6, subnormal, normal), _LARGEST_E4M3_CODE)
 
 
-def _e4m3_values(codes: Array) -> Array:
-    return code_values(FP8, codes)
-
-
 @jax.jit
 def _to_fp8(block: Float[Array, "rows inputs"]) -> tuple[Array, Array]:
     scales, scaled = _row_scales(block.astype(jnp.float32), _LARGEST_E4M3)
@@ -75,30 +76,35 @@ def _to_fp8(block: Float[Array, "rows inputs"]) -> tuple[Array, Array]:
 
 
 @jax.jit
-def _to_int4(block: Float[Array, "rows inputs"]) -> tuple[Array, Array, Array]:
-    """Codes stand for -8 to 7, so a scale's sign gives the extra level to the larger side.
+def _to_int4(block: Float[Array, "rows inputs"]) -> tuple[Array, Array, Array, Array]:
+    """Of a few scales, each group takes the one with the least squared error.
 
-    Of a few scales, each group takes the one with the least squared error.
+    Its zero point centres the 16 levels on its range.
     """
     rows, inputs = block.shape
     block = jnp.pad(block.astype(jnp.float32), ((0, 0), (0, -inputs % INT4.group_size)))
-    row_scales, scaled = _row_scales(block, INT4_ZERO * _LARGEST_E4M3 * 7 / 8)
+    row_scales, scaled = _row_scales(block, _LARGEST_INT4 / 2 * _LARGEST_E4M3)
     groups = scaled.reshape(rows, -1, INT4.group_size)
-    highest = groups.max(axis=-1, keepdims=True)
-    lowest = groups.min(axis=-1, keepdims=True)
-    sign = jnp.where(highest > -lowest, 128, 0)
-    nearest = _e4m3_codes(jnp.maximum(highest, -lowest) / INT4_ZERO)
+    highest = jnp.maximum(groups.max(axis=-1, keepdims=True), 0)
+    lowest = jnp.minimum(groups.min(axis=-1, keepdims=True), 0)
+    nearest = _e4m3_codes((highest - lowest) / _LARGEST_INT4)
 
-    def levels(scales: Array) -> Array:
-        return jnp.clip(jnp.floor(groups * (1 / scales) + 0.5), -INT4_ZERO, INT4_ZERO - 1)
+    def to_code(values: Array) -> Array:
+        return jnp.clip(jnp.floor(values + 0.5), 0, _LARGEST_INT4)
+
+    def encode(scales: Array) -> tuple[Array, Array]:
+        zeros = to_code((_LARGEST_INT4 - (highest + lowest) / scales) / 2)
+        return to_code(groups * (1 / scales) + zeros), zeros
 
     best = nearest
     least_error = jnp.full(nearest.shape, jnp.finfo(jnp.float32).max)
     for step in _SCALE_STEPS:
-        candidate = jnp.clip(nearest + step, 1, _LARGEST_E4M3_CODE) + sign
-        scales = _e4m3_values(candidate)
-        error = jnp.square(levels(scales) * scales - groups).sum(axis=-1, keepdims=True)
+        candidate = jnp.clip(nearest + step, 1, _LARGEST_E4M3_CODE)
+        scales = code_values(FP8, candidate)
+        codes, zeros = encode(scales)
+        error = jnp.square((codes - zeros) * scales - groups).sum(axis=-1, keepdims=True)
         best = jnp.where(error < least_error, candidate, best)
         least_error = jnp.minimum(error, least_error)
-    codes = (levels(_e4m3_values(best)) + INT4_ZERO).astype(jnp.uint8).reshape(rows, -1)
-    return codes[:, :inputs], row_scales, best[..., 0].astype(jnp.uint8)
+    codes, zeros = encode(code_values(FP8, best))
+    codes = codes.astype(jnp.uint8).reshape(rows, -1)[:, :inputs]
+    return codes, row_scales, best[..., 0].astype(jnp.uint8), zeros[..., 0].astype(jnp.int8)

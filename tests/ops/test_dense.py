@@ -73,6 +73,14 @@ def test_packing_holds_the_values_that_the_reference_holds(name):
         np.testing.assert_allclose(found[0], expected, rtol=1e-6)
 
 
+def test_the_kernels_quantise_to_int4_as_the_reference_does():
+    """They round ties differently, so a few weights may differ."""
+    values = np.array(normal(300, 550) * jnp.exp(3 * normal(1, 550)))
+    values[7] = 0
+    found, expected = (each.quantize(values, INT4).dequantize() for each in (kernels, reference))
+    assert np.isclose(found, expected, rtol=1e-6, atol=0).mean() > 0.999
+
+
 def test_the_kernels_quantise_to_int8_as_the_reference_does():
     values = np.array(normal(300, 50)).astype("bfloat16")
     found, expected = (each.quantize(values, INT8) for each in (kernels, reference))

@@ -14,6 +14,7 @@ CODINGS = {
     "fp8 blocks": QuantSpec("e4m3", 128, "float32"),
     "int8 groups": QuantSpec("int8", 32, "bfloat16", has_zeros=True),
     "int4": INT4,
+    "symmetric int4": QuantSpec("int4", 32, "bfloat16"),
     "gptq": QuantSpec("int4", 64, "float16", has_zeros=True),
     "mxfp4": QuantSpec("e2m1", 32, "float8_e8m0fnu"),
     "nvfp4": QuantSpec("e2m1", 16, "float8_e4m3fn"),

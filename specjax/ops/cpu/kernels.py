@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Group, PackedMetadata
-from specjax.core.quantized import INT8, QuantizedMatrix, QuantSpec
+from specjax.core.quantized import INT4, INT8, QuantizedMatrix, QuantSpec
 from specjax.ops.cpu import panels
 from specjax.ops.cpu.library import kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
@@ -84,7 +84,7 @@ class CpuKernels(Kernels):
     pack = staticmethod(panels.pack)
 
     def quantize(self, values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
-        return panels.to_int8(values) if spec == INT8 else super().quantize(values, spec)
+        return panels.quantize(values, spec) if spec in (INT8, INT4) else super().quantize(values, spec)
 
     def embed(self, matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
         return kernel("embed", (*tokens.shape, matrix.inputs))(

@@ -12,7 +12,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Shaped
 
-from specjax.core.quantized import INT8, QuantizedMatrix, QuantSpec
+from specjax.core.quantized import INT4, INT8, QuantizedMatrix, QuantSpec
 from specjax.ops.cpu.library import library
 
 PANEL = 32  # outputs in a panel, and slots in a page: kPanel in native/kernels.h
@@ -30,7 +30,7 @@ class PanelMatrix(struct.PyTreeNode):
     panels: Shaped[Array, "*experts panels _ 32 _"]
     scales: Float[Any, "*experts outputs"] | None
     group_scales: Shaped[Array, "*experts panels groups 32"] | None
-    zeros: Shaped[Array, "*experts panels groups 32"] | None
+    zeros: Shaped[Array, "*experts panels _ 32"] | None
     outputs: int = struct.field(pytree_node=False)
     inputs: int = struct.field(pytree_node=False)
     quant: QuantSpec | None = struct.field(pytree_node=False)
@@ -86,23 +86,29 @@ class _Arena:
 _arena = _Arena()
 
 
-def _address(array: np.ndarray) -> ctypes.c_void_p:
-    return ctypes.c_void_p(array.ctypes.data)
+def _address(array: np.ndarray | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
 
 
-def to_int8(values: np.ndarray) -> QuantizedMatrix:
-    """What `quantizers.quantize` gives, many times sooner."""
+def quantize(values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
+    """As `quantizers.quantize` does to `INT8` and `INT4`, but many times sooner."""
     values = np.ascontiguousarray(values)
+    outputs, inputs = values.shape
     codes = np.empty(values.shape, np.uint8)
-    scales = np.empty(len(values), np.float32)
+    row_scales = np.empty(outputs, np.float32)
+    group_scales = None
+    zeros = None
+    if spec == INT4:
+        group_scales = np.empty((outputs, spec.groups(inputs)), spec.scale_type)
+        zeros = np.empty(group_scales.shape, np.int8)
     library().native.specjax_quantize(
         _address(values),
         _FORMATS.index(values.dtype.name),
-        *map(ctypes.c_int64, values.shape),
-        _address(codes),
-        _address(scales),
+        ctypes.c_int64(outputs),
+        ctypes.c_int64(inputs),
+        *map(_address, (codes, row_scales, group_scales, zeros)),
     )
-    return QuantizedMatrix(INT8, codes, scales)
+    return QuantizedMatrix(spec, codes, row_scales, group_scales, zeros)
 
 
 def pack(matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0) -> PanelMatrix:
@@ -122,20 +128,21 @@ def pack(matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0) -> 
     else:
         panels = _nibble_panels(codes)
 
-    def by_group(array: np.ndarray | None) -> Any:
+    def by_group(array: np.ndarray | None, columns: int) -> Any:
         if array is None:
             return None
         array = array.view(np.int8) if array.itemsize == 1 else array
-        return _transposed_panels(array.reshape(*leading, -1), quant.groups(padded(inputs)))
+        return _transposed_panels(array.reshape(*leading, -1), columns)
 
     # In float32, products are exact, so that they can be compared with other libraries'.
     is_exact = np.dtype(dtype) == np.float32
     rounds_inputs = quant.bits == 4 and quant.group_size % PANEL == 0 and not is_exact
+    groups = quant.groups(padded(inputs)) if quant.group_size else 0
     packed = PanelMatrix(
         panels,
         matrix.row_scales.reshape(leading),
-        by_group(matrix.group_scales),
-        by_group(matrix.zeros),
+        by_group(matrix.group_scales, groups),
+        by_group(matrix.packed_zeros(), quant.zero_bytes(groups)),
         outputs,
         inputs,
         quant,

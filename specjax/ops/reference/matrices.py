@@ -61,6 +61,9 @@ class DenseMatrix(struct.PyTreeNode):
             return by_group.swapaxes(-1, -2).repeat(group_size, axis=-1)[..., :inputs]
 
         scales, zeros = self.groups
+        if zeros is not None and self.quant.bits == 4:
+            pairs = jnp.stack([zeros & 15, zeros >> 4], axis=-2)
+            zeros = pairs.reshape(*zeros.shape[:-2], -1, zeros.shape[-1])
         zeros = None if zeros is None else by_input(zeros.astype(jnp.float32))
         return scaled_weights(self.quant, values, by_input(scale_values(self.quant, scales)), zeros)
 
@@ -99,7 +102,11 @@ def abstract_matrix(
     if quant.group_size:
         by_group = (*experts, quant.groups(inputs), outputs)
         scale_type = np.uint8 if np.dtype(quant.scale_type).itemsize == 1 else quant.scale_type
-        zeros = jax.ShapeDtypeStruct(by_group, np.int8) if quant.has_zeros else None
+        zeros = None
+        if quant.has_zeros:
+            zeros = jax.ShapeDtypeStruct(
+                (*experts, quant.zero_bytes(by_group[-2]), outputs), code_type
+            )
         groups = Groups(jax.ShapeDtypeStruct(by_group, jnp.dtype(scale_type)), zeros)
     return DenseMatrix(values, scales, dtype, padding, quant, groups, input_padding)
 
@@ -132,7 +139,9 @@ def pack(
 
     groups = None
     if packed.groups:
-        groups = jax.tree.map(by_group, packed.groups, Groups(matrix.group_scales, matrix.zeros))
+        groups = jax.tree.map(
+            by_group, packed.groups, Groups(matrix.group_scales, matrix.packed_zeros())
+        )
     scales = padded(matrix.row_scales[:, None], 1)[..., 0]
     arrays = packed.replace(values=codes.view(packed.values.dtype), scales=scales, groups=groups)
     return jax.device_put(arrays)

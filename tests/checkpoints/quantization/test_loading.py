@@ -131,7 +131,7 @@ def test_quantize_only_ever_makes_a_matrix_smaller(floats, tmp_path, asked, held
     assert target.head.weight.quant.codes == "int8"
 
 
-@pytest.mark.parametrize(("spec", "error"), [(FP8, 0.03), (INT4, 0.085)], ids=["fp8", "int4"])
+@pytest.mark.parametrize(("spec", "error"), [(FP8, 0.03), (INT4, 0.08)], ids=["fp8", "int4"])
 def test_the_error_of_quantising_at_load(spec, error):
     """Q4_0's is 0.086 on such weights, with larger scales. Rows and groups differ in size."""
     random = np.random.default_rng(0)

@@ -47,6 +47,15 @@ SPECJAX_INLINE Floats load_scales(const Groups& groups, int64_t index) {
 }
 
 template <Codes kCodes>
+SPECJAX_INLINE Ints load_zeros(const Groups& groups, int64_t panel, int64_t group, int column) {
+  if constexpr (kCodes == Codes::kInt8) {
+    return load_bytes_as_ints(groups.zeros + (panel * groups.count + group) * kPanel + column);
+  }
+  const int64_t pair = panel * ((groups.count + 1) >> 1) + (group >> 1);
+  return load_bytes_as_ints(groups.zeros + pair * kPanel + column) >> (int(group & 1) * 4) & 15;
+}
+
+template <Codes kCodes>
 SPECJAX_INLINE Floats load_values(const uint8_t* chunk, int input, int column) {
   if constexpr (kCodes == Codes::kInt8) return load_bytes(chunk + input * kPanel + column);
   if constexpr (kCodes == Codes::kE4M3) return load_e4m3(chunk + input * kPanel + column);
@@ -65,8 +74,9 @@ void decode_chunk_of(const Matrix& matrix, int64_t panel, int64_t chunk, float* 
     for (int column = 0; column < kPanel; column += kLanes) {
       const int64_t index = (panel * groups.count + group) * kPanel + column;
       const Floats scales = groups.size ? load_scales(groups, index) : splat(1);
-      const Floats zeros = groups.zeros ? load_bytes(groups.zeros + index)
-                                        : splat(kCodes == Codes::kInt4 ? kInt4Zero : 0);
+      const Floats zeros = groups.zeros
+                               ? to_floats(load_zeros<kCodes>(groups, panel, group, column))
+                               : splat(kCodes == Codes::kInt4 ? kInt4Zero : 0);
       SPECJAX_UNROLLED(i, kGroupUnit) {
         Floats values = load_values<kCodes>(codes, first + i, column);
         if constexpr (kCodes == Codes::kInt8 || kCodes == Codes::kInt4) values -= zeros;
@@ -96,7 +106,7 @@ inline void decode_chunk(const Matrix& matrix, int64_t panel, int64_t chunk, flo
 struct RoundedInputs {
   int8_t values[kPanel];
   float scale;
-  int32_t offset;  // the sum of the values, times minus the usual zero point
+  int32_t offset;  // minus the sum of the values, times the zero point if all groups share one
 };
 
 // Twice an E2M1 value is an integer from -12 to 12. With this added, it is unsigned.
@@ -120,10 +130,11 @@ inline void round_inputs(const Matrix& matrix, const float* x, int64_t count, Ro
   out.offset = -sum * (is_e2m1 ? kE2M1Zero : matrix.groups.zeros ? 1 : kInt4Zero);
 }
 
-// Adds the products of one chunk to `sums`, which is [rows][kPanel]. `index` is its group's.
+// Adds the products of one chunk to `sums`, which is [rows][kPanel].
 template <Codes kCodes, bool kHasZeros>
-SPECJAX_INLINE void multiply_rounded(const Groups& groups, int64_t index, const uint8_t* chunk,
-                                     const RoundedInputs* x, int64_t rows, float* sums) {
+SPECJAX_INLINE void multiply_rounded(const Groups& groups, int64_t panel, int64_t group,
+                                     const uint8_t* chunk, const RoundedInputs* x, int64_t rows,
+                                     float* sums) {
   constexpr int kLargest = kCodes == Codes::kE2M1 ? 2 * kE2M1Zero : 15;
   SPECJAX_UNROLLED(tile, kPanel / (kQuadVectors * kLanes)) {
     const int first = tile * kQuadVectors * kLanes;
@@ -137,12 +148,13 @@ SPECJAX_INLINE void multiply_rounded(const Groups& groups, int64_t index, const 
         quads[v][quad] = word >> quad % 2 * 4 & 0x0f0f0f0f;
         if (kCodes == Codes::kE2M1) quads[v][quad] = look_up_bytes(kE2M1Integers, quads[v][quad]);
       }
-      scales[v] = load_scales(groups, index + column);
-      if (kHasZeros) zeros[v] = load_bytes_as_ints(groups.zeros + index + column);
+      scales[v] = load_scales(groups, (panel * groups.count + group) * kPanel + column);
+      if (kHasZeros) zeros[v] = load_zeros<kCodes>(groups, panel, group, column);
     }
     for (int64_t r = 0; r < rows; ++r) {
       SPECJAX_UNROLLED(v, kQuadVectors) {
-        const Ints offsets = kHasZeros ? zeros[v] * x[r].offset : Ints{} + x[r].offset;
+        const Ints offsets =
+            kHasZeros ? zeros[v] * x[r].offset : Ints{} + x[r].offset;
         const Ints products = add_quad_products<kLargest>(offsets, quads[v], x[r].values);
         float* const sum = sums + r * kPanel + first + v * kLanes;
         store(sum, multiply_add(to_floats(products), scales[v] * x[r].scale, load(sum)));

@@ -35,6 +35,7 @@ namespace {
 #include "tile.h"
 #include "coded.h"
 #include "linear.h"
+#include "quantizers.h"
 #include "packing.h"
 #include "rowwise.h"
 #include "cache.h"

@@ -15,7 +15,8 @@ enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kE4M3, kE8M0
 // What a matrix holds in place of numbers of its `format`. See coded.h.
 enum class Codes : int32_t { kNone, kInt8, kE4M3, kInt4, kE2M1 };
 
-// The scales and any zero points of a matrix of codes: [panels][groups][kPanel].
+// The scales and any zero points of a matrix of codes: [panels][groups][kPanel]. The zero points
+// of four-bit codes lie two groups to a byte, with the even group's in the low bits.
 struct Groups {
   Format format;  // of the scales
   const void* scales;
@@ -31,6 +32,16 @@ struct Matrix {
   Codes codes;
   Groups groups;
   bool rounds_inputs;  // whether four-bit codes are multiplied by inputs in int8
+};
+
+// To int8 or, with room for `group_scales` and `zeros`, to int4. All arrays have a row an output.
+struct QuantizeArgs {
+  const void* source;
+  Format format;
+  int64_t outputs, inputs;
+  int8_t* codes;
+  float* row_scales;
+  int8_t *group_scales, *zeros;
 };
 
 struct LinearArgs {
@@ -123,8 +134,7 @@ struct PickArgs {
 };
 
 struct Kernels {
-  void (*quantize)(const void* source, Format format, int64_t outputs, int64_t inputs,
-                   int8_t* codes, float* scales);
+  void (*quantize)(const QuantizeArgs&);
   void (*pack)(const void* source, const Matrix& packed);
   void (*embed)(const Matrix&, const int32_t* tokens, int64_t count, float* out);
   void (*linear)(const LinearArgs&);

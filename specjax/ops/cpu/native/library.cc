@@ -42,8 +42,8 @@ void specjax_select(const char* name) {
 void specjax_set_threads(int count) { set_thread_count(count); }
 
 void specjax_quantize(const void* source, Format format, int64_t outputs, int64_t inputs,
-                      int8_t* codes, float* scales) {
-  active->quantize(source, format, outputs, inputs, codes, scales);
+                      int8_t* codes, float* row_scales, int8_t* group_scales, int8_t* zeros) {
+  active->quantize({source, format, outputs, inputs, codes, row_scales, group_scales, zeros});
 }
 
 void specjax_pack(const void* source, Format format, int64_t outputs, int64_t inputs,

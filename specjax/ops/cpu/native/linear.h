@@ -120,15 +120,15 @@ void rounded_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
     __builtin_memset(sums, 0, count * kPanel * sizeof(float));
     const Groups groups = matrix.groups;
     const uint8_t* codes = chunk_of(matrix, panel, 0);
-    int64_t index = panel * groups.count * kPanel, group_end = groups.size;
+    int64_t group = 0, group_end = groups.size;
     for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += chunk_bytes(kCodes)) {
       if (chunk * kPanel == group_end) {
-        index += kPanel;
+        ++group;
         group_end += groups.size;
       }
       prefetch_codes(codes, chunk_bytes(kCodes));
-      multiply_rounded<kCodes, kHasZeros>(groups, index, codes, staged + chunk * count, count,
-                                          sums);
+      multiply_rounded<kCodes, kHasZeros>(groups, panel, group, codes, staged + chunk * count,
+                                          count, sums);
     }
     for (int64_t r = 0; r < count; ++r) {
       finish_row(args, sums + r * kPanel, 1, rows[r], panel * kPanel);

@@ -1,31 +1,5 @@
 // Into and out of panels: packing a matrix at load time, and reading rows of an embedding.
 
-// Quantises a row to int8, in whole vectors, and returns its scale.
-template <typename Source>
-float quantize_row(const Source* row, int64_t inputs, int8_t* out) {
-  float* const values = scratch<float>(Scratch::kTask, inputs);
-  for (int64_t i = 0; i < inputs; ++i) values[i] = decode(row[i]);
-  const float scale = largest_magnitude(values, inputs) / 127;
-  for (int64_t i = 0; i < inputs; i += kLanes) {
-    const Ints rounded =
-        scale > 0 ? round_to_ints(load_some(values + i, inputs - i) / scale) : Ints{};
-    store(out + i, __builtin_convertvector(rounded, Bytes));
-  }
-  return scale;
-}
-
-inline void quantize(const void* source, Format format, int64_t outputs, int64_t inputs,
-                     int8_t* codes, float* scales) {
-  with_float_type(format, [&](auto type) {
-    parallel_for(outputs, [&](int64_t output) {
-      int8_t* const bytes = scratch<int8_t>(Scratch::kCounts, padded(inputs));
-      const auto* row = static_cast<const decltype(type)*>(source) + output * inputs;
-      scales[output] = quantize_row(row, inputs, bytes);
-      __builtin_memcpy(codes + output * inputs, bytes, inputs);
-    });
-  });
-}
-
 template <typename T>
 void place_column(const T* row, int64_t inputs, T* panel, int64_t column) {
   const int64_t whole = inputs - inputs % kGroup<T>;
