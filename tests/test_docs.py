@@ -15,6 +15,7 @@ from specjax.cli.main import build_parser
 from specjax.engine.config import ENGINE_OPTIONS
 from specjax.engine.inputs.options import OPTION_NAMES
 from specjax.engine.outputs.results import Stats, TokenLogprob
+from specjax.models.registry import BUILT_IN
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.parse import noise, write_parse
 
@@ -84,6 +85,10 @@ def test_commands_parse():
         build_parser().parse_args(shlex.split(command))
 
 
+def test_every_family_is_listed():
+    assert unmentioned([family.stem for family in BUILT_IN], section("models.md", "Families")) == []
+
+
 def test_every_option_is_documented():
     options = (*ENGINE_OPTIONS, *OPTION_NAMES)
     assert [name for name in options if not re.search(f"`{name}[`=]", read("usage.md"))] == []
@@ -96,7 +101,7 @@ def public_methods(cls):
 
 def test_the_reference_has_every_export():
     assert unmentioned(specjax.__all__, read("api.md")) == []
-    for module in (specjax.drafters, specjax.testing, specjax_neuron):
+    for module in (specjax.drafters, specjax.models, specjax.testing, specjax_neuron):
         assert unmentioned(module.__all__, section("api.md", module.__name__)) == []
 
 

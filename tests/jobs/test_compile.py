@@ -20,7 +20,8 @@ from tests.support.engines import (
     lower_round,
     lowering_of,
 )
-from tests.support.shapes import EAGLE3_8B, LLAMA_8B, LLAMA_70B, write_config
+from tests.support.quantized import BLOCK_FP8, GPTQ, SIZES, as_block_fp8, as_gptq, quantize_folder
+from tests.support.shapes import DEEPSEEK_V3, EAGLE3_8B, LLAMA_8B, LLAMA_70B, write_config
 
 SMALL = {"max_model_len": 100, "max_num_seqs": 1}
 pytestmark = pytest.mark.usefixtures("no_compiler")
@@ -93,6 +94,22 @@ def test_70b_on_eight_chips_sums_twice_a_layer_and_gathers_only_logits(tmp_path)
     assert re.findall(r"all_gather.* -> tensor<(\w+)>", text) == ["1x1x128256xf32"]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("config", "options", "weight_bytes"),
+    [(LLAMA_70B, {"quantize": "int4"}, 39.6e9), (DEEPSEEK_V3, {"tensor_parallel": 16}, 45.2e9)],
+    ids=["Llama-3.3-70B in int4 on one", "DeepSeek-V3 in FP8 on 16"],
+)
+def test_quantised_weights_leave_an_h100_room_for_a_long_context(
+    tmp_path, config, options, weight_bytes
+):
+    plan = CompileJob(write_config(tmp_path, config), CHIPS["cuda"], options)
+    assert size_in_bytes(plan.shard) == pytest.approx(weight_bytes, rel=0.01)
+    held = size_in_bytes((plan.shard, plan.lowering.state_shapes))
+    assert held < 0.9 * CHIPS["cuda"].memory
+    assert plan.lowering.capacity.pages * plan.lowering.capacity.page_size > 64_000
+
+
 def test_the_command_dumps_every_program_and_reports(tmp_path, command_line, capsys):
     model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": 1})
     flags = "--platform tpu-v6e --drafter none --max-model-len 100 --max-num-seqs 1"
@@ -145,7 +162,18 @@ def test_configs_alone_give_the_shapes_that_loading_does(deep, tiny, tmp_path, k
     assert shapes[0] == shapes[1]
 
 
-QUANTISED = {"quantization_config": {"quant_method": "fp8"}}
+@pytest.mark.parametrize(("config", "convert"), [(GPTQ, as_gptq), (BLOCK_FP8, as_block_fp8)])
+def test_a_quantised_config_gives_the_shapes_that_loading_does(tmp_path, config, convert):
+    floats = write_checkpoint(tmp_path / "floats", **SIZES)
+    model = quantize_folder(floats, tmp_path / "quantised", config, convert)
+    options = {"dtype": "float32", "drafter": None, "attention": "xla", **SMALL}
+    loaded = lowering_of(Engine(model, **options)).models
+    planned = CompileJob(model, CHIPS["tpu-v5e"], options).lowering.models
+    shapes = [[(x.shape, x.dtype) for x in jax.tree.leaves(each)] for each in (planned, loaded)]
+    assert shapes[0] == shapes[1]
+
+
+QUANTISED = {"quantization_config": {"quant_method": "hqq"}}
 LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
 
 
@@ -158,14 +186,12 @@ LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_rope_head_dim": 64}
         ({"eagle_config": {"parallel_draft_step": 4}}, "parallel draft heads"),
         ({"architectures": ["LlamaForCausalLMEagle4"]}, "is an EAGLE-4 drafter"),
         ({"efficient_lm_head_config": {"type": "low_rank"}}, "is an EAGLE-4 drafter"),
-        ({"architectures": ["Eagle3DeepseekV2ForCausalLM"], **LATENT}, "latent attention"),
-        ({"speculators_model_type": "eagle3", "transformer_layer_config": LATENT}, "latent"),
         ({"architectures": ["DSparkDraftModel"], "dflash_config": LATENT}, "latent attention"),
         ({"architectures": ["QwenDFlareDraftModel"], "dflash_config": {"a": 1}}, "is a DFlare"),
         ({"architectures": ["MedusaModel"]}, "no drafter that specjax knows.*'MedusaModel'"),
         ({"architectures": ["PEagleDraftModel"], **QUANTISED}, "is a P-EAGLE drafter"),
         ({"architectures": ["MedusaModel"], **QUANTISED}, "no drafter that specjax knows"),
-        (QUANTISED, "already quantised"),
+        (QUANTISED, "quantisation 'hqq'"),
     ],
     ids=str,
 )
@@ -179,8 +205,11 @@ def test_a_drafter_that_would_not_load_is_refused_for_its_true_cause(tmp_path, s
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        (LLAMA_8B | QUANTISED, "already quantised"),
-        (LLAMA_8B | QUANTISED | {"architectures": ["DeepseekV3ForCausalLM"]}, "is not supported"),
+        (LLAMA_8B | QUANTISED, "quantisation 'hqq'"),
+        (
+            LLAMA_8B | QUANTISED | {"architectures": ["JambaForCausalLM"]},
+            "architecture .* not supported",
+        ),
         (EAGLE3_8B | {"architectures": ["LlamaForCausalLM"]}, "as the drafter"),
         (EAGLE3_8B | {"architectures": ["LlamaForCausalLMEagle3"]}, "as the drafter"),
     ],

@@ -8,6 +8,7 @@ import pytest
 
 from specjax.core.arrays import size_in_bytes
 from specjax.core.attention_metadata import AttentionMetadata
+from specjax.core.quantized import INT8
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.launches import count_launches
@@ -16,7 +17,8 @@ from specjax.ops.lowering import FlatModules
 from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import AttentionSpec, AttentionWeights, KVCacheSpec, Norm, Projection
 from tests.support.engines import lower_round
-from tests.support.shapes import QWEN3_5_35B, write_config
+from tests.support.kernel_steps import latent_step
+from tests.support.shapes import GPT_OSS, QWEN3_5_35B, write_config
 
 pytestmark = pytest.mark.long
 
@@ -53,7 +55,7 @@ def test_prefill_compiles_with_int8_weights_and_the_extreme_heads(dim, cache, pa
 
     def layer(_, x, values, scales, kv_cache, table, start):
         metadata = AttentionMetadata.causal(table, start, start, x.shape[1])
-        projection = Projection(DenseMatrix(values, scales, x.dtype))
+        projection = Projection(DenseMatrix(values, scales, x.dtype, quant=INT8))
         projected = kernels.norm_linear(x, Norm(scales[:64], 1e-6), projection, metadata.live)
         angles = (x[..., :1] * scales[:pairs],) * 2
         weights = AttentionWeights(sinks=scales[:3])
@@ -68,3 +70,19 @@ def test_prefill_compiles_with_int8_weights_and_the_extreme_heads(dim, cache, pa
     )
     launches = count_launches(FlatModules((), platform).lower(layer, arguments).compile())
     assert {"linear", "rope_and_write", "attend_tile", "compact_kv"} <= set(launches.by_name)
+
+
+def test_four_bit_weights_are_never_written_out(tmp_path):
+    """The experts are in MXFP4, and attention has int4 with zero points."""
+    options = {"drafter": None, "quantize": "int4", "attention": "pallas"}
+    job = CompileJob(write_config(tmp_path, GPT_OSS), CHIPS["cuda"], options)
+    compiled = lower_round(job.lowering, 1, job.lowering.sizes.contexts.sizes[0]).compile()
+    assert count_launches(compiled).whiles == 0
+    assert compiled.memory_analysis().temp_size_in_bytes < 2880 * 2880 / 2
+
+
+def test_latent_attention_fits_in_shared_memory():
+    platform = absent_platform(CHIPS["cuda"], {})
+    step, arrays = latent_step(platform.kernels.for_weights(jnp.bfloat16), heads=16, rows=4)
+    program = FlatModules((), platform).lower(lambda _, *each: step(*each), arrays)
+    assert {"attend_lane", "attend_node"} <= set(count_launches(program.compile()).by_name)

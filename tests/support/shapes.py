@@ -66,6 +66,33 @@ QWEN3_32B = LLAMA_8B | {
     "head_dim": 128,
     "max_position_embeddings": 40960,
 }
+DEEPSEEK_V3 = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "num_hidden_layers": 61,
+    "num_attention_heads": 128,
+    "kv_lora_rank": 512,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+    "num_nextn_predict_layers": 1,
+    "max_position_embeddings": 163840,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "torch_dtype": "bfloat16",
+}
+# gpt-oss-20b, with one layer.
+GPT_OSS = {
+    "architectures": ["GptOssForCausalLM"],
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "num_local_experts": 32,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
 EAGLE3_8B = LLAMA_8B | {
     "num_hidden_layers": 1,
     "draft_vocab_size": 32000,

@@ -140,7 +140,7 @@ class DraftLoader:
         found = self.target.config.architecture
         # speculators 0.3 names Llama whatever the target is, as its converters do when unsure.
         is_placeholder = named == "LlamaForCausalLM" and self.hf_config.get("speculators_version")
-        if not named or not found or is_placeholder:
+        if not named or not found or named == found or is_placeholder:
             return
         if find_family(made_for) is not find_family(self.target.config):
             raise self.misfit(f"it was made for the architecture {show(named)}, not {show(found)}")

@@ -84,7 +84,11 @@ class CpuKernels(Kernels):
     pack = staticmethod(panels.pack)
 
     def quantize(self, values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
-        return panels.quantize(values, spec) if spec in (INT8, INT4) else super().quantize(values, spec)
+        return (
+            panels.quantize(values, spec)
+            if spec in (INT8, INT4)
+            else super().quantize(values, spec)
+        )
 
     def embed(self, matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
         return kernel("embed", (*tokens.shape, matrix.inputs))(

@@ -14,6 +14,7 @@ from tests.support.checkpoints import CONTEXT
 from tests.support.drafters import proposals_of
 from tests.support.eagles import TREE, draft_once
 from tests.support.equations import check_probabilities
+from tests.support.families import write_by_transformers
 from tests.support.passes import PLATFORMS, one_bucket, random_text
 from tests.support.pickles import write_torch_file
 from tests.support.watching import check_every_round, watch
@@ -39,6 +40,25 @@ def test_every_round_drafts_by_the_equations(tiny, tmp_path, monkeypatch, kind):
     engine = watch(tiny, TREE, block.save(tmp_path))
     stats = check_every_round(engine, block.equations().logits, prompts, max_new_tokens=16)
     assert stats[-1].shared_tokens == 64
+
+
+@pytest.mark.torch
+def test_dflash_reads_the_states_that_transformers_gives_for_gpt_oss(tiny, tmp_path):
+    import torch
+
+    theirs = write_by_transformers(tmp_path / "target", "gpt-oss")
+
+    def states(text):
+        output = theirs(torch.tensor([text]), output_hidden_states=True)
+        *streams, final = (each[0].numpy() for each in output.hidden_states)
+        return final, streams
+
+    block = RandomBlock(tiny, "dflash")  # the two targets have the same sizes
+    equations = block.equations()
+    equations.target.states = states
+    equations.target.embedding = theirs.model.embed_tokens.weight.numpy()
+    equations.target.head = theirs.lm_head.weight.numpy()
+    check_once(tmp_path / "target", block.save(tmp_path / "drafter"), equations)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)

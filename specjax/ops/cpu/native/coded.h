@@ -153,8 +153,7 @@ SPECJAX_INLINE void multiply_rounded(const Groups& groups, int64_t panel, int64_
     }
     for (int64_t r = 0; r < rows; ++r) {
       SPECJAX_UNROLLED(v, kQuadVectors) {
-        const Ints offsets =
-            kHasZeros ? zeros[v] * x[r].offset : Ints{} + x[r].offset;
+        const Ints offsets = kHasZeros ? zeros[v] * x[r].offset : Ints{} + x[r].offset;
         const Ints products = add_quad_products<kLargest>(offsets, quads[v], x[r].values);
         float* const sum = sums + r * kPanel + first + v * kLanes;
         store(sum, multiply_add(to_floats(products), scales[v] * x[r].scale, load(sum)));

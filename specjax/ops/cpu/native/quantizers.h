@@ -62,7 +62,8 @@ inline void quantize_groups(Floats (&weights)[kPanel], Ints& scale_codes, Floats
 template <typename Source>
 float quantize_row_to_int4(const Source* row, int64_t inputs, int8_t* codes, int8_t* scales,
                            int8_t* zeros) {
-  const int64_t groups = divide_up(inputs, kPanel), size = divide_up(groups, kLanes) * kLanes * kPanel;
+  const int64_t groups = divide_up(inputs, kPanel),
+                size = divide_up(groups, kLanes) * kLanes * kPanel;
   float* const values = scratch<float>(Scratch::kTask, size);
   for (int64_t i = 0; i < inputs; ++i) values[i] = decode(row[i]);
   const float row_scale = largest_magnitude(values, inputs) / (kLargestInt4 * kLargestE4M3 / 2);
