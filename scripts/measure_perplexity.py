@@ -26,6 +26,7 @@ PRECISIONS = {
     "int8": Precision("bfloat16", quantize="int8"),
     "fp8": Precision("bfloat16", quantize="fp8"),
     "int4": Precision("bfloat16", quantize="int4"),
+    "int4, exact inputs": Precision("float32", quantize="int4"),
     "bfloat16, int8 cache": Precision("bfloat16", kv_dtype="int8"),
     "int8, int8 cache": Precision("bfloat16", quantize="int8", kv_dtype="int8"),
 }

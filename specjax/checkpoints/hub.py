@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import Future
 from fnmatch import fnmatch
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -190,6 +191,10 @@ def fetch_weights(repo: str, folder: Path, filename: str) -> bool:
     except errors.GatedRepoError as error:
         raise _explain(error, repo, folder.name) from error
     except Exception as error:
+        # A mirror may answer without the hub's own code for a missing file.
+        response = getattr(error.__cause__, "response", None)
+        if getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
+            return False
         raise CheckpointError(
             f"The weights of {show(repo)} are not all in the local cache, and {filename} could "
             f"not be downloaded ({summary(error.__cause__ or error)}). Check the network and the "

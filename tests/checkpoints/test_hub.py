@@ -20,6 +20,7 @@ def hub(tmp_path, monkeypatch):
     names = ("some/model", "gated/model", "some/gguf", "some/gpt2", "unlisted/model")
     repos = {name: write_checkpoint(tmp_path / name) for name in names}
     repos["some/shards"] = write_checkpoint(tmp_path / "shards", shards=2)
+    repos["mirrored/shards"] = repos["some/shards"]
     (repos["some/model"] / "modeling.py").write_text("raise SystemExit")
     (repos["some/gguf"] / "model.safetensors").rename(repos["some/gguf"] / "model.gguf")
     repos["some/pickle"] = write_checkpoint(tmp_path / "pickle")
@@ -39,7 +40,7 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-@pytest.mark.parametrize("repo", ["some/model", "some/shards", "some/pickle", "unlisted/model"])
+@pytest.mark.parametrize("repo", ["some/model", "some/shards", "some/pickle", "unlisted/model", "mirrored/shards"])
 def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, repo):
     Engine(repo), Engine(repo)
     unwanted = {"modeling.py", "pytorch_model.bin"} if repo == "some/model" else set()

@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         if found["repo"].startswith("gated/"):
             return self.reply(403, error="GatedRepo")
         if found["file"] not in files:
-            return self.reply(404, error="EntryNotFound")
+            return self.reply(404, error="" if "mirrored/" in found["repo"] else "EntryNotFound")
         if part := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
             return self.reply(206, files[found["file"]][: int(part[1]) + 1])
         if self.command == "GET":

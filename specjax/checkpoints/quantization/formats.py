@@ -131,7 +131,7 @@ def _assemble(module: Module, parts: _Parts) -> StoredTensor:
         zeros = parts.read_zeros().view(np.int8) if parts.read_zeros else None
         matrix = QuantizedMatrix(spec, parts.read_codes(), row_scales, scales, zeros)
         if _has_nan(matrix):  # the kernels decode bits, and would make it a number
-            module.refuse("it holds a NaN")
+            module.refuse("it holds a NaN, or a scale that is not finite")
         return matrix
 
     groups = None if parts.group_index is None else _unsorted_groups(module, parts)
@@ -146,7 +146,9 @@ def _has_nan(matrix: QuantizedMatrix) -> bool:
     if matrix.spec.codes == "e4m3" and (matrix.codes | _SIGN).max() == 0xFF:
         return True
     scales = matrix.group_scales
-    return scales is not None and scales.itemsize == 1 and bool(np.isnan(scales).any())
+    return not all(
+        np.isfinite(each).all() for each in (matrix.row_scales, scales) if each is not None
+    )
 
 
 def _unsorted_groups(module: Module, parts: _Parts) -> np.ndarray | None:
@@ -202,39 +204,49 @@ def _bytes(module: Module) -> _Parts:
     outputs, inputs = weight.shape
     codes: Codes = "int8" if weight.dtype == "I8" else "e4m3"
     parts = _Parts((outputs, inputs), codes, lambda: weight.read().view(np.uint8))
-    zeros = module.members.get("weight_zero_point")
-    if zeros is not None and not np.atleast_1d(zeros.read()).view(np.uint8).any():
-        zeros = None
-
-    has_one_scale = math.prod(scales.shape) == 1
-    if zeros is None and (has_one_scale or scales.shape in ((outputs,), (outputs, 1))):
+    zeros = _byte_zero_points(module, weight, scales)
+    if zeros is None and scales.shape in ((), (1,), (1, 1), (outputs,), (outputs, 1)):
         scale_type = _SCALE_TYPES[scales.dtype]
         return replace(parts, read_row_scales=lambda: scales.read().view(scale_type))
-    if has_one_scale:
-        scales = scales.reshaped(1, 1)
-    elif len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt's blocks
-        scales = scales.reshaped(*scales.shape[::2])
-    rows, size = (
-        (outputs, module.group_size(inputs, 1)) if has_one_scale else _block(module, scales)
-    )
+
+    grid, (rows, size) = _grid(module, scales.shape)
     block_of_row = np.arange(outputs) // rows
-    parts = replace(parts, group_size=size, group_scales=scales.rows(block_of_row))
+    parts = replace(parts, group_size=size, group_scales=scales.reshaped(*grid).rows(block_of_row))
     if zeros is None:
         return parts
-    if codes != "int8" or zeros.dtype != "I8" or math.prod(zeros.shape) != math.prod(scales.shape):
-        module.refuse("zero points must be int8, as the weights are, with one for each scale")
-    return replace(parts, read_zeros=zeros.reshaped(*scales.shape).rows(block_of_row).read)
+    return replace(parts, read_zeros=zeros.reshaped(*grid).rows(block_of_row).read)
 
 
-def _block(module: Module, scales: StoredTensor) -> tuple[int, int]:
-    """The outputs and the inputs that share a scale. Blocks at the edges may be partial."""
+def _byte_zero_points(
+    module: Module, weight: StoredTensor, scales: StoredTensor
+) -> StoredTensor | None:
+    """None if there are none, or if all are 0, as some symmetric formats store them."""
+    if "weight_zero_point" not in module.members:
+        return None
+    zeros = module.take("weight_zero_point", weight.dtype, shape=scales.shape)
+    if not np.atleast_1d(zeros.read()).view(np.uint8).any():
+        return None
+    if weight.dtype != "I8":
+        module.refuse("only integers can have zero points")
+    return zeros
+
+
+def _grid(module: Module, stored: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, int]]:
+    """The scales' shape as a matrix, and the outputs and inputs that share one of them.
+
+    Blocks at the edges may be partial.
+    """
     outputs, inputs = module.members["weight"].shape
+    if math.prod(stored) == 1:
+        return (1, 1), (outputs, inputs)
+    is_modelopts = len(stored) == 4 and stored[1::2] == (1, 1)
+    grid = stored[::2] if is_modelopts else stored
     for rows, columns in module.scheme.blocks:
-        if scales.shape == (math.ceil(outputs / rows), math.ceil(inputs / columns)):
-            return rows, columns
-    if len(scales.shape) != 2 or scales.shape[0] != outputs:
+        if grid == (math.ceil(outputs / rows), math.ceil(inputs / columns)):
+            return grid, (rows, columns)
+    if len(grid) != 2 or grid[0] != outputs:
         module.refuse("its scales fit no block size in the config")
-    return 1, module.group_size(inputs, scales.shape[1])
+    return grid, (1, module.group_size(inputs, grid[1]))
 
 
 def _packed_integers(module: Module) -> _Parts:
@@ -352,4 +364,9 @@ def _four_bit_floats(module: Module) -> _Parts:
         return replace(parts, read_row_scales=module.scalar("weight_scale_2").read)
     module.only(member, "weight_scale", "weight_global_scale")
     divisor = module.scalar("weight_global_scale")
-    return replace(parts, read_row_scales=lambda: 1 / divisor.read().astype(np.float32))
+    return replace(parts, read_row_scales=lambda: _reciprocal(divisor.read()))
+
+
+def _reciprocal(value: np.ndarray) -> np.ndarray:
+    with np.errstate(divide="ignore"):  # a scale that is not finite is refused by its module's name
+        return 1 / value.astype(np.float32)

@@ -20,13 +20,15 @@ _DISCARDED = re.compile(
     r"|(gate_up|down)_proj_(input|activation)_scale"
 )
 # A layer's experts may be stacked, with these endings in place of a module's members.
-_STACK = re.compile(r"(gate_up_proj|down_proj)(|_blocks|_scales|_scale|_scale_inv|_(?!bias).+)")
+_STACK = re.compile(r"(gate_up_proj|down_proj)(.*)")
 _STACK_MEMBERS = {
     "": "weight",
     "_blocks": "weight_packed",
     "_scales": "weight_scale",
     "_scale": "weight_scale",
     "_scale_inv": "weight_scale_inv",
+    "_weight_scale": "weight_scale",
+    "_weight_scale_2": "weight_scale_2",
 }
 
 
@@ -35,7 +37,7 @@ def find_modules(names: Iterable[str], model: str) -> dict[str, dict[str, str]]:
     by_module: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         module, _, member = name.rpartition(".")
-        if _DISCARDED.fullmatch(member) or member == "bias":
+        if _DISCARDED.fullmatch(member) or member == "bias" or member.endswith("_proj_bias"):
             continue
         if module.endswith(".experts") and (stack := _STACK.fullmatch(member)):
             module = f"{module}.{stack[1]}"
@@ -44,7 +46,9 @@ def find_modules(names: Iterable[str], model: str) -> dict[str, dict[str, str]]:
 
     modules = {}
     for module, members in by_module.items():
-        if not members.keys() & (MEMBERS - {"weight"}):
+        is_stack = _STACK.fullmatch(module.rpartition(".experts.")[2])
+        signs = members.keys() if is_stack else members.keys() & MEMBERS
+        if not signs - {"weight"}:
             continue
         if unread := members.keys() - MEMBERS:
             raise CheckpointError(
@@ -91,6 +95,8 @@ def _unstacked(name: str, members: Tensors) -> dict[str, Tensors]:
 
     def of_expert(tensor: StoredTensor, expert: int) -> StoredTensor:
         own = tensor[expert] if tensor.shape[:1] == codes.shape[:1] else tensor
+        if "weight_scale_2" in members and len(own.shape) == 2:  # ModelOpt packs the first axis
+            return own.transposed()
         if len(own.shape) == 3:  # gpt-oss has an axis for the bytes of a group
             return own.reshaped(own.shape[0], own.shape[1] * own.shape[2])
         return own

@@ -4,8 +4,8 @@ Each module's own tensors decide its format, since the lists of exempt modules a
 The config gives only what tensors cannot say, such as the size of a block.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 import regex
@@ -42,25 +42,35 @@ _MODELOPT_ALGORITHMS = {
 @dataclass(frozen=True)
 class Scheme:
     method: str
-    # The format of most modules, and the patterns of those in floats. Only dummy weights use them.
-    usual: QuantSpec | None
-    exempt: tuple[str, ...] = ()
+    # The first three are for dummy weights alone.
+    usual: QuantSpec | None  # the format of most modules
+    exempt: tuple[str, ...] = ()  # the patterns of those in floats
+    listed: Mapping[str, QuantSpec] = field(default_factory=dict)  # by module, or by its parent
     group_sizes: tuple[int, ...] = ()
     blocks: tuple[tuple[int, int], ...] = ()  # outputs by inputs
     zeros_less_one: bool = False  # as GPTQ's first format stores its zero points
 
     def usual_spec(self, module: str) -> QuantSpec | None:
         """What the config implies for a layer's projection."""
+        parts = module.split(".")
+        for end in range(len(parts), 0, -1):
+            if spec := self.listed.get(".".join(parts[:end])):
+                return spec
         is_exempt = any(_matches(pattern, module) for pattern in self.exempt)
         return None if is_exempt else self.usual
+
+
+def _text_name(name: str) -> str:
+    """The name that a module of a multimodal model has in its text model."""
+    return name.replace("language_model.model.", "model.").replace(
+        "model.language_model.", "model."
+    )
 
 
 def _matches(pattern: str, module: str) -> bool:
     """Tools write regular expressions, wildcards, a module's parent or the end of its name."""
     if not pattern.startswith("re:"):
-        pattern = pattern.replace("language_model.model.", "model.")
-        pattern = pattern.replace("model.language_model.", "model.")
-        return fnmatchcase(f".{module}.", f"*.{pattern}.*")
+        return fnmatchcase(f".{module}.", f"*.{_text_name(pattern)}.*")
     try:
         return bool(regex.match(pattern.removeprefix("re:"), module, timeout=_PATTERN_SECONDS))
     except (regex.error, TimeoutError) as error:
@@ -76,7 +86,8 @@ def read_scheme(config: HFConfig) -> Scheme | None:
         config.refuse("quantization", "absent, since MLX's and Mistral's formats are not read")
     if not section.values:
         return None
-    method = str(section.get("quant_method")).lower()
+    # Early exports of ModelOpt name only their algorithm.
+    method = str(section.get("quant_method", section.get("quant_algo") and "modelopt")).lower()
     if method not in _READERS:
         raise CheckpointError(
             f"The quantisation {show(section.get('quant_method'))} of {config.origin} is not "
@@ -84,11 +95,8 @@ def read_scheme(config: HFConfig) -> Scheme | None:
             "model, with quantize='int4', 'int8' or 'fp8'."
         )
     scheme = _READERS[method](section)
-    exempt = [
-        pattern
-        for key in _EXEMPTION_KEYS
-        for pattern in section.listed(key, "names", lambda name: isinstance(name, str))
-    ]
+    lists = [section.get(key) for key in _EXEMPTION_KEYS if isinstance(section.get(key), list)]
+    exempt = [str(pattern) for patterns in lists for pattern in patterns]
     return replace(scheme, exempt=(*scheme.exempt, *exempt))
 
 
@@ -195,17 +203,15 @@ def _compressed_spec(weights: HFConfig) -> QuantSpec:
 def _modelopt(section: HFConfig) -> Scheme:
     if section.get("weight_scale_encoding"):
         section.refuse("weight_scale_encoding", "absent")
-    places = [section]
-    if section.get("quant_algo") == "MIXED_PRECISION":
-        layers = section.section("quantized_layers")
-        places = [layers.section(name) for name in layers.values]
-    specs = [
-        _MODELOPT_ALGORITHMS[place.choice("quant_algo", tuple(_MODELOPT_ALGORITHMS))]
-        for place in places
-        if place.get("quant_algo")
-    ]
-    usual = max(set(specs), key=specs.count, default=None)
-    return Scheme("modelopt", usual, group_sizes=(_MXFP8.group_size,), blocks=((128, 128),))
+
+    def read_spec(place: HFConfig) -> QuantSpec:
+        return _MODELOPT_ALGORITHMS[place.choice("quant_algo", tuple(_MODELOPT_ALGORITHMS))]
+
+    layers = section.section("quantized_layers")
+    listed = {_text_name(name): read_spec(layers.section(name)) for name in layers.values}
+    has_usual = section.get("quant_algo") not in (None, "MIXED_PRECISION")
+    usual = read_spec(section) if has_usual else None
+    return Scheme("modelopt", usual, (), listed, (_MXFP8.group_size,), blocks=((128, 128),))
 
 
 _READERS: dict[str, Callable[[HFConfig], Scheme]] = {

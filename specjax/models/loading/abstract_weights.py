@@ -12,7 +12,7 @@ from specjax.checkpoints.tensors import StoredTensor
 from specjax.core.parallel.tensor_parallel import Axis
 from specjax.core.quantized import QuantSpec
 from specjax.core.weights import Axes, Matrix
-from specjax.models.loading.matrix_formats import column_format, whole_format
+from specjax.models.loading.matrix_formats import shard_format
 from specjax.ops.api import Platform
 from specjax.ops.reference.matrices import abstract_matrix
 
@@ -28,9 +28,7 @@ class AbstractWeights:
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         tp = self.platform.tp
-        quant = whole_format((self.tensors[name] for name in parts), axes, self.quant)
-        if quant and tp.cuts(axes[1]):
-            quant = column_format(quant, tp.cut(inputs, axes[1]))
+        quant = shard_format((self.tensors[name] for name in parts), axes, self.quant, tp)
         outputs = self._share(parts, axes[0])
         inputs = tp.share(inputs, axes[1])
         padding = 0 if experts else self.platform.kernels.output_padding(outputs, quant)

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.quantization.tensor import spec_of
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
-from specjax.core.parallel.tensor_parallel import Axis
+from specjax.core.parallel.tensor_parallel import Axis, TensorParallel
 from specjax.core.quantized import QuantSpec
-from specjax.core.weights import Axes, Matrix, Weights
+from specjax.core.weights import LATENT, STREAMS, Axes, Matrix, Weights
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.abstract_weights import AbstractWeights
-from specjax.models.loading.matrix_formats import whole_format
+from specjax.models.loading.matrix_formats import shard_format
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
 from specjax.ops.api import Platform
@@ -39,10 +40,12 @@ class WeightSpecs:
         self.dtype = jnp.dtype(dtype)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.axes: dict[str, Axes] = {}
+        self.matrices: list[list[str]] = []  # the tensors that each one joins
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         self.shapes |= {name: (outputs, inputs) for name, outputs in parts.items()}
         self.axes |= dict.fromkeys(parts, axes)
+        self.matrices.append(list(parts))
         outputs = sum(parts.values())
         shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
         return abstract_matrix(shape, self.dtype)
@@ -106,9 +109,7 @@ def build_from_tensors(
     first_matrix = tensors[next(iter(specs.axes))]
     dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[first_matrix.dtype])
     quant = precision.quant
-    formats = {
-        name: whole_format([tensors[name]], axes, quant) for name, axes in specs.axes.items()
-    }
+    formats = _held_formats(checkpoint, tensors, specs, quant, platform.tp)
     needed = _size_in_bytes(specs, formats, dtype) / platform.tp.degree
     if needed > (free := free_memory(platform.devices.local)):
         raise NoRoomError(
@@ -128,6 +129,32 @@ def build_from_tensors(
     if tp.degree > 1:
         shard = platform.devices.place(lambda rank: np.array([rank], np.int32), tp.degree)
     return build(BuildContext(weights, platform.kernels.for_weights(dtype), cache_dtype, tp, shard))
+
+
+def _held_formats(
+    checkpoint: Checkpoint,
+    tensors: Mapping[str, StoredTensor],
+    specs: WeightSpecs,
+    quant: QuantSpec | None,
+    tp: TensorParallel,
+) -> dict[str, QuantSpec | None]:
+    """The format of each matrix's tensors. It warns of those that lose their quantisation."""
+    formats: dict[str, QuantSpec | None] = {}
+    expanded = []
+    for names in specs.matrices:
+        axes = specs.axes[names[0]]
+        held = shard_format((tensors[name] for name in names), axes, quant, tp)
+        formats |= dict.fromkeys(names, held)
+        if held is None and axes[1] not in (STREAMS, LATENT):
+            expanded += [name for name in names if spec_of(tensors[name])]
+    if expanded:
+        logger.warning(
+            "In %s, %s will be held as floats: they are fused with a matrix of another format, or "
+            "tensor_parallel cuts their groups too finely. quantize='int8' makes them smaller.",
+            checkpoint.name,
+            show_some(expanded),
+        )
+    return formats
 
 
 def _size_in_bytes(
@@ -151,7 +178,7 @@ def check_tensors(
         if tensor.dtype not in FLOAT_TYPES:
             raise CheckpointError(
                 f"In {show(checkpoint.name)}, {show(key)} has type {tensor.dtype}, but belongs to "
-                "no quantised module that quantization_config and the other tensors describe."
+                "no quantised module that config.json's quantization_config describes."
             )
     check_shapes(checkpoint, tensors, specs.shapes)
 

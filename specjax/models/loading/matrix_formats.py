@@ -7,7 +7,7 @@ import numpy as np
 
 from specjax.checkpoints.quantization.tensor import spec_of
 from specjax.checkpoints.tensors import StoredTensor
-from specjax.core.parallel.tensor_parallel import ShardIndex
+from specjax.core.parallel.tensor_parallel import ShardIndex, TensorParallel
 from specjax.core.quantized import INT8, QuantSpec
 from specjax.core.weights import LATENT, STREAMS, Axes
 
@@ -37,7 +37,21 @@ def whole_format(
 def column_format(whole: QuantSpec, shards: ShardIndex) -> QuantSpec | None:
     """The format of shards of the inputs. A group that they cut becomes several equal ones."""
     places, owned = shards
+    # A shard is runs of consecutive inputs. No group may straddle the start of a run, neither in
+    # the whole matrix nor in the shard.
     is_start = np.ones(places.shape, bool)
     is_start[:, 1:] = (np.diff(places) != 1) | (owned[:, 1:] != owned[:, :-1])
-    bounds = np.union1d(places[is_start], np.nonzero(is_start)[1])
-    return whole.regrouped(math.gcd(places.shape[1], *bounds.tolist()))
+    in_whole = places[is_start].tolist()
+    in_shard = np.nonzero(is_start)[1].tolist()
+    return whole.regrouped(math.gcd(places.shape[1], *in_whole, *in_shard))
+
+
+def shard_format(
+    parts: Iterable[StoredTensor], axes: Axes, asked: QuantSpec | None, tp: TensorParallel
+) -> QuantSpec | None:
+    """The format in which each device holds its share of the matrix."""
+    parts = list(parts)
+    whole = whole_format(parts, axes, asked)
+    if whole and tp.cuts(axes[1]):
+        return column_format(whole, tp.cut(parts[0].shape[1], axes[1]))
+    return whole

@@ -169,11 +169,34 @@ def test_modelopt(floats, tmp_path, recipe, codes):
     weights = {name: dequantize(name) for name in shapes}
     check(tmp_path, floats, weights, codes, generates=codes == "e2m1")
 
-    # Older exports state the format only in a file of their own.
+    # Older exports name no method, or state the format only in a file of their own.
     config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]["quant_method"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check(tmp_path, floats, weights, codes)
     del config["quantization_config"]
     (tmp_path / "config.json").write_text(json.dumps(config))
     check(tmp_path, floats, weights, codes)
+
+
+@pytest.mark.parametrize("recipe", ["FP8_DEFAULT_CFG", "NVFP4_DEFAULT_CFG"])
+def test_modelopts_stacks_of_experts(tmp_path, recipe):
+    """They have their inputs first. The second is square, so a wrong guess would keep its shape."""
+    import torch
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+
+    sizes = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 16}
+    write_by_transformers(tmp_path / "floats", "gpt-oss", **sizes)
+    model = theirs(tmp_path / "floats")
+    quantization.quantize(model, getattr(quantization, recipe), lambda m: m(torch.tensor([TEXT])))
+    export_hf_checkpoint(model, export_dir=tmp_path / "quantised")
+    floats, found = (Model(tmp_path / name, "reference") for name in ("floats", "quantised"))
+    for member in ("gate_up", "down"):
+        expected, stack = (getattr(m.target.layers[0].mlp.stack, member) for m in (floats, found))
+        assert stack.quant
+        error = np.linalg.norm(stack.unpack() - expected.unpack())
+        assert error < 0.15 * np.linalg.norm(expected.unpack())
 
 
 def test_fp8_blocks_as_transformers_reads_them(tmp_path):

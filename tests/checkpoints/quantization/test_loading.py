@@ -8,10 +8,12 @@ import pytest
 
 from specjax import Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.quantization.tensor import spec_of
 from specjax.core.arrays import size_in_bytes
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.parallel.tensor_parallel import HeadAxis, TensorParallel
 from specjax.core.quantized import FP8, INT4, QuantizedMatrix
+from specjax.models.loading.load import with_dummy_weights
 from specjax.models.loading.matrix_formats import column_format
 from specjax.ops.quantizers import quantize
 from tests.support.checkpoints import edit_json, edit_tensors, write_checkpoint
@@ -116,6 +118,29 @@ def test_groups_out_of_order_are_held_as_floats(floats, gptq, caplog):
     assert Model(gptq).target.layers[0].mlp.down_proj.weight.quant is None
 
 
+def test_a_float_among_fused_modules_is_reported(floats, gptq, caplog):
+    name = "model.layers.0.mlp.up_proj"
+
+    def expand(tensors):
+        for member in ("qweight", "qzeros", "scales", "g_idx"):
+            del tensors[f"{name}.{member}"]
+        tensors[f"{name}.weight"] = Checkpoint(floats).tensors[f"{name}.weight"].read()
+
+    edit_tensors(gptq, expand)
+    with caplog.at_level(logging.WARNING, "specjax"):
+        np.testing.assert_allclose(Model(gptq).logits(TEXT), Model(floats).logits(TEXT), atol=1e-4)
+    assert "gate_proj.weight' will be held as floats" in caplog.text
+
+
+def test_dummy_weights_follow_modelopts_list_of_modules(floats):
+    listed = {"model.layers.0.mlp": {"quant_algo": "NVFP4"}, DOWN: {"quant_algo": "FP8"}}
+    config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    edit_json(floats / "config.json", quantization_config=config)
+    tensors = with_dummy_weights(Checkpoint(floats)).tensors
+    names = (f"model.layers.0.{n}_proj.weight" for n in ("mlp.up", "mlp.down", "self_attn.o"))
+    assert [spec_of(tensors[name]) for name in names] == [CODINGS["nvfp4"], FP8, None]
+
+
 def test_the_second_format_of_gptq_stores_its_zero_points_as_they_are(gptq):
     expected = Checkpoint(gptq).tensors[f"{DOWN}.weight"].read()
     edit_tensors(gptq, lambda t: t.update({f"{DOWN}.qzeros": t[f"{DOWN}.qzeros"] + 0x11111111}))
@@ -207,6 +232,7 @@ def test_a_format_without_a_reader_is_refused_by_name(gptq, config, message):
         ("scales", None, "it needs 'scales'"),
         ("scales", np.ones((5, 7), "f"), "its shapes are not those of GPTQ"),
         ("g_idx", np.full(320, 5, np.int32), "a group that does not exist"),
+        ("scales", np.full((5, 192), np.inf, "f"), "a scale that is not finite"),
         ("bias", np.ones(192, "f"), "unknown tensors: .*bias"),
     ],
 )

@@ -50,8 +50,8 @@ def test_dflash_reads_the_states_that_transformers_gives_for_gpt_oss(tiny, tmp_p
 
     def states(text):
         output = theirs(torch.tensor([text]), output_hidden_states=True)
-        *streams, final = (each[0].numpy() for each in output.hidden_states)
-        return final, streams
+        streams = [each[0].numpy() for each in output.hidden_states]
+        return streams[-1], streams
 
     block = RandomBlock(tiny, "dflash")  # the two targets have the same sizes
     equations = block.equations()
