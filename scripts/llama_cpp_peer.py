@@ -1,12 +1,14 @@
 """For comparisons with llama.cpp: exports a checkpoint as GGUF, and times passes on token ids."""
 
+import ctypes
 import time
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import gguf
 import llama_cpp
 import numpy as np
+from llama_cpp.llama_grammar import json_schema_to_gbnf
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.models.config_readers import read_decoder_config
@@ -26,8 +28,10 @@ def eos_id_of(checkpoint: Checkpoint) -> int:
     return checkpoint.tokenizer.eos_id
 
 
-def export_gguf(checkpoint: Checkpoint, gguf_type: str, path: Path) -> None:
-    """Writes a plain Llama model without its tokenizer; `gguf_type` is "bf16" or "q8_0"."""
+def export_gguf(
+    checkpoint: Checkpoint, gguf_type: str, path: Path, with_tokenizer: bool = False
+) -> None:
+    """Writes a plain Llama model; `gguf_type` is "bf16" or "q8_0"."""
     config = read_decoder_config(checkpoint.config, default_context=2048)
     layers = len(config.windows)
     matrix_type = gguf.GGMLQuantizationType[gguf_type.upper()]
@@ -45,7 +49,10 @@ def export_gguf(checkpoint: Checkpoint, gguf_type: str, path: Path) -> None:
         out.add_uint32(f"llama.{key}", value)
     out.add_float32("llama.attention.layer_norm_rms_epsilon", config.norm_epsilon)
     out.add_float32("llama.rope.freq_base", config.rope.frequencies[1] ** -(config.head_dim / 2))
-    out.add_string("tokenizer.ggml.model", "none")
+    if with_tokenizer:
+        _add_tokenizer(out, checkpoint)
+    else:
+        out.add_tokenizer_model("none")
 
     # llama.cpp's RoPE pairs adjacent values of a head, and transformers' pairs values half a head
     # apart, so the rows of the query and key projections are permuted.
@@ -63,6 +70,21 @@ def export_gguf(checkpoint: Checkpoint, gguf_type: str, path: Path) -> None:
     out.write_kv_data_to_file()
     out.write_tensors_to_file()
     out.close()
+
+
+def _add_tokenizer(out: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    """A byte-level BPE. Grammars need only the text of its tokens."""
+    tokenizer = checkpoint.tokenizer
+    assert tokenizer is not None
+    vocabulary = tokenizer.vocabulary()
+    pieces = sorted(vocabulary, key=vocabulary.__getitem__)
+    kinds = {False: gguf.TokenType.NORMAL, True: gguf.TokenType.CONTROL}
+    out.add_tokenizer_model("gpt2")
+    out.add_tokenizer_pre("smollm")
+    out.add_token_list(pieces)
+    out.add_token_types([kinds[tokenizer.is_special(token)] for token in range(len(pieces))])
+    out.add_token_merges([" ".join(pair) for pair in tokenizer.describe()["model"]["merges"]])
+    out.add_eos_token_id(eos_id_of(checkpoint))
 
 
 def quantize_gguf(source: Path, gguf_type: str, path: Path) -> None:
@@ -159,6 +181,41 @@ class LlamaCpp:
 
     def best_token(self, row: int = -1) -> int:
         return int(self.logits(row).argmax())
+
+    def answer_in_json(self, schema: str, prompt: list[int]) -> tuple[list[int], float]:
+        """Greedy tokens under llama.cpp's grammar of the schema, and the seconds of decoding.
+
+        As in its own programs, the whole vocabulary is masked only if the best token is forbidden.
+        """
+        vocab = llama_cpp.llama_model_get_vocab(self._model)
+        rules = json_schema_to_gbnf(schema).encode()
+        grammar = llama_cpp.llama_sampler_init_grammar(vocab, rules, b"root")
+        self.catch_up(prompt[:-1])
+        tokens = list(prompt)
+        began = time.perf_counter()
+        while len(tokens) == len(prompt) or not llama_cpp.llama_vocab_is_eog(vocab, tokens[-1]):
+            self.catch_up(tokens)
+            logits = self.logits()
+            token = _best_allowed(grammar, logits, np.array([logits.argmax()]))
+            if token is None:
+                token = _best_allowed(grammar, logits, np.arange(len(logits)))
+            assert token is not None
+            llama_cpp.llama_sampler_accept(grammar, token)
+            tokens.append(token)
+        seconds = time.perf_counter() - began
+        llama_cpp.llama_sampler_free(grammar)
+        return tokens[len(prompt) :], seconds
+
+
+def _best_allowed(grammar: Any, logits: np.ndarray, tokens: np.ndarray) -> int | None:
+    candidates = np.zeros(len(tokens), [("id", "i4"), ("logit", "f4"), ("p", "f4")])
+    candidates["id"] = tokens
+    candidates["logit"] = logits[tokens]
+    data = candidates.ctypes.data_as(llama_cpp.llama_token_data_p)
+    array = llama_cpp.llama_token_data_array(data, len(tokens), -1, False)
+    llama_cpp.llama_sampler_apply(grammar, ctypes.byref(array))
+    best = candidates[candidates["logit"].argmax()]
+    return int(best["id"]) if np.isfinite(best["logit"]) else None
 
 
 @llama_cpp.llama_log_callback

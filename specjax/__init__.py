@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from specjax.engine.inputs.prompts import Request as Request
     from specjax.engine.outputs.results import Piece as Piece
     from specjax.engine.outputs.results import Result as Result
+    from specjax.engine.scoring import Score as Score
     from specjax.jobs.batch.run import batch as batch
     from specjax.jobs.bench.run import bench as bench
     from specjax.jobs.compile.run import compile as compile
@@ -38,6 +39,7 @@ _MODULES = {
     "Request": "engine.inputs.prompts",
     "Piece": "engine.outputs.results",
     "Result": "engine.outputs.results",
+    "Score": "engine.scoring",
     "batch": "jobs.batch.run",
     "bench": "jobs.bench.run",
     "compile": "jobs.compile.run",

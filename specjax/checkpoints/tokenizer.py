@@ -6,7 +6,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,10 @@ class Tokenizer:
         return self._backend.eos_token_id
 
     @property
+    def bos_id(self) -> int | None:
+        return self._backend.bos_token_id
+
+    @property
     def has_chat_template(self) -> bool:
         return bool(self._backend.chat_template)
 
@@ -63,6 +67,9 @@ class Tokenizer:
     def added_tokens(self) -> list[str]:
         """The tokens that are split out of a text before it is tokenized, special or not."""
         return [token.content for token in self._added.values()]
+
+    def added_ids(self) -> dict[str, int]:
+        return {token.content: id for id, token in self._added.items()}
 
     def describe(self) -> dict[str, Any]:
         """The contents of the tokenizer's tokenizer.json."""
@@ -92,11 +99,11 @@ class Tokenizer:
         """
         if token not in self._bytes:
             anchor, anchor_text = self._anchor
-            self._bytes[token] = self._bytes_of(token, self._decode([anchor, token]), anchor_text)
+            self._bytes[token] = self._bytes_of(token, self.decode([anchor, token]), anchor_text)
             if not self.is_special(token):
                 self.ordinary_bytes[token] = self._bytes[token]
         if first and self._bytes[token].startswith(b" "):
-            return self._bytes_of(token, self._decode([token]), "")
+            return self._bytes_of(token, self.decode([token]), "")
         return self._bytes[token]
 
     @functools.cached_property
@@ -104,7 +111,7 @@ class Tokenizer:
         """An ordinary token and its text. A token that follows it decodes as it would mid-text."""
         tokens = self._backend.encode("a", add_special_tokens=False)
         token = tokens[-1] if tokens else 0
-        return token, self._decode([token])
+        return token, self.decode([token])
 
     def _bytes_of(self, token: int, decoded: str, before: str) -> bytes:
         """The token's bytes. `decoded` is the text `before`, followed by the token's text."""
@@ -120,7 +127,7 @@ class Tokenizer:
             return bytes(_BYTE_ALPHABET[character] for character in piece)
         return decoded.removeprefix(before).encode()
 
-    def _decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         return self._backend.decode(
             tokens, skip_special_tokens=False, clean_up_tokenization_spaces=False
         )
@@ -141,6 +148,19 @@ class Tokenizer:
             return self._backend.get_chat_template(given, [{}] if has_tools else None)
         except ValueError as error:
             raise PromptError(f"No chat template applies ({summary(error)}).") from error
+
+    @property
+    def response_template(self) -> dict[str, Any] | None:
+        """The checkpoint's own description of its answers, for `response_parser`."""
+        return self._backend.response_template
+
+    def response_parser(self, template: dict[str, Any], prefix: list[int], tools: list[Any]) -> Any:
+        """transformers' `ResponseParser`, to be fed token ids."""
+        if not self._backend.is_fast:
+            raise ValueError("The parser needs a tokenizer.json")
+        return self._backend.get_response_parser(
+            template, prefix=prefix, tools=tools, token_ids=True
+        )
 
     def template_variables(self) -> dict[str, Any]:
         """The variables that transformers gives to every template, such as `bos_token`."""

@@ -28,7 +28,10 @@ ROWS_FAILED = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--input", required=True, metavar="FILE", help=f"{PROMPTS}; a path or a bucket's URL")
-    add("--output", "--out", required=True, metavar="FILE.jsonl", help="a path or a bucket's URL")
+    output = "a .jsonl, .csv or .parquet file; a path or a bucket's URL"
+    add("--output", "--out", required=True, metavar="FILE", help=output)
+    add("--template", metavar="TEXT", help="makes a row's prompt, as in 'Is this spam? {text}'")
+    add("--system", metavar="TEXT", help="the system prompt of each row that has none")
     add("--shard", metavar="I/N", help="answer every Nth row, from row I (counted from 0)")
     add("--raw", action="store_true", default=False, help="apply no chat template")
     add_file_flags(parser)

@@ -25,7 +25,7 @@ from specjax.ops.platforms.select import platform_names
 from specjax.utils.errors import show
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-PROMPTS = "a .jsonl, .json, .csv, .tsv or .txt file"
+PROMPTS = "a .jsonl, .json, .csv, .tsv, .txt or .parquet file"
 
 _DECLARED = DECLARED_ENGINE_OPTIONS | DECLARED_REQUEST_OPTIONS
 _TEMPLATE_OPTIONS = (*(name for name in PROMPT_OPTIONS if name != "chat"), "generation_config")
@@ -60,6 +60,8 @@ def _parsing_of(annotation: Any) -> dict[str, Any]:
         return {"type": float, "metavar": "X"}
     if types == {collections.abc.Sequence[int]}:
         return {"type": int, "nargs": "+"}
+    if types == {collections.abc.Sequence[str]}:
+        return {"nargs": "+"}
     if types == {str, collections.abc.Sequence[str]}:
         return {"action": "append"}
     if origins == {collections.abc.Mapping}:

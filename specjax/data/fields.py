@@ -2,13 +2,16 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from specjax.data.rows import PROMPT_KEYS, Cells
+from specjax.data.prompt_template import PromptTemplate
+from specjax.data.rows import PROMPT_KEYS, Cells, Columns
 from specjax.data.sharegpt import from_sharegpt
 from specjax.data.tables import parse_cell
+from specjax.engine.inputs.chat.messages import usual_role
+from specjax.engine.inputs.constraint_options import schema_of_response_format
 from specjax.engine.inputs.options import (
     DECLARED_REQUEST_OPTIONS,
     OPTION_NAMES,
@@ -23,42 +26,43 @@ OPTION_ALIASES = {
     **dict.fromkeys(("stop_sequence", "stop_sequences", "stop_strings"), "stop"),
     "repeat_penalty": "repetition_penalty",
 }
+# Data sets have fields of these names, so they are options only if the user says so.
+_OPT_IN = "choices", "regex", "grammar"
 # The option that a field of each name gives. "system" stands for a system prompt.
 _OPTION_OF_FIELD = {
-    **{name: name for name in OPTION_NAMES},
+    **{name: name for name in OPTION_NAMES if name not in _OPT_IN},
     **OPTION_ALIASES,
+    "response_format": "json_schema",
     **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), "system"),
 }
 _KNOWN_FIELDS = {"id", *PROMPT_KEYS, *_OPTION_OF_FIELD}
 # Options whose names are everyday words, so that a field of such a name may be mere data. Each is
 # taken as the option only if it is spelt exactly so.
 _AMBIGUOUS = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
-_AMBIGUOUS_IN_A_TABLE = "n", "system"  # as a column's name, these are in doubt however spelt
+# A table's `system` cell that is one or two bare words, such as "Windows 11", may be no prompt.
+_BARE_NAME = re.compile(r"\s*(\S+\s+)?\S*[\w)]\s*", re.ASCII)
 # Other engines apply these parameters, so a row that sets one is refused rather than misread. Names
 # that are common in data, such as `suffix` or `documents`, are left out of this list.
 _UNSUPPORTED = {
-    *("response_format", "tool_choice", "functions", "function_call", "reasoning_effort"),
-    *("structured_outputs", "json_schema"),
+    *("functions", "function_call", "reasoning_effort", "structured_outputs"),
     *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
     *("do_sample", "num_beams", "use_beam_search", "length_penalty", "penalty_alpha"),
     *("best_of", "num_return_sequences", "top_logprobs"),
     *("typical_p", "epsilon_cutoff", "eta_cutoff", "guidance_scale", "no_repeat_ngram_size"),
     *("bad_words", "bad_words_ids", "allowed_token_ids", "sequence_bias"),
     *("suppress_tokens", "begin_suppress_tokens", "eos_token_id", "forced_eos_token_id"),
-    *("add_generation_prompt", "continue_final_message", "enable_thinking", "add_special_tokens"),
+    *("add_generation_prompt", "enable_thinking", "add_special_tokens"),
     *("include_stop_str_in_output", "truncate_prompt_tokens"),
 }
 # At these values, an unsupported parameter asks for what happens anyway.
 NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "response_format": [{"type": "text"}],
     "modalities": [["text"], []],
     "verbosity": ["medium"],
     "suffix": [""],
-    "tool_choice": ["auto"],
     **{name: [1] for name in ("best_of", "length_penalty", "num_beams", "num_return_sequences")},
     **{name: [True] for name in ("parallel_tool_calls", "add_generation_prompt")},
     **{name: [[]] for name in ("functions", "bad_words", "documents")},
-    **{name: [False] for name in ("echo", "use_beam_search", "continue_final_message")},
+    **{name: [False] for name in ("echo", "use_beam_search")},
     "include_stop_str_in_output": [False],
 }
 # Fields in which other programs nest options. One that holds no option is data.
@@ -66,7 +70,7 @@ _BUNDLES = {"sampling_params", "params", "parameters", "options", "generation_kw
 _INTEGER_OPTIONS = [
     name for name, (kind, _) in DECLARED_REQUEST_OPTIONS.items() if kind == int | None
 ]
-_TEXT_OPTIONS = "chat_template", "template_date", "images", "system"
+_TEXT_OPTIONS = "chat_template", "template_date", "images", "system", "regex", "grammar"
 
 
 class RowRequest(NamedTuple):
@@ -83,33 +87,61 @@ class FieldRules:
     raw: bool = False  # whether the command applies no chat template
     # Whether a row may have several prompt fields, as batch jobs of manifest version 1 allowed.
     first_prompt_wins: bool = False
+    template: PromptTemplate | None = None
+    system: str | None = None  # the system prompt of a row that has none
 
     @classmethod
-    def of(cls, option_fields: Any, data_fields: Any, raw: bool = False) -> "FieldRules":
+    def of(
+        cls,
+        option_fields: Any,
+        data_fields: Any,
+        raw: bool = False,
+        template: Any = None,
+        system: Any = None,
+    ) -> "FieldRules":
         """Checks the user's options, and makes the rules."""
+        if not isinstance(system, str | None):
+            raise OptionError(f"system must be text, but got {show(system)}.")
+        if system and raw:
+            raise OptionError("Only a chat can have a system prompt. Leave out --system or --raw.")
         rules = cls(
             option_fields=_names("option_fields", option_fields),
             data_fields=_names("data_fields", data_fields),
             raw=raw,
+            template=None if template is None else PromptTemplate.parse(template),
+            system=system,
         )
         for name in sorted(rules.option_fields):
             if name in rules.data_fields:
                 raise OptionError(f"{show(name)} is in both option_fields and data_fields.")
-            if not option_named(name):
+            if not option_named(name, is_opted_in=True):
                 raise OptionError(f"{show(name)} is in option_fields, but no option has that name.")
         return rules
+
+    @property
+    def prompt_columns(self) -> tuple[str, ...]:
+        """A table's header is known by having one of these."""
+        return self.template.names if self.template else PROMPT_KEYS
+
+    def _is_data(self, key: str) -> bool:
+        """The fields that a template names are data, and so are the prompts that it replaces."""
+        if key in self.data_fields:
+            return True
+        if self.template is None or key in self.option_fields:
+            return False
+        return key.lower() in self.template.names or _plain_name(key) in PROMPT_KEYS
 
     def doubtful(self, row: Any) -> list[str]:
         """The row's fields that could be an option or data, and that the user has not named."""
         if not isinstance(row, Mapping):
             return []
-        in_table = isinstance(row, Cells)
+        in_table = isinstance(row, Columns)
         return [
             key
             for key, value in row.items()
-            if _is_ambiguous(key, in_table)
+            if _is_ambiguous(key, value, in_table)
             and key not in self.option_fields
-            and key not in self.data_fields
+            and not self._is_data(key)
             and not _is_empty(value)
         ]
 
@@ -120,25 +152,28 @@ class FieldRules:
             return fields
         carried = {}
         for key, value in fields.items():
-            is_known = key.lower() in _KNOWN_FIELDS and key not in self.data_fields
+            is_known = key.lower() in _KNOWN_FIELDS and not self._is_data(key)
             carried[key.lower() if is_known else key] = value
         return carried
 
     def read(self, row: Any) -> RowRequest:
         """The row's prompt, with any system prompt and later turns, and its options."""
         in_table = isinstance(row, Cells)
-        fields = {
-            key: value for key, value in _as_fields(row).items() if key not in self.data_fields
-        }
+        fields = {key: value for key, value in _as_fields(row).items() if not self._is_data(key)}
         _refuse_unsupported(fields)
-        options = read_options(fields, in_table)
+        options = read_options(fields, in_table, self.option_fields)
         system = options.pop("system", None)
-        turns = _turns(
-            fields,
-            has_images="images" in options,
-            first_wins=self.first_prompt_wins,
-            in_table=in_table,
-        )
+        turns: list[Any]
+        if self.template:
+            turns = [self.template.fill(_as_fields(row))]
+        else:
+            turns = _turns(
+                fields,
+                has_images="images" in options,
+                first_wins=self.first_prompt_wins,
+                in_table=in_table,
+            )
+        system = system or self._default_system(turns[0])
         if (system or options.get("tools")) and _is_token_ids(turns[0]):
             raise PromptError("Token ids are used as they are, and take no system prompt or tools.")
         if system and isinstance(turns[0], str) and not options.get("chat", not self.raw):
@@ -148,6 +183,15 @@ class FieldRules:
         if system:
             turns[0] = _with_system(turns[0], system)
         return RowRequest(turns, options)
+
+    def with_default_system(self, messages: list[Any]) -> list[Any]:
+        system = self._default_system(messages)
+        return _with_system(messages, system) if system else messages
+
+    def _default_system(self, prompt: Any) -> str | None:
+        first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+        has_own = isinstance(first, Mapping) and usual_role(str(first.get("role"))) == "system"
+        return None if has_own else self.system
 
 
 def refuse_doubtful(names: list[str], file: str) -> None:
@@ -174,16 +218,20 @@ def _plain_name(key: Any) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", str(key).strip()).lower()
 
 
-def option_named(key: Any) -> str | None:
+def option_named(key: Any, is_opted_in: bool = False) -> str | None:
     """The option that a field of this name would give, with "system" for a system prompt."""
-    return _OPTION_OF_FIELD.get(_plain_name(key))
+    name = _plain_name(key)
+    return name if is_opted_in and name in _OPT_IN else _OPTION_OF_FIELD.get(name)
 
 
-def _is_ambiguous(key: Any, in_table: bool) -> bool:
+def _is_ambiguous(key: Any, value: Any, in_table: bool) -> bool:
     name = _plain_name(key)
     if name not in _AMBIGUOUS:
         return False
-    return key != name or (in_table and name in _AMBIGUOUS_IN_A_TABLE)
+    if key != name:
+        return True
+    is_bare_name = name == "system" and _BARE_NAME.fullmatch(str(value)[:200]) is not None
+    return in_table and (name == "n" or is_bare_name)
 
 
 def _is_empty(value: Any) -> bool:
@@ -224,12 +272,16 @@ def _refuse_unsupported(fields: Mapping[str, Any]) -> None:
                 )
 
 
-def read_options(fields: Mapping[str, Any], in_table: bool = False) -> dict[str, Any]:
+def read_options(
+    fields: Mapping[str, Any], in_table: bool = False, opted_in: Collection[str] = ()
+) -> dict[str, Any]:
     """The options among the fields, and any system prompt as "system"."""
     options: dict[str, Any] = {}
     for key, given in fields.items():
-        if (name := option_named(key)) is None:
+        if (name := option_named(key, key in opted_in)) is None:
             continue
+        if _plain_name(key) == "response_format" and not _is_empty(given):
+            given = _schema_asked_by(key, given)
         try:
             value = _checked_option(name, given, in_table)
         except SpecjaxError as error:
@@ -242,6 +294,13 @@ def read_options(fields: Mapping[str, Any], in_table: bool = False) -> dict[str,
             raise OptionError(f"Two fields give {name} different values. Keep one.")
         options.setdefault(name, value)
     return options
+
+
+def _schema_asked_by(key: str, value: Any) -> Any:
+    try:
+        return schema_of_response_format(parse_cell(value) if isinstance(value, str) else value)
+    except OptionError as error:
+        raise OptionError(f"{error} {_data_advice(key)}") from error
 
 
 def _checked_option(name: str, value: Any, in_table: bool) -> Any:
@@ -279,7 +338,7 @@ def _from_text(name: str, text: str) -> Any:
         return text
     if re.fullmatch(r"-?(0?[.,]\d+|\d+,(\d\d?|\d{4,}))", text):
         return float(text.replace(",", "."))
-    if text.isalpha():  # spreadsheets write TRUE and FALSE
+    if text.lower() in ("true", "false", "null"):  # spreadsheets write TRUE and FALSE
         text = text.lower()
     return parse_cell(text)
 

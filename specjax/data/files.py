@@ -5,32 +5,33 @@ import io
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, TextIO
 
 from fsspec.compression import compr
 
 from specjax.data.json_rows import JsonDocument, json_lines
-from specjax.data.rows import CHUNK, Row, read_lines
+from specjax.data.parquet import read_parquet
+from specjax.data.rows import CHUNK, PROMPT_KEYS, Row, read_lines
 from specjax.data.tables import read_table
 from specjax.utils.errors import PromptError, SpecjaxError, check_choice, summary
 from specjax.utils.files import is_url, open_store
 from specjax.utils.text import as_text
 
-FORMATS = ("jsonl", "json", "csv", "quoted-csv", "text")
+FORMATS = ("jsonl", "json", "csv", "quoted-csv", "text", "parquet")
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines"), "jsonl"),
     ".json": "json",
     **dict.fromkeys((".csv", ".tsv", ".tab", ".psv"), "csv"),
     **dict.fromkeys((".txt", ".text"), "text"),
+    ".parquet": "parquet",
 }
 _COMPRESSION_OF_SUFFIX = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
 _UNSUPPORTED_SUFFIXES = {
     ".zip": "a zip archive",
     **dict.fromkeys((".xlsx", ".xls", ".ods", ".numbers"), "a workbook"),
     **dict.fromkeys((".docx", ".doc", ".pdf"), "a document"),
-    ".parquet": "a Parquet table",
 }
 
 
@@ -55,8 +56,8 @@ def format_of(name: str, given: Any) -> str:
         )
     if suffix not in _FORMAT_OF_SUFFIX:
         raise PromptError(
-            f"The name of {name} does not tell its format. End it with .jsonl, .json, .csv, .tsv "
-            f"or .txt, or give --format with one of {', '.join(FORMATS)}."
+            f"The name of {name} does not tell its format. End it with .jsonl, .json, .csv, .tsv, "
+            f".txt or .parquet, or give --format with one of {', '.join(FORMATS)}."
         )
     return _FORMAT_OF_SUFFIX[suffix]
 
@@ -69,9 +70,19 @@ def open_prompts(name: str, compression: str | None = "infer") -> Iterator[TextI
     """
     if compression == "infer":
         compression = _COMPRESSION_OF_SUFFIX.get(_file_name(name).suffix.lower())
+    with _explained(name), open_binary(name) as file:
+        yield as_text(compr[compression](file, mode="rb"), errors="surrogateescape")
+
+
+def parquet_rows(name: str) -> Iterator[Row]:
+    with _explained(name), open_binary(name) as file:
+        yield from read_parquet(file, name)
+
+
+@contextlib.contextmanager
+def _explained(name: str) -> Iterator[None]:
     try:
-        with _open_binary(name) as file:
-            yield as_text(compr[compression](file, mode="rb"), errors="surrogateescape")
+        yield
     except SpecjaxError:
         raise
     except UnicodeError as error:
@@ -81,7 +92,7 @@ def open_prompts(name: str, compression: str | None = "infer") -> Iterator[TextI
         raise PromptError(f"The prompts {name} cannot be read ({reason}).") from error
 
 
-def _open_binary(name: str) -> BinaryIO:
+def open_binary(name: str) -> BinaryIO:
     if is_url(name):
         store, path = open_store(name)
         return store.open(path, "rb")
@@ -89,7 +100,12 @@ def _open_binary(name: str) -> BinaryIO:
 
 
 def read_rows(
-    text: TextIO, name: str, format: str, joins_arrays: bool = False, plain_csv: bool = False
+    text: TextIO,
+    name: str,
+    format: str,
+    joins_arrays: bool = False,
+    plain_csv: bool = False,
+    prompt_columns: Sequence[str] = PROMPT_KEYS,
 ) -> Iterator[Row]:
     """Yields the rows. A bad row is yielded with a `problem`, and only an unusable file raises.
 
@@ -110,7 +126,11 @@ def read_rows(
     elif format in ("csv", "quoted-csv"):
         trusts_quotes = plain_csv or format == "quoted-csv"
         yield from read_table(
-            read_lines(whole.readline), name, trusts_quotes=trusts_quotes, drops_spaces=plain_csv
+            read_lines(whole.readline),
+            name,
+            prompt_columns,
+            trusts_quotes=trusts_quotes,
+            drops_spaces=plain_csv,
         )
     else:
         yield from (row for row in read_lines(whole.readline) if not row.is_blank)

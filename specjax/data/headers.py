@@ -1,9 +1,10 @@
 """Finds a table's header line and its delimiter. Lines of title may come before the header."""
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from specjax.data.rows import PROMPT_KEYS, Row
+from specjax.data.rows import Row
 from specjax.utils.errors import PromptError, show
 
 MAX_TITLE_LINES = 20
@@ -24,9 +25,9 @@ class Header(NamedTuple):
         return len(self.names) > 1 and all(map(_NAME.fullmatch, self.names))
 
 
-def find_header(lines: list[Row], name: str) -> Header:
-    """Returns the first of `lines` that names a prompt column. `name` is the file's."""
-    candidates = _candidates(lines)
+def find_header(lines: list[Row], name: str, prompt_columns: Sequence[str]) -> Header:
+    """Returns the first of `lines` that names one of `prompt_columns`. `name` is the file's."""
+    candidates = _candidates(lines, prompt_columns)
     if len(candidates) > 1 and _is_title(candidates[0], candidates[1], lines):
         del candidates[0]
     if candidates and not _is_inside_another_table(candidates[0], lines):
@@ -34,8 +35,9 @@ def find_header(lines: list[Row], name: str) -> Header:
     if lines[0].problem:
         raise PromptError(f"In the header of {name}: {lines[0].problem}")
     raise PromptError(
-        f"A header in {name} must name the columns, one of them 'prompt', but the file begins with "
-        f"{show(lines[0].value)}."
+        f"A header in {name} must name the columns, one of them {prompt_columns[0]!r}, but the "
+        f"file begins with {show(lines[0].value)}. In a batch job, --template names the columns "
+        "that make a prompt."
     )
 
 
@@ -45,7 +47,7 @@ def _filled_cells(line: Row, delimiter: str) -> list[str]:
     return [cell for cell in cells if cell]
 
 
-def _candidates(lines: list[Row]) -> list[Header]:
+def _candidates(lines: list[Row], prompt_columns: Sequence[str]) -> list[Header]:
     """Each line that names a prompt column, with the first delimiter under which it does."""
     stated = _STATED_DELIMITER.fullmatch(lines[0].value or "")
     candidates = []
@@ -56,7 +58,7 @@ def _candidates(lines: list[Row]) -> list[Header]:
             delimiters = [each for each in _DELIMITERS if each in (line.value or "")]
         for delimiter in delimiters or [_NO_DELIMITER]:
             cells = _filled_cells(line, delimiter)
-            if set(cells) & set(PROMPT_KEYS):
+            if set(cells) & set(prompt_columns):
                 candidates.append(Header(number, delimiter, cells))
                 break
     return candidates

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "conversations")
 MAX_ROW_CHARACTERS = 32_000_000
+TOO_LONG = f"It has over {MAX_ROW_CHARACTERS:,} characters, the limit."
 MAX_DEPTH = 64
 CHUNK = 1 << 16  # the characters that are read at a time
 # The characters that the "surrogateescape" error handler makes of bytes that are not UTF-8.
@@ -14,13 +15,15 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Row(NamedTuple):
-    line: int
+    line: int  # 0 in a file that has no lines
     value: Any = None
     problem: str | None = None  # why the row could not be read, in which case it has no value
-    item: int | None = None  # its number in a JSON array, from 1
+    item: int | None = None  # its number in a JSON array or a Parquet file, from 1
 
     @property
     def place(self) -> str:
+        if self.item and not self.line:
+            return f"row {self.item}"
         return f"line {self.line}" if self.item is None else f"item {self.item} (line {self.line})"
 
     @property
@@ -29,8 +32,12 @@ class Row(NamedTuple):
         return not self.problem and not self.value.strip()
 
 
-class Cells(dict[str, Any]):
-    """A row of a table, whose values are all text."""
+class Columns(dict[str, Any]):
+    """A row of a table."""
+
+
+class Cells(Columns):
+    """A row of a table whose values are all text."""
 
 
 def read_lines(readline: Callable[[int], str]) -> Iterator[Row]:
@@ -38,7 +45,7 @@ def read_lines(readline: Callable[[int], str]) -> Iterator[Row]:
     for number, line in enumerate(iter(lambda: readline(MAX_ROW_CHARACTERS), ""), start=1):
         if len(line) == MAX_ROW_CHARACTERS and not line.endswith("\n"):
             _skip_rest_of_line(readline)
-            yield Row(number, problem=f"It has over {MAX_ROW_CHARACTERS:,} characters, the limit.")
+            yield Row(number, problem=TOO_LONG)
         else:
             # Files that were joined end to end have a byte-order mark at each joint.
             yield checked(Row(number, line.removesuffix("\n").lstrip("\ufeff")), line)

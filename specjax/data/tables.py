@@ -7,7 +7,7 @@ import re
 import threading
 import warnings
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from specjax.data.headers import MAX_TITLE_LINES, find_header
@@ -44,7 +44,11 @@ def _parse_printed(cell: str) -> Any:
 
 
 def read_table(
-    lines: Iterator[Row], name: str, trusts_quotes: bool, drops_spaces: bool
+    lines: Iterator[Row],
+    name: str,
+    prompt_columns: Sequence[str],
+    trusts_quotes: bool,
+    drops_spaces: bool,
 ) -> Iterator[Row]:
     """Yields each row below the header, as `Cells`. `name` is the file's.
 
@@ -55,7 +59,7 @@ def read_table(
     first_lines = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
     if not first_lines:
         return
-    header = find_header(first_lines, name)
+    header = find_header(first_lines, name, prompt_columns)
     delimiter = header.delimiter
     header_text = first_lines[header.number].value
     # If the header has a space after each delimiter, such spaces are no part of the cells either.

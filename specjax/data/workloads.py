@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.fields import FieldRules, option_named, refuse_doubtful
-from specjax.data.files import format_of, open_prompts, read_rows
+from specjax.data.files import format_of, open_prompts, parquet_rows, read_rows
+from specjax.data.rows import Row
 from specjax.engine.inputs.chat.messages import is_finished
 from specjax.engine.inputs.options import OPTION_NAMES, PROMPT_OPTIONS, Options
 from specjax.engine.inputs.prompts import PromptEncoder, Request, without_generation_prompt
@@ -100,17 +101,30 @@ def spread(tasks: list[Task], limit: int | None) -> list[Task]:
 
 def _rows_of_file(name: str, format: str | None) -> list[tuple[str, Any]]:
     """Each row's origin and value. The first bad row raises."""
-    with open_prompts(name) as file:
-        format = format_of(name, format)
-        text = file.read(MAX_INPUT_BYTES + 1)
-    if len(text) > MAX_INPUT_BYTES:
-        raise PromptError(f"{name} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
     rows = []
-    for row in read_rows(io.StringIO(text), name, format):
+    for row in _limited_rows(name, format):
         if row.problem:
             raise PromptError(f"In {row.place} of {name}: {row.problem}")
         rows.append((f"{row.place} of {name}", row.value))
     return rows
+
+
+def _limited_rows(name: str, format: str | None) -> Iterator[Row]:
+    too_large = PromptError(f"{name} is larger than the {MAX_INPUT_BYTES >> 20} MB limit.")
+    with open_prompts(name) as file:
+        format = format_of(name, format)
+        text = "" if format == "parquet" else file.read(MAX_INPUT_BYTES + 1)
+    if len(text) > MAX_INPUT_BYTES:
+        raise too_large
+    if format != "parquet":
+        yield from read_rows(io.StringIO(text), name, format)
+        return
+    size = 0
+    for row in parquet_rows(name):
+        size += len(str(row.value))
+        if size > MAX_INPUT_BYTES:
+            raise too_large
+        yield row
 
 
 def _task(row: Any, origin: str, rules: FieldRules) -> Task:

@@ -18,11 +18,25 @@ from specjax.engine.assembly import assemble, digest
 from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, resolve_config
 from specjax.engine.core import EngineCore
 from specjax.engine.core_thread import CoreTask, CoreThread
-from specjax.engine.inputs.options import AnswerOptions, RequestOptions, check_options
+from specjax.engine.inputs.options import (
+    PROMPT_OPTIONS,
+    AnswerOptions,
+    Options,
+    PromptOptions,
+    RequestOptions,
+    check_options,
+)
 from specjax.engine.inputs.prompts import PlainPrompt, Request, as_requests, pair_images
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Piece, Result
-from specjax.utils.errors import OptionError, SpecjaxError, is_integer, show
+from specjax.engine.scoring import (
+    SCORING_OPTIONS,
+    Score,
+    ScoredText,
+    encode_continuations,
+    read_score,
+)
+from specjax.utils.errors import OptionError, SpecjaxError, check_names, is_integer, show
 
 T = TypeVar("T")
 Prompt = PlainPrompt | Request
@@ -88,12 +102,27 @@ class Engine:
     def generate(self, prompts: Any, **options: Any) -> Result | list[Result]:
         """One `Result` for one prompt; for a list of prompts, or `n` above 1, a list in order."""
         requests, is_list = self.prepare(prompts, options, "Engine.generate")
+        results = self._run(requests)
+        return results if is_list else results[0]
+
+    def _run(self, requests: list[RequestState]) -> list[Result]:
         try:
-            results = self._core_thread.call(_run_to_end(requests))
+            return self._core_thread.call(_run_to_end(requests))
         except BaseException:
             self._abort(requests)
             raise
-        return results if is_list else results[0]
+
+    def score(
+        self,
+        context: PlainPrompt,
+        continuations: Sequence[str | Sequence[int]],
+        **options: Unpack[PromptOptions],
+    ) -> list[Score]:
+        """How likely each continuation is after the context, which is read once."""
+        check_names(options, PROMPT_OPTIONS, "Engine.score")
+        checked = Options(**check_options(options, "Engine.score"), max_new_tokens=0)
+        encoder = self.input_processor.encoder
+        return self.score_texts(encode_continuations(encoder, context, continuations, checked))
 
     @overload
     async def agenerate(  # type: ignore[overload-overlap]
@@ -199,11 +228,16 @@ class Engine:
         """Whether `step` has yet to give the last piece of some request."""
         return self.with_core(lambda core: bool(core.tracked)) or bool(self._outbox.pieces)
 
-    def warmup(self) -> None:
-        """Compiles every shape now, so that no later call has to."""
+    def warmup(self, grammars: bool = False) -> None:
+        """Compiles every shape now, so that no later call has to.
+
+        Requests that follow a grammar have programs of their own, which `grammars` adds.
+        """
         is_cancelled = threading.Event()
         try:
-            self.with_core(lambda core: core.runner.programs.compile_all(is_cancelled.is_set))
+            self.with_core(
+                lambda core: core.runner.programs.compile_all(is_cancelled.is_set, grammars)
+            )
         finally:
             is_cancelled.set()  # so that Ctrl-C stops the compiling too
 
@@ -227,6 +261,16 @@ class Engine:
     def add_prepared(self, answers: list[RequestState]) -> int:
         """`add_request`, for what `prepare` or the input processor has made."""
         return self.with_core(lambda core: core.add_tracked(answers))
+
+    def score_texts(self, texts: Sequence[ScoredText]) -> list[Score]:
+        """`score`, for tokenized texts whose contexts may differ."""
+        if not texts:
+            return []
+        requests, _ = self.prepare([text.tokens for text in texts], SCORING_OPTIONS, "Engine.score")
+        for request, text in zip(requests, texts, strict=True):
+            request.skip_prompt_logprobs(text.context_length)
+        results = zip(self._run(requests), texts, strict=True)
+        return [read_score(result, text.context_length) for result, text in results]
 
     def prepare(
         self, prompts: Any, options: Mapping[str, Any], owner: str

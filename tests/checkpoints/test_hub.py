@@ -40,7 +40,9 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-@pytest.mark.parametrize("repo", ["some/model", "some/shards", "some/pickle", "unlisted/model", "mirrored/shards"])
+@pytest.mark.parametrize(
+    "repo", ["some/model", "some/shards", "some/pickle", "unlisted/model", "mirrored/shards"]
+)
 def test_a_model_is_downloaded_once_and_then_needs_no_network(hub, repo):
     Engine(repo), Engine(repo)
     unwanted = {"modeling.py", "pytorch_model.bin"} if repo == "some/model" else set()

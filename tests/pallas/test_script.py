@@ -31,7 +31,7 @@ def test_the_hardware_script_rehearses_and_keeps_earlier_figures(tmp_path):
     figures = parts["kernels"]["figures"]
     assert figures["Trial of heads of 64, with sinks"] == {"specjax": "right"}
     timed = [times for name, times in figures.items() if name.endswith("µs")]
-    assert len(timed) == 4
+    assert len(timed) == 6
     assert all(times["specjax"] > 0 < times["XLA's path"] for times in timed)
 
 

@@ -12,6 +12,13 @@ import numpy as np
 from specjax.core.arrays import MASKED
 from specjax.core.sequences import MAX_BIASED_TOKENS
 from specjax.engine.inputs.chat.messages import check_tools
+from specjax.engine.inputs.constraint_options import (
+    CONSTRAINT_OPTIONS,
+    check_choices,
+    check_grammar_text,
+    check_json_schema,
+    check_tool_choice,
+)
 from specjax.engine.inputs.images import check_images
 from specjax.engine.option_spec import Spec, declared_options, integer, number, one_of
 from specjax.utils.errors import (
@@ -125,6 +132,9 @@ class PromptOptions(TypedDict, total=False):
         Sequence[Mapping[str, Any] | Callable[..., Any]] | None,
         Spec("functions that the model may call", check_tools),
     ]
+    continue_final_message: Annotated[
+        bool | None, Spec("go on with the chat's last message, and begin no new one", check_flag)
+    ]
     parse_special_tokens: Annotated[
         bool | None, Spec("let text such as <|im_end|> in a message become that token", check_flag)
     ]
@@ -176,6 +186,21 @@ class AnswerOptions(PromptOptions, total=False):
             "MODE",
         ),
     ]
+    json_schema: Annotated[
+        Mapping[str, Any] | str | type | None,
+        Spec("answer in JSON that fits this schema", check_json_schema, "JSON"),
+    ]
+    regex: Annotated[str | None, Spec("answer with a match of this", check_grammar_text, "REGEX")]
+    choices: Annotated[
+        Sequence[str] | None, Spec("answer with one of these", check_choices, "TEXT")
+    ]
+    grammar: Annotated[
+        str | None, Spec("answer by this Lark or GBNF grammar", check_grammar_text, "TEXT")
+    ]
+    tool_choice: Annotated[
+        str | Mapping[str, Any] | None,
+        Spec("auto (the default), none, required, or a tool's name", check_tool_choice, "CHOICE"),
+    ]
     generation_config: Annotated[
         Mapping[str, Any] | None,
         Spec("changes to the model's, such as '{\"num_beams\": null}'", _variables),
@@ -197,6 +222,7 @@ class Options:
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     tools: tuple[dict[str, Any], ...] = ()
+    continue_final_message: bool = False
     parse_special_tokens: bool = False
     template_date: str | None = None
     max_new_tokens: int | None = None
@@ -220,6 +246,33 @@ class Options:
     n: int = 1
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Any, ...] = ()
+    json_schema: str | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
+    grammar: str | None = None
+    tool_choice: str | dict[str, Any] = "auto"
+
+    @property
+    def continues_message(self) -> bool:
+        as_variable = self.chat_template_kwargs.get("continue_final_message")
+        return self.continue_final_message or bool(as_variable)
+
+    @property
+    def constraint_name(self) -> str | None:
+        """The one of `CONSTRAINT_OPTIONS` that is set."""
+        return next((name for name in CONSTRAINT_OPTIONS if getattr(self, name)), None)
+
+    @property
+    def chosen_tool(self) -> str | None:
+        return None if isinstance(self.tool_choice, str) else self.tool_choice["function"]["name"]
+
+    @property
+    def needs_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.needs_call or self.constraint_name is not None
 
 
 DECLARED_REQUEST_OPTIONS = declared_options(RequestOptions)
@@ -238,4 +291,6 @@ def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
         check = DECLARED_REQUEST_OPTIONS[name].spec.check
         if value is not None:
             checked[name] = check(name, value) if check else value
+    if len(constraints := [name for name in CONSTRAINT_OPTIONS if name in checked]) > 1:
+        raise OptionError(f"{' and '.join(constraints)} cannot go together. Give one of them.")
     return checked

@@ -6,11 +6,15 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
+from specjax.engine.inputs.chat.messages import last_content
+from specjax.engine.inputs.constraint_options import overridden
 from specjax.engine.inputs.generation_config import GenerationConfig, known_settings
 from specjax.engine.inputs.prompts import PromptEncoder, Request, derive_seed, is_chat
 from specjax.engine.inputs.sampling_params import merge_options, resolve_params
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from specjax.engine.outputs.request_state import RequestState
+from specjax.engine.structured.answers import Structure, Structurer
+from specjax.engine.structured.constraint import Constraint
 from specjax.models.target import Target
 from specjax.ops.api import Platform
 from specjax.utils.errors import SpecjaxError, check_integer, check_names
@@ -30,9 +34,10 @@ class InputProcessor:
         self._tokenizer = checkpoint.tokenizer
         self._vocab_size = target.vocab_size
         self._max_model_len = max_model_len
-        self._encoder = PromptEncoder(
+        self.encoder = PromptEncoder(
             self._tokenizer, self._vocab_size, max_model_len, target.vision, platform.ahead_of_time
         )
+        self._structurer = self._tokenizer and Structurer(self._tokenizer, self._vocab_size)
         self._checkpoint_settings = checkpoint.generation_config
         self._default_config = GenerationConfig.read(self._checkpoint_settings)
 
@@ -53,7 +58,7 @@ class InputProcessor:
             # A sample's seed derives from its number. Samples are numbered across the whole call,
             # but from 0 in a request that has its own seed.
             first_sample = 0 if "seed" in request.options else len(states)
-            given = {**shared, **request.options}
+            given = overridden(shared, request.options)
             try:
                 states += self._prepare_samples(request.prompt, given, first_sample)
             except SpecjaxError as error:
@@ -70,14 +75,21 @@ class InputProcessor:
         if "min_new_tokens" in given or "min_new_tokens" in config.defaults:
             config = replace(config, min_length=0)  # as in transformers, min_new_tokens wins
         options = merge_options(config.defaults | self._engine_defaults, given)
-        tokens, image = self._encoder.read(prompt, options)
+        tokens, image = self.encoder.read(prompt, options)
         if options.stop:
-            self._encoder.needs_tokenizer("a stop string")
-        continues_message = options.chat_template_kwargs.get("continue_final_message")
-        starts_text = is_chat(prompt, options) and not continues_message
+            self.encoder.needs_tokenizer("a stop string")
+        if options.is_constrained:
+            self.encoder.needs_tokenizer("a grammar")
         params = resolve_params(
             options, config, self._eos_ids(config), len(tokens), self._vocab_size
         )
+        chat = is_chat(prompt, options)
+        structure = Structure()
+        if self._structurer:
+            begun = last_content(prompt) if chat and options.continues_message else ""
+            structure = self._structurer.structure(tokens, params, chat, begun)
+        # A leading space that a grammar has matched must stay in the text.
+        starts_text = chat and not options.continues_message and not options.is_constrained
         return [
             RequestState(
                 tokens,
@@ -86,6 +98,8 @@ class InputProcessor:
                 self._max_model_len,
                 IncrementalDetokenizer(self._tokenizer, tokens, params, starts_text),
                 image,
+                structure.grammar and Constraint(structure.grammar, params.stop_token_ids),
+                structure.parser,
             )
             for sample in range(first_sample, first_sample + params.n)
         ]

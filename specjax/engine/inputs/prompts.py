@@ -122,6 +122,8 @@ class PromptEncoder:
         prompt = _array_to_list(prompt)
         if options.tools and isinstance(prompt, str) and not is_chat(prompt, options):
             raise PromptError("Only a chat can have tools. Give messages, or turn chat on.")
+        if options.continue_final_message and isinstance(prompt, str) and not options.chat:
+            raise PromptError("Only a chat has a final message to continue. Give messages.")
         if not images:
             if vision and not _is_ids(prompt):
                 raise PromptError("This model reads pages. Give each prompt one, as its 'images'.")
@@ -133,7 +135,7 @@ class PromptEncoder:
                 f"A prompt takes one image, but has {len(images)}. Give each its own."
             )
         if isinstance(prompt, str):
-            prompt = self._encode_text(prompt or vision.prompt, add_special_tokens=False)
+            prompt = self.encode_text(prompt or vision.prompt, add_special_tokens=False)
         if not _is_ids(prompt):
             raise PromptError(
                 f"An image's prompt is a string or token ids, but got {show(prompt)}."
@@ -158,7 +160,7 @@ class PromptEncoder:
             self._check_text(without_marks(text))
             prompt = self.chats.encode(text, options)
         elif prompt and isinstance(prompt, str):
-            prompt = self._encode_text(prompt, add_special_tokens=True)
+            prompt = self.encode_text(prompt, add_special_tokens=True)
         return self._checked(prompt, options)
 
     def needs_tokenizer(self, purpose: str) -> Tokenizer:
@@ -173,7 +175,7 @@ class PromptEncoder:
     def chats(self) -> ChatEncoder:
         return ChatEncoder(self.needs_tokenizer("a chat"))
 
-    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         self._check_text(text)
         return self.needs_tokenizer("a text prompt").encode(text, add_special_tokens)
 

@@ -40,6 +40,7 @@ class IncrementalDetokenizer:
         self._text_offsets = [0]
         self._first_text_index: int | None = None  # of the first token that is not skipped
         self._closed = False
+        self.has_stop_token = False
         self._taken_bytes = 0  # how much of the text `take_ready_text` has returned
         # The (start, end) in the text of each run of drafted tokens that is not yet wholly taken.
         self._drafted: list[tuple[int, int]] = []
@@ -71,6 +72,7 @@ class IncrementalDetokenizer:
 
         If it does, the text is cut before that string. Without `may_stop`, none is looked for.
         """
+        self.has_stop_token = is_stop_token
         if not is_stop_token and not self._is_skipped(token):
             index = len(self._text_offsets) - 1
             self._text += self.spelling(token, index)
@@ -186,6 +188,16 @@ class IncrementalDetokenizer:
             if any(stop.startswith(self._searched[offset:]) for stop in self._stops):
                 return offset
         return end
+
+    def before_stop(self, tokens: Sequence[int]) -> list[int]:
+        """The answer's `tokens` without a stop token or stop string, but with skipped tokens."""
+        length = len(self._text)
+        if length == self._text_offsets[-1]:
+            return list(tokens[:-1] if self.has_stop_token else tokens)
+        assert self._tokenizer
+        num_whole = bisect.bisect(self._text_offsets, length) - 1
+        rest = self._text[self._text_offsets[num_whole] :].decode(errors="replace")
+        return [*tokens[:num_whole], *self._tokenizer.encode(rest, add_special_tokens=False)]
 
     def token_shares(self) -> list[bytes]:
         """Each token's bytes in the text. A token that was skipped or cut off has none."""

@@ -10,6 +10,8 @@ from specjax.engine.inputs.images import ImageInput
 from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from specjax.engine.outputs.results import FinishReason, Piece, Result, Stats, TokenLogprob
+from specjax.engine.structured.constraint import Constraint
+from specjax.engine.structured.parser import AnswerParser, ParsedAnswer
 
 _NOT_FINITE = (
     "The model's logits were not finite. If it runs in float16, try dtype='bfloat16'; "
@@ -40,12 +42,16 @@ class RequestState:
         max_model_len: int,
         detokenizer: IncrementalDetokenizer,
         image: ImageInput | None = None,
+        constraint: Constraint | None = None,
+        parser: AnswerParser | None = None,
     ) -> None:
         self.prompt = prompt
         self.params = params
         self.seed = seed
         self.image = image
         self.detokenizer = detokenizer
+        self.constraint = constraint
+        self.parser = parser
         self.max_length = max_model_len
         if params.max_new_tokens is not None:
             self.max_length = min(len(prompt) + params.max_new_tokens, max_model_len)
@@ -70,6 +76,14 @@ class RequestState:
         is_asked = self.params.prompt_logprobs is not None
         return is_asked and len(self.prompt_logprobs) < len(self.prompt)
 
+    def num_forced_tokens(self) -> int:
+        """How many of the next tokens its grammar leaves no choice about."""
+        return self.constraint.num_forced_tokens(self.tokens) if self.constraint else 0
+
+    def skip_prompt_logprobs(self, count: int) -> None:
+        """The first `count` tokens get None, and so may come from the prefix cache."""
+        self.prompt_logprobs = [None] * count
+
     def tokens_between(self, start: int, end: int) -> list[int]:
         """Of the prompt and the answer together."""
         offset = len(self.prompt)
@@ -86,6 +100,9 @@ class RequestState:
 
     def advance(self, output: SequenceOutput, seconds: float) -> None:
         """Takes a round's tokens, as far as plain decoding would have gone."""
+        if self.constraint and self.constraint.error:
+            self.finish("error", self.constraint.error)
+            return
         tokens = output.tokens
         before = len(self.tokens)
         reason = None
@@ -151,8 +168,14 @@ class RequestState:
 
     def finish(self, reason: FinishReason, error: str | None = None) -> None:
         tokens_per_round = len(self.tokens) / max(self.stats.rounds, 1)
+        text = self.detokenizer.close()
+        parsed = ParsedAnswer(text, None, [])
+        if self.parser and not error:
+            parsed = self.parser.parse(self.tokens, self.detokenizer)
+        if self.constraint:
+            self.constraint.release()
         self.result = Result(
-            text=self.detokenizer.close(),
+            text=text,
             token_ids=list(self.tokens),
             prompt_token_ids=list(self.prompt),
             finish_reason=reason,
@@ -161,6 +184,7 @@ class RequestState:
             stats=dataclasses.replace(self.stats, tokens_per_round=tokens_per_round),
             error=error,
             prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
+            **parsed._asdict(),
         )
 
     @property

@@ -3,11 +3,23 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, TypedDict
 
 from specjax.utils.errors import SpecjaxError
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolCall(TypedDict):
+    """In the form that a chat's message holds it."""
+
+    type: Literal["function"]
+    function: FunctionCall
 
 
 @dataclass(frozen=True)
@@ -60,6 +72,9 @@ class Result:
     stats: Stats
     error: str | None = None  # why, when `finish_reason` is "error"
     prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token
+    content: str = ""  # the text without its reasoning and its tool calls
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -11,6 +11,7 @@ from specjax.engine.policy.policy import Plan, Policy
 
 # An exchange between hosts waits for the round that is under way, so exchanges are rare.
 _ROUNDS_PER_AGREEMENT = 8
+_NEVER_PAYS = 1e30  # as the cost of a round
 
 
 class Planner:
@@ -47,6 +48,24 @@ class Planner:
         # padding, since the batch itself is no larger than before.
         entries = np.arange(self.shapes.num_costs(shape, padded_bucket))
         return Plan(shape, plan.costs.take(entries, mode="clip"))
+
+    def with_room_for(self, forced_tokens: int, plan: Plan, bucket: int) -> Plan:
+        """Deepens a plan for tokens that grammars force, since those always pay.
+
+        Where drafts are trimmed, the drafter gets no more nodes than in `plan`.
+        """
+        shapes = self.shapes.for_batch(bucket)
+        larger = shapes[shapes.index(plan.shape) :]
+        deepest = max(larger, key=lambda shape: shape.depth)
+        shape = next((each for each in larger if each.depth >= forced_tokens), deepest)
+        if shape == plan.shape:
+            return plan
+        costs = np.full(self.shapes.num_costs(shape, bucket), _NEVER_PAYS, np.float32)
+        if not len(costs):
+            return Plan(shape, None)
+        known = np.ones(1) if plan.costs is None else plan.costs
+        costs[: len(known)] = known
+        return Plan(shape, costs)
 
     def record(
         self,

@@ -79,7 +79,9 @@ def launch_for_prompts(
                 following = chunk.running.request.tokens_between(
                     chunk.start + 1, chunk.start + 1 + chunk.size
                 )
-                next_tokens[0, offset : offset + chunk.size] = following
+                num_known = len(chunk.running.request.prompt_logprobs) - chunk.start - 1
+                first = min(max(num_known, 0), chunk.size)
+                next_tokens[0, offset + first : offset + chunk.size] = following[first:]
         by_replica.append(next_tokens)
     top_k = max(chunk.running.request.params.prompt_logprobs or 0 for chunk in prefill.chunks)
     bound = partial(program, final, devices.shard_inputs(by_replica))

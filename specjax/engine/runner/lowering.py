@@ -9,6 +9,7 @@ import numpy as np
 
 from specjax.core.parallel.devices import Program
 from specjax.decode.acceptance import AcceptResult, Rule
+from specjax.decode.constraints import accept_constrained, score_constrained, verify_constrained
 from specjax.decode.logprobs import prompt_logprobs, round_logprobs
 from specjax.decode.prefill import PrefillInputs, mixed_step, prefill
 from specjax.decode.round import (
@@ -23,6 +24,7 @@ from specjax.decode.round import (
 from specjax.decode.state import DeviceState, Models, initial_state
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.runner import logprobs, stages
+from specjax.engine.runner.constrained_batch import dummy_constraints
 from specjax.engine.runner.input_batch import build_sequences, prefill_inputs, round_rows
 from specjax.engine.runner.multimodal import blank_image, no_embeddings
 from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
@@ -137,10 +139,21 @@ class Lowering:
             case Stage.OBSERVE:
                 function = observe_round
                 inputs = [self._results_of(key, Stage.VERIFY)[1]]
+            case Stage.VERIFY_CONSTRAINED:
+                function = verify_constrained
+                inputs = self._constrained_inputs(key)
+            case Stage.SCORE_CONSTRAINED:
+                function = score_constrained
+                inputs = self._constrained_inputs(key)
         step = partial(function, self._config(key))
         lowered = self.modules_for(key).lower(step, (state, *inputs), _DONATE_STATE)
         self._result_shapes[key] = lowered.results
         return lowered
+
+    def _constrained_inputs(self, key: ProgramKey) -> list[Any]:
+        assert key.shape
+        _, drafted = self._results_of(key, Stage.DRAFT)
+        return [drafted, dummy_constraints(key.batch, key.shape, self.models.target.vocab_size)]
 
     def _results_of(self, key: ProgramKey, stage: Stage) -> Any:
         """The shapes of what an earlier stage of the same round returns."""
@@ -151,10 +164,12 @@ class Lowering:
 
     def lower_host_rule(self, key: ProgramKey, host: Platform) -> Lowered:
         """The acceptance rule of a round, for the platform that samples. It has no weights."""
-        _, drafted, scored = self._results_of(key, Stage.SCORE)
+        assert key.stage
+        _, *results = self._results_of(key, key.stage)
         config = dataclasses.replace(self._config(key), sampler=host.sampler)
+        rule: Program = accept if key.stage == Stage.SCORE else accept_constrained
         return FlatModules((), host).lower(
-            lambda _, *rest: accept(config, *rest), (drafted, scored.logits)
+            lambda _, *rest: rule(config, *rest), stages.rule_arguments(*results)
         )
 
     @cached_property

@@ -18,6 +18,7 @@ from specjax.decode.state import DeviceState
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.outputs.results import TokenLogprob
 from specjax.engine.runner import logprobs, stages
+from specjax.engine.runner.constrained_batch import constrain
 from specjax.engine.runner.input_batch import column, prefill_inputs, round_rows
 from specjax.engine.runner.logprobs import PendingLogprobs
 from specjax.engine.runner.multimodal import ImageEncoder
@@ -62,7 +63,7 @@ class ModelRunner:
         self._platform = programs.lowering.platform
         self._devices = self._platform.devices
         self._images = ImageEncoder(self._lowering.models.target, self._devices)
-        self._warmed_up: set[tuple[int, int]] = set()
+        self._warmed_up: set[tuple[int, int, bool]] = set()
         self._rounds = 0
         self.reset()
 
@@ -91,7 +92,8 @@ class ModelRunner:
         if batch.round and batch.round.missed_tokens:
             pending.resume_seconds = self._resume_drafter(batch.round)
 
-        if batch.prefill and batch.round and self._lowering.sizes.mixes_prefill:
+        may_mix = self._lowering.sizes.mixes_prefill
+        if batch.prefill and batch.round and may_mix and not batch.round.is_constrained:
             self._launch_mixed(batch.prefill, batch.round, pending)
         else:
             if batch.prefill:
@@ -127,13 +129,15 @@ class ModelRunner:
         self._launch_prompt_logprobs(prefill, final, pending)
 
     def _launch_round(self, round: ScheduledRound, pending: PendingStep) -> None:
-        self._warm_up(round.size, round.context)
+        self._warm_up(round.size, round.context, round.is_constrained)
         key = ProgramKey(Kind.ROUND, round.context, round.size, round.plan.shape)
         inputs = self._round_inputs(round)
         # Timing starts at an engine's second round, since its first is often slow.
         is_timed = self.time_stages_every and (self._rounds - 1) % self.time_stages_every == 0
         self._rounds += 1
-        if is_timed:
+        if round.is_constrained:
+            self._state, output = self._run_constrained_round(key, inputs, round.by_replica)
+        elif is_timed:
             self._state, output, pending.stages = self._run_timed_round(key, inputs)
         else:
             self._state, output = self._run_round(key, self.state, inputs)
@@ -155,11 +159,38 @@ class ModelRunner:
         """Runs `decode_round` of decode/round.py."""
         if self._platform.sampling_host is None:
             return self.programs[key](state, inputs)
-        first_half = self.programs[key._replace(stage=Stage.SCORE)]
+        return self._run_with_host_rule(key._replace(stage=Stage.SCORE), state, inputs)
+
+    def _run_constrained_round(
+        self, key: ProgramKey, inputs: RoundInputs, by_replica: list[list[RunningRequest]]
+    ) -> tuple[DeviceState, RoundOutput]:
+        """The host waits for the drafts, since the masks depend on them."""
+        assert key.shape
+        state, drafted = self.programs[key._replace(stage=Stage.DRAFT)](self.state, inputs)
+        tree = drafted.tree
+        trees = self._devices.fetch([tree.tokens, tree.parents, tree.count])
+        vocab_size = self._lowering.models.target.vocab_size
+        constraints = self._devices.shard_inputs(
+            [
+                constrain(own, drafts, key.shape, vocab_size)
+                for own, drafts in zip(by_replica, trees, strict=True)
+            ]
+        )
+        if self._platform.sampling_host is None:
+            verify = self.programs[key._replace(stage=Stage.VERIFY_CONSTRAINED)]
+            return verify(state, drafted, constraints)
+        key = key._replace(stage=Stage.SCORE_CONSTRAINED)
+        return self._run_with_host_rule(key, state, drafted, constraints)
+
+    def _run_with_host_rule(
+        self, key: ProgramKey, state: DeviceState, *inputs: Any
+    ) -> tuple[DeviceState, RoundOutput]:
+        """`key` is that of the stage that scores."""
+        first_half = self.programs[key]
         second_half = self.programs[key._replace(stage=Stage.COMMIT)]
         host_rule = self.programs.host_rule(key)
         return stages.run_with_host_rule(
-            first_half, host_rule, second_half, self._devices, state, inputs
+            first_half, host_rule, second_half, self._devices, state, *inputs
         )
 
     def _run_timed_round(
@@ -184,22 +215,28 @@ class ModelRunner:
         self._state, seconds = stages.timed(program, self.state, *inputs)
         return seconds
 
-    def _warm_up(self, batch: int, context: int) -> None:
+    def _warm_up(self, batch: int, context: int, is_constrained: bool) -> None:
         """Compiles all of a batch's programs, so that a change of shape never stalls.
 
         Runs each once on a batch of padding, so that its slow first run is left out of the
         policy's timings.
         """
-        if (batch, context) in self._warmed_up:
+        if (batch, context, is_constrained) in self._warmed_up:
             return
         programs = self.programs
         shapes = self._lowering.shapes.for_batch(batch)
         with programs.counted_as_compilation():
             description = f"the round for a batch of {batch}"
-            programs.compile(programs.keys.for_rounds(batch, context), description)
+            if is_constrained:
+                description += ", with grammars"
+            programs.compile(programs.keys.for_rounds(batch, context, is_constrained), description)
             for shape in shapes:
                 key = ProgramKey(Kind.ROUND, context, batch, shape)
                 padding = self._to_all_replicas(self._lowering.dummy_inputs(key))
+                if is_constrained:
+                    no_requests: list[list[RunningRequest]] = [[]] * self._devices.replicas
+                    self._state, _ = self._run_constrained_round(key, padding, no_requests)
+                    continue
                 self._state, _ = self._run_round(key, self.state, padding)
                 if self.time_stages_every:
                     self._state, _, _ = self._run_timed_round(key, padding)
@@ -208,7 +245,7 @@ class ModelRunner:
                 resume = programs[ProgramKey(Kind.RESUME, context, batch)]
                 self._state = resume(self.state, padding.rows, missed)
             jax.block_until_ready(self._state)
-        self._warmed_up.add((batch, context))
+        self._warmed_up.add((batch, context, is_constrained))
 
     def _round_inputs(self, round: ScheduledRound) -> RoundInputs:
         entries = self._lowering.page_table_entries

@@ -32,6 +32,8 @@ class Stage(enum.StrEnum):
     DRAFT = "draft"
     VERIFY = "verify"
     OBSERVE = "observe"
+    VERIFY_CONSTRAINED = "verify-constrained"
+    SCORE_CONSTRAINED = "score-constrained"
 
 
 class ProgramKey(NamedTuple):
@@ -71,14 +73,29 @@ class ProgramKeys:
                 yield ProgramKey(Kind.MIXED, context, batch, shape, prefill)
         yield from self._for_logprobs()
 
-    def for_rounds(self, batch: int, context: int) -> list[ProgramKey]:
+    def for_grammars(self) -> Iterator[ProgramKey]:
+        """Those that only requests with a grammar need, and some that they share with others."""
+        for batch in self._sizes.batches.sizes:
+            for context in self._sizes.contexts_of(batch).sizes:
+                yield from self.for_rounds(batch, context, is_constrained=True)
+
+    def stages(self, is_constrained: bool) -> tuple[Stage | None, ...]:
+        """The programs of one round, in order."""
+        if not is_constrained:
+            return (Stage.SCORE, Stage.COMMIT) if self._host_samples else (None,)
+        if self._host_samples:
+            return Stage.DRAFT, Stage.SCORE_CONSTRAINED, Stage.COMMIT
+        return Stage.DRAFT, Stage.VERIFY_CONSTRAINED
+
+    def for_rounds(
+        self, batch: int, context: int, is_constrained: bool = False
+    ) -> list[ProgramKey]:
         """All that the policy may choose for a batch. The largest, and slowest, comes first."""
         shapes = self._shapes.for_batch(batch)
-        stages = (Stage.SCORE, Stage.COMMIT) if self._host_samples else (None,)
         keys = [
             ProgramKey(Kind.ROUND, context, batch, shape, stage=stage)
             for shape in reversed(shapes)
-            for stage in stages
+            for stage in self.stages(is_constrained)
         ]
         if len(shapes) > 1:
             keys.append(ProgramKey(Kind.RESUME, context, batch))

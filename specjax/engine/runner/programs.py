@@ -50,11 +50,11 @@ class Programs:
         return self._compiled[key]
 
     def host_rule(self, key: ProgramKey) -> Program:
-        """Goes between the two stages of a round where the host samples."""
-        return self._host_rules[key._replace(stage=Stage.SCORE)]
+        """Where the host samples, it follows the stage `key`, which scores."""
+        return self._host_rules[key]
 
-    def compile_all(self, is_cancelled: Callable[[], bool]) -> None:
-        keys = list(self.keys)
+    def compile_all(self, is_cancelled: Callable[[], bool], grammars: bool) -> None:
+        keys = list(dict.fromkeys([*self.keys, *(self.keys.for_grammars() if grammars else ())]))
         self.compile(keys, f"all {len(keys)} programs", is_cancelled)
 
     def compile(
@@ -129,7 +129,8 @@ class Programs:
 
     def _sampling_host(self, key: ProgramKey) -> Platform | None:
         """The platform that runs the acceptance rule after this program, if another one does."""
-        return self.lowering.platform.sampling_host if key.stage == Stage.SCORE else None
+        scores = key.stage in (Stage.SCORE, Stage.SCORE_CONSTRAINED)
+        return self.lowering.platform.sampling_host if scores else None
 
     def _add(self, key: ProgramKey, compiled: Program, host_rule: Program | None) -> None:
         if host_rule is not None:

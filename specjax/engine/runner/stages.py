@@ -4,6 +4,8 @@
 |---|---|
 | The host draws the target's tokens | `draft_and_score`, the host's rule, `commit_and_observe` |
 | A benchmark times the drafter | `draft`, `verify`, `observe_round` |
+| A request follows a grammar | `draft`, the host's masks, `verify_constrained` |
+| Both grammar and host sampling | `draft`, masks, `score_constrained`, rule, `commit_and_observe` |
 """
 
 import time
@@ -15,6 +17,7 @@ import numpy as np
 
 from specjax.core.parallel.devices import Devices, Program
 from specjax.decode.acceptance import AcceptResult
+from specjax.decode.constraints import MaskedLogits
 from specjax.decode.round import (
     Committed,
     Drafted,
@@ -59,16 +62,23 @@ def verify(
     return commit(config, models, state, drafted, scored, accept(config, drafted, scored.logits))
 
 
+def rule_arguments(
+    drafted: Drafted, scored: Scored, masked: MaskedLogits | None = None
+) -> tuple[Drafted, Any]:
+    """What the host's rule takes of the results of a stage that scores."""
+    return drafted, masked or scored.logits
+
+
 def run_with_host_rule(
     first_half: Program,
     host_rule: Program,
     second_half: Program,
     devices: Devices,
     state: DeviceState,
-    inputs: RoundInputs,
+    *inputs: Any,
 ) -> tuple[DeviceState, RoundOutput]:
-    state, drafted, scored = first_half(state, inputs)
-    leaves, structure = jax.tree.flatten((drafted, scored.logits))
+    state, drafted, scored, *masked = first_half(state, *inputs)
+    leaves, structure = jax.tree.flatten(rule_arguments(drafted, scored, *masked))
     results = []
     for replica_leaves in devices.fetch(leaves):
         arguments = jax.tree.unflatten(structure, map(np.asarray, replica_leaves))

@@ -44,6 +44,8 @@ class ScheduledRound(NamedTuple):
     plan: Plan
     # The tokens that the drafter must first catch up on, for the requests that have any.
     missed_tokens: dict[RunningRequest, int]
+    # Whether some request follows a grammar. The round then has a pass of its own.
+    is_constrained: bool = False
 
     @property
     def requests(self) -> list[RunningRequest]:

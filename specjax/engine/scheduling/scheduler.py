@@ -81,8 +81,13 @@ class Scheduler:
     def schedule(self) -> ScheduledBatch | None:
         """None if nothing can run before the output of an earlier batch has arrived."""
         decoding = [self._decoding_requests(manager) for manager in self.managers]
+        constrained = [each for own in decoding for each in own if each.request.constraint]
+        # A grammar's masks follow from all of an answer's tokens, so no round may go ahead.
+        if any(running.rounds_in_flight for running in constrained):
+            decoding = []
         sizes = self.config.sizes
-        would_mix = any(decoding) and sizes.mixes_prefill and not self.prefills_first
+        may_mix = sizes.mixes_prefill and not self.prefills_first and not constrained
+        would_mix = any(decoding) and may_mix
         chunks = self._choose_chunks(would_mix)
         # Where a round is a pass of its own, new prompts go first, so that it runs on a full batch.
         # It still goes between the chunks of a long prompt.
@@ -92,7 +97,9 @@ class Scheduler:
 
         is_mixed = any(chunks) and would_mix
         prefill = self._schedule_prefill(chunks, is_mixed) if any(chunks) else None
-        round = self._schedule_round(decoding, is_mixed) if any(decoding) else None
+        round = None
+        if any(decoding):
+            round = self._schedule_round(decoding, is_mixed, is_constrained=bool(constrained))
         if prefill and round and is_mixed:
             context = max(prefill.context, round.context)
             return ScheduledBatch(
@@ -259,7 +266,7 @@ class Scheduler:
         return ScheduledPrefill(by_replica, shape, context)
 
     def _schedule_round(
-        self, by_replica: list[list[RunningRequest]], is_mixed: bool
+        self, by_replica: list[list[RunningRequest]], is_mixed: bool, is_constrained: bool
     ) -> ScheduledRound:
         sizes = self.config.sizes
         lengths = [[running.request.length for running in own] for own in by_replica]
@@ -272,6 +279,9 @@ class Scheduler:
             size = padded_size
         else:
             plan = self.planner.plan(fullest, size)
+        if is_constrained and len(self.planner.shapes.for_batch(size)) > 1:
+            forced = [each.request.num_forced_tokens() for own in by_replica for each in own]
+            plan = self.planner.with_room_for(sum(forced) // len(forced), plan, size)
 
         missed_tokens = {}
         is_plain = plan.shape.size == 1
@@ -286,7 +296,7 @@ class Scheduler:
                     running.unobserved_tokens = 0
         longest = max(max(own, default=0) for own in lengths)
         context = sizes.contexts_of(size).fit(sizes.slots_needed(longest))
-        return ScheduledRound(by_replica, size, context, plan, missed_tokens)
+        return ScheduledRound(by_replica, size, context, plan, missed_tokens, is_constrained)
 
     def _update_prefill(self, chunk: Chunk, output: StepOutput) -> None:
         request = chunk.running.request

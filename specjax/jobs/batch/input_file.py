@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from specjax.data.fields import FieldRules, refuse_doubtful
-from specjax.data.files import open_prompts, read_rows
-from specjax.data.rows import Row
+from specjax.data.files import open_prompts, parquet_rows, read_rows
+from specjax.data.rows import PROMPT_KEYS, Row
 from specjax.jobs.batch import openai_requests
 from specjax.jobs.batch.requests import BatchRequest, read_batch_request
 from specjax.utils.errors import OptionError, PromptError, is_integer, show
@@ -37,13 +37,19 @@ class InputFile:
     format: str
     compression: str | None = "infer"
     joins_arrays: bool = False
+    prompt_columns: tuple[str, ...] = PROMPT_KEYS
 
     def rows(self, plain_csv: bool = False) -> Iterator[Row]:
         path = os.path.expanduser(self.name)
         if path == "-" or (os.path.exists(path) and not os.path.isfile(path)):
             raise PromptError(f"input must be a file, so that a job can resume, but {path} is not.")
+        if self.format == "parquet":
+            yield from parquet_rows(self.name)
+            return
         with open_prompts(self.name, self.compression) as text:
-            yield from read_rows(text, self.name, self.format, self.joins_arrays, plain_csv)
+            yield from read_rows(
+                text, self.name, self.format, self.joins_arrays, plain_csv, self.prompt_columns
+            )
 
 
 def _content(row: Row) -> bytes:

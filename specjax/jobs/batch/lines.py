@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from specjax.engine.outputs.request_state import RequestState
-from specjax.engine.outputs.results import Result, succeeded
+from specjax.engine.outputs.results import succeeded
 from specjax.jobs.batch import openai_requests, openai_responses
 from specjax.jobs.batch.requests import BatchRequest
 from specjax.utils.errors import OptionError
@@ -23,6 +23,8 @@ _OUTPUT_KEYS = {
     "logprobs",
     "answers",
 }
+# Fields that only some answers have.
+OPTIONAL_KEYS = {"prompt_logprobs", "content", "reasoning", "tool_calls"}
 # Characters to escape. JSON allows them, but some readers end a line there, or terminals obey them.
 _TROUBLESOME = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -45,7 +47,7 @@ class LineWriter:
             return openai_responses.success(index, fields, answers, self.model)
         if batch_request.error:
             return {"index": index, "error": batch_request.error, **_without_clashes(fields)}
-        written = [_answer(succeeded(answer.result)) for answer in answers]
+        written = list(map(_answer, answers))
         row = {"index": index, **_without_clashes(fields, written[0]), **written[0]}
         if len(written) > 1:
             row["answers"] = written
@@ -88,8 +90,12 @@ def count_rows(lines: Iterable[bytes], shard: Sequence[int], name: str) -> Outpu
     return OutputCounts(rows, failed, size)
 
 
-def _answer(result: Result) -> dict[str, Any]:
+def _answer(request: RequestState) -> dict[str, Any]:
+    result = succeeded(request.result)
     answer = {key: getattr(result, key) for key in ("text", "token_ids", "finish_reason", "seed")}
+    # A free answer gets no new field, unless it has tools: those would rename an input's.
+    if request.parser and (request.params.tools or request.constraint):
+        answer |= {key: getattr(result, key) for key in ("content", "reasoning", "tool_calls")}
     if result.logprobs is not None:
         answer["logprobs"] = list(map(asdict, result.logprobs))
     if result.prompt_logprobs is not None:

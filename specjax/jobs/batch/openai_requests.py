@@ -23,7 +23,11 @@ from specjax.utils.errors import (
 
 _CHAT = "/v1/chat/completions"
 _TEXT = "/v1/completions"
-_OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES} - {"chat", "generation_config", "prompt_logprobs"}
+_OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES, "response_format"} - {
+    "chat",
+    "generation_config",
+    "prompt_logprobs",
+}
 # No value of these can change the answer.
 _HARMLESS = {
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier"),
@@ -32,7 +36,6 @@ _HARMLESS = {
 }
 # In a request that has no tools, these values change nothing.
 _NEUTRAL_WITHOUT_TOOLS: dict[str, list[Any]] = {
-    "tool_choice": ["auto", "none"],
     "function_call": ["auto", "none"],
     "parallel_tool_calls": [True, False],
 }
@@ -81,7 +84,8 @@ def read_request(request: Mapping[str, Any]) -> RowRequest:
             raise OptionError(
                 f"{show(key)} is not supported in a request's body, as {show(value)}. Leave it out."
             )
-    options = read_options({key: value for key, value in body.items() if key in _OPTIONS})
+    given = {key: value for key, value in body.items() if key in _OPTIONS}
+    options = read_options(given, opted_in=_OPTIONS)
     return RowRequest([prompt], options | {"chat": chat})
 
 

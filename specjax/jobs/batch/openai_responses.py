@@ -1,12 +1,14 @@
 """Writes answers in OpenAI's batch format."""
 
 import codecs
+import hashlib
 import itertools
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from specjax.engine.outputs.request_state import RequestState
-from specjax.engine.outputs.results import succeeded
+from specjax.engine.outputs.results import Result, ToolCall, succeeded
 from specjax.jobs.batch.openai_requests import is_chat
 
 
@@ -32,7 +34,7 @@ def success(
         "object": "chat.completion" if chat else "text_completion",
         "created": 0,  # so that a resumed job writes the same file
         "model": model,
-        "choices": [_choice(number, answer, chat) for number, answer in enumerate(answers)],
+        "choices": [_choice(index, number, answer, chat) for number, answer in enumerate(answers)],
         "usage": {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": completion_tokens,
@@ -53,9 +55,10 @@ def _envelope(
     return {"index": index, "error": error, **names, "response": response}
 
 
-def _choice(number: int, answer: RequestState, chat: bool) -> dict[str, Any]:
+def _choice(index: int, number: int, answer: RequestState, chat: bool) -> dict[str, Any]:
     result = succeeded(answer.result)
-    message = {"role": "assistant", "content": result.text}
+    message = _message(result, call_id=f"{index}/{number}")
+    has_called = result.tool_calls and result.finish_reason == "stop"
     logprobs = None
     if result.logprobs is not None:
         logprobs = _chat_logprobs(answer) if chat else _text_logprobs(answer)
@@ -63,9 +66,32 @@ def _choice(number: int, answer: RequestState, chat: bool) -> dict[str, Any]:
         "index": number,
         **({"message": message} if chat else {"text": result.text}),
         "logprobs": logprobs,
-        "finish_reason": result.finish_reason,
+        "finish_reason": "tool_calls" if has_called else result.finish_reason,
         "token_ids": result.token_ids,
         "seed": result.seed,
+    }
+
+
+def _message(result: Result, call_id: str) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": result.content}
+    if result.reasoning is not None:  # clients differ in the name that they read
+        message |= {"reasoning": result.reasoning, "reasoning_content": result.reasoning}
+    if result.tool_calls:
+        message["content"] = result.content or None
+        message["tool_calls"] = [
+            _tool_call(call, f"{call_id}/{number}") for number, call in enumerate(result.tool_calls)
+        ]
+    return message
+
+
+def _tool_call(call: ToolCall, place: str) -> dict[str, Any]:
+    """The id is the same in a resumed job. Mistral's templates want nine letters or digits."""
+    function = call["function"]
+    arguments = json.dumps(function["arguments"], ensure_ascii=False)
+    return {
+        "id": hashlib.sha256(place.encode()).hexdigest()[:9],
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
     }
 
 

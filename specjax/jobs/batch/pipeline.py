@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specjax.engine.engine import Engine
+from specjax.engine.inputs.constraint_options import overridden
 from specjax.engine.inputs.prompts import Request, derive_seed
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import succeeded
@@ -163,7 +164,7 @@ class Pipeline:
         if batch_request is None:
             return False
         seed = derive_seed(self._options["seed"], batch_request.index)
-        options = {**self._options, "seed": seed, **batch_request.options}
+        options = overridden({**self._options, "seed": seed}, batch_request.options)
         self._window.append(_RowState(batch_request, options))
         return True
 

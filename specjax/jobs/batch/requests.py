@@ -41,6 +41,8 @@ def read_batch_request(
         if openai_requests.is_request(request.fields):
             request.turns, request.options = openai_requests.read_request(request.fields)
             request.options.setdefault("temperature", openai_temperature)
+            if request.options["chat"]:
+                request.turns = [rules.with_default_system(request.turns[0])]
         else:
             request.turns, request.options = rules.read(row.value)
     except SpecjaxError as error:

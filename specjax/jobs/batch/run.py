@@ -33,6 +33,7 @@ from specjax.jobs.batch.migration import (
 )
 from specjax.jobs.batch.openai_requests import default_temperature
 from specjax.jobs.batch.pipeline import Pipeline
+from specjax.jobs.batch.table_output import TableOutput
 from specjax.jobs.batch.writer import OutputWriter
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
@@ -69,6 +70,8 @@ def batch(
     format: str | None = None,
     option_fields: Sequence[str] | None = None,
     data_fields: Sequence[str] | None = None,
+    template: str | None = None,
+    system: str | None = None,
     **options: Any,
 ) -> Summary:
     """Answers each row of `input` in `output`; the same call resumes. See docs/batch.md."""
@@ -78,14 +81,13 @@ def batch(
     input = _check_path("input", input)
     output = _check_path("output", output)
     shard = read_shard(shard)
-    if output.lower().endswith((".csv", ".tsv", ".gz", ".parquet", ".xlsx")):
-        raise OptionError(f"The output is JSON Lines, but is named {show(output)}. Use .jsonl.")
-    rules = FieldRules.of(option_fields, data_fields, raw=not options["chat"])
+    table = TableOutput.named(output)
+    rules = FieldRules.of(option_fields, data_fields, not options["chat"], template, system)
     platform = platform_for(engine_options)
     hosts = platform.devices.hosts
     options = dict(platform.request_defaults) | options
 
-    with contextlib.closing(OutputWriter(output, hosts)) as writer:
+    with contextlib.closing(OutputWriter(output, table, hosts)) as writer:
         stored = writer.claim()
         with hosts.all_or_none():
             stored = migrate(stored, input, format)
@@ -95,7 +97,7 @@ def batch(
             identity: dict[str, Any] = {"input": input_shard.digest, "shard": shard}
             identity |= _model_identity(target, engine_options)
             identity |= _bucket_identity(platform)
-        identity |= _field_identity(rules)
+        identity |= _field_identity(rules, template)
         identity = _as_stored(identity | {"n": 1} | options)
         hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
@@ -109,6 +111,7 @@ def batch(
             logger.info(
                 "Resuming after %s of %s rows", f"{manifest.rows:,}", f"{input_shard.rows:,}"
             )
+        writer.check_table_is_free()
         options, openai_temperature = _job_defaults(manifest, options, target.generation_config)
         with _load_engine(target, engine_options, manifest.max_model_len) as engine:
             _check_shared_options(engine, options)
@@ -139,7 +142,8 @@ def _read_input(
 ) -> InputShard:
     if stored and stored.inherited:
         return inherited_source(stored, name, shard, rules)
-    return InputShard(InputFile(name, format_of(name, format)), shard, rules)
+    file = InputFile(name, format_of(name, format), prompt_columns=rules.prompt_columns)
+    return InputShard(file, shard, rules)
 
 
 def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
@@ -173,9 +177,14 @@ def _bucket_identity(platform: Platform) -> dict[str, int]:
     return {f"the largest {kind} bucket": max(sizes) for kind, sizes in buckets.items() if sizes}
 
 
-def _field_identity(rules: FieldRules) -> dict[str, list[str]]:
-    fields = {"option_fields": rules.option_fields, "data_fields": rules.data_fields}
-    return {option: sorted(names) for option, names in fields.items() if names}
+def _field_identity(rules: FieldRules, template: str | None) -> dict[str, Any]:
+    options = {
+        "option_fields": sorted(rules.option_fields),
+        "data_fields": sorted(rules.data_fields),
+        "template": template,
+        "system": rules.system,
+    }
+    return {option: value for option, value in options.items() if value}
 
 
 def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
@@ -214,6 +223,8 @@ def _check_shared_options(engine: Engine, options: dict[str, Any]) -> None:
     """Raises for options that would fail every row, by preparing a trial prompt with them."""
     # The prompt has two tokens, since forced_bos_token_id is refused only for a prompt of one.
     trial_prompt = [0] * min(2, engine.max_model_len - 1)
+    if "tools" not in options:  # each row may have its own
+        options = options | {"tool_choice": None}
     engine.prepare(trial_prompt, options, "batch")
 
 

@@ -10,6 +10,7 @@ from specjax.core.parallel.hosts import Hosts
 from specjax.jobs.batch.disk import DiskOutput
 from specjax.jobs.batch.manifest import Manifest
 from specjax.jobs.batch.object_store import ObjectStoreOutput
+from specjax.jobs.batch.table_output import TableOutput
 from specjax.utils.errors import SpecjaxError, summary
 from specjax.utils.files import is_url
 
@@ -25,8 +26,9 @@ class OutputWriter:
 
     _output: DiskOutput | ObjectStoreOutput  # set by `claim`, on process 0 only
 
-    def __init__(self, name: str, hosts: Hosts) -> None:
-        self._name = name
+    def __init__(self, name: str, table: TableOutput | None, hosts: Hosts) -> None:
+        self._name = table.lines_name if table else name
+        self._table = table
         self._hosts = hosts
         self._cleanup = contextlib.ExitStack()
         self._lines: list[bytes] = []  # not yet committed
@@ -55,6 +57,10 @@ class OutputWriter:
 
         self.manifest = Manifest(**self._on_first_host(choose))
         return self.manifest
+
+    def check_table_is_free(self) -> None:
+        if self._table:
+            self._on_first_host(self._table.check_is_free)
 
     def begin(self) -> None:
         self._on_first_host(lambda: self._output.begin(self.manifest))
@@ -92,6 +98,8 @@ class OutputWriter:
 
     def finish(self) -> None:
         self._on_first_host(lambda: self._output.finish(self.manifest))
+        if self._table:
+            self._on_first_host(self._table.write)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -37,6 +37,11 @@ def is_finished(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and bool(prompt) and is_assistant(prompt[-1])
 
 
+def last_content(prompt: Any) -> str:
+    """The text of a chat's last message. A string is a chat of one message."""
+    return prompt if isinstance(prompt, str) else _read_message(prompt[-1], ())["content"]
+
+
 def read_messages(messages: Sequence[Any], own_roles: Collection[str]) -> list[Message]:
     """Checks messages, and makes each content a string and each call's arguments a dictionary.
 
@@ -131,7 +136,11 @@ def check_tools(name: str, value: Any) -> tuple[dict[str, Any], ...]:
                 f"Each of {name} must look like {{'type': 'function', 'function': {{'name': 'add', "
                 f"'parameters': ...}}}}, but got {show(tool)}."
             )
-    return tuple(map(_in_openais_form, tools))
+    checked = tuple(map(_in_openais_form, tools))
+    for tool in checked:
+        if not isinstance(tool["function"].get("parameters") or {}, Mapping):
+            raise OptionError(f"In {name}, 'parameters' must be a schema, but got {show(tool)}.")
+    return checked
 
 
 def _schema_of(name: str, function: Any) -> dict[str, Any]:

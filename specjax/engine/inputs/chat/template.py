@@ -84,7 +84,9 @@ def _own_roles(template: str) -> set[str]:
 def _variables(options: Options) -> dict[str, Any]:
     """The variables for the template: `chat_template_kwargs`, and the tools."""
     variables = dict(options.chat_template_kwargs)
-    variables.setdefault("add_generation_prompt", not variables.get("continue_final_message"))
+    if options.continue_final_message:
+        variables["continue_final_message"] = True
+    variables.setdefault("add_generation_prompt", not options.continues_message)
     if other_tools := variables.pop("tools", None):
         if options.tools:
             raise PromptError("Both tools and chat_template_kwargs have tools. Give them once.")

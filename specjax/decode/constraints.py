@@ -1,0 +1,90 @@
+"""The second half of a round in which some sequences follow a grammar.
+
+The host has rebuilt their trees, and has found the tokens that may follow each node.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, UInt32
+
+from specjax.core.tree import Tree
+from specjax.decode.acceptance import AcceptResult, match
+from specjax.decode.round import (
+    Drafted,
+    RoundConfig,
+    RoundOutput,
+    Scored,
+    accept,
+    commit,
+    observe_round,
+    score,
+)
+from specjax.decode.state import DeviceState, Models
+from specjax.drafters.protocol import Proposal
+from specjax.ops.api import Logits
+
+WORD_BITS = 32
+# Far below a token that a sampling option bans, so that the grammar wins over every option. It
+# stays so, and stays finite, under the strongest bias and repetition penalty.
+FORBIDDEN = -1e35
+
+
+class Constraints(NamedTuple):
+    tree: Tree  # takes the place of the drafter's
+    masks: UInt32[Array, "batch nodes words"]  # bit t % 32 of word t // 32 allows token t
+    is_constrained: Bool[Array, "batch"]
+    wants_raw_logits: Bool[Array, "batch"]  # for raw log-probabilities
+
+
+class MaskedLogits(NamedTuple):
+    logits: Logits
+    is_constrained: Bool[Array, "batch"]
+
+
+def verify_constrained(
+    config: RoundConfig,
+    models: Models,
+    state: DeviceState,
+    drafted: Drafted,
+    constraints: Constraints,
+) -> tuple[DeviceState, RoundOutput]:
+    """All of a round that follows `draft`."""
+    state, drafted, scored, masked = score_constrained(config, models, state, drafted, constraints)
+    result = accept_constrained(config, drafted, masked)
+    state, committed, output = commit(config, models, state, drafted, scored, result)
+    return observe_round(config, models, state, committed), output
+
+
+def score_constrained(
+    config: RoundConfig,
+    models: Models,
+    state: DeviceState,
+    drafted: Drafted,
+    constraints: Constraints,
+) -> tuple[DeviceState, Drafted, Scored, MaskedLogits]:
+    drafted = drafted._replace(tree=constraints.tree)
+    state, scored = score(models, state, drafted)
+    masked = apply_masks(scored.logits, constraints.masks)
+    reported = jnp.where(constraints.wants_raw_logits[:, None, None], scored.logits, masked)
+    scored = scored._replace(logits=reported)
+    return state, drafted, scored, MaskedLogits(masked, constraints.is_constrained)
+
+
+def accept_constrained(config: RoundConfig, drafted: Drafted, masked: MaskedLogits) -> AcceptResult:
+    """A rebuilt tree was not sampled from the drafter's probabilities, so it gets `match`."""
+    by_rule = accept(config, drafted, masked.logits)
+    if drafted.proposal.probabilities is None:
+        return by_rule
+    matched = match(masked.logits, Proposal(drafted.tree), drafted.sequences, config.sampler)
+    return jax.tree.map(
+        lambda own, other: jnp.where(masked.is_constrained, own, other), matched, by_rule
+    )
+
+
+def apply_masks(logits: Logits, masks: UInt32[Array, "batch nodes words"]) -> Logits:
+    """A sum, so that logits that are not finite stay so."""
+    bits = (masks[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)) & 1
+    is_allowed = bits.reshape(*masks.shape[:2], -1)[..., : logits.shape[-1]] > 0
+    return logits + jnp.where(is_allowed, 0, FORBIDDEN)

@@ -1,0 +1,1 @@
+"""Answers that a program can use: grammars, tool calls and reasoning."""
