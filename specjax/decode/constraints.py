@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, UInt32
 
 from specjax.core.tree import Tree
@@ -85,6 +86,9 @@ def accept_constrained(config: RoundConfig, drafted: Drafted, masked: MaskedLogi
 
 def apply_masks(logits: Logits, masks: UInt32[Array, "batch nodes words"]) -> Logits:
     """A sum, so that logits that are not finite stay so."""
-    bits = (masks[..., None] >> jnp.arange(WORD_BITS, dtype=jnp.uint32)) & 1
-    is_allowed = bits.reshape(*masks.shape[:2], -1)[..., : logits.shape[-1]] > 0
-    return logits + jnp.where(is_allowed, 0, FORBIDDEN)
+    vocab_size = logits.shape[-1]
+    padded = jnp.pad(logits, ((0, 0), (0, 0), (0, -vocab_size % WORD_BITS)))
+    bits = np.uint32(1) << np.arange(WORD_BITS, dtype=np.uint32)
+    penalties = jnp.where((masks[..., None] & bits) > 0, 0, FORBIDDEN)
+    masked = padded.reshape(penalties.shape) + penalties
+    return masked.reshape(padded.shape)[..., :vocab_size]

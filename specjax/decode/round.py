@@ -56,6 +56,7 @@ class RoundConfig:
 class RoundInputs(NamedTuple):
     rows: RoundRows
     costs: trimming.Costs | None  # with which to trim the drafts
+    max_nodes: Int[Array, "batch"] | None = None  # that trimming may keep of each tree
 
 
 class RoundOutput(NamedTuple):
@@ -110,7 +111,10 @@ def draft(
         proposal = proposal._replace(probabilities=None)
     tree = proposal.tree
     if inputs.costs is not None:
-        tree = trimming.trim(proposal, state.calibration, inputs.costs, sequences)
+        if inputs.max_nodes is not None:
+            tree = tree.replace(count=jnp.minimum(tree.count, inputs.max_nodes))
+        offered = proposal._replace(tree=tree)
+        tree = trimming.trim(offered, state.calibration, inputs.costs, sequences)
     return state._replace(drafter=drafter_state), Drafted(sequences, proposal, tree)
 
 

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from specjax.core.parallel.hosts import Hosts
-from specjax.engine.outputs.request_state import SequenceOutput
+from specjax.engine.outputs.request_state import RequestState, SequenceOutput
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.policy.policy import Plan, Policy
 
 # An exchange between hosts waits for the round that is under way, so exchanges are rare.
 _ROUNDS_PER_AGREEMENT = 8
+# Where each row takes time, a grammar's long runs would slow the free requests beside it. So it
+# gets about as many nodes there as a free request does.
+_NODES_BESIDE_FREE = 2
 _NEVER_PAYS = 1e30  # as the cost of a round
 
 
@@ -49,7 +52,19 @@ class Planner:
         entries = np.arange(self.shapes.num_costs(shape, padded_bucket))
         return Plan(shape, plan.costs.take(entries, mode="clip"))
 
-    def with_room_for(self, forced_tokens: int, plan: Plan, bucket: int) -> Plan:
+    def for_grammars(
+        self, plan: Plan, requests: Sequence[RequestState], bucket: int
+    ) -> tuple[Plan, int]:
+        """The plan for a round in which some requests follow a grammar, and their most nodes."""
+        has_free = any(request.constraint is None for request in requests)
+        if has_free and self.shapes.trims and not self.shapes.free_rows:
+            return plan, min(plan.shape.size, _NODES_BESIDE_FREE)
+        if len(self.shapes.for_batch(bucket)) > 1:
+            forced_tokens = sum(request.num_forced_tokens() for request in requests)
+            plan = self._with_room_for(forced_tokens // len(requests), plan, bucket)
+        return plan, plan.shape.size
+
+    def _with_room_for(self, forced_tokens: int, plan: Plan, bucket: int) -> Plan:
         """Deepens a plan for tokens that grammars force, since those always pay.
 
         Where drafts are trimmed, the drafter gets no more nodes than in `plan`.

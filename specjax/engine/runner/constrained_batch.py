@@ -9,14 +9,25 @@ from specjax.core.tree import Tree
 from specjax.core.tree_shape import Shape
 from specjax.decode.constraints import WORD_BITS, Constraints
 from specjax.engine.runner.input_batch import column
+from specjax.engine.scheduling.batch import ScheduledRound
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.engine.structured.legal_trees import legal_tree
 
 _ALL_ALLOWED = 2**WORD_BITS - 1
 
 
+def max_nodes(running: Sequence[RunningRequest], round: ScheduledRound) -> Any:
+    size = round.plan.shape.size
+    limits = [round.max_constrained_nodes if each.request.constraint else size for each in running]
+    return column(limits, round.size, size)
+
+
 def constrain(
-    running: Sequence[RunningRequest], drafts: Sequence[Any], shape: Shape, vocab_size: int
+    running: Sequence[RunningRequest],
+    drafts: Sequence[Any],
+    shape: Shape,
+    most_nodes: int,
+    vocab_size: int,
 ) -> Constraints:
     """`drafts` are the fields of the drafter's `Tree`. A free sequence keeps its tree."""
     tokens: Any
@@ -31,7 +42,7 @@ def constrain(
         if request.constraint is None or count == 0:
             continue
         drafted = tokens[row, :count].tolist(), parents[row, :count].tolist()
-        nodes = legal_tree(request.constraint, request.tokens, *drafted, shape)
+        nodes = legal_tree(request.constraint, request.tokens, *drafted, most_nodes, shape.depth)
         counts[row] = max(len(nodes), 1)
         parents[row] = 0
         for index, node in enumerate(nodes):
@@ -53,4 +64,4 @@ def constrain(
 
 def dummy_constraints(batch: int, shape: Shape, vocab_size: int) -> Constraints:
     nodes = np.zeros((batch, shape.size), np.int32)
-    return constrain([], (nodes, nodes, nodes[:, 0]), shape, vocab_size)
+    return constrain([], (nodes, nodes, nodes[:, 0]), shape, shape.size, vocab_size)

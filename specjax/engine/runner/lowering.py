@@ -139,6 +139,10 @@ class Lowering:
             case Stage.OBSERVE:
                 function = observe_round
                 inputs = [self._results_of(key, Stage.VERIFY)[1]]
+            case Stage.DRAFT_CONSTRAINED:
+                function = draft
+                max_nodes: Any = np.ones(key.batch, np.int32)
+                inputs = [self.dummy_inputs(key)._replace(max_nodes=max_nodes)]
             case Stage.VERIFY_CONSTRAINED:
                 function = verify_constrained
                 inputs = self._constrained_inputs(key)
@@ -152,7 +156,7 @@ class Lowering:
 
     def _constrained_inputs(self, key: ProgramKey) -> list[Any]:
         assert key.shape
-        _, drafted = self._results_of(key, Stage.DRAFT)
+        _, drafted = self._results_of(key, Stage.DRAFT_CONSTRAINED)
         return [drafted, dummy_constraints(key.batch, key.shape, self.models.target.vocab_size)]
 
     def _results_of(self, key: ProgramKey, stage: Stage) -> Any:

@@ -17,8 +17,9 @@ from specjax.decode.round import RoundInputs, RoundOutput
 from specjax.decode.state import DeviceState
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.outputs.results import TokenLogprob
+from specjax.engine.policy.policy import Plan
 from specjax.engine.runner import logprobs, stages
-from specjax.engine.runner.constrained_batch import constrain
+from specjax.engine.runner.constrained_batch import constrain, max_nodes
 from specjax.engine.runner.input_batch import column, prefill_inputs, round_rows
 from specjax.engine.runner.logprobs import PendingLogprobs
 from specjax.engine.runner.multimodal import ImageEncoder
@@ -131,16 +132,16 @@ class ModelRunner:
     def _launch_round(self, round: ScheduledRound, pending: PendingStep) -> None:
         self._warm_up(round.size, round.context, round.is_constrained)
         key = ProgramKey(Kind.ROUND, round.context, round.size, round.plan.shape)
-        inputs = self._round_inputs(round)
         # Timing starts at an engine's second round, since its first is often slow.
         is_timed = self.time_stages_every and (self._rounds - 1) % self.time_stages_every == 0
         self._rounds += 1
         if round.is_constrained:
-            self._state, output = self._run_constrained_round(key, inputs, round.by_replica)
+            self._state, output = self._run_constrained_round(round)
         elif is_timed:
+            inputs = self._round_inputs(round)
             self._state, output, pending.stages = self._run_timed_round(key, inputs)
         else:
-            self._state, output = self._run_round(key, self.state, inputs)
+            self._state, output = self._run_round(key, self.state, self._round_inputs(round))
         self._fetch_round(round, output, pending)
 
     def _launch_mixed(
@@ -161,19 +162,23 @@ class ModelRunner:
             return self.programs[key](state, inputs)
         return self._run_with_host_rule(key._replace(stage=Stage.SCORE), state, inputs)
 
-    def _run_constrained_round(
-        self, key: ProgramKey, inputs: RoundInputs, by_replica: list[list[RunningRequest]]
-    ) -> tuple[DeviceState, RoundOutput]:
+    def _run_constrained_round(self, round: ScheduledRound) -> tuple[DeviceState, RoundOutput]:
         """The host waits for the drafts, since the masks depend on them."""
-        assert key.shape
-        state, drafted = self.programs[key._replace(stage=Stage.DRAFT)](self.state, inputs)
+        shape = round.plan.shape
+        key = ProgramKey(
+            Kind.ROUND, round.context, round.size, shape, stage=Stage.DRAFT_CONSTRAINED
+        )
+        limits = self._devices.shard_inputs([max_nodes(own, round) for own in round.by_replica])
+        inputs = self._round_inputs(round)._replace(max_nodes=limits)
+        state, drafted = self.programs[key](self.state, inputs)
+
         tree = drafted.tree
         trees = self._devices.fetch([tree.tokens, tree.parents, tree.count])
         vocab_size = self._lowering.models.target.vocab_size
         constraints = self._devices.shard_inputs(
             [
-                constrain(own, drafts, key.shape, vocab_size)
-                for own, drafts in zip(by_replica, trees, strict=True)
+                constrain(own, drafts, shape, round.max_constrained_nodes, vocab_size)
+                for own, drafts in zip(round.by_replica, trees, strict=True)
             ]
         )
         if self._platform.sampling_host is None:
@@ -234,8 +239,7 @@ class ModelRunner:
                 key = ProgramKey(Kind.ROUND, context, batch, shape)
                 padding = self._to_all_replicas(self._lowering.dummy_inputs(key))
                 if is_constrained:
-                    no_requests: list[list[RunningRequest]] = [[]] * self._devices.replicas
-                    self._state, _ = self._run_constrained_round(key, padding, no_requests)
+                    self._state, _ = self._run_constrained_round(self._empty_round(key))
                     continue
                 self._state, _ = self._run_round(key, self.state, padding)
                 if self.time_stages_every:
@@ -246,6 +250,12 @@ class ModelRunner:
                 self._state = resume(self.state, padding.rows, missed)
             jax.block_until_ready(self._state)
         self._warmed_up.add((batch, context, is_constrained))
+
+    def _empty_round(self, key: ProgramKey) -> ScheduledRound:
+        assert key.shape
+        costs: Any = self._lowering.dummy_inputs(key).costs
+        by_replica: list[list[RunningRequest]] = [[]] * self._devices.replicas
+        return ScheduledRound(by_replica, key.batch, key.context, Plan(key.shape, costs), {}, 1)
 
     def _round_inputs(self, round: ScheduledRound) -> RoundInputs:
         entries = self._lowering.page_table_entries

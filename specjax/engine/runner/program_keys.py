@@ -32,6 +32,7 @@ class Stage(enum.StrEnum):
     DRAFT = "draft"
     VERIFY = "verify"
     OBSERVE = "observe"
+    DRAFT_CONSTRAINED = "draft-constrained"
     VERIFY_CONSTRAINED = "verify-constrained"
     SCORE_CONSTRAINED = "score-constrained"
 
@@ -84,8 +85,8 @@ class ProgramKeys:
         if not is_constrained:
             return (Stage.SCORE, Stage.COMMIT) if self._host_samples else (None,)
         if self._host_samples:
-            return Stage.DRAFT, Stage.SCORE_CONSTRAINED, Stage.COMMIT
-        return Stage.DRAFT, Stage.VERIFY_CONSTRAINED
+            return Stage.DRAFT_CONSTRAINED, Stage.SCORE_CONSTRAINED, Stage.COMMIT
+        return Stage.DRAFT_CONSTRAINED, Stage.VERIFY_CONSTRAINED
 
     def for_rounds(
         self, batch: int, context: int, is_constrained: bool = False

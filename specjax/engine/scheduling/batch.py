@@ -44,8 +44,13 @@ class ScheduledRound(NamedTuple):
     plan: Plan
     # The tokens that the drafter must first catch up on, for the requests that have any.
     missed_tokens: dict[RunningRequest, int]
-    # Whether some request follows a grammar. The round then has a pass of its own.
-    is_constrained: bool = False
+    # The most nodes for a request that follows a grammar; 0 if there is no such request.
+    max_constrained_nodes: int = 0
+
+    @property
+    def is_constrained(self) -> bool:
+        """Such a round has a pass of its own."""
+        return self.max_constrained_nodes > 0
 
     @property
     def requests(self) -> list[RunningRequest]:

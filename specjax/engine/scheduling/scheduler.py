@@ -279,9 +279,10 @@ class Scheduler:
             size = padded_size
         else:
             plan = self.planner.plan(fullest, size)
-        if is_constrained and len(self.planner.shapes.for_batch(size)) > 1:
-            forced = [each.request.num_forced_tokens() for own in by_replica for each in own]
-            plan = self.planner.with_room_for(sum(forced) // len(forced), plan, size)
+        max_constrained_nodes = 0
+        if is_constrained:
+            requests = [running.request for own in by_replica for running in own]
+            plan, max_constrained_nodes = self.planner.for_grammars(plan, requests, size)
 
         missed_tokens = {}
         is_plain = plan.shape.size == 1
@@ -296,7 +297,7 @@ class Scheduler:
                     running.unobserved_tokens = 0
         longest = max(max(own, default=0) for own in lengths)
         context = sizes.contexts_of(size).fit(sizes.slots_needed(longest))
-        return ScheduledRound(by_replica, size, context, plan, missed_tokens, is_constrained)
+        return ScheduledRound(by_replica, size, context, plan, missed_tokens, max_constrained_nodes)
 
     def _update_prefill(self, chunk: Chunk, output: StepOutput) -> None:
         request = chunk.running.request

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specjax.core.tree_shape import Shape
 from specjax.engine.structured.constraint import Constraint, allows, only_token
 
 
@@ -29,7 +28,8 @@ def legal_tree(
     answer: Sequence[int],
     tokens: Sequence[int],
     parents: Sequence[int],
-    shape: Shape,
+    max_nodes: int,
+    max_depth: int,
 ) -> list[Node]:
     """`tokens` and `parents` are the drafter's live nodes. Empty if the grammar has failed."""
     children: dict[int | None, dict[int, int]] = {}
@@ -38,14 +38,14 @@ def legal_tree(
 
     nodes: list[Node] = []
     candidates = [_Candidate(rank=0, path=(), parent=0, source=0)]
-    while candidates and len(nodes) < shape.size:
+    while candidates and len(nodes) < max_nodes:
         rank, path, parent, source = heapq.heappop(candidates)
         mask = constraint.mask_after(answer, path)
         if mask is None:
             continue
         index = len(nodes)
         nodes.append(Node(path[-1] if path else tokens[0], parent, mask))
-        if len(path) == shape.depth:
+        if len(path) == max_depth:
             continue
 
         # Only the mask may judge a draft, since a matcher also takes other spellings of a text.

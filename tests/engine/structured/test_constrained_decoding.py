@@ -9,10 +9,14 @@ import pytest
 import regex
 
 from specjax import Engine, Request, SpecjaxError
-from specjax.core.tree_shape import TreeShape
+from specjax.core.parallel.hosts import Hosts
+from specjax.engine.policy.planner import Planner
+from specjax.engine.policy.policy import Plan
 from specjax.engine.structured import compiler
 from specjax.engine.structured.legal_trees import legal_tree
+from specjax.ops.platforms.select import choose_platform
 from tests.support import neuron
+from tests.support.accelerators import draft_shapes
 from tests.support.checkpoints import EOS, VOCAB, write_checkpoint, write_reciter
 from tests.support.drafters import Oracle, switch_at_random, texts_of
 from tests.support.engines import check_nothing_is_held, core_of, record_batches
@@ -97,6 +101,16 @@ def test_overlap_chunks_and_a_changing_policy_change_nothing(tiny, expected, mon
     assert len({batch.round.plan.shape for batch in batches if batch.round}) > 1
 
 
+def test_a_grammar_gets_long_drafts_unless_they_would_slow_a_free_request(alone):
+    planner = Planner(draft_shapes(choose_platform("cpu")), Hosts())
+    prompts = ["a", Request("b", choices=["a long run"])]
+    (free, forced), _ = alone.prepare(prompts, {}, "a test")
+    plain, wide = planner.shapes.for_batch(2)
+    plan, nodes = planner.for_grammars(Plan(plain, None), [forced], 2)
+    assert (plan.shape, nodes) == (wide, wide.size)
+    assert planner.for_grammars(plan, [forced, free], 2)[1] == 2
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("rule", ["rejection", pytest.param("block", marks=pytest.mark.soak)])
 def test_under_another_rule_only_free_samples_depend_on_the_drafter(
@@ -125,9 +139,9 @@ def test_forbidden_drafts_are_not_verified_and_forced_tokens_join(alone):
     constraint = constraint_of(alone, choices=["abc", "bd", "c"])
     tokens = [0, *b"xab", ord("q"), ord("a")]
     parents = [0, 0, 0, 0, 2, 1]
-    nodes = legal_tree(constraint, [], tokens, parents, TreeShape.chain(7))
+    nodes = legal_tree(constraint, [], tokens, parents, 8, 7)
     assert paths_of(nodes) == [b"a", b"ab", b"abc", b"b", b"bd"]
-    assert paths_of(legal_tree(constraint, [], tokens, parents, TreeShape.chain(2))) == [
+    assert paths_of(legal_tree(constraint, [], tokens, parents, 3, 2)) == [
         b"a",
         b"ab",
     ]
@@ -138,7 +152,7 @@ def test_a_finished_matcher_is_not_advanced(alone):
     constraint = constraint_of(alone, choices=["a", "bc"])
     tokens = [0, ord("a"), EOS, ord("a"), ord("b")]
     for _ in range(2):
-        nodes = legal_tree(constraint, [], tokens, [0, 0, 1, 2, 0], TreeShape.chain(7))
+        nodes = legal_tree(constraint, [], tokens, [0, 0, 1, 2, 0], 8, 7)
         assert paths_of(nodes) == [b"a", b"b", b"bc"]
     assert constraint.error is None
 
@@ -149,13 +163,9 @@ def test_reasoning_may_end_in_the_middle_of_a_round(alone):
     options |= {"chat_template_kwargs": {"opening": "<think>"}, "seed": 0}
     (request,), _ = alone.prepare("Hi", options, "a test")
     drafts = [0, *b"nk>", *b">7"]
-    nodes = legal_tree(
-        request.constraint, [*b"so</thi"], drafts, [0, 0, 1, 2, 3, 3], TreeShape.chain(7)
-    )
+    nodes = legal_tree(request.constraint, [*b"so</thi"], drafts, [0, 0, 1, 2, 3, 3], 8, 7)
     assert paths_of(nodes) == [b"n", b"nk", b"nk>", b"nk>7"]
-    other_branch = legal_tree(
-        request.constraint, [*b"so</thi"], [0, *b"x>"], [0, 0, 1], TreeShape.chain(7)
-    )
+    other_branch = legal_tree(request.constraint, [*b"so</thi"], [0, *b"x>"], [0, 0, 1], 8, 7)
     assert paths_of(other_branch) == [b"x", b"x>"]
 
 
