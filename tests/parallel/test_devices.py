@@ -62,6 +62,12 @@ def test_a_tree_from_a_draft_model(four, tiny, tiny_draft, width, own_degree, pl
 
 
 @long
+def test_grammars_on_two_replicas_of_two_devices(four, tiny):
+    options = {"drafter": "ngram", "num_speculative_tokens": 3, "tensor_parallel": 2}
+    assert four(meshes.constrained, tiny, **options) == meshes.constrained(tiny, drafter=None)
+
+
+@long
 def test_eagle3_with_a_dynamic_tree(four, tiny, tmp_path):
     meant = {"taps": [0, 1, 2], "tokens": TOKENS}
     config = {"draft_vocab_size": len(TOKENS), "eagle_aux_hidden_state_layer_ids": meant["taps"]}

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 import specjax
 from specjax import Engine, Request
+from tests.support import grammars
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.engines import (
     core_of,
@@ -40,6 +41,12 @@ def answers(model, platform="cpu", mixed=False, tokens=40, **options):
         REQUESTS, max_new_tokens=tokens, ignore_eos=True, seed=3, logprobs=logprobs
     )
     return [(result.token_ids, result.stats.accepted) for result in results]
+
+
+def constrained(model, **options):
+    platform = dataclasses.replace(one_bucket("cpu"), overlaps=jax.device_count() > 1)
+    engine = Engine(model, platform=platform, max_num_seqs=2, max_model_len=128, **options)
+    return grammars.ids_of(engine.generate(grammars.REQUESTS))
 
 
 def read_pages(model, **options):

@@ -2,6 +2,9 @@ import dataclasses
 import json
 import math
 import re
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pydantic
@@ -10,6 +13,7 @@ import regex
 
 from specjax import Engine, Request, SpecjaxError
 from specjax.core.parallel.hosts import Hosts
+from specjax.drafters.recycle import Recycle
 from specjax.engine.policy.planner import Planner
 from specjax.engine.policy.policy import Plan
 from specjax.engine.structured import compiler
@@ -102,7 +106,7 @@ def test_overlap_chunks_and_a_changing_policy_change_nothing(tiny, expected, mon
 
 
 def test_a_grammar_gets_long_drafts_unless_they_would_slow_a_free_request(alone):
-    planner = Planner(draft_shapes(choose_platform("cpu")), Hosts())
+    planner = Planner(draft_shapes(choose_platform("cpu"), Recycle()), Hosts())
     prompts = ["a", Request("b", choices=["a long run"])]
     (free, forced), _ = alone.prepare(prompts, {}, "a test")
     plain, wide = planner.shapes.for_batch(2)
@@ -249,6 +253,16 @@ def test_each_kind_of_tokenizer_spells_a_choice(tmp_path, kind):
             break
         answer.append(token)
     assert b"".join(map(ours.token_bytes, answer)).decode() == " the Yes é"
+
+
+@pytest.mark.long
+def test_the_sweep_of_schemas_runs(tiny, tmp_path, monkeypatch, capsys, few_programs):
+    for name, schema in {"good": SCHEMA, "refused": {"not": {"type": "null"}}}.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(schema))
+    monkeypatch.setattr(sys, "argv", ["check", str(tmp_path), "--model", str(tiny)])
+    script = Path(__file__).parents[3] / "scripts/check_schemas.py"
+    assert runpy.run_path(str(script))["main"]() == 0
+    assert json.loads(capsys.readouterr().out)["answers that ended with 'stop'"] == 2
 
 
 def nested(depth):
