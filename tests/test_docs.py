@@ -23,7 +23,7 @@ ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 CHANGELOG = ROOT / "CHANGELOG.md"
 # These methods of `Engine` serve specjax's own jobs and platforms.
-INTERNAL_METHODS = {"with_core", "add_prepared", "prepare"}
+INTERNAL_METHODS = {"with_core", "add_prepared", "prepare", "score_texts"}
 
 
 def read(name):

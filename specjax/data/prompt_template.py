@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from specjax.data.rows import Cells
 from specjax.utils.errors import OptionError, PromptError, show
 
 _ADVICE = "Write a field as {name}, and a brace that is only text twice, as {{ or }}."
@@ -48,7 +49,8 @@ class PromptTemplate:
 
 def _as_text(name: str, fields: Mapping[str, Any]) -> str:
     alike = (key for key in fields if key.lower() == name.strip().lower())
-    value = fields.get(name if name in fields else next(alike, name))
-    if value is None:
+    key = name if name in fields else next(alike, name)
+    value = fields.get(key)
+    if value is None or (isinstance(fields, Cells) and key in fields.absent):
         raise PromptError(f"The template names {show(name)}, but this row has no value for it.")
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

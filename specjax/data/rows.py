@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "conversations")
@@ -38,6 +38,8 @@ class Columns(dict[str, Any]):
 
 class Cells(Columns):
     """A row of a table whose values are all text."""
+
+    absent: Sequence[str] = ()  # the columns after the end of a short row, whose values are empty
 
 
 def read_lines(readline: Callable[[int], str]) -> Iterator[Row]:

@@ -77,8 +77,10 @@ def read_table(
             problem = f"It has {len(row.value)} cells, but the header has {len(names)}."
             yield Row(row.line, problem=f"{problem} Put quotes around text with {delimiter!r}.")
         elif any(map(str.strip, row.value)):
-            cells = itertools.zip_longest(names, row.value, fillvalue="")
-            yield Row(row.line, Cells((column, cell) for column, cell in cells if column))
+            pairs = itertools.zip_longest(names, row.value, fillvalue="")
+            cells = Cells((column, cell) for column, cell in pairs if column)
+            cells.absent = names[len(row.value) :]
+            yield Row(row.line, cells)
 
 
 def _column_names(header: Row, name: str) -> list[str]:

@@ -32,7 +32,7 @@ def test_a_messages_cell_is_a_conversation(cell):
         (["One", "Two"], "Give it as 'turns'"),
         ([{"prompt": "One"}], "--format json"),
         ({"prompt": "Hi", "messages": CHAT}, "both 'prompt' and 'messages'"),
-        ({"prompt": "Hi", "response_format": {}}, "'response_format' is not supported"),
+        ({"prompt": "Hi", "response_format": {}}, "response_format must have"),
         ({"prompt": "Hi", "add_generation_prompt": False}, "is not supported"),
         ({"prompt": "Hi", "parameters": {"temperature": 1}}, "'parameters' holds options"),
         ({"prompt": "Hi", "max_tokens": 1, "max_new_tokens": 2}, "different values"),
@@ -50,7 +50,10 @@ def test_a_row_that_cannot_be_honoured_fails(row, message):
 
 
 def test_data_is_left_alone():
-    assert RULES.read(Cells(prompt="Hi", num_beams="1", tool_choice="auto")) == (["Hi"], {})
+    assert RULES.read(Cells(prompt="Hi", num_beams="1", response_format='{"type": "text"}')) == (
+        ["Hi"],
+        {},
+    )
     row = {"prompt": "Hi", "turns": 3, "parameters": "7B", "choices": ["a"], "text": "x"}
     assert RULES.read(row) == (["Hi"], {})
     rules = FieldRules.of(None, ["prompt", "temperature", "best_of"])

@@ -170,7 +170,7 @@ def test_a_file_beyond_use_is_refused(answer, tmp_path, name, content, reason):
         ({"input": "nowhere.jsonl"}, "does not exist"),
         ({"output": "in.jsonl"}, "exists"),
         ({"output": "."}, "must be a file"),
-        ({"output": "out.csv"}, "JSON Lines"),
+        ({"output": "out.xlsx"}, "End it with"),
         ({"output": "nosuch://out.jsonl"}, "needs its package"),
         ({"temprature": 1}, "temperature"),
         ({"logit_bias": {999: 1}}, "999"),

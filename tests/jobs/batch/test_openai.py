@@ -64,7 +64,7 @@ def test_openai_requests(answer, plain):
 
 def test_parameters_that_cannot_change_the_answer_are_accepted():
     harmless = {"safety_identifier": "u", "prompt_cache_key": "k", "modalities": ["text"]}
-    neutral = {"seed": -1, "tool_choice": "none", "parallel_tool_calls": False, "audio": None}
+    neutral = {"seed": -1, "parallel_tool_calls": False, "audio": None}
     assert read_request(request(messages=CHAT, **harmless, **neutral)) == ([CHAT], {"chat": True})
     assert read_request(request(prompt=["Hi"], seed=-2, echo=False)) == (
         ["Hi"],
@@ -79,13 +79,12 @@ def test_parameters_that_cannot_change_the_answer_are_accepted():
         {"add_special_tokens": False},
         {"length_penalty": 0},
         {"truncate_prompt_tokens": 0},
-        {"response_format": {"type": "json_object"}},
+        {"response_format": {"type": "yaml"}},
         {"reasoning_effort": "low"},
         {"top_logprobs": 2},
         {"prompt": "Ho"},
         {"chat": False},
-        {"tool_choice": "required", "tools": TOOLS},
-        {"tool_choice": "none", "tools": TOOLS},
+        {"tool_choice": {"type": "allowed_tools"}, "tools": TOOLS},
         {"parallel_tool_calls": False, "tools": TOOLS},
     ],
     ids=lambda body: next(iter(body)),

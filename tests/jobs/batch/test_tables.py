@@ -69,6 +69,8 @@ def test_a_bad_template_is_refused(template):
 def test_a_row_that_lacks_a_field_fails_alone(answer):
     rows = answer([{"a": ""}, {"b": 1}, {"a": None}], template="Say {a}")
     assert ["'a'" in row.get("error", "") for row in rows] == [False, True, True]
+    rows = answer(b"id,a\n1,\n2\n", "in.csv", template="Say {a}")
+    assert ["error" in row for row in rows] == [False, True]
 
 
 def test_a_rows_system_prompt_replaces_the_jobs():
