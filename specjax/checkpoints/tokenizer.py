@@ -68,9 +68,6 @@ class Tokenizer:
         """The tokens that are split out of a text before it is tokenized, special or not."""
         return [token.content for token in self._added.values()]
 
-    def added_ids(self) -> dict[str, int]:
-        return {token.content: id for id, token in self._added.items()}
-
     def describe(self) -> dict[str, Any]:
         """The contents of the tokenizer's tokenizer.json."""
         if not self._backend.is_fast:

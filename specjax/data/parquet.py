@@ -27,13 +27,22 @@ def read_parquet(file: BinaryIO, name: str) -> Iterator[Row]:
     for column, count in Counter(map(str.lower, table.schema_arrow.names)).items():
         if count > 1:
             raise PromptError(f"{name} has {count} columns named {show(column)}. Keep one.")
-    batches = (batch.to_pylist() for batch in table.iter_batches(_BATCH_ROWS))
+    batches = map(_records, table.iter_batches(_BATCH_ROWS))
     for number, record in enumerate(itertools.chain.from_iterable(batches), start=1):
         text = json.dumps(record, ensure_ascii=False, default=_as_text)
         if len(text) > MAX_ROW_CHARACTERS:
             yield Row(line=0, problem=TOO_LONG, item=number)
         else:
             yield checked(Row(line=0, value=Columns(json.loads(text)), item=number), text)
+
+
+def _records(batch: Any) -> list[dict[str, Any]]:
+    """Arrow writes times of nanoseconds as text, since Python's own cannot hold them."""
+    columns = [
+        column.cast("string") if getattr(column.type, "unit", None) == "ns" else column
+        for column in batch.columns
+    ]
+    return batch.from_arrays(columns, batch.schema.names).to_pylist()
 
 
 def _as_text(value: Any) -> str:

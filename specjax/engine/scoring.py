@@ -40,14 +40,15 @@ def encode_continuations(
     if not isinstance(continuations, list | tuple):
         raise PromptError(f"continuations must be a list, but got {show(continuations)}.")
     context_tokens = encoder.encode(context, options)
-    is_text = isinstance(context, str) and not is_chat(context, options)
+    # A context of one token may have none left if a continuation merges with it.
+    joins = isinstance(context, str) and not is_chat(context, options) and len(context_tokens) > 1
     texts = []
     for each in continuations:
         if not isinstance(each, str | list | tuple) or not each:
             raise PromptError(
                 f"A continuation is a text or token ids, and is not empty, but got {show(each)}."
             )
-        if isinstance(each, str) and is_text:
+        if isinstance(each, str) and joins:
             texts.append(encoder.encode(context + each, options))
         elif isinstance(each, str):
             texts.append(context_tokens + encoder.encode_text(each, add_special_tokens=False))

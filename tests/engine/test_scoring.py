@@ -79,7 +79,7 @@ def test_the_harness_gives_the_scores_of_its_own_model(tiny, tmp_path, monkeypat
         "multiple_choice": {"doc_to_choice": "options", "doc_to_target": "gold"},
         "generate_until": {
             "doc_to_target": "{{options[gold]}}",
-            "generation_kwargs": {"until": ["e"], "max_gen_toks": 12},
+            "generation_kwargs": {"until": ["e"], "max_gen_toks": 12, "num_beams": 1},
         },
         "loglikelihood_rolling": {"doc_to_target": "{{question}}"},
     }

@@ -1,6 +1,7 @@
 """Checks the options that hold an answer to a grammar. The grammar is compiled later."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +10,22 @@ from specjax.utils.errors import OptionError, show, summary
 CONSTRAINT_OPTIONS = "json_schema", "regex", "choices", "grammar"
 TOOL_MODES = "auto", "none", "required"
 MAX_GRAMMAR_CHARACTERS = 500_000
+# The time to compile a chain of terminals grows with the cube of its length.
+MAX_GRAMMAR_RULES = 1000
+_RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(\[.*?\])?[ \t]*:", re.MULTILINE)
 
 
 def check_grammar_text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise OptionError(f"{name} must be a string that is not empty, but got {show(value)}.")
     _check_size(name, len(value))
+    return value
+
+
+def check_grammar(name: str, value: Any) -> str:
+    count = len(_RULE.findall(check_grammar_text(name, value)))
+    if count > MAX_GRAMMAR_RULES:
+        raise OptionError(f"{name} has {count:,} rules, but the limit is {MAX_GRAMMAR_RULES:,}.")
     return value
 
 

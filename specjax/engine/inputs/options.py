@@ -15,6 +15,7 @@ from specjax.engine.inputs.chat.messages import check_tools
 from specjax.engine.inputs.constraint_options import (
     CONSTRAINT_OPTIONS,
     check_choices,
+    check_grammar,
     check_grammar_text,
     check_json_schema,
     check_tool_choice,
@@ -195,7 +196,7 @@ class AnswerOptions(PromptOptions, total=False):
         Sequence[str] | None, Spec("answer with one of these", check_choices, "TEXT")
     ]
     grammar: Annotated[
-        str | None, Spec("answer by this Lark or GBNF grammar", check_grammar_text, "TEXT")
+        str | None, Spec("answer by this Lark or GBNF grammar", check_grammar, "TEXT")
     ]
     tool_choice: Annotated[
         str | Mapping[str, Any] | None,

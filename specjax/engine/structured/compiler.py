@@ -3,6 +3,8 @@
 import functools
 import json
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from specjax.checkpoints.tokenizer import Tokenizer
@@ -12,7 +14,8 @@ from specjax.engine.structured.constraint import CompiledGrammar
 from specjax.engine.structured.formats import AnswerFormat
 from specjax.engine.structured.lark import Lark, quoted, styled
 from specjax.engine.structured.tool_grammars import calls_rule
-from specjax.utils.errors import CheckpointError, OptionError, summary
+from specjax.engine.structured.vocabulary import load_vocabulary
+from specjax.utils.errors import OptionError
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -21,7 +24,7 @@ if TYPE_CHECKING:
 # the times that they come to.
 _LIMITS: dict[str, Any] = {
     "initial_lexer_fuel": 1_000_000,
-    "max_grammar_size": 500_000,
+    "max_grammar_size": 60_000,  # it numbers its symbols in 16 bits
     "step_lexer_fuel": 200_000,
     "step_max_items": 50_000,
     "max_items_in_row": 2000,
@@ -29,17 +32,16 @@ _LIMITS: dict[str, Any] = {
     "verbose_errors": False,
 }
 _KEPT_GRAMMARS = 32
+# llguidance recurses along references, and would overflow a usual stack. This much holds the
+# longest chain that a grammar has room for. Only the part in use takes memory.
+_STACK_BYTES = 1 << 30
+_STACK_SIZE_LOCK = threading.Lock()
 
 
 class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_id: int) -> None:
         self._vocab_size = vocab_size
-        self._tokenizer = _load_tokenizer(tokenizer, vocab_size, eos_id)
-        added = tokenizer.added_ids()
-        # A grammar's text never matches these, so it must name them by their ids.
-        self._control_ids = {
-            text: token for text, token in added.items() if self._tokenizer.is_special_token(token)
-        }
+        self._tokenizer, self._control_ids = load_vocabulary(tokenizer, vocab_size, eos_id)
         self._compile = functools.lru_cache(_KEPT_GRAMMARS)(
             functools.partial(_compile, self._tokenizer)
         )
@@ -70,33 +72,27 @@ class GrammarCompiler:
         return json.dumps({"grammars": [whole, *own]}, ensure_ascii=False)
 
 
-def _load_tokenizer(tokenizer: Tokenizer, vocab_size: int, eos_id: int) -> "LLTokenizer":
-    import llguidance
-
-    size = max(vocab_size, 1 + max(tokenizer.vocabulary().values()))
-    description = tokenizer.describe()
-    if (description["decoder"] or {}).get("type") == "Metaspace":  # llguidance knows it only so
-        space = {"String": description["decoder"]["replacement"]}
-        steps = [{"type": "Replace", "pattern": space, "content": " "}, {"type": "ByteFallback"}]
-        description["decoder"] = {"type": "Sequence", "decoders": steps}
-    try:
-        return llguidance.LLTokenizer(json.dumps(description), size, eos_id)
-    except ValueError as error:
-        raise CheckpointError(
-            f"Grammars do not work with this model's tokenizer ({summary(error)})."
-        ) from error
-
-
 def _compile(tokenizer: "LLTokenizer", source: str) -> Any:
-    import llguidance
-
     if len(source) > 2 * MAX_GRAMMAR_CHARACTERS:  # which leaves room for escapes
         raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS:,} characters, the limit")
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SIZE_LOCK:
+            usual_size = threading.stack_size(_STACK_BYTES)
+            try:
+                matcher = pool.submit(_new_matcher, tokenizer, source)
+            finally:
+                threading.stack_size(usual_size)
+        return matcher.result()
+
+
+def _new_matcher(tokenizer: "LLTokenizer", source: str) -> Any:
+    import llguidance
+
     limits = llguidance.LLParserLimits(**_LIMITS)
     matcher = llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some errors show only now
     if matcher.is_error():
-        raise ValueError(matcher.get_error())
+        raise ValueError(matcher.get_error().partition("<backtrace")[0])
     return matcher
 
 

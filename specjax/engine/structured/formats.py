@@ -66,7 +66,7 @@ _LLAMA = CallFormat('{"name": "NAME", "parameters": ', "}", between=None)
 _HERMES = CallFormat(
     f"<tool_call>\n{_JSON_CALL}",
     "}\n</tool_call>",
-    {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+    {"open": "<tool_call>", "close_pattern": r"(?:\n|(?<=\}) *)</tool_call>", "content": "json"},
     between="\n",
 )
 _QWEN_XML = CallFormat(

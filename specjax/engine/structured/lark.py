@@ -11,7 +11,7 @@ _ANY_TEXT = "/(?s:.*)/"
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def styled(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ The parser reads token ids, so text that only spells a control token stays text.
 
 import contextlib
 import json
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -47,10 +48,10 @@ class AnswerParser:
         self._template = own_template or _response_template(format)
 
     def parse(self, tokens: Sequence[int], detokenizer: IncrementalDetokenizer) -> ParsedAnswer:
-        """A call that is malformed or cut off is content, and so is all that follows it."""
+        """If a call is malformed or cut off, the content is all that follows the reasoning."""
         tokens = detokenizer.before_stop(tokens)
         format = self._format.calls
-        reader = _EventReader(self._read_calls)
+        reader = _EventReader(self._read_calls, self._format.is_reasoning)
         try:
             parser = self._tokenizer.response_parser(self._template, self._prefix, self._tools)
             # An error loses the events of its `feed`, so each has few.
@@ -60,24 +61,28 @@ class AnswerParser:
             has_pairs = bool(format and format.pairs)
             reader.is_cut_off = has_pairs and not detokenizer.has_stop_token
             reader.read(parser.finalize()[1])
+            content = self._content(reader, detokenizer.close())
         except _MALFORMED:
-            reader.give_up(self._tokenizer.decode(tokens[reader.num_feeds + 1 :]))
+            content = self._tokenizer.decode(tokens)
+            if self._format.reasoning and reader.has_reasoned:
+                content = content.partition(self._format.reasoning.close)[2].lstrip("\n")
 
-        content = self._without_markup(reader.content)
         calls = reader.calls
         if format and format.region is None and not calls:
             calls = self._read_bare_call(content)
             content = "" if calls else content
         return ParsedAnswer(content, reader.reasoning.strip() or None, calls)
 
-    def _without_markup(self, content: str) -> str:
-        reasoning = self._format.reasoning
-        calls = self._format.calls
-        if reasoning:
-            content = content.replace(reasoning.answer_header, "")
-        if calls and calls.holds == "call":
-            content = content.replace(calls.start, "").replace(calls.end, "")
-        return content.strip().removeprefix("<|python_tag|>")  # Llama 3's, before a bare call
+    def _content(self, reader: "_EventReader", text: str) -> str:
+        """Only the white space around the other parts goes, since a grammar may ask for some."""
+        header = self._format.reasoning.answer_header if self._format.reasoning else ""
+        if not (reader.has_reasoned or reader.calls or header):
+            return text
+        content = reader.content.lstrip("\n").removeprefix(header)
+        format = self._format.calls
+        if format and format.holds == "call":
+            content = content.replace(format.start, "").replace(format.end, "")
+        return content.strip() if reader.calls else content
 
     def _read_calls(self, value: Any) -> list[ToolCall]:
         if isinstance(value, str):
@@ -91,7 +96,7 @@ class AnswerParser:
     def _read_bare_call(self, content: str) -> list[ToolCall]:
         """Such a call has no markup, so it counts only if it names one of the tools."""
         with contextlib.suppress(*_MALFORMED):
-            call = _as_call(json.loads(content))
+            call = _as_call(json.loads(content.removeprefix("<|python_tag|>")))  # Llama 3's
             if any(call["function"]["name"] == tool["function"]["name"] for tool in self._tools):
                 return [call]
         return []
@@ -100,7 +105,9 @@ class AnswerParser:
 def _response_template(format: AnswerFormat) -> dict[str, Any]:
     fields: dict[str, Any] = {"content": {}}
     if format.reasoning:
-        fields["reasoning"] = {"open": format.reasoning.open, "close": format.reasoning.close}
+        # Anywhere but at the start, the marker is only text.
+        opening = rf"\A\s*{re.escape(format.reasoning.open)}"
+        fields["reasoning"] = {"open_pattern": opening, "close": format.reasoning.close}
     if format.calls and format.calls.region:
         fields["tool_calls"] = format.calls.region | {"repeats": True}
     return _NO_ANCHOR | {"fields": fields}
@@ -122,34 +129,22 @@ def _as_call(value: Any) -> ToolCall:
 class _EventReader:
     """Collects the parser's events, since its own result is all or nothing."""
 
-    def __init__(self, read_calls: Callable[[Any], list[ToolCall]]) -> None:
+    def __init__(self, read_calls: Callable[[Any], list[ToolCall]], has_reasoned: bool) -> None:
         self._read_calls = read_calls
+        self.has_reasoned = has_reasoned
         self.content = ""
         self.reasoning = ""
         self.calls: list[ToolCall] = []
-        self.num_feeds = 0
         self.is_cut_off = False
-        self._open_call = ""
 
     def read(self, events: list[dict[str, Any]]) -> None:
         for event in events:
-            field = event.get("field")
-            if event["type"] == "region_chunk":
-                self._add_text(field, event["text"])
-            elif event["type"] == "region_close" and field == "tool_calls":
+            if event["field"] in _REASONING_FIELDS:
+                self.has_reasoned = True
+                self.reasoning += event.get("text", "")
+            elif event["field"] != "tool_calls":
+                self.content += event.get("text", "")
+            elif event["type"] == "region_close":
                 if self.is_cut_off:
                     raise ValueError("A call is cut off")
                 self.calls += self._read_calls(event["value"])
-                self._open_call = ""
-        self.num_feeds += 1
-
-    def _add_text(self, field: str | None, text: str) -> None:
-        if field == "tool_calls":
-            self._open_call += text
-        elif field in _REASONING_FIELDS:
-            self.reasoning += text
-        else:
-            self.content += text
-
-    def give_up(self, rest: str) -> None:
-        self.content += self._open_call + rest

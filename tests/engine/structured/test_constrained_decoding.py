@@ -265,6 +265,12 @@ def test_the_sweep_of_schemas_runs(tiny, tmp_path, monkeypatch, capsys, few_prog
     assert json.loads(capsys.readouterr().out)["answers that ended with 'stop'"] == 2
 
 
+def test_a_long_chain_of_references_overflows_no_stack(alone):
+    links = {f"d{n}": {"$ref": f"#/$defs/d{n + 1}"} for n in range(5000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {"d5000": {"const": 7}}}
+    assert alone.generate("Hi", json_schema=schema).text == "7"
+
+
 def nested(depth):
     return {} if depth == 0 else {"items": nested(depth - 1)}
 
@@ -283,6 +289,7 @@ def nested(depth):
         ({"regex": "\ud800"}, "regex is invalid"),
         ({"regex": "a" * 500_001}, "the limit is 500,000"),
         ({"grammar": "start: missing"}, "grammar is invalid"),
+        ({"grammar": "a ::= b\n" * 1001}, "1,001 rules"),
         ({"choices": "yes"}, "must be a list"),
         ({"choices": []}, "must be a list"),
         ({"choices": ["a"], "regex": "a"}, "cannot go together"),

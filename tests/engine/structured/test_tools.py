@@ -165,7 +165,15 @@ def test_text_that_spells_a_marker_stays_text(idle):
 def test_a_call_that_is_cut_off_or_malformed_is_no_call(idle, marks, text):
     result = answer(idle, prepare(idle, template_with(*marks)), text, ends=False)
     assert result.tool_calls == []
-    assert result.content.endswith(text[-3:])
+    assert result.content == text
+
+
+@pytest.mark.parametrize("text", [" yes\n", "a <think>b</think> c", "</s>\x7f"])
+def test_the_content_of_a_constrained_answer_is_exactly_its_text(idle, plain, text):
+    """`plain` has no token for `<think>`."""
+    for engine in (idle, plain):
+        request = prepare(engine, template_with("<think>"), tools=[], choices=[text])
+        assert answer(engine, request, list(text.encode())).content == text
 
 
 def test_a_stop_string_ends_the_parts_too(idle):

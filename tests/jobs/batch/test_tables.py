@@ -125,6 +125,7 @@ def test_parquet_in_and_out(tiny, shared_engine, tmp_path):
         "text": ["a", None, "c"],
         "day": [datetime.date(2026, 1, 31)] * 3,
         "price": [decimal.Decimal("0.10")] * 3,
+        "time": pyarrow.array([1, 2, 3], pyarrow.timestamp("ns")),
         "big": [2**63 - 1, -1, None],
     }
     source, output = tmp_path / "in.parquet", tmp_path / "out.parquet"
@@ -133,6 +134,7 @@ def test_parquet_in_and_out(tiny, shared_engine, tmp_path):
     first, failed, _ = parquet.read_table(output).to_pylist()
     assert first == read_output(tmp_path / "out.parquet.jsonl")[0] | {"error": None}
     assert (first["input_text"], first["day"], first["price"]) == ("a", "2026-01-31", "0.10")
+    assert first["time"] == "1970-01-01 00:00:00.000000001"
     assert failed["error"].startswith("In row 2:")
     assert (failed["text"], failed["big"]) == (None, -1)
 
