@@ -30,7 +30,10 @@ settings.load_profile("seeded")
 # Shape annotations are enforced in the device code.
 DEVICE_CODE = [
     *(f"specjax.core.{name}" for name in ("arrays", "noise", "ranking")),
-    *(f"specjax.drafters.{name}" for name in ("growth", "ngram", "recycle")),
+    *(
+        f"specjax.drafters.{name}"
+        for name in ("growth", "ngram", "recycle.drafter", "recycle.memory")
+    ),
     *(f"specjax.ops.cpu.{name}" for name in ("kernels", "sampler")),
     *("specjax.decode.acceptance", "specjax.decode.trimming", "specjax.ops.reference"),
 ]

@@ -136,6 +136,7 @@ class Checkpoint:
     @functools.cached_property
     def tokenizer(self) -> Tokenizer | None:
         """The adapter's tokenizer if it has one, since it may add tokens, or else the model's."""
+        self.config.token_ids("eos_token_id")  # for a bad one, transformers blames the tokenizer
         if self.adapter and (tokenizer := load_tokenizer(self.adapter.folder)):
             return tokenizer
         return load_tokenizer(self.folder)

@@ -33,6 +33,11 @@ class StoredTensor:
     dtype: str  # as safetensors spells it
     read: Callable[[], np.ndarray]
     read_part: Callable[[Any], np.ndarray] | None = None  # reads a slice, and not the whole tensor
+    map_file: Callable[[], np.ndarray] | None = None
+
+    def view(self) -> np.ndarray:
+        """As `read`, but it may be the file's own memory. So copy from it, and do not keep it."""
+        return self.map_file() if self.map_file else self.read()
 
     def __getitem__(self, index: Any) -> "StoredTensor":
         """`index` may hold integers and slices."""
@@ -85,31 +90,40 @@ def open_safetensors(path: Path) -> Iterator[Any]:
 
 def _read(path: Path, name: str, index: Any = None) -> np.ndarray:
     with open_safetensors(path) as file:
-        header = file.get_slice(name)
-        if header.get_dtype() in BYTE_FLOAT_TYPES:
-            values = _map_bytes(path, name).view(BYTE_FLOAT_TYPES[header.get_dtype()])
-            return np.array(values.reshape(header.get_shape())[... if index is None else index])
-        return file.get_tensor(name) if index is None else header[index]
+        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
 
 
-def _map_bytes(path: Path, name: str) -> np.ndarray:
-    """For types that the library does not give as NumPy arrays. It has checked the header."""
-    with path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        start, end = json.loads(file.read(size))[name]["data_offsets"]
-    return np.memmap(path, np.uint8, "r", offset=8 + size + start, shape=end - start)
+def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    try:
+        return np.asarray(np.memmap(path, dtype, "r", offset, shape))
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{path} cannot be read any more ({summary(error)}).") from error
+
+
+def _copy(map_file: Callable[[], np.ndarray], index: Any = ...) -> np.ndarray:
+    return np.array(map_file()[index])
 
 
 def list_safetensors(path: Path) -> dict[str, StoredTensor]:
-    with open_safetensors(path) as file:
-        tensors = {}
-        for name in file.keys():  # noqa: SIM118  (the file is not a dictionary)
-            header = file.get_slice(name)
-            read = partial(_read, path, name)
-            tensors[name] = StoredTensor(
-                tuple(header.get_shape()), header.get_dtype(), read=read, read_part=read
-            )
-        return tensors
+    """The library checks the header. It would copy each tensor, and lacks the 8-bit floats."""
+    with open_safetensors(path) as checked, path.open("rb") as file:
+        names = checked.keys()
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+
+    tensors = {}
+    for name in names:
+        shape = tuple(header[name]["shape"])
+        dtype = header[name]["dtype"]
+        float_type = (FLOAT_TYPES | BYTE_FLOAT_TYPES).get(dtype)
+        read: Callable[..., np.ndarray] = partial(_read, path, name)
+        map_file = None
+        if float_type and all(shape):
+            offset = 8 + header_size + header[name]["data_offsets"][0]
+            map_file = partial(_map, path, offset, shape, float_type)
+            read = partial(_copy, map_file)
+        tensors[name] = StoredTensor(shape, dtype, read, read_part=read, map_file=map_file)
+    return tensors
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Any], **metadata: str) -> None:

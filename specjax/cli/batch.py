@@ -19,7 +19,6 @@ from specjax.cli.terminal import report
 from specjax.engine.inputs.options import LOGPROB_OPTIONS
 from specjax.jobs.batch.run import batch, describe_speed
 
-HELP = "answer a file of prompts; the same command resumes"
 # The exit status of a finished job with failed rows. It differs from 1, which means that the job
 # stopped early and is worth running again.
 ROWS_FAILED = 3

@@ -16,8 +16,6 @@ from specjax.cli.flags import (
 from specjax.cli.terminal import report
 from specjax.jobs.bench.run import bench
 
-HELP = "time drafters against plain decoding"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -14,7 +14,6 @@ from specjax.cli.flags import (
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.run import compile
 
-HELP = "compile for an accelerator from configs alone, and say whether the model fits"
 NO_ROOM = 3  # the exit status if the model does not fit
 
 

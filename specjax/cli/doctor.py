@@ -15,8 +15,6 @@ from specjax.cli.flags import (
 from specjax.jobs.doctor import doctor
 from specjax.utils.errors import SpecjaxError
 
-HELP = "check that a drafter suits a model"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

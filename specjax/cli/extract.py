@@ -14,8 +14,6 @@ from specjax.cli.flags import (
 from specjax.cli.terminal import report
 from specjax.jobs.extract import extract
 
-HELP = "write the model's hidden states, a file for each prompt"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

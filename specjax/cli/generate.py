@@ -21,8 +21,6 @@ from specjax.engine.outputs.results import Piece, Result, succeeded
 from specjax.utils.errors import PromptError
 from specjax.utils.text import escape_controls, read_text
 
-HELP = "stream the answer to one prompt"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(

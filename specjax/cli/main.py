@@ -2,33 +2,46 @@
 
 import argparse
 import difflib
+import importlib
 import io
 import os
 import re
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import specjax
-from specjax.cli import batch, bench, compile, doctor, extract, generate, train
 from specjax.cli.terminal import report, show_progress
 from specjax.utils.errors import SpecjaxError, show
 
+# Each is a module of this package, which is imported only if the command is given.
 COMMANDS = {
-    "generate": generate,
-    "batch": batch,
-    "bench": bench,
-    "extract": extract,
-    "train": train,
-    "doctor": doctor,
-    "compile": compile,
+    "generate": "stream the answer to one prompt",
+    "batch": "answer a file of prompts; the same command resumes",
+    "bench": "time drafters against plain decoding",
+    "extract": "write the model's hidden states, a file for each prompt",
+    "train": "train a drafter for a model; the same command resumes",
+    "doctor": "check that a drafter suits a model",
+    "compile": "compile for an accelerator from configs alone, and say whether the model fits",
 }
+
+
+def _module(command: str) -> ModuleType:
+    return importlib.import_module(f"specjax.cli.{command}")
 
 
 class _CommandParser(argparse.ArgumentParser):
     """A subcommand's parser, which suggests a remedy for an unexpected argument."""
 
+    def __init__(self, command: str, **options: Any) -> None:
+        super().__init__(**options)
+        self._unloaded_command: str | None = command
+
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._unloaded_command:
+            _module(self._unloaded_command).add_arguments(self)
+            self._unloaded_command = None
         namespace, extra = super().parse_known_args(args, namespace)
         if extra:
             close = difflib.get_close_matches(extra[0], self._flags(), n=1)
@@ -49,25 +62,29 @@ def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="specjax", description=specjax.__doc__)
     parser.add_argument("--version", action="version", version=f"specjax {specjax.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, parser_class=_CommandParser)
-    for name, command in COMMANDS.items():
-        subparser = commands.add_parser(
+    for name, purpose in COMMANDS.items():
+        commands.add_parser(
             name,
-            help=command.HELP,
-            description=command.HELP,
+            command=name,
+            help=purpose,
+            description=purpose,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,  # an abbreviation would break when a similar flag is added
         )
-        command.add_arguments(subparser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = vars(build_parser().parse_args(argv))
+    return run(build_parser().parse_args(argv))
+
+
+def run(parsed: argparse.Namespace) -> int:
+    arguments = vars(parsed)
     show_progress()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command = COMMANDS[arguments.pop("command")]
+        command = _module(arguments.pop("command"))
         status = command.run(**arguments)
         return 0 if status is None else status
     except SpecjaxError as error:

@@ -17,8 +17,6 @@ from specjax.cli.flags import (
 from specjax.cli.terminal import report
 from specjax.training.methods import METHODS
 
-HELP = "train a drafter for a model; the same command resumes"
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 # Finite, because some accelerators turn arithmetic on infinities into NaN.
@@ -20,6 +21,11 @@ NO_TOKEN = -1
 def size_in_bytes(arrays: Any) -> int:
     """The total size of a pytree of arrays, or of `ShapeDtypeStruct`s."""
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
+
+
+def joined_copy(parts: list[np.ndarray]) -> np.ndarray:
+    """Concatenates them, into memory that is no file's. One part that owns its memory is kept."""
+    return parts[0] if len(parts) == 1 and parts[0].flags.owndata else np.concatenate(parts)
 
 
 def rounded(x: Array) -> Array:

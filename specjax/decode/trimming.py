@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from specjax.core.arrays import first_max, take
 from specjax.core.ranking import keep_best, ranks
@@ -17,26 +17,33 @@ _BIN_EDGES = (0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.9
 _BINS = len(_BIN_EDGES) + 1
 # Below this probability, a node earns less than it costs to draft.
 LEAST_CHANCE = 0.04
-# The stated probability weighs as much as this many observed nodes.
-_PRIOR_TRIALS = 4
-# A bin remembers about this many observed nodes.
-_REMEMBERED_TRIALS = 64
+# The stated probabilities weigh as much as nodes of which this many were expected to be accepted.
+# Counted in nodes, the bins of small probabilities would follow a few chance events.
+_PRIOR_HITS = 6
+# A bin remembers nodes of which about this many were expected to be accepted.
+_REMEMBERED_HITS = 64
 
 Costs = Float[Array, "drafts"]  # of a round, by the number of drafts in the whole batch, from 0
 
 
 class Calibration(NamedTuple):
-    """How often the nodes of each bin were accepted when their parent was.
+    """Of each bin's nodes whose parent was accepted: how many were too, and how many were expected.
 
     The bins of greedy sequences come first, then those of sampled ones.
     """
 
-    trials: Float[Array, "bins"]
+    expected: Float[Array, "bins"]
     hits: Float[Array, "bins"]
 
     @classmethod
     def empty(cls) -> "Calibration":
         return cls(jnp.zeros(2 * _BINS), jnp.zeros(2 * _BINS))
+
+    def factors(self) -> Float[Array, "bins"]:
+        """What corrects each bin's probabilities. A bin with few nodes follows the others."""
+        expected, hits = (counts.reshape(2, _BINS) for counts in self)
+        overall = (hits.sum(axis=1) + 1) / (expected.sum(axis=1) + 1)
+        return ((hits + _PRIOR_HITS * overall[:, None]) / (expected + _PRIOR_HITS)).ravel()
 
 
 def _bins(proposal: Proposal, sequences: Sequences) -> Int[Array, "batch nodes"]:
@@ -52,11 +59,8 @@ def _bins(proposal: Proposal, sequences: Sequences) -> Int[Array, "batch nodes"]
 @jax.jit
 def trim(proposal: Proposal, calibration: Calibration, costs: Costs, sequences: Sequences) -> Tree:
     """Keeps the batch's likeliest nodes, as many as give the most expected tokens for the cost."""
-    bins = _bins(proposal, sequences)
-    stated = proposal.chances
-    hits = calibration.hits[bins] + _PRIOR_TRIALS * stated
-    trials = calibration.trials[bins] + _PRIOR_TRIALS
-    probs = jnp.where(stated > 0, jnp.minimum(hits / trials, 1), 0)
+    factors = calibration.factors()[_bins(proposal, sequences)]
+    probs = jnp.minimum(proposal.chances * factors, 1)
     tree, path_probs = keep_best(
         proposal.tree, proposal.tree.along_paths(probs), proposal.tree.size
     )
@@ -92,12 +96,12 @@ def learn(
     path_agrees = ~(tree.ancestors & ~agrees[:, None]).any(axis=-1)
     is_trial = is_judged & take(path_agrees, tree.parents) & (proposal.chances > 0)
 
-    in_bin = _bins(proposal, sequences)[..., None] == jnp.arange(len(calibration.trials))
+    in_bin = _bins(proposal, sequences)[..., None] == jnp.arange(len(calibration.hits))
 
-    def count_by_bin(flags: Bool[Array, "batch nodes"]) -> Array:
-        return (in_bin & flags[..., None]).sum(axis=(0, 1))
+    def sum_by_bin(values: Array) -> Array:
+        return jnp.where(in_bin & is_trial[..., None], values[..., None], 0).sum(axis=(0, 1))
 
-    trials = calibration.trials + count_by_bin(is_trial)
-    hits = calibration.hits + count_by_bin(is_trial & path_agrees)
-    decay = _REMEMBERED_TRIALS / jnp.maximum(trials, _REMEMBERED_TRIALS)
-    return Calibration(trials * decay, hits * decay)
+    expected = calibration.expected + sum_by_bin(proposal.chances)
+    hits = calibration.hits + sum_by_bin(path_agrees.astype(jnp.float32))
+    decay = _REMEMBERED_HITS / jnp.maximum(expected, _REMEMBERED_HITS)
+    return Calibration(expected * decay, hits * decay)

@@ -254,6 +254,7 @@ class NoDrafter(Drafter):
 
     name = "none"
     reads_states = False
+    borrows_head = False
 
     def propose(self, state: None, context: DraftContext) -> tuple[Proposal, None]:
         nothing = jnp.zeros((len(context.sequences.lengths), 0), jnp.int32)

@@ -31,7 +31,7 @@ from specjax.drafters.mtp import loading as mtp
 from specjax.drafters.ngram import NgramDrafter
 from specjax.drafters.protocol import Drafter, NoDrafter
 from specjax.drafters.readings.choice import Pair, load_best_reading
-from specjax.drafters.recycle import Recycle
+from specjax.drafters.recycle.drafter import Recycle
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import families
 from specjax.ops.api import Platform
@@ -120,12 +120,20 @@ KINDS = (
         dummy_weights=draft_model.dummy_weights,
     ),
 )
-# Drafters without weights, by name. The arguments of their constructors are their options.
-NAMED: dict[str, type[Drafter]] = {
-    "auto": Recycle,  # unless the target ships with a drafter
-    "recycle": Recycle,
-    "ngram": NgramDrafter,
-    "none": NoDrafter,
+
+
+def _ngram(
+    target: Checkpoint, prompt_lookup_min: int | None = None, prompt_lookup_max: int | None = None
+) -> Drafter:
+    return NgramDrafter(prompt_lookup_min, prompt_lookup_max)
+
+
+# Drafters without a checkpoint, by name. Each is made from the target, and then its options.
+NAMED: dict[str, Callable[..., Drafter]] = {
+    "auto": Recycle.for_checkpoint,  # unless the target ships with a drafter
+    "recycle": Recycle.for_checkpoint,
+    "ngram": _ngram,
+    "none": lambda target: NoDrafter(),
 }
 SHIPPED = "mtp"  # the name of whichever drafter the target ships with
 MAX_MEMBERS = 8  # of a list of drafters
@@ -247,7 +255,7 @@ def _with_tensor_parallel(platform: Platform, degree: Any) -> Platform:
 
 
 def _check_named(name: str, options: dict[str, Any]) -> None:
-    check_names(options, options_of(NAMED[name].__init__), f"the drafter {name!r}")
+    check_names(options, options_of(NAMED[name]), f"the drafter {name!r}")
 
 
 class Draft:
@@ -283,13 +291,20 @@ DrafterChoice = str | os.PathLike[str] | Draft | Drafter | None
 
 
 def make_drafter(
-    choice: object, target: Checkpoint, platform: Platform, precision: Precision
+    choice: object,
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    acceptance: str | None = None,
 ) -> Drafter:
-    """Builds the drafter that the `drafter` option names, for `target`."""
+    """Builds the drafter that the `drafter` option names, for `target`.
+
+    `acceptance` is the rule that will judge its drafts, if that is known.
+    """
     if isinstance(choice, Drafter):
         return choice
     if isinstance(choice, list | tuple):
-        return _make_composite(choice, target, platform, precision)
+        return _make_composite(choice, target, platform, precision, acceptance)
     if choice is None or isinstance(choice, str | os.PathLike):
         choice = Draft("none" if choice is None else choice)
     if not isinstance(choice, Draft):
@@ -299,20 +314,45 @@ def make_drafter(
         )
     options = dict(choice.options)
     head_options = {name: options.pop(name) for name in cheap_head.OPTIONS if name in options}
-    drafter = _make(choice.source, options, target, platform, precision)
+    defaults = {}
+    if _drafts_in_int8(target, platform, precision, acceptance):
+        defaults = {"quantize": "int8"}
+    drafter = _make(choice.source, options, target, platform, precision, defaults)
+    # A user's drafter may not use the head at all, although by default it says that it does.
+    is_built_in = type(drafter).__module__.startswith("specjax.")
+    if defaults and (defaults | options)["quantize"] and is_built_in and drafter.borrows_head:
+        head_options.setdefault("head_quantize", "int8")
     head_precision = _draft_precision(precision, {}, platform)
     return cheap_head.attach(drafter, target, platform, head_precision, **head_options)
 
 
+def _drafts_in_int8(
+    target: Checkpoint, platform: Platform, precision: Precision, acceptance: str | None
+) -> bool:
+    """Whether a drafter is quantised by default, as it is where that cannot change an answer.
+
+    A target in float32 keeps its drafter exact too, so that drafts can be compared with another
+    library's. One that the user quantises passes its format on.
+    """
+    if acceptance != "match" or not platform.exact or platform.device.platform != "cpu":
+        return False
+    dtype = precision.dtype or target.config.get("dtype") or target.config.get("torch_dtype")
+    return precision.quantize is None and dtype in ("bfloat16", "float16")
+
+
 def _make_composite(
-    choices: Sequence[object], target: Checkpoint, platform: Platform, precision: Precision
+    choices: Sequence[object],
+    target: Checkpoint,
+    platform: Platform,
+    precision: Precision,
+    acceptance: str | None,
 ) -> Drafter:
     is_nested = any(isinstance(choice, list | tuple) for choice in choices)
     if is_nested or not 0 < len(choices) <= MAX_MEMBERS:
         raise OptionError(
             f"A list of drafters must be flat and have 1 to {MAX_MEMBERS}, but got {show(choices)}."
         )
-    drafters = [make_drafter(choice, target, platform, precision) for choice in choices]
+    drafters = [make_drafter(choice, target, platform, precision, acceptance) for choice in choices]
     members = [drafter for drafter in drafters if not isinstance(drafter, NoDrafter)]
     if not members:
         return drafters[0]
@@ -354,14 +394,16 @@ def _make(
     target: Checkpoint,
     platform: Platform,
     precision: Precision,
+    defaults: dict[str, Any],
 ) -> Drafter:
+    """`defaults` are options for a drafter that has a checkpoint."""
     if source == "auto" and target.own_drafter:
-        return _load_checkpoint(target.own_drafter, target, platform, precision, options)
+        return _load_checkpoint(target.own_drafter, target, platform, precision, defaults | options)
     if source in ("auto", SHIPPED):
         original, rest = _original(target, options)
         if shipped := _find_shipped(original, has_weights=platform.devices.present):
             draft, kind = shipped
-            return _load_checkpoint(draft, target, platform, precision, rest, kind)
+            return _load_checkpoint(draft, target, platform, precision, defaults | rest, kind)
         if source == SHIPPED or original is not target:
             raise CheckpointError(
                 f"{show(original.name)} has no multi-token-prediction module or head among its "
@@ -371,7 +413,7 @@ def _make(
             )
     if source in NAMED:
         _check_named(str(source), options)
-        return NAMED[str(source)](**options)
+        return NAMED[str(source)](target, **options)
     if custom.names_a_class(source):
         return custom.make(str(source), target, options)
     if isinstance(source, str) and "/" not in source and not os.path.exists(source):
@@ -381,4 +423,4 @@ def _make(
             f"a class such as 'module:Class', and not one of {names}."
         )
     draft = Checkpoint(source, options.get("revision"), target.max_length)
-    return _load_checkpoint(draft, target, platform, precision, options)
+    return _load_checkpoint(draft, target, platform, precision, defaults | options)

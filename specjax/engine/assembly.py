@@ -60,7 +60,9 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     abstract_target, _ = abstract_model(checkpoint.config)
     # Loading a drafter whose config is ambiguous compiles the programs that measure it.
     with compile_cache() if platform.devices.present else contextlib.nullcontext():
-        drafter = make_drafter(config["drafter"], checkpoint, platform, precision)
+        drafter = make_drafter(
+            config["drafter"], checkpoint, platform, precision, config["acceptance"]
+        )
     drafter, shapes = resolve_drafting(drafter, asked_shape, rule, platform, abstract_target.depth)
     models = Models(load_model(checkpoint, platform, precision), drafter)
     if drafter is not config["drafter"]:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.core.arrays import MASKED, first_max, rounded, sum_in_order
+from specjax.core.arrays import MASKED, first_max, joined_copy, rounded, sum_in_order
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Metadata, PackedMetadata
 from specjax.core.quantized import QuantizedMatrix, QuantSpec
@@ -93,6 +93,10 @@ class Kernels(ABC):
 
     def quantize(self, values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
         return quantizers.quantize(values, spec)
+
+    def pack_parts(self, parts: list[np.ndarray], dtype: Any) -> Matrix:
+        """`pack` for the rows of all parts. They may be a file's own memory, so none is kept."""
+        return self.pack(joined_copy(parts), dtype)
 
     # Layers ask these when they are built, so that a back end can try its kernels at start-up.
 

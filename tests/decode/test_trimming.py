@@ -34,7 +34,7 @@ def test_the_batchs_likeliest_nodes_are_kept_while_they_pay(costs, drafts):
 def test_trimmed_nodes_are_judged_if_their_parent_was_right():
     emitted, count = jnp.array([[2, 7, 4], [1, 3, 4]]), jnp.array([2, 1])
     record = learn(Calibration.empty(), Proposal(TREE), SEQUENCES, emitted, count)
-    assert record.trials[:6].tolist() == [0, 2, 2, 1, 0, 0]
+    assert (record.expected[:6] / 0.5).tolist() == [0, 2, 2, 1, 0, 0]
     assert record.hits[:6].tolist() == [0, 1, 1, 0, 0, 0]
 
 

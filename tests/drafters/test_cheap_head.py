@@ -1,8 +1,13 @@
+import jax
 import numpy as np
 import pytest
 
 from specjax import Draft, Engine, SpecjaxError
-from specjax.drafters import TreeShape
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.drafters import TreeShape, registry
+from specjax.models.loading.precision import Precision
+from specjax.ops.cpu.panels import PanelMatrix
+from specjax.ops.platforms.select import choose_platform
 from tests.support.checkpoints import VOCAB
 from tests.support.eagles import draft_once
 from tests.support.mtps import write_mtp_model
@@ -23,6 +28,30 @@ def test_a_copy_scores_its_tokens_as_the_head_does(model):
     np.testing.assert_allclose(first_draft(head_tokens=100), kept / kept.sum(), rtol=1e-4)
     in_int8 = first_draft(head_tokens=np.flatnonzero(kept), head_quantize="int8")
     assert 1e-4 < np.abs(in_int8 - kept / kept.sum()).sum() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "acceptance", "formats", "copies_head"),
+    [
+        ({}, "bfloat16", "match", {"int8"}, True),
+        ({"head_quantize": None}, "bfloat16", "match", {"int8"}, False),
+        ({"quantize": None}, "bfloat16", "match", {None}, False),
+        ({}, "float32", "match", {None}, False),
+        ({}, "bfloat16", "rejection", {None}, False),
+    ],
+    ids=str,
+)
+def test_a_drafter_is_in_int8_where_that_changes_no_answer(
+    model, options, dtype, acceptance, formats, copies_head
+):
+    def is_matrix(leaf):
+        return isinstance(leaf, PanelMatrix)
+
+    arguments = Checkpoint(model), choose_platform("cpu"), Precision(dtype), acceptance
+    drafter = registry.make_drafter(Draft("auto", **options), *arguments)
+    matrices = filter(is_matrix, jax.tree.leaves(drafter, is_leaf=is_matrix))
+    assert {matrix.quant and matrix.quant.name for matrix in matrices} == formats
+    assert ("in int8" in drafter.describe().get("head", "")) == copies_head
 
 
 @pytest.mark.parametrize("tokens", [0, VOCAB + 1, [], [VOCAB], "many", [[1]]])

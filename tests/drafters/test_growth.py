@@ -62,6 +62,24 @@ def test_a_dynamic_tree_has_the_likeliest_paths(method, nodes, depth):
         assert list(found.values()) == pytest.approx([chance(root, p) for p in expected], 1e-5)
 
 
+def test_a_level_that_would_not_pay_is_padding():
+    """Each child has its sequence's own probability, so the levels' totals fall at its own rate."""
+    each_child = jnp.array([0.45, 0.2, 0.1])
+    live_by_level = []
+
+    def expand(carry, tree, level, fanout):
+        live_by_level.append(tree.live[:, level.start :].all(axis=1))
+        shape = (len(each_child), len(level), fanout)
+        chances = jnp.broadcast_to(each_child[:, None, None], shape)
+        return carry, Picks(jnp.broadcast_to(jnp.arange(fanout), shape), chances)
+
+    shape = GrownShape(16, depth=4, width=2)
+    context = DraftContext(make_sequences([[0]] * 3), shape, *[None] * 4, least_chance=0.04)
+    proposal = grow_by_levels(context, expand, None)[1]
+    assert np.sum(live_by_level, axis=0).tolist() == [3, 2, 1]
+    assert [max(map(len, paths)) for paths in rows_of(proposal)] == [3, 2, 1]
+
+
 @pytest.mark.parametrize("method", [best_first, by_levels])
 def test_a_static_tree_takes_the_ranks_it_names(method):
     shape = parse_tree([(0,), (2,), (0, 1), (2, 0), (2, 1), (2, 1, 0)])

@@ -1,3 +1,4 @@
+import collections
 import functools
 import itertools
 
@@ -5,15 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from specjax import DynamicTree, Engine
-from specjax.drafters import recycle
-from specjax.drafters.recycle import MAX_SIGHTINGS, Memory
+from specjax import Draft, DynamicTree, Engine, SpecjaxError
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.drafters.recycle import drafter as recycle
+from specjax.drafters.recycle import seed
+from specjax.drafters.recycle.memory import FOLLOWERS, MAX_SIGHTINGS, WINDOW, Memory, hash_contexts
 from specjax.ops.api import Picks
 from tests.support.checkpoints import RECITAL
 from tests.support.drafters import proposals_of
 from tests.support.passes import random_text
 
 LONG = {"max_new_tokens": 60, "ignore_eos": True}
+UNSEEDED = Draft("recycle", seeded=False)
 
 
 def test_memory_averages_a_contexts_followers_and_ignores_padding():
@@ -28,6 +32,60 @@ def test_memory_averages_a_contexts_followers_and_ignores_padding():
     sightings, (tokens, chances) = memory.recall(jnp.array([[3], [11]], jnp.uint32))
     assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[2], [0]], [6, 5])
     np.testing.assert_allclose(chances[0, 0], [0.45, 0.3])
+
+
+def test_rows_of_one_pass_that_share_a_context_all_count():
+    keys = jnp.array([[3], [4], [3], [3], [3]], jnp.uint32)
+    followers = Picks(jnp.array([[5], [9], [6], [8], [5]]), jnp.ones((5, 1)))
+    live = jnp.array([True, True, True, False, True])
+    memory = Memory.empty(kinds=1, slots=8, followers=2).record(keys, followers, live)
+    sightings, (tokens, chances) = memory.recall(keys[:1])
+    assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[3]], [5, 6])
+    np.testing.assert_allclose(chances[0, 0], [2 / 3, 1 / 3])
+
+
+def test_the_seed_holds_each_contexts_commonest_followers():
+    tokens = np.random.default_rng(0).choice(6, 3000, p=np.arange(1, 7) / 21).tolist()
+    memory = Memory(jnp.asarray(seed.count_followers(tokens)))
+    window = np.array([5, 4, 3] + [0] * (WINDOW - 3))
+    sightings, found = memory.recall(jnp.asarray(hash_contexts(window, seed.SEEDED)))
+    for kind, places in enumerate(seed.SEEDED):
+        context = window[places][::-1].tolist()
+        ends = range(len(context), len(tokens))
+        counts = collections.Counter(
+            tokens[end] for end in ends if tokens[end - len(context) : end] == context
+        )
+        assert sightings[kind] == counts.total()
+        held = [counts[token] for token in found.tokens[kind].tolist()]
+        assert held == [count for _, count in counts.most_common(FOLLOWERS)]
+        np.testing.assert_allclose(found.chances[kind], np.array(held) / counts.total(), 1e-6)
+
+
+def test_a_first_request_gets_drafts_from_the_seed_alone(tiny):
+    def first_drafts(drafter):
+        engine = Engine(tiny, drafter=drafter, tree=DynamicTree(3))
+        ((_, drafts),) = proposals_of(engine, list(b"xq Th"), rounds=1)
+        return list(drafts)
+
+    assert first_drafts("recycle")[0] == (ord("e"),)
+    assert first_drafts(UNSEEDED) == []
+    with pytest.raises(SpecjaxError, match="seeded"):
+        Engine(tiny, drafter=Draft("recycle", seeded="no"))
+
+
+def test_the_seed_is_cached_and_no_request_changes_it(tiny, recycling, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    tokenizer = Checkpoint(tiny).tokenizer
+    entries = seed.seed_entries(tokenizer)
+    (path,) = (tmp_path / "specjax/seeds").iterdir()
+    stored = path.read_bytes()
+    recycling.generate("A secret, a secret.", max_new_tokens=8)
+    assert path.read_bytes() == stored
+
+    path.write_bytes(stored[:1000])
+    np.testing.assert_array_equal(seed.seed_entries(tokenizer), entries)
+    monkeypatch.setattr(seed, "count_followers", None)
+    np.testing.assert_array_equal(seed.seed_entries(tokenizer), entries)
 
 
 @pytest.fixture(scope="module")
@@ -62,23 +120,21 @@ def expected_root_candidates(rounds, prompt, predictions):
     def contexts(tokens):
         kinds = [("shared", n, w) for n, w in recycle.SHARED.items()]
         kinds += [("own", n, w) for n, w in recycle.OWN.items()]
-        found = {(kind, n, tuple(tokens[-n:])): weight for kind, n, weight in kinds}
+        found = {(kind, n, tuple(tokens[::-1][n.start : n.stop])): w for kind, n, w in kinds}
         return found | {len(tokens): recycle.SAME_POSITION}
 
     def learn(rows):
-        before = dict(table)
+        sightings = collections.defaultdict(list)
         for tokens, followers in rows:
             for context in contexts(tokens):
-                count, old = before.get(context, (0, {}))
-                share = 1 / min(count + 1, MAX_SIGHTINGS)
-                mean = {
-                    t: share * followers.get(t, 0) + (1 - share) * old.get(t, 0)
-                    for t in followers | old
-                }
-                table[context] = (
-                    count + 1,
-                    dict(sorted(mean.items(), key=lambda x: -x[1])[: recycle.FOLLOWERS]),
-                )
+                sightings[context].append(followers)
+        for context, new in sightings.items():
+            count, old = table.get(context, (0, {}))
+            counted = new[::-1][:MAX_SIGHTINGS] + [old] * min(count, MAX_SIGHTINGS - 1)
+            mean = collections.Counter()
+            for followers in counted:
+                mean.update({token: p / len(counted) for token, p in followers.items()})
+            table[context] = (len(counted), dict(mean.most_common(FOLLOWERS)))
 
     def candidates(text):
         found = {context: weight for context, weight in contexts(text).items() if context in table}
@@ -114,12 +170,12 @@ def test_candidates_are_those_of_a_dictionary_filled_by_transformers(tiny):
 
     @functools.cache
     def top(tokens):
-        chances, ids = (
-            model(torch.tensor([tokens])).logits[0, -1].softmax(0).topk(recycle.FOLLOWERS)
-        )
-        return dict(zip(ids.tolist(), chances.tolist(), strict=True))
+        chances, ids = model(torch.tensor([tokens])).logits[0, -1].softmax(0).topk(FOLLOWERS)
+        return dict(zip(ids.tolist(), (chances / chances.sum()).tolist(), strict=True))
 
-    rounds = proposals_of(Engine(tiny, tree=DynamicTree(3, depth=1)), prompt, **LONG)
+    rounds = proposals_of(
+        Engine(tiny, drafter=UNSEEDED, tree=DynamicTree(3, depth=1)), prompt, **LONG
+    )
     candidates = expected_root_candidates(rounds, prompt, lambda tokens: top(tuple(tokens)))
     for (_, drafts), expected in zip(rounds, candidates, strict=True):
         assert list(drafts.values()) == pytest.approx(list(expected.values())[:3], rel=1e-3)

@@ -10,6 +10,8 @@ from scipy import special
 
 from specjax.core.arrays import NO_TOKEN, to_probabilities
 from specjax.core.noise import Stream, gumbel, make_keys
+from specjax.core.token_subset import TokenSubset
+from specjax.ops.api import score_and_pick
 from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.reference.sampling import XlaSampler
 from tests.support.passes import lineage, make_sequences, make_tree
@@ -118,3 +120,19 @@ def test_logits_that_are_not_finite_give_no_token(name, temperature):
     sample = jax.jit(SAMPLERS[name].sample)
     tokens = sample(logits, make_tree(0, [0], 4), sequences, keys_of(sequences))
     assert (tokens[:, 0] == NO_TOKEN).tolist() == [True, True, True, False]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("has_subset", [False, True])
+def test_the_cpu_drafts_as_it_scores_and_picks(temperature, has_subset):
+    subset = None
+    if has_subset:
+        tokens = np.arange(VOCAB)[::-3]
+        columns = np.full(VOCAB, -1)
+        columns[tokens] = np.arange(len(tokens))
+        subset = TokenSubset(jnp.asarray(tokens), jnp.asarray(columns))
+    logits = normal(1, 3, len(subset.tokens) if subset else VOCAB)
+    sequences = make_sequences([PROMPT], [ANSWER], temperature=temperature, presence_penalty=1)
+    arguments = logits, make_tree(TOKENS, PARENTS), sequences, keys_of(sequences, 3), 4, subset
+    expected = score_and_pick(cpu_sampler, *arguments)
+    jax.tree.map(np.testing.assert_array_equal, cpu_sampler.draft(*arguments), expected)

@@ -11,7 +11,7 @@ from specjax.core.tree import Tree
 
 
 class LeveledTree(Tree):
-    """All of a sequence's nodes are live, or none is."""
+    """A level's nodes are all live, or none is."""
 
     known_ancestors: Bool[Array, "batch nodes nodes"]
     level_sizes: tuple[int, ...] = struct.field(pytree_node=False)
@@ -33,9 +33,12 @@ class LeveledTree(Tree):
 
     @jax.jit
     def with_level(
-        self, tokens: Int[Array, "batch new"], parents: Int[Array, "#batch new"]
+        self,
+        tokens: Int[Array, "batch new"],
+        parents: Int[Array, "#batch new"],
+        is_live: Array | bool = True,
     ) -> "LeveledTree":
-        """Adds children of the last level's nodes."""
+        """Adds children of the last level's nodes. They are live only if their parents are too."""
         batch, new = tokens.shape
         parents = jnp.broadcast_to(parents, tokens.shape)
         themselves = jnp.broadcast_to(np.eye(new, dtype=bool), (batch, new, new))
@@ -44,7 +47,7 @@ class LeveledTree(Tree):
         return LeveledTree(
             tokens=jnp.hstack([self.tokens, tokens]),
             parents=jnp.hstack([self.parents, parents]),
-            count=(self.size + new) * jnp.minimum(self.count, 1),
+            count=self.count + new * (is_live & (self.count == self.size)),
             known_ancestors=jnp.concatenate([old_rows, new_rows], axis=1),
             level_sizes=(*self.level_sizes, new),
         )

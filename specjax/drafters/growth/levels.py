@@ -18,6 +18,10 @@ from specjax.ops.api import Picks
 Carry = TypeVar("Carry")
 Expand = Callable[[Carry, Tree, range, int], tuple[Carry, Picks]]
 
+# If the target is less likely than this to accept any of a level's nodes, their children would earn
+# less than a step of the drafter and their own rows cost.
+_LEAST_LEVEL_CHANCE = 0.25
+
 
 def grow_by_levels(context: DraftContext, expand: Expand, carry: Carry) -> tuple[Carry, Proposal]:
     """Calls `expand(carry, tree, level, fanout)` on each level that may have children.
@@ -61,7 +65,7 @@ def _expand_and_rerank(
     """Grows a dynamic tree as EAGLE-2 does (Li et al. 2024, arXiv 2406.16858).
 
     The `width` likeliest nodes of each level are expanded. Finally the likeliest of all nodes are
-    kept.
+    kept. Where padding is free, a level that is not worth expanding becomes padding.
     """
     candidates, confidences = _root(context)  # every node that has been scored
     expanded = candidates  # the nodes that the drafter has run on, or runs on next
@@ -72,6 +76,8 @@ def _expand_and_rerank(
         tokens = picks.tokens.reshape(len(frontier), -1)
         probs = picks.chances.reshape(tokens.shape)
         probs = jnp.where(tokens != NO_TOKEN, as_chances(probs), 0)
+        if context.least_chance:
+            probs = jnp.where(expanded.live[:, -1:], probs, 0)
         parents_in_level = jnp.asarray(np.arange(len(level), dtype=np.int32).repeat(shape.width))
         parents = frontier[:, parents_in_level]
         scores = take(confidences, parents) * probs
@@ -80,7 +86,9 @@ def _expand_and_rerank(
         frontier = candidates.size + chosen
         candidates = candidates.with_level(tokens, parents)
         confidences = jnp.hstack([confidences, scores])
-        expanded = expanded.with_level(take(tokens, chosen), level.start + parents_in_level[chosen])
+        pays = not context.least_chance or take(scores, chosen).sum(axis=1) > _LEAST_LEVEL_CHANCE
+        chosen_parents = level.start + parents_in_level[chosen]
+        expanded = expanded.with_level(take(tokens, chosen), chosen_parents, pays)
         level = range(level.stop, expanded.size)
     tree, confidences = keep_best(candidates, confidences, shape.size)
     return carry, Proposal(tree, confidences=confidences)

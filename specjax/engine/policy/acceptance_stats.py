@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from specjax.core.tree_shape import Shape
 from specjax.engine.outputs.request_state import SequenceOutput
 
 _DECAY = 0.85  # of older figures, at each review
@@ -11,27 +12,43 @@ _LEAST_WEIGHT = 4.0  # in rounds; a figure that rests on fewer does not decay
 
 
 class NodeAcceptance:
-    """For each node by its number, the shares of rounds that checked it and that accepted it."""
+    """For each node by its number, the shares of rounds that checked it and that accepted it.
 
-    def __init__(self, nodes: int) -> None:
+    Acceptances are kept by depth too, since a large tree's first nodes may lie deeper than a small
+    shape reaches.
+    """
+
+    def __init__(self, nodes: int, depth: int) -> None:
         self.checked = np.zeros(nodes)
-        self.accepted = np.zeros(nodes)
         self.drafting_rounds = 1
-        self._weights = np.zeros(nodes)
+        self._accepted = np.zeros((nodes, depth + 1))
+        self._weights = np.zeros((nodes, depth + 1))
 
-    def count(self, outputs: Sequence[SequenceOutput], rounds: int, size: int) -> None:
-        """Takes all outputs of some `rounds` with trees of `size` nodes."""
+    def accepted_drafts(self, shape: Shape) -> float:
+        """How many a round of this shape should accept."""
+        return float(self._accepted[: shape.size, : shape.depth + 1].sum())
+
+    def count(self, outputs: Sequence[SequenceOutput], rounds: int, shape: Shape) -> None:
+        """Takes all outputs of some `rounds` with trees of one shape."""
+        size = shape.size
         drafted = [output.drafted for output in outputs]
         checked = (np.arange(size)[:, None] <= drafted).sum(axis=1)
-        accepted_nodes = [node for output in outputs for node in (0, *output.nodes)]
-        accepted = np.bincount(accepted_nodes, minlength=size)
+        depths = shape.depth + 1
+        cells = [
+            node * depths + min(depth, shape.depth)
+            for output in outputs
+            for depth, node in enumerate(output.nodes, start=1)
+        ]
+        accepted = np.bincount(cells, minlength=size * depths).reshape(size, depths)
         if size > 1:
             self.drafting_rounds += rounds
+
+        reach = np.s_[:size, :depths]
         self._weights[self._weights > _LEAST_WEIGHT] *= _DECAY
-        self._weights[:size] += rounds
-        rate = rounds / self._weights[:size]
-        self.checked[:size] += rate * (checked / len(outputs) - self.checked[:size])
-        self.accepted[:size] += rate * (accepted / len(outputs) - self.accepted[:size])
+        self._weights[reach] += rounds
+        rate = rounds / self._weights[reach]
+        self.checked[:size] += rate[:, 0] * (checked / len(outputs) - self.checked[:size])
+        self._accepted[reach] += rate * (accepted / len(outputs) - self._accepted[reach])
 
 
 class Evenness:

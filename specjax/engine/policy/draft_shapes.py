@@ -96,6 +96,9 @@ def resolve_drafting(
         shapes = _widened(drafter, shapes)
     if platform.free_rows and platform.sampler.unrolls_loops:
         shapes = _with_few_steps(shapes)
+    if platform.skips_padding and not drafter.fixed_cost and isinstance(shapes[-1], GrownShape):
+        # The largest tree stops growing and is trimmed as needed, so it serves for the middle ones.
+        shapes = tuple(dict.fromkeys((shapes[0], shapes[-1])))
     return drafter, DraftShapes(
         (PLAIN, *shapes),
         trims=platform.skips_padding,

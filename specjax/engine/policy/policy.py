@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 class Policy:
     def __init__(self, shapes: DraftShapes) -> None:
         self.shapes = shapes
-        self._acceptance = NodeAcceptance(max(shape.size for shape in shapes.shapes))
+        self._acceptance = NodeAcceptance(shapes.shapes[-1].size, shapes.max_depth)
         self._choosers: dict[BatchClass, _ShapeChooser] = {}
 
     def plan(self, lengths: Sequence[int], bucket: int, is_mixed: bool = False) -> Plan:
@@ -66,7 +66,10 @@ class Policy:
         mean_length = sum(lengths) // batch
         key = BatchClass(bucket, (batch - 1).bit_length(), (mean_length // 512).bit_length())
         if key not in self._choosers:
-            self._choosers[key] = _ShapeChooser(self.shapes, key, self._acceptance)
+            # The context changes costs little, so the choice for another length is a good start.
+            alike = [each for other, each in self._choosers.items() if other[:2] == key[:2]]
+            first = alike[-1].best if alike else None
+            self._choosers[key] = _ShapeChooser(self.shapes, key, self._acceptance, first)
         chooser = self._choosers[key]
         return chooser.plan(chooser.safe_choice if is_mixed else chooser.choice, batch)
 
@@ -91,7 +94,11 @@ class _ShapeChooser:
     """Chooses for one class of batches. Shapes are known by their index."""
 
     def __init__(
-        self, shapes: DraftShapes, batch_class: BatchClass, acceptance: NodeAcceptance
+        self,
+        shapes: DraftShapes,
+        batch_class: BatchClass,
+        acceptance: NodeAcceptance,
+        first_choice: int | None,
     ) -> None:
         self._all_shapes = shapes
         self._shapes = shapes.for_batch(batch_class.bucket)
@@ -101,8 +108,8 @@ class _ShapeChooser:
         self._evenness = Evenness()
         self._exploration_bonus = _EXPLORATION_BONUS if shapes.large_is_free else 0.0
 
-        self._best = self._first_choice()
-        self.choice = self._best  # the shape in use, which is another one during a trial
+        self.best = self._first_choice() if first_choice is None else first_choice
+        self.choice = self.best  # the shape in use, which is another one during a trial
         self._rounds = 0
         self._trial_rounds = 0
         self._last_used = [0] * len(self._shapes)
@@ -135,7 +142,7 @@ class _ShapeChooser:
     def safe_choice(self) -> int:
         """The best shape; but plain if drafts cannot be trimmed, and are not known to pay."""
         is_safe = self._all_shapes.trims or self._costs.known(_PLAIN)
-        return self._best if is_safe else _PLAIN
+        return self.best if is_safe else _PLAIN
 
     def plan(self, index: int, batch: int) -> Plan:
         if (index, batch) not in self._plans:
@@ -147,7 +154,7 @@ class _ShapeChooser:
         count = self._all_shapes.num_costs(self._shapes[index], self._batch_class.bucket)
         if not count:
             return None
-        costs = self._costs.seconds(index, batch + np.arange(count), True).astype(np.float32)
+        costs = self._costs.hopeful_seconds(index, batch + np.arange(count)).astype(np.float32)
         if batch == 1:
             return costs
         surcharge = _BATCH_SURCHARGE / max(self._evenness.share, _LEAST_EVENNESS)
@@ -174,10 +181,9 @@ class _ShapeChooser:
         if self._rounds_left:
             return
 
-        self._acceptance.count(self._outputs, self._period_rounds, size)
+        self._acceptance.count(self._outputs, self._period_rounds, self.shape)
         if size > 1:
             self._evenness.count(self._outputs, self._period_rounds, batch, others_wait)
-        self._costs.review()
         self._review([self._payoff(index, batch) for index in range(len(self._shapes))])
 
     def _payoff(self, index: int, batch: int) -> float:
@@ -187,7 +193,7 @@ class _ShapeChooser:
         size = self._shapes[index].size
         acceptance = self._acceptance
         nodes = acceptance.checked[:size].sum() if self._all_shapes.trims else size
-        tokens = 1 + self._evenness.share * acceptance.accepted[1:size].sum()
+        tokens = 1 + self._evenness.share * acceptance.accepted_drafts(self._shapes[index])
         if size > 1:
             tokens += self._exploration_bonus / acceptance.drafting_rounds**0.5 / batch
         return float(tokens / self._costs.seconds(index, batch * nodes))
@@ -198,29 +204,29 @@ class _ShapeChooser:
         self._last_used[self.choice] = self._rounds
         if self._update_best(payoffs) or not trial_goes_on:
             self.choice = self._next_choice(payoffs)
-        self._start_period(_REVIEW_ROUNDS if self.choice == self._best else _SHORT_TRIAL_ROUNDS)
+        self._start_period(_REVIEW_ROUNDS if self.choice == self.best else _SHORT_TRIAL_ROUNDS)
 
     def _charge_trial(self, payoffs: list[float]) -> bool:
         """Whether a trial should go on. A larger shape needs many rounds to show its acceptance."""
-        if self.choice == self._best:
+        if self.choice == self.best:
             self._trial_rounds = 0
             return False
         self._trial_rounds += self._period_rounds
-        loss = payoffs[self._best] / payoffs[self.choice] - 1
+        loss = payoffs[self.best] / payoffs[self.choice] - 1
         is_first_plain_trial = self.choice == _PLAIN and not self._last_used[_PLAIN]
         if not is_first_plain_trial:  # which is free, since plain decoding must be timed once
             self._trial_credit -= self._period_rounds * max(loss, 0.02)
-        is_unproven = self.choice > self._best and self._trial_rounds < _LONGEST_TRIAL_ROUNDS
+        is_unproven = self.choice > self.best and self._trial_rounds < _LONGEST_TRIAL_ROUNDS
         return is_unproven and (loss < 0 or self._trial_credit > 0)
 
     def _update_best(self, payoffs: list[float]) -> bool:
         """Moves to a better shape once staying has cost enough, and says whether it did."""
-        current = payoffs[self._best]
-        rival = max(payoff for index, payoff in enumerate(payoffs) if index != self._best)
+        current = payoffs[self.best]
+        rival = max(payoff for index, payoff in enumerate(payoffs) if index != self.best)
         self._regret = max(self._regret + self._period_rounds * (rival / current - 1), 0)
         if self._regret <= _MAX_REGRET or rival <= current:
             return False
-        self._best = payoffs.index(rival)
+        self.best = payoffs.index(rival)
         self._regret = 0.0
         return True
 
@@ -232,10 +238,10 @@ class _ShapeChooser:
         """
         if not payoffs[_PLAIN]:
             return _PLAIN
-        close = _WORTH_A_TRIAL * payoffs[self._best]
-        candidates = [i for i in range(self._best) if not payoffs[i] or payoffs[i] > close]
-        if self._best + 1 < len(payoffs):
-            candidates.append(self._best + 1)
+        close = _WORTH_A_TRIAL * payoffs[self.best]
+        candidates = [i for i in range(self.best) if not payoffs[i] or payoffs[i] > close]
+        if self.best + 1 < len(payoffs):
+            candidates.append(self.best + 1)
         if self._trial_credit < _TRIAL_PRICE or not candidates:
-            return self._best
+            return self.best
         return min(candidates, key=self._last_used.__getitem__)

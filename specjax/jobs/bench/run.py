@@ -137,7 +137,7 @@ class _BenchJob:
         self._checkpoint = Checkpoint.of_target(model, self._engine_options)
         self._platform = platform_for(self._engine_options)
         self._categories = [task.category for task in tasks]
-        self._drafters: dict[int, Drafter] = {}  # by the `id` of the user's choice
+        self._drafters: dict[tuple[int, bool], Drafter] = {}
 
         self._prompts, max_model_len = encode_requests(tasks, self._checkpoint, self._options)
         self._engine_options["max_model_len"] = max_model_len
@@ -148,18 +148,20 @@ class _BenchJob:
         for drafting in one_for_each_drafter.values():
             self._make_engine(drafting, batch_size=1)
 
-    def _load_drafter(self, choice: Any) -> Drafter:
-        """Each drafter is loaded once, so that cells share its weights."""
-        if id(choice) not in self._drafters:
+    def _load_drafter(self, choice: Any, acceptance: str) -> Drafter:
+        """Cells share a drafter's weights. Under "match" those may have another format."""
+        key = (id(choice), acceptance == "match")
+        if key not in self._drafters:
             precision = Precision.from_options(self._engine_options)
-            drafter = make_drafter(choice, self._checkpoint, self._platform, precision)
-            self._drafters[id(choice)] = drafter
-        return self._drafters[id(choice)]
+            self._drafters[key] = make_drafter(
+                choice, self._checkpoint, self._platform, precision, acceptance
+            )
+        return self._drafters[key]
 
     def _make_engine(self, drafting: Drafting, batch_size: int) -> Engine:
         options: dict[str, Any] = {
             "max_num_seqs": batch_size,
-            "drafter": self._load_drafter(drafting.drafter),
+            "drafter": self._load_drafter(drafting.drafter, drafting.acceptance),
             "num_speculative_tokens": drafting.num_speculative_tokens,
             "tree": drafting.tree,
             "acceptance": drafting.acceptance,

@@ -98,12 +98,14 @@ def build_from_tensors(
     platform: Platform,
     precision: Precision,
     part: str = "",
+    specs: WeightSpecs | None = None,
 ) -> Module:
     """Builds a module on the platform's devices. It must use each of `tensors`, and no other.
 
-    If they are only some of the checkpoint's tensors, `part` names them in the log.
+    If they are only some of the checkpoint's tensors, `part` names them in the log. `specs` spares
+    building the module once more to find them.
     """
-    _, specs = build_abstract(build)
+    specs = specs or build_abstract(build)[1]
     check_tensors(checkpoint, tensors, specs)
 
     first_matrix = tensors[next(iter(specs.axes))]

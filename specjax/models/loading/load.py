@@ -47,7 +47,9 @@ def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision)
         abstract_model(checkpoint.config)  # refuses a bad config before the download
         config, tensors = _resolve_tied_head(checkpoint)
         build = partial(family_of(config).build, config)
-        checkpoint.models[key] = build_from_tensors(build, checkpoint, tensors, platform, precision)
+        checkpoint.models[key] = build_from_tensors(
+            build, checkpoint, tensors, platform, precision, specs=abstract_model(config)[1]
+        )
     return checkpoint.models[key]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from specjax.checkpoints.quantization.tensor import QuantizedTensor
 from specjax.checkpoints.tensors import StoredTensor
+from specjax.core.arrays import joined_copy
 from specjax.core.parallel.tensor_parallel import Axis, ShardIndex
 from specjax.core.quantized import QuantizedMatrix, QuantSpec
 from specjax.core.weights import Axes, Matrix
@@ -29,6 +30,10 @@ class StoredWeights:
         tp = self.platform.tp
         devices = self.platform.devices
         quant = whole_format((self.tensors[name] for name in parts), axes, self.quant)
+        if not (quant or experts or tp.cuts(axes[0]) or tp.cuts(axes[1])):
+            views = self._views(parts, self.dtype)
+            return devices.place(lambda _: self.platform.kernels.pack_parts(views, self.dtype), 1)
+
         whole = self._quantized(parts, quant) if quant else self._joined(parts, self.dtype)
         pack = partial(self.platform.kernels.pack, dtype=self.dtype, experts=experts)
 
@@ -49,10 +54,12 @@ class StoredWeights:
         whole = self._joined([name], self.dtype)
         return self.platform.devices.place(lambda _: jax.device_put(whole), 1)
 
-    def _joined(self, parts: Iterable[str], dtype: np.dtype) -> np.ndarray:
+    def _views(self, parts: Iterable[str], dtype: np.dtype) -> list[np.ndarray]:
         with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
-            arrays = [self.tensors[name].read().astype(dtype, copy=False) for name in parts]
-        return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+            return [self.tensors[name].view().astype(dtype, copy=False) for name in parts]
+
+    def _joined(self, parts: Iterable[str], dtype: np.dtype) -> np.ndarray:
+        return joined_copy(self._views(parts, dtype))
 
     def _quantized(self, parts: Mapping[str, int], quant: QuantSpec) -> QuantizedMatrix:
         def read(name: str) -> QuantizedMatrix:
@@ -60,7 +67,7 @@ class StoredWeights:
             if isinstance(tensor, QuantizedTensor) and tensor.spec == quant:
                 return tensor.read_quantized()
             with jax.default_device(self.platform.devices.local[0]):
-                return self.platform.kernels.quantize(self._joined([name], self.dtype), quant)
+                return self.platform.kernels.quantize(self._views([name], self.dtype)[0], quant)
 
         return QuantizedMatrix.concatenate([read(name) for name in parts])
 

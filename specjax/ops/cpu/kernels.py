@@ -8,20 +8,25 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.core.packing import Group, PackedMetadata
+from specjax.core.packing import Group, Metadata, PackedMetadata
 from specjax.core.quantized import INT4, INT8, QuantizedMatrix, QuantSpec
 from specjax.ops.cpu import panels
-from specjax.ops.cpu.library import kernel
+from specjax.ops.cpu.library import fused_kernel, kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
-from specjax.ops.kernels import Kernels, cast
+from specjax.ops.kernels import Kernels, cast, scaled
 from specjax.ops.specs import (
+    SILU,
+    Activation,
     Angles,
     AttentionSpec,
+    AttentionWeights,
     Deltas,
     Heads,
     KVCacheSpec,
     Live,
     Memories,
+    Norm,
+    Projection,
     Rows,
     Sinks,
 )
@@ -37,6 +42,14 @@ def _floats(array: Any) -> Any:
 
 def _ints(array: Any) -> Any:
     return np.zeros(0, np.int32) if array is None else cast(array, jnp.int32)
+
+
+def _like(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def _float_results(*shapes: tuple[int, ...]) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
 
 def _check_rows(x: Array, live: Live, width: int) -> None:
@@ -83,6 +96,11 @@ class CpuKernels(Kernels):
 
     pack = staticmethod(panels.pack)
 
+    def pack_parts(self, parts: list[np.ndarray], dtype: Any) -> PanelMatrix:
+        if any(len(part) % PANEL for part in parts[:-1]):
+            return super().pack_parts(parts, dtype)
+        return panels.pack_parts(parts)
+
     def quantize(self, values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
         return (
             panels.quantize(values, spec)
@@ -90,30 +108,137 @@ class CpuKernels(Kernels):
             else super().quantize(values, spec)
         )
 
+    # The coarse steps run their primitives in one call, with the same bits, since each call costs
+    # XLA as long as a small product takes.
+
+    def norm_linear(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        projection: Projection,
+        live: Live,
+        residual: Rows | None = None,
+    ) -> Rows:
+        matrix = projection.matrix
+        _check_rows(x, live, matrix.inputs)
+        rows, epsilon, spare = self._rows_to_normalize(x, norm, live)
+        results = _float_results((*live.shape, matrix.outputs), spare)
+        product, _ = fused_kernel("norm_linear", results)(
+            *rows,
+            *matrix.operands,
+            _floats(projection.bias),
+            _floats(residual),
+            matrix=matrix.layout,
+            epsilon=epsilon,
+        )
+        return product
+
+    def gated_mlp(
+        self,
+        x: Rows,
+        norm: Norm | None,
+        gate_up: Projection,
+        down: Projection,
+        activation: Activation,
+        live: Live,
+        residual: Rows | None = None,
+        scale: float = 1.0,
+    ) -> Rows:
+        if activation != SILU or scale != 1:
+            return super().gated_mlp(x, norm, gate_up, down, activation, live, residual, scale)
+        _check_rows(x, live, gate_up.matrix.inputs)
+        rows, epsilon, spare = self._rows_to_normalize(x, norm, live)
+        results = _float_results(
+            (*live.shape, down.matrix.outputs),
+            spare,
+            (*live.shape, gate_up.matrix.outputs),
+            (*live.shape, down.matrix.inputs),
+        )
+        output, *_ = fused_kernel("gated_mlp", results)(
+            *rows,
+            *gate_up.matrix.operands,
+            *down.matrix.operands,
+            _floats(gate_up.bias),
+            _floats(down.bias),
+            _floats(residual),
+            gate_up=gate_up.matrix.layout,
+            down=down.matrix.layout,
+            epsilon=epsilon,
+        )
+        return output
+
+    def _rows_to_normalize(
+        self, x: Rows, norm: Norm | None, live: Live
+    ) -> tuple[list[Any], np.float32, tuple[int, ...]]:
+        """For `take_normalized`: its operands, its epsilon and the shape of its spare result."""
+        if norm is None or norm.bias is not None:
+            x = self.normalize(x, norm, live)
+            return [_floats(x), live, _floats(None)], np.float32(0), (0,)
+        _check_rows(x, live, len(norm.weight))
+        return [_floats(x), live, _floats(norm.weight)], np.float32(norm.epsilon), x.shape
+
+    def attention(
+        self,
+        projected: Rows,
+        kv_cache: Array,
+        metadata: Metadata,
+        spec: AttentionSpec,
+        weights: AttentionWeights,
+        angles: Angles | None,
+        gates: Heads | None = None,
+    ) -> tuple[Rows, Array]:
+        cache = spec.cache
+        is_usual = spec.projections == "qkv" and not (cache.is_latent or spec.query_growth)
+        has_extras = gates is not None or weights.v_norm is not None
+        if isinstance(metadata, PackedMetadata) or has_extras or not is_usual:
+            return super().attention(projected, kv_cache, metadata, spec, weights, angles, gates)
+
+        live = metadata.live
+        _check_rows(projected, live, (spec.heads + 2 * cache.heads) * cache.key_dim)
+        queries = (*live.shape, spec.heads, cache.key_dim)
+        keys = (*live.shape, cache.heads, cache.key_dim)
+        results = [_like(kv_cache), *_float_results(queries, queries, keys, keys)]
+        norms = (weights.q_norm, weights.k_norm)
+        kv_cache, output, *_ = fused_kernel("attention", results, in_place=1)(
+            kv_cache,
+            *_page_operands(metadata),
+            live,
+            _floats(projected),
+            *map(_floats, angles or (None, None)),
+            *(_floats(norm.weight if norm else None) for norm in norms),
+            _ints(metadata.positions),
+            metadata.mask,
+            _floats(weights.sinks),
+            epsilon=np.float32(next((norm.epsilon for norm in norms if norm), 0)),
+            **_attention_attributes(metadata, spec),
+        )
+        return scaled(output.reshape(*live.shape, -1), spec.output_scale), kv_cache
+
+    def compact_kv_caches(
+        self, kv_caches: list[Array], metadata: AttentionMetadata, path: Int[Array, "batch path"]
+    ) -> list[Array]:
+        results = list(map(_like, kv_caches))
+        compact = fused_kernel("compact_kv", results, in_place=len(results))
+        return list(compact(*kv_caches, *_page_operands(metadata), _ints(path)))
+
+    # The primitives.
+
     def embed(self, matrix: PanelMatrix, tokens: Int[Array, "batch rows"]) -> Rows:
         return kernel("embed", (*tokens.shape, matrix.inputs))(
-            *matrix.operands, _ints(tokens), **matrix.attributes
+            *matrix.operands, _ints(tokens), matrix=matrix.layout
         )
 
     def linear(
         self, x: Rows, matrix: PanelMatrix, live: Live, bias: Array | None, residual: Rows | None
     ) -> Rows:
-        _check_rows(x, live, matrix.inputs)
-        return kernel("linear", (*live.shape, matrix.outputs))(
-            *matrix.operands,
-            _floats(x),
-            live,
-            _floats(bias),
-            _floats(residual),
-            **matrix.attributes,
-        )
+        return self.norm_linear(x, None, Projection(matrix, bias), live, residual)
 
     def linear_by_expert(
         self, x: Rows, stack: PanelMatrix, experts: Int[Array, "batch rows"], live: Live
     ) -> Rows:
         _check_rows(x, live, stack.inputs)
         return kernel("linear_by_expert", (*live.shape, stack.outputs))(
-            *stack.operands, _floats(x), _ints(jnp.where(live, experts, -1)), **stack.attributes
+            *stack.operands, _floats(x), _ints(jnp.where(live, experts, -1)), matrix=stack.layout
         )
 
     def rms_norm(self, x: Array, weight: Array, epsilon: float, live: Live) -> Array:
@@ -196,9 +321,7 @@ class CpuKernels(Kernels):
     def compact_kv(
         self, kv_cache: Array, metadata: AttentionMetadata, path: Int[Array, "batch path"]
     ) -> Array:
-        return kernel("compact_kv", kv_cache.shape, kv_cache.dtype, in_place=True)(
-            kv_cache, _ints(metadata.page_table), _ints(metadata.prefix_lengths), _ints(path)
-        )
+        return self.compact_kv_caches([kv_cache], metadata, path)[0]
 
     def gated_delta_rule(
         self, memories: Memories, deltas: Deltas, metadata: AttentionMetadata
@@ -229,12 +352,24 @@ class CpuKernels(Kernels):
         )
 
 
+def _page_operands(metadata: AttentionMetadata) -> list[Array]:
+    return [_ints(metadata.page_table), _ints(metadata.prefix_lengths)]
+
+
+def _attention_attributes(metadata: AttentionMetadata, spec: AttentionSpec) -> dict[str, Any]:
+    return {
+        "nodes": np.int64(metadata.nodes),
+        "window": np.int64(spec.window or 0),
+        "scale": np.float32(spec.scale),
+        "cap": np.float32(spec.score_cap or 0),
+    }
+
+
 def _write(kv_cache: Array, keys: Array, values: Array | None, sequences: _Sequences) -> Array:
     metadata = sequences.metadata
     return kernel("write", kv_cache.shape, kv_cache.dtype, in_place=True)(
         kv_cache,
-        _ints(metadata.page_table),
-        _ints(metadata.prefix_lengths),
+        *_page_operands(metadata),
         metadata.live,
         _floats(keys),
         _floats(values),
@@ -253,18 +388,14 @@ def _attend(
     metadata = sequences.metadata
     return kernel("attend", (*sequences.shape, queries.shape[2], spec.cache.value_dim))(
         kv_cache,
-        _ints(metadata.page_table),
-        _ints(metadata.prefix_lengths),
+        *_page_operands(metadata),
         metadata.live,
+        _ints(sequences.offsets),
         _floats(queries),
         _ints(metadata.positions),
         metadata.mask,
         _floats(sinks),
-        _ints(sequences.offsets),
-        nodes=np.int64(metadata.nodes),
-        window=np.int64(spec.window or 0),
-        scale=np.float32(spec.scale),
-        cap=np.float32(spec.score_cap or 0),
+        **_attention_attributes(metadata, spec),
     )
 
 

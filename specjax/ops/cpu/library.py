@@ -4,7 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,11 +14,12 @@ from jaxtyping import Array
 from specjax.utils.errors import OptionError, check_choice, check_integer, show
 from specjax.utils.system import usable_cores
 
-INTERFACE_VERSION = 8
+INTERFACE_VERSION = 9
 INSTRUCTION_SETS = ("avx512-vnni", "avx512", "avx2", "portable")
 _HANDLERS = (
     "embed",
-    "linear",
+    "norm_linear",
+    "gated_mlp",
     "linear_by_expert",
     "rms_norm",
     "layer_norm",
@@ -28,10 +29,12 @@ _HANDLERS = (
     "write",
     "compact_kv",
     "attend",
+    "attention",
     "gated_delta_rule",
     "update_state",
     "score",
     "pick",
+    "draft",
     "sample",
 )
 
@@ -98,10 +101,18 @@ def kernel(
     With `in_place`, it updates its first operand and returns that. With `fresh`, each call gets a
     buffer of its own: otherwise XLA merges equal calls, and then copies the one result.
     """
+    call = fused_kernel(name, [jax.ShapeDtypeStruct(shape, dtype)], int(in_place), fresh)
+    return lambda *operands, **attributes: call(*operands, **attributes)[0]
+
+
+def fused_kernel(
+    name: str, results: Sequence[jax.ShapeDtypeStruct], in_place: int = 0, fresh: bool = False
+) -> Callable[..., Sequence[Array]]:
+    """A kernel with several results, of which the first `in_place` are its first operands."""
     library()
     return jax.ffi.ffi_call(
         f"specjax_{name}",
-        jax.ShapeDtypeStruct(shape, dtype),
-        input_output_aliases={0: 0} if in_place else {},
+        results,
+        input_output_aliases={index: index for index in range(in_place)},
         has_side_effect=fresh,
     )

@@ -38,22 +38,18 @@ class PanelMatrix(struct.PyTreeNode):
 
     @property
     def operands(self) -> list[Any]:
-        """With `attributes`, what `Matrices` in native/handlers.cc takes."""
+        """With `layout`, what `Matrices` in native/operands.h takes."""
         arrays = (self.panels, self.scales, self.group_scales, self.zeros)
         return [_ABSENT if array is None else array for array in arrays]
 
     @property
-    def attributes(self) -> dict[str, Any]:
+    def layout(self) -> np.ndarray:
         quant = None if self.quant == INT8 else self.quant  # which is a format, and not codes
-        values = {
-            "outputs": self.outputs,
-            "inputs": self.inputs,
-            "codes": _CODES.index(quant.codes if quant else None),
-            "group_size": quant.group_size if quant else 0,
-            "scale_format": _FORMATS.index(quant.scale_type) if quant and quant.group_size else 0,
-            "rounds_inputs": self.rounds_inputs,
-        }
-        return {name: np.int64(value) for name, value in values.items()}
+        codes = _CODES.index(quant.codes if quant else None)
+        group_size = quant.group_size if quant else 0
+        scale_format = _FORMATS.index(quant.scale_type) if quant and group_size else 0
+        values = self.outputs, self.inputs, codes, group_size, scale_format, self.rounds_inputs
+        return np.array(values, np.int64)
 
 
 class _Arena:
@@ -86,13 +82,18 @@ class _Arena:
 _arena = _Arena()
 
 
+def _plain(values: np.ndarray) -> np.ndarray:
+    """Contiguous and aligned, which a tensor in a file need not be."""
+    return np.require(values, requirements=["C_CONTIGUOUS", "ALIGNED"])
+
+
 def _address(array: np.ndarray | None) -> ctypes.c_void_p:
     return ctypes.c_void_p(None if array is None else array.ctypes.data)
 
 
 def quantize(values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
     """As `quantizers.quantize` does to `INT8` and `INT4`, but many times sooner."""
-    values = np.ascontiguousarray(values)
+    values = _plain(values)
     outputs, inputs = values.shape
     codes = np.empty(values.shape, np.uint8)
     row_scales = np.empty(outputs, np.float32)
@@ -151,28 +152,49 @@ def pack(matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0) -> 
     return _on_device(packed)
 
 
+def pack_parts(parts: list[np.ndarray]) -> PanelMatrix:
+    """Packs floats without joining them first. Each part but the last must fill whole panels."""
+    outputs = sum(map(len, parts))
+    inputs = parts[0].shape[1]
+    format_name = parts[0].dtype.name
+    panels = _empty_panels((outputs, inputs), parts[0].dtype, format_name)
+    first = 0
+    for part in parts:
+        _pack_into(panels[first:], part, format_name)
+        first += len(part) // PANEL
+    return _on_device(PanelMatrix(panels, None, None, None, outputs, inputs, None, False))
+
+
 def _on_device(matrix: PanelMatrix) -> PanelMatrix:
     return jax.device_put(matrix, may_alias=True)
 
 
 def _panels(values: np.ndarray, format_name: str) -> Any:
-    values = np.ascontiguousarray(values)
-    *experts, outputs, inputs = values.shape
+    panels = _empty_panels(values.shape, values.dtype, format_name)
+    for expert in np.ndindex(*values.shape[:-2]):
+        _pack_into(panels[expert], values[expert], format_name)
+    return panels
+
+
+def _empty_panels(shape: tuple[int, ...], dtype: Any, format_name: str) -> Any:
+    *experts, outputs, inputs = shape
     # These formats keep the weights of two successive inputs side by side.
     pair = 2 if format_name in ("bfloat16", "int8") else 1
-    shape = (*experts, padded(outputs) // PANEL, padded(inputs) // pair, PANEL, pair)
-    panels = _arena.empty(shape, values.dtype)
+    panel_shape = (padded(inputs) // pair, PANEL, pair)
+    panels = _arena.empty((*experts, padded(outputs) // PANEL, *panel_shape), dtype)
     if outputs % PANEL or inputs % PANEL:
         panels.fill(0)
-    for expert in np.ndindex(*experts):
-        library().native.specjax_pack(
-            _address(values[expert]),
-            _FORMATS.index(format_name),
-            ctypes.c_int64(outputs),
-            ctypes.c_int64(inputs),
-            _address(panels[expert]),
-        )
     return panels
+
+
+def _pack_into(panels: np.ndarray, values: np.ndarray, format_name: str) -> None:
+    values = _plain(values)
+    library().native.specjax_pack(
+        _address(values),
+        _FORMATS.index(format_name),
+        *map(ctypes.c_int64, values.shape),
+        _address(panels),
+    )
 
 
 def _nibble_panels(codes: np.ndarray) -> Any:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from specjax import Drafter, Engine
-from specjax.core.tree_shape import TreeShape
-from specjax.drafters.recycle import Recycle
+from specjax.core.tree_shape import GrownShape, TreeShape
+from specjax.drafters.recycle.drafter import Recycle
 from specjax.engine.outputs.request_state import SequenceOutput
+from specjax.engine.policy.acceptance_stats import NodeAcceptance
 from specjax.engine.policy.cost_model import RoundCosts
 from specjax.engine.policy.draft_shapes import PLAIN, DraftShapes
 from specjax.engine.policy.policy import Policy
@@ -165,8 +166,24 @@ def test_costs_are_learned_through_a_drifting_pace():
     for round in range(600):
         rows = int(random.choice([1, 3, 4, 4, 4, 5, 8, 16]))
         costs.record(0, rows, max(1, rows / 4) * (1 + round / 600) * random.uniform(0.97, 1.03))
-        costs.review()
     assert costs.seconds(0, np.array([1, 4, 8, 16])) == pytest.approx([2, 2, 4, 8], rel=0.06)
+
+
+def test_the_cost_of_a_row_is_learned_from_timings_that_vary_far_more():
+    costs, random = RoundCosts(1), np.random.default_rng(0)
+    for _ in range(300):
+        rows = int(random.integers(2, 12))
+        interruption = 2 * (random.random() < 0.03)
+        costs.record(0, rows, (1 + 0.03 * rows) * np.exp(random.normal(0, 0.08)) + interruption)
+    steps = np.diff(costs.hopeful_seconds(0, np.arange(2, 12)))
+    assert steps == pytest.approx(np.full(9, 0.03), abs=0.015)
+
+
+def test_a_shallow_shape_gets_no_credit_for_a_deep_trees_first_nodes():
+    shallow, deep = GrownShape(4, depth=2, width=2), GrownShape(16, depth=5, width=3)
+    acceptance = NodeAcceptance(deep.size, deep.depth)
+    acceptance.count([SequenceOutput([], 8, [1, 2, 3, 7])], 1, deep)
+    assert (acceptance.accepted_drafts(shallow), acceptance.accepted_drafts(deep)) == (2, 4)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import pytest
 
 from specjax.core.parallel.hosts import Hosts
 from specjax.drafters.protocol import NoDrafter
-from specjax.drafters.recycle import Recycle
+from specjax.drafters.recycle.drafter import Recycle
 from specjax.engine.core import EngineCore
 from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer

@@ -13,7 +13,7 @@ import regex
 
 from specjax import Engine, Request, SpecjaxError
 from specjax.core.parallel.hosts import Hosts
-from specjax.drafters.recycle import Recycle
+from specjax.drafters.recycle.drafter import Recycle
 from specjax.engine.policy.planner import Planner
 from specjax.engine.policy.policy import Plan
 from specjax.engine.structured import compiler

@@ -22,7 +22,7 @@ from specjax.utils.sources import PACKAGES
 
 # Their functions and types may be named. Their objects may hold state that cannot be seen.
 _LIBRARIES = ("builtins", "flax", "jax", "ml_dtypes", "numpy")
-_BY_REPR = (type(None), bool, int, float, str, bytes, range, Trials)
+_BY_REPR = (type(None), bool, int, float, str, bytes, range)
 _CONTAINERS = (tuple, list, dict, set, frozenset)
 # Every NNX module has these: the trace that may change it, and which attributes are its children.
 _FLAX_BOOKKEEPING = ("PytreeState", "HashableMapping")
@@ -32,12 +32,26 @@ class OpaqueError(Exception):
     """A value has no fingerprint. The message names the part that is in the way."""
 
 
+class Fingerprint:
+    """Reads a value once. Of all that it holds, only the verdicts of trials change later.
+
+    Arrays count with their values. Use `without_values` for those that are arguments.
+    """
+
+    def __init__(self, value: Any) -> None:
+        walk = _Walk()
+        try:
+            self._lasting = walk.digest(value)
+        except RecursionError as error:
+            raise OpaqueError("a value that holds itself") from error
+        self._trials = walk.trials
+
+    def current(self) -> str:
+        return hashlib.sha256(repr((self._lasting, self._trials)).encode()).hexdigest()
+
+
 def fingerprint(value: Any) -> str:
-    """Arrays count with their values. Use `without_values` for those that are arguments."""
-    try:
-        return _Walk().digest(value)
-    except RecursionError as error:
-        raise OpaqueError("a value that holds itself") from error
+    return Fingerprint(value).current()
 
 
 def without_values(modules: Any) -> Any:
@@ -50,6 +64,7 @@ class _Walk:
     def __init__(self) -> None:
         # By id, since every layer holds the same config. Keeping the value keeps its id unique.
         self._seen: dict[int, tuple[Any, str]] = {}
+        self.trials: list[Trials] = []
 
     def digest(self, value: Any) -> str:
         if type(value) in _BY_REPR:
@@ -60,6 +75,9 @@ class _Walk:
         return self._seen[id(value)][1]
 
     def _describe(self, value: Any) -> Any:
+        if type(value) is Trials:
+            self.trials.append(value)
+            return "trials", len(self.trials)
         if isinstance(value, np.dtype):
             return "dtype", repr(value)
         if isinstance(value, np.ndarray | np.generic | jax.Array):

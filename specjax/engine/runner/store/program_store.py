@@ -4,6 +4,7 @@ JAX's own cache is keyed by the lowered program, so it spares only the compiling
 every program that cannot be stored here.
 """
 
+import functools
 import logging
 import os
 import pickle
@@ -20,7 +21,12 @@ from jax.stages import Compiled
 from specjax.core.parallel.devices import Devices
 from specjax.engine.runner import compile_cache
 from specjax.engine.runner.store import environment
-from specjax.engine.runner.store.fingerprint import OpaqueError, fingerprint, without_values
+from specjax.engine.runner.store.fingerprint import (
+    Fingerprint,
+    OpaqueError,
+    fingerprint,
+    without_values,
+)
 from specjax.engine.runner.store.folder import EntryFolder, UntrustedError
 from specjax.ops.api import Platform
 from specjax.ops.lowering import Lowered
@@ -105,12 +111,17 @@ class ProgramStore:
             self._write(key, name, pickle.dumps(value))
         return value
 
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return Fingerprint(self._inputs)
+
     def _key_prefix(self) -> str | None:
         """None if nothing can be stored. JAX's options and the trials' verdicts may change it."""
         if self._folder is None:
             return None
         try:
-            return fingerprint((self._inputs, environment.describe_options(self._option_names)))
+            options = environment.describe_options(self._option_names)
+            return fingerprint((self._fingerprint.current(), options))
         except OpaqueError as error:
             logger.debug("Programs are traced at each start, since they depend on %s", error)
             self._folder = None

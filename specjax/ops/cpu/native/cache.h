@@ -122,8 +122,8 @@ inline void write(const KVCache& cache, const AttentionMetadata& metadata, const
 }
 
 // Moves node path[d] to the d-th slot after the prefix.
-inline void compact_kv(const KVCache& cache, const Pages& table, const int32_t* path,
-                       int64_t depth) {
+inline void compact_layer(const KVCache& cache, const Pages& table, const int32_t* path,
+                          int64_t depth) {
   with_cache_type(cache.format, [&](auto type) {
     for (int64_t sequence = 0; sequence < table.batch; ++sequence) {
       for (int64_t level = 0; level < depth; ++level) {
@@ -146,4 +146,9 @@ inline void compact_kv(const KVCache& cache, const Pages& table, const int32_t* 
       }
     }
   });
+}
+
+inline void compact_kv(const KVCache* caches, int64_t layers, const Pages& table,
+                       const int32_t* path, int64_t depth) {
+  parallel_for(layers, [&](int64_t layer) { compact_layer(caches[layer], table, path, depth); });
 }

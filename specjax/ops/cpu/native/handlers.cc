@@ -1,173 +1,52 @@
 // The kernels as XLA custom calls. ops/cpu/kernels.py fixes the order and types of the operands.
 #include <memory>
+#include <vector>
 
 #include "kernels.h"
-#include "xla/ffi/api/ffi.h"
+#include "operands.h"
 
 namespace specjax {
 namespace {
 
-namespace ffi = xla::ffi;
-
-class Array {
- public:
-  explicit Array(ffi::AnyBuffer buffer) : buffer_(buffer) {}
-
-  // An empty operand stands for an absent one.
-  template <typename T>
-  operator T*() const {
-    return size() ? static_cast<T*>(buffer_.untyped_data()) : nullptr;
-  }
-  int64_t size() const { return buffer_.element_count(); }
-  int64_t bytes() const { return buffer_.size_bytes(); }
-  int64_t dim(int axis) const {
-    const auto dims = buffer_.dimensions();
-    return dims[axis < 0 ? dims.size() + axis : axis];
-  }
-  Format format() const {
-    switch (buffer_.element_type()) {
-      case ffi::BF16:
-        return Format::kBFloat16;
-      case ffi::F16:
-        return Format::kFloat16;
-      case ffi::S8:
-        return Format::kInt8;
-      default:
-        return Format::kFloat32;
-    }
-  }
-
- private:
-  ffi::AnyBuffer buffer_;
-};
-
-// Hands out a call's operands in order.
-class Call {
- public:
-  Call(ffi::RemainingArgs operands, ffi::AnyBuffer result, ffi::Dictionary attributes)
-      : out(result), operands_(operands), attributes_(attributes) {}
-
-  Array next() { return Array(*operands_.get<ffi::AnyBuffer>(taken_++)); }
-  int64_t integer(const char* name) const { return *attributes_.get<int64_t>(name); }
-  float real(const char* name) const { return *attributes_.get<float>(name); }
-
-  const Array out;
-
- private:
-  ffi::RemainingArgs operands_;
-  ffi::Dictionary attributes_;
-  size_t taken_ = 0;
-};
-
-// A matrix, or a stack of experts.
-class Matrices {
- public:
-  explicit Matrices(Call& call)
-      : panels_(call.next()),
-        scales_(call.next()),
-        group_scales_(call.next()),
-        zeros_(call.next()),
-        first_{panels_.format(), panels_, scales_, call.integer("outputs"),
-               call.integer("inputs")} {
-    first_.codes = static_cast<Codes>(call.integer("codes"));
-    first_.rounds_inputs = call.integer("rounds_inputs");
-    if (group_scales_.size()) {
-      first_.groups = {static_cast<Format>(call.integer("scale_format")), group_scales_, zeros_,
-                       call.integer("group_size"), group_scales_.dim(-2)};
-    }
-  }
-
-  const Matrix& only() const { return first_; }
-  int64_t experts() const { return panels_.dim(0); }
-
-  Matrix expert(int64_t number) const {
-    const auto part = [&](const Array& array) -> void* {
-      return array.size() ? static_cast<char*>(array) + array.bytes() / experts() * number
-                          : nullptr;
-    };
-    Matrix matrix = first_;
-    matrix.panels = part(panels_);
-    matrix.scales = static_cast<float*>(part(scales_));
-    matrix.groups.scales = part(group_scales_);
-    matrix.groups.zeros = static_cast<int8_t*>(part(zeros_));
-    return matrix;
-  }
-
- private:
-  const Array panels_, scales_, group_scales_, zeros_;
-  Matrix first_;
-};
-
-RowArgs take_rows(Call& call) {
-  const Array x = call.next(), live = call.next();
-  return {x, live, call.out, live.size(), call.out.size() / live.size()};
-}
-
-KVCache cache_of(const Array& cache) {
-  return {cache.format(), cache, cache.dim(1), cache.dim(3) / kPanel * kPanel, cache.dim(2) == 1};
-}
-
-Pages take_pages(Call& call) {
-  const Array table = call.next(), lengths = call.next();
-  return {table, lengths, table.dim(0), table.dim(1)};
-}
-
-AttentionMetadata take_metadata(Call& call) {
-  const Pages pages = take_pages(call);
-  const Array live = call.next();
-  return {pages, live, live.dim(1), call.integer("nodes")};
-}
-
-RecurrentArgs take_recurrent(Call& call) {
-  const Array memories = call.next(), seats = call.next(), lengths = call.next();
-  const Array queries = call.next(), keys = call.next(), values = call.next();
-  const Array log_decays = call.next(), rates = call.next(), live = call.next();
-  return {memories,    seats,         lengths,     queries,     keys,
-          values,      log_decays,    rates,       live,        live.dim(0),
-          live.dim(1), values.dim(2), keys.dim(2), keys.dim(3), values.dim(3)};
-}
-
-SamplerArgs take_sampler(Call& call) {
-  const Array logits = call.next(), tokens = call.next(), parents = call.next();
-  const Array counts = call.next(), history = call.next();
-  const Array stop_ids = call.next(), bias_ids = call.next();
-  SamplerArgs args{logits, tokens, parents, counts, history};
-  args.stop_ids = stop_ids;
-  args.bias_ids = bias_ids;
-  for (auto* field :
-       {&args.lengths, &args.prompt_lengths, &args.top_k, &args.min_length, &args.lasting_biases}) {
-    *field = call.next();
-  }
-  for (auto* field : {&args.temperature, &args.top_p, &args.min_p, &args.repetition,
-                      &args.frequency, &args.presence, &args.bias}) {
-    *field = call.next();
-  }
-  args.batch = logits.dim(0);
-  args.rows = logits.dim(1);
-  args.vocab = logits.dim(2);
-  args.nodes = tokens.dim(1);
-  args.first = args.nodes - args.rows;
-  args.history_width = history.dim(1);
-  args.stop_width = stop_ids.dim(1);
-  args.bias_width = bias_ids.dim(1);
-  return args;
-}
-
 void embed(const Kernels& kernels, Call& call) {
-  const Matrix matrix = Matrices(call).only();
+  const Matrix matrix = Matrices(call, "matrix").only();
   const Array tokens = call.next();
   kernels.embed(matrix, tokens, tokens.size(), call.out);
 }
 
-void linear(const Kernels& kernels, Call& call) {
-  const Matrix matrix = Matrices(call).only();
-  const Array x = call.next(), live = call.next(), bias = call.next(), residual = call.next();
-  kernels.linear({matrix, x, bias, residual, live, call.out, live.size()});
+// Takes the rows, and any weight of an RMSNorm. If there is one, the normalised rows go to `spare`.
+RowArgs take_normalized(const Kernels& kernels, Call& call, float* spare) {
+  const Array x = call.next(), live = call.next(), weight = call.next();
+  RowArgs rows{x, live, spare, live.size(), x.dim(-1)};
+  if (weight.size()) {
+    kernels.rms_norm(rows, weight, weight.size(), call.real("epsilon"));
+    rows.x = spare;
+  }
+  return rows;
+}
+
+// A fused step keeps what passes between its kernels in further results, which XLA allocates.
+
+void norm_linear(const Kernels& kernels, Call& call) {
+  const RowArgs rows = take_normalized(kernels, call, call.result(1));
+  const Matrix matrix = Matrices(call, "matrix").only();
+  const Array bias = call.next(), residual = call.next();
+  kernels.linear({matrix, rows.x, bias, residual, rows.live, call.out, rows.rows});
+}
+
+void gated_mlp(const Kernels& kernels, Call& call) {
+  const RowArgs rows = take_normalized(kernels, call, call.result(1));
+  const Matrix gate_up = Matrices(call, "gate_up").only(), down = Matrices(call, "down").only();
+  const Array gate_up_bias = call.next(), down_bias = call.next(), residual = call.next();
+  const Array both = call.result(2), hidden = call.result(3);
+  kernels.linear({gate_up, rows.x, gate_up_bias, nullptr, rows.live, both, rows.rows});
+  kernels.swiglu({both, rows.live, hidden, rows.rows, down.inputs});
+  kernels.linear({down, hidden, down_bias, residual, rows.live, call.out, rows.rows});
 }
 
 // An expert that no row chose is never read.
 void linear_by_expert(const Kernels& kernels, Call& call) {
-  const Matrices stack(call);
+  const Matrices stack(call, "matrix");
   const Array x = call.next(), choices = call.next();
   const int64_t rows = choices.size();
   const auto live = std::make_unique<bool[]>(rows);
@@ -212,21 +91,60 @@ void write(const Kernels& kernels, Call& call) {
   kernels.write(cache, metadata, keys, values);
 }
 
+// Every result is one layer's cache.
 void compact_kv(const Kernels& kernels, Call& call) {
-  const KVCache cache = cache_of(call.next());
+  std::vector<KVCache> caches;
+  while (caches.size() < call.results()) caches.push_back(cache_of(call.next()));
   const Pages pages = take_pages(call);
   const Array path = call.next();
-  kernels.compact_kv(cache, pages, path, path.dim(1));
+  kernels.compact_kv(caches.data(), caches.size(), pages, path, path.dim(1));
+}
+
+// Takes the positions, the mask and any sinks.
+void attend_to(const Kernels& kernels, Call& call, const KVCache& cache,
+               const AttentionMetadata& metadata, const Array& q, const Array& out) {
+  const Array positions = call.next(), mask = call.next(), sinks = call.next();
+  kernels.attend({cache, metadata, q, positions, mask, sinks, out, q.dim(-2), out.dim(-1),
+                  call.integer("window"), call.real("scale"), call.real("cap")});
 }
 
 void attend(const Kernels& kernels, Call& call) {
   KVCache cache = cache_of(call.next());
   AttentionMetadata metadata = take_metadata(call);
-  const Array q = call.next(), positions = call.next(), mask = call.next(), sinks = call.next();
   metadata.layout = {call.next(), metadata.queries};
+  const Array q = call.next();
   cache.head_dim = q.dim(-1);
-  kernels.attend({cache, metadata, q, positions, mask, sinks, call.out, q.dim(-2), call.out.dim(-1),
-                  call.integer("window"), call.real("scale"), call.real("cap")});
+  attend_to(kernels, call, cache, metadata, q, call.out);
+}
+
+// Head norms, RoPE, the cache write and attention, for a rectangle of rows.
+void attention(const Kernels& kernels, Call& call) {
+  KVCache cache = cache_of(call.next());
+  AttentionMetadata metadata = take_metadata(call);
+  metadata.layout = {nullptr, metadata.queries};
+  const Array projected = call.next(), cos = call.next(), sin = call.next();
+  const Array q_norm = call.next(), k_norm = call.next();
+  const Array out = call.result(1), q = call.result(2), k = call.result(3), v = call.result(4);
+  const int64_t dim = cache.head_dim = q.dim(-1), rows = metadata.pages.batch * metadata.queries;
+
+  const float* unread = projected;
+  const auto take_heads = [&](const Array& heads, const float* norm, int64_t pairs) {
+    RowArgs args{unread, metadata.live, heads, rows, heads.dim(-2) * dim};
+    int64_t stride = projected.dim(-1);
+    unread += args.width;
+    if (norm) {
+      kernels.apply_rope(args, nullptr, nullptr, dim, 0, stride);  // only copies
+      args.x = heads;
+      stride = args.width;
+      kernels.rms_norm(args, norm, dim, call.real("epsilon"));
+    }
+    kernels.apply_rope(args, cos, sin, dim, pairs, stride);
+  };
+  take_heads(q, q_norm, cos.dim(-1));
+  take_heads(k, k_norm, cos.dim(-1));
+  take_heads(v, nullptr, 0);
+  kernels.write(cache, metadata, k, v);
+  attend_to(kernels, call, cache, metadata, q, out);
 }
 
 void gated_delta_rule(const Kernels& kernels, Call& call) {
@@ -252,6 +170,14 @@ void pick(const Kernels& kernels, Call& call) {
                 scores.dim(2), call.out.dim(3)});
 }
 
+void draft(const Kernels& kernels, Call& call) {
+  SamplerArgs args = take_sampler(call);
+  const Array keys = call.next(), tokens = call.next();
+  const TokenSubset subset{tokens, args.vocab};
+  args.vocab = call.integer("vocab");
+  kernels.draft(args, subset, keys, call.out.dim(3), call.out);
+}
+
 void sample(const Kernels& kernels, Call& call) {
   const SamplerArgs args = take_sampler(call);
   kernels.sample(args, call.next(), call.out);
@@ -260,18 +186,17 @@ void sample(const Kernels& kernels, Call& call) {
 // One binding serves every kernel, which keeps the build short.
 XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(const Kernels&, Call&)) {
   thread_local void (*current)(const Kernels&, Call&);
-  static const auto* handler =
-      ffi::Ffi::Bind()
-          .RemainingArgs()
-          .Ret<ffi::AnyBuffer>()
-          .Attrs()
-          .To([](ffi::RemainingArgs operands, ffi::Result<ffi::AnyBuffer> result,
-                 ffi::Dictionary attributes) {
-            Call call(operands, *result, attributes);
-            current(active_kernels(), call);
-            return ffi::Error::Success();
-          })
-          .release();
+  static const auto* handler = ffi::Ffi::Bind()
+                                   .RemainingArgs()
+                                   .RemainingRets()
+                                   .Attrs()
+                                   .To([](ffi::RemainingArgs operands, ffi::RemainingRets results,
+                                          ffi::Dictionary attributes) {
+                                     Call call(operands, results, attributes);
+                                     current(active_kernels(), call);
+                                     return ffi::Error::Success();
+                                   })
+                                   .release();
   current = kernel;
   return handler->Call(frame);
 }
@@ -285,7 +210,8 @@ XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, void (*kernel)(const Kernels&, C
   }
 
 SPECJAX_HANDLER(embed)
-SPECJAX_HANDLER(linear)
+SPECJAX_HANDLER(norm_linear)
+SPECJAX_HANDLER(gated_mlp)
 SPECJAX_HANDLER(linear_by_expert)
 SPECJAX_HANDLER(rms_norm)
 SPECJAX_HANDLER(layer_norm)
@@ -295,10 +221,12 @@ SPECJAX_HANDLER(allocate)
 SPECJAX_HANDLER(write)
 SPECJAX_HANDLER(compact_kv)
 SPECJAX_HANDLER(attend)
+SPECJAX_HANDLER(attention)
 SPECJAX_HANDLER(gated_delta_rule)
 SPECJAX_HANDLER(update_state)
 SPECJAX_HANDLER(score)
 SPECJAX_HANDLER(pick)
+SPECJAX_HANDLER(draft)
 SPECJAX_HANDLER(sample)
 
 }  // namespace specjax

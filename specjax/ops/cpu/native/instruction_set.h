@@ -34,6 +34,7 @@ namespace {
 #include "formats.h"
 #include "tile.h"
 #include "coded.h"
+#include "rounded.h"
 #include "linear.h"
 #include "quantizers.h"
 #include "packing.h"
@@ -48,8 +49,9 @@ namespace {
 }  // namespace
 
 const Kernels SPECJAX_TABLE = {
-    quantize, pack,       embed,  linear,           rms_norm,     layer_norm, swiglu, apply_rope,
-    write,    compact_kv, attend, gated_delta_rule, update_state, score,      pick,   sample};
+    quantize,     pack,       embed, linear,     rms_norm, layer_norm,
+    swiglu,       apply_rope, write, compact_kv, attend,   gated_delta_rule,
+    update_state, score,      pick,  draft,      sample};
 
 }  // namespace specjax
 

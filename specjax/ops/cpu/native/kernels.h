@@ -124,6 +124,12 @@ struct SamplerArgs {
   int64_t batch, rows, first, nodes, vocab, history_width, stop_width, bias_width;
 };
 
+// The tokens that a row of logits is for. If `tokens` is null, they are the whole vocabulary.
+struct TokenSubset {
+  const int32_t* tokens;
+  int64_t size;
+};
+
 struct PickArgs {
   const float* scores;
   const bool* live;
@@ -144,12 +150,15 @@ struct Kernels {
   void (*apply_rope)(const RowArgs&, const float* cos, const float* sin, int64_t head_dim,
                      int64_t pairs, int64_t x_width);
   void (*write)(const KVCache&, const AttentionMetadata&, const float* keys, const float* values);
-  void (*compact_kv)(const KVCache&, const Pages&, const int32_t* path, int64_t depth);
+  void (*compact_kv)(const KVCache*, int64_t layers, const Pages&, const int32_t* path,
+                     int64_t depth);
   void (*attend)(const AttentionArgs&);
   void (*gated_delta_rule)(const RecurrentArgs&, const bool* mask, float* out);
   void (*update_state)(const RecurrentArgs&);
   void (*score)(const SamplerArgs&, float* out);
   void (*pick)(const PickArgs&);
+  void (*draft)(const SamplerArgs&, const TokenSubset&, const uint32_t* keys, int64_t count,
+                int32_t* out);
   void (*sample)(const SamplerArgs&, const uint32_t* keys, int32_t* out);
 };
 

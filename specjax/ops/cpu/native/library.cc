@@ -31,7 +31,7 @@ const Kernels& active_kernels() { return *active; }
 extern "C" {
 
 // Equals INTERFACE_VERSION in library.py; both rise when a signature or a layout changes.
-int specjax_interface_version() { return 8; }
+int specjax_interface_version() { return 9; }
 
 int specjax_supports(const char* name) { return kernels_named(name) != nullptr; }
 

@@ -102,7 +102,7 @@ inline void decoded_block(const LinearArgs& args, const int64_t* rows, int64_t c
 }
 
 // Four-bit codes, in groups of whole chunks, times inputs in int8 with a scale for each chunk.
-template <Codes kCodes, bool kHasZeros>
+template <Codes kCodes>
 void rounded_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
   const Matrix& matrix = args.matrix;
   const int64_t chunks = divide_up(matrix.inputs, kPanel);
@@ -110,25 +110,25 @@ void rounded_block(const LinearArgs& args, const int64_t* rows, int64_t count) {
   const auto stage = [&](int64_t r) {
     const float* const x = args.x + rows[r] * matrix.inputs;
     for (int64_t i = 0; i < matrix.inputs; i += kPanel) {
-      round_inputs(matrix, x + i, matrix.inputs - i, staged[i / kPanel * count + r]);
+      round_inputs(kCodes, x + i, matrix.inputs - i, staged[i / kPanel * count + r]);
     }
   };
   parallel_for(count, stage, count > 2);
+  int32_t* const chunk_groups = scratch<int32_t>(Scratch::kCounts, chunks);
+  const int32_t group_chunks = matrix.groups.size / kPanel;
+  for (int32_t chunk = 0; chunk < chunks; ++chunk) {
+    chunk_groups[chunk] = group_chunks ? chunk / group_chunks : 0;
+  }
 
   parallel_for(divide_up(matrix.outputs, kPanel), [&](int64_t panel) {
     alignas(64) float sums[kMaxBlockRows * kPanel];
     __builtin_memset(sums, 0, count * kPanel * sizeof(float));
-    const Groups groups = matrix.groups;
-    const uint8_t* codes = chunk_of(matrix, panel, 0);
-    int64_t group = 0, group_end = groups.size;
-    for (int64_t chunk = 0; chunk < chunks; ++chunk, codes += chunk_bytes(kCodes)) {
-      if (chunk * kPanel == group_end) {
-        ++group;
-        group_end += groups.size;
-      }
-      prefetch_codes(codes, chunk_bytes(kCodes));
-      multiply_rounded<kCodes, kHasZeros>(groups, panel, group, codes, staged + chunk * count,
-                                          count, sums);
+    alignas(64) ChunkScales scales[kStretchChunks];
+    for (int64_t first = 0; first < chunks; first += kStretchChunks) {
+      const uint8_t* const codes = chunk_of(matrix, panel, first);
+      multiply_rounded<kCodes>({staged + first * count, count, codes, matrix.groups, panel,
+                                least(kStretchChunks, chunks - first), chunk_groups + first, scales,
+                                sums, codes + kPrefetchBytes});
     }
     for (int64_t r = 0; r < count; ++r) {
       finish_row(args, sums + r * kPanel, 1, rows[r], panel * kPanel);
@@ -167,10 +167,8 @@ inline void linear(const LinearArgs& args) {
   } else if (!matrix.rounds_inputs) {
     linear_by_blocks(args, sizeof(float), decoded_block);
   } else if (matrix.codes == Codes::kE2M1) {
-    linear_by_blocks(args, 1, rounded_block<Codes::kE2M1, false>);
-  } else if (matrix.groups.zeros) {
-    linear_by_blocks(args, 1, rounded_block<Codes::kInt4, true>);
+    linear_by_blocks(args, 1, rounded_block<Codes::kE2M1>);
   } else {
-    linear_by_blocks(args, 1, rounded_block<Codes::kInt4, false>);
+    linear_by_blocks(args, 1, rounded_block<Codes::kInt4>);
   }
 }

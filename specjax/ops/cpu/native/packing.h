@@ -12,12 +12,19 @@ void place_column(const T* row, int64_t inputs, T* panel, int64_t column) {
 // `source` is [outputs][inputs], in the packed format. The panels start zeroed.
 inline void pack(const void* source, const Matrix& packed) {
   const int64_t inputs = packed.inputs, panel_size = padded(inputs) * kPanel;
+  constexpr int64_t kStretch = kStretchChunks * kPanel;
   const auto pack_as = [&](auto type) {
     using T = decltype(type);
     parallel_for(divide_up(packed.outputs, kPanel), [&](int64_t panel) {
-      for (int64_t column = 0; column < least(kPanel, packed.outputs - panel * kPanel); ++column) {
-        const T* row = static_cast<const T*>(source) + (panel * kPanel + column) * inputs;
-        place_column(row, inputs, static_cast<T*>(packed.panels) + panel * panel_size, column);
+      const T* const rows = static_cast<const T*>(source) + panel * kPanel * inputs;
+      T* const target = static_cast<T*>(packed.panels) + panel * panel_size;
+      const int64_t columns = least(kPanel, packed.outputs - panel * kPanel);
+      // A stretch at a time, so that what is being written stays in L1.
+      for (int64_t first = 0; first < inputs; first += kStretch) {
+        for (int64_t column = 0; column < columns; ++column) {
+          place_column(rows + column * inputs + first, least(kStretch, inputs - first),
+                       target + first * kPanel, column);
+        }
       }
     });
   };

@@ -78,7 +78,9 @@ inline void apply_rope(const RowArgs& args, const float* cos, const float* sin, 
         store_some(out + head + i, a * c - b * s, left);
         store_some(out + head + pairs + i, b * c + a * s, left);
       }
-      for (int64_t i = 2 * pairs; i < head_dim; ++i) out[head + i] = x[head + i];
+      for (int64_t i = 2 * pairs; i < head_dim; i += kLanes) {
+        store_some(out + head + i, load_some(x + head + i, head_dim - i), head_dim - i);
+      }
     }
   });
 }

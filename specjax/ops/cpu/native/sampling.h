@@ -80,6 +80,22 @@ inline void pick(const PickArgs& args) {
   });
 }
 
+// `score` and then `pick`, with no copy between them. A row that is not finite gets no candidates.
+inline void draft(const SamplerArgs& args, const TokenSubset& subset, const uint32_t* keys,
+                  int64_t count, int32_t* out) {
+  const int64_t rows = args.batch * args.rows;
+  __builtin_memset(out, 0, 2 * rows * count * sizeof(int32_t));
+  parallel_for(rows, [&](int64_t task) {
+    const int64_t sequence = task / args.rows, node = args.first + task % args.rows;
+    if (node >= args.counts[sequence]) return;
+    float* const row = score_node(args, sequence, node, subset);
+    if (!row) return;
+    if (args.temperature[sequence] > 0) add_noise(row, padded(args.vocab), keys + 2 * task);
+    int32_t* const tokens = out + task * count;
+    pick_from(row, args.vocab, count, tokens, tokens + rows * count);
+  });
+}
+
 // Samples at each root, and goes on to a child while the sampled token is that child's draft.
 // No other node is scored.
 inline void sample(const SamplerArgs& args, const uint32_t* keys, int32_t* out) {

@@ -124,11 +124,25 @@ inline float* padded_copy(const float* values, int64_t vocab) {
   return row;
 }
 
+// As `padded_copy`, with the tokens outside the subset masked.
+inline float* spread(const float* values, const TokenSubset& subset, int64_t vocab) {
+  float* const row = scratch<float>(Scratch::kTask, 2 * padded(vocab));
+  for (int64_t i = 0; i < vocab; i += kLanes) store(row + i, splat(kMasked));
+  for (int64_t i = vocab; i < padded(vocab); ++i) row[i] = -kInfinity;
+  for (int64_t i = 0; i < subset.size; ++i) {
+    if (subset.tokens[i] >= 0 && subset.tokens[i] < vocab) row[subset.tokens[i]] = values[i];
+  }
+  return row;
+}
+
 // A node's scores in this thread's scratch memory, or null if its logits are not finite.
-inline float* score_node(const SamplerArgs& args, int64_t sequence, int64_t node) {
-  const float* logits = args.logits + (sequence * args.rows + node - args.first) * args.vocab;
-  if (!(largest_magnitude(logits, args.vocab) < kInfinity)) return nullptr;
-  float* const row = padded_copy(logits, args.vocab);
+inline float* score_node(const SamplerArgs& args, int64_t sequence, int64_t node,
+                         const TokenSubset& subset = {}) {
+  const int64_t width = subset.tokens ? subset.size : args.vocab;
+  const float* logits = args.logits + (sequence * args.rows + node - args.first) * width;
+  if (!(largest_magnitude(logits, width) < kInfinity)) return nullptr;
+  float* const row =
+      subset.tokens ? spread(logits, subset, args.vocab) : padded_copy(logits, width);
   adjust(args, sequence, node, row);
 
   const int64_t size = padded(args.vocab);

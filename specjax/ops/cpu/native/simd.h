@@ -13,8 +13,8 @@ constexpr int kTileRows = 5, kTileVectors = 4;
 #else
 constexpr int kTileRows = 5, kTileVectors = 2;
 #endif
-// The vectors of columns whose four-bit codes for 32 inputs fit in the registers.
-constexpr int kQuadVectors = SPECJAX_VECTOR_BITS == 512 ? 2 : 1;
+// The same for four-bit codes.
+constexpr int kQuadRows = SPECJAX_VECTOR_BITS == 512 ? 12 : 4, kQuadVectors = 2;
 constexpr int kLanes = SPECJAX_VECTOR_BITS / 32;
 
 typedef float Floats __attribute__((vector_size(kLanes * 4)));
@@ -210,26 +210,46 @@ SPECJAX_INLINE Floats load_bytes(const void* source) {
   return to_floats(load_bytes_as_ints(source));
 }
 
-// Adds each lane's 32 products of a weight up to kLargest and an int8. The weights come in quads.
-template <int kLargest>
-SPECJAX_INLINE Ints add_quad_products(Ints sum, const Words (&quads)[8], const int8_t* x) {
+// QuadSums hold each lane's sum of 32 products, of a four-bit weight less its zero point and an
+// int8. They start as the zero points times `offsets`, both pairs of int16, and take the unsigned
+// weights four at a time.
+#if defined(SPECJAX_VNNI) || defined(__ARM_FEATURE_DOTPROD)
+
+typedef Ints QuadSums;
+
 #ifdef SPECJAX_VNNI
-#pragma GCC unroll 8
-  for (int quad = 0; quad < 8; ++quad) {
-    const __m512i values = _mm512_set1_epi32(load<int32_t>(x + 4 * quad));
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(quads[quad]), "v"(values));
-  }
-#else
-  constexpr int kRun = 8 * 2 * kLargest * 127 < 32768 ? 8 : 4;  // quads whose sums fit in int16
-#pragma GCC unroll 2
-  for (int first = 0; first < 8; first += kRun) {
-    ShortPairs pairs{};
-#pragma GCC unroll 8
-    for (int quad = first; quad < first + kRun; ++quad) {
-      pairs += quad_products(quads[quad], load<int32_t>(x + 4 * quad));
-    }
-    sum += sum_pairs(pairs);
-  }
-#endif
-  return sum;
+SPECJAX_INLINE QuadSums start_quad_sums(Words zeros, int32_t offsets) {
+  return (Ints)_mm512_madd_epi16((__m512i)zeros, _mm512_set1_epi32(offsets));
 }
+SPECJAX_INLINE QuadSums add_quad(QuadSums sums, Words weights, int32_t quad) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(_mm512_set1_epi32(quad)));
+  return sums;
+}
+#else
+SPECJAX_INLINE QuadSums start_quad_sums(Words zeros, int32_t offsets) {
+  return (Ints)(zeros >> 16) * (int16_t(offsets) + (offsets >> 16));
+}
+SPECJAX_INLINE QuadSums add_quad(QuadSums sums, Words weights, int32_t quad) {
+  return vdotq_s32(sums, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(quad));
+}
+#endif
+SPECJAX_INLINE Ints finish_quad_sums(QuadSums sums) { return sums; }
+
+#else
+
+// A lane's two halves are summed apart. They may wrap around on the way, but each total fits.
+typedef uint16_t QuadSums __attribute__((vector_size(kLanes * 4)));
+
+SPECJAX_INLINE QuadSums start_quad_sums(Words zeros, int32_t offsets) {
+  return (QuadSums)zeros * (QuadSums)(Ints{} + offsets);
+}
+SPECJAX_INLINE QuadSums add_quad(QuadSums sums, Words weights, int32_t quad) {
+  sums += (QuadSums)quad_products(weights, quad);
+#ifdef __x86_64__
+  asm("" : "+v"(sums));  // or GCC puts the additions off, and spills the products
+#endif
+  return sums;
+}
+SPECJAX_INLINE Ints finish_quad_sums(QuadSums sums) { return sum_pairs((ShortPairs)sums); }
+
+#endif

@@ -114,16 +114,23 @@ SPECJAX_INLINE void multiply_rows(const Product<T>& product, int64_t row, int64_
   if constexpr (kRows > 1) multiply_rows<T, kRows - 1>(product, row, rows, column, prefetch);
 }
 
-template <typename T>
-void multiply(const Product<T>& product, int rows) {
-  constexpr int kColumns = kTileVectors * kLanes;
-  const int tiles = divide_up(rows, kTileRows), passes = tiles * (kPanel / kColumns);
-  Prefetch prefetch{static_cast<const char*>(product.next), (64 + passes - 1) / passes};
+// Covers a panel and `rows` rows with tiles of about equal size.
+template <int kMostRows, int kVectors, typename Body>
+SPECJAX_INLINE void for_tiles(int rows, const void* next, const Body& body) {
+  constexpr int kColumns = kVectors * kLanes;
+  const int tiles = divide_up(rows, kMostRows), passes = tiles * (kPanel / kColumns);
+  Prefetch prefetch{static_cast<const char*>(next), (64 + passes - 1) / passes};
   for (int tile = 0, row = 0; tile < tiles; ++tile) {
     const int count = (rows - row) / (tiles - tile);
-    for (int column = 0; column < kPanel; column += kColumns) {
-      multiply_rows(product, row, count, column, prefetch);
-    }
+    for (int column = 0; column < kPanel; column += kColumns) body(row, count, column, prefetch);
     row += count;
   }
+}
+
+template <typename T>
+void multiply(const Product<T>& product, int rows) {
+  const auto multiply_one = [&](int row, int count, int column, Prefetch& prefetch) {
+    multiply_rows(product, row, count, column, prefetch);
+  };
+  for_tiles<kTileRows, kTileVectors>(rows, product.next, multiply_one);
 }

@@ -2,100 +2,46 @@
 
 A hash table on the device maps contexts, mostly n-grams of several lengths, to the tokens that
 followed them. It learns from prompts, and from the target's top predictions at every verified node,
-accepted or not. It lasts as long as the engine.
+accepted or not. It lasts as long as the engine. A second table, the seed, never changes.
 
 A node's candidates are a weighted vote of the contexts that are found. Longer n-grams weigh more,
-and so do those from the same request.
+and so do those from the same request. Since the likeliest node is added first, a long match becomes
+a deep spine with recycled branches beside it, as in Goose (arXiv 2604.02047).
 """
-
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from flax import nnx
+from jaxtyping import Array, Int, UInt32
 
+from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import NO_TOKEN, any_true, take
 from specjax.core.noise import Stream, gumbel_at, make_keys, mix
-from specjax.core.ranking import best, pool_equals
+from specjax.core.ranking import pool_equals
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
 from specjax.drafters.growth.best_first import grow_best_first
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.drafters.recycle.memory import FOLLOWERS, SLOTS, WINDOW, Memory, hash_contexts
+from specjax.drafters.recycle.seed import SEEDED, seed_entries
 from specjax.models.target import Capacity
 from specjax.ops.api import Picks
+from specjax.utils.errors import check_flag
 
-SLOTS = 2**16  # for each kind of context
-FOLLOWERS = 4  # the tokens that are kept for each context
-# The vote of an n-gram by its length, against 1 for "none of these". docs/performance.md says how
-# the weights were fitted.
-SHARED = {1: 0.25, 2: 0.35, 4: 0.7, 12: 3.0}  # for n-grams seen in any request
-OWN = {1: 1.0, 2: 1.7, 3: 1.7, 6: 4.5}  # for n-grams seen in the same request
+# The vote of each kind of context, against 1 for "none of these". A kind is the places that count
+# among the latest tokens, from 0 for the last. docs/performance.md says how the votes were fitted.
+SHARED = {range(1): 0.2, range(2): 0.3, range(4): 2.2, range(12): 2.2}  # seen in any request
+# These were seen in the same request. The last finds a copy again after one token was changed.
+OWN = {range(1): 1.4, range(2): 2.3, range(3): 1.7, range(6): 5.3, range(1, 3): 0.3}
 # The position is a context too: what follows a rejected node often follows the true token there.
-SAME_POSITION = 0.33
-WEIGHTS = (*SHARED.values(), *OWN.values(), SAME_POSITION)  # of each kind of context
-WINDOW = max(SHARED)
+SAME_POSITION = 0.12
+WEIGHTS = (*SHARED.values(), *OWN.values(), SAME_POSITION)
 # At an accepted node, the weight of the token that did follow. The predictions share the rest.
 TRUTH = 0.4
 
 Windows = Int[Array, "batch rows window"]  # the tokens that end at a node, latest first
-ContextKeys = UInt32[Array, "*lead kinds"]
-# A context's probabilities are a moving average over about this many of its latest sightings.
-MAX_SIGHTINGS = 3
-
-
-class Memory(NamedTuple):
-    """A hash table from a context to the tokens that tend to follow it.
-
-    Each kind of context has its own slots, and a new context evicts the one in its slot.
-
-    An entry packs the context's key, its number of sightings, its followers and the bits of their
-    probabilities. If those were separate arrays, XLA would copy some of them to order the reads
-    before the writes.
-    """
-
-    entries: Int[Array, "kinds slots entry"]
-
-    @classmethod
-    def empty(cls, kinds: int, slots: int, followers: int) -> "Memory":
-        """`slots` must be a power of two. A spare slot is added for the writes of padding rows."""
-        return cls(jnp.zeros((kinds, slots + 1, 2 + 2 * followers), jnp.int32))
-
-    def _slots(self, keys: ContextKeys) -> tuple[Array, Array]:
-        """Returns the index of each key's entry, as its kind and its slot."""
-        kinds, slots_with_spare, _ = self.entries.shape
-        slots = slots_with_spare - 1
-        return jnp.arange(kinds), (keys & (slots - 1)).astype(jnp.int32)
-
-    @jax.jit
-    def recall(self, keys: ContextKeys) -> tuple[Int[Array, "*lead kinds"], Picks]:
-        """Returns how often each context was seen, and its followers."""
-        found = self.entries[self._slots(keys)]
-        tokens, chances = jnp.split(found[..., 2:], 2, axis=-1)
-        sightings = jnp.where(found[..., 0] == keys.view(jnp.int32), found[..., 1], 0)
-        return sightings, Picks(tokens, chances.view(jnp.float32))
-
-    @jax.jit
-    def record(self, keys: ContextKeys, followers: Picks, live: Bool[Array, "*lead"]) -> "Memory":
-        """Averages `followers` into the entries. Of rows that share a context, only one counts."""
-        sightings, old = self.recall(keys)
-        sightings = jnp.minimum(sightings + 1, MAX_SIGHTINGS)[..., None]
-        new_share = 1 / sightings
-        shape = (*keys.shape, followers.tokens.shape[-1])
-        new_tokens = jnp.broadcast_to(followers.tokens[..., None, :], shape)
-        tokens = jnp.concatenate([new_tokens, old.tokens], axis=-1)
-        weights = [followers.chances[..., None, :] * new_share, old.chances * (1 - new_share)]
-        probs = pool_equals(tokens, jnp.concatenate(weights, axis=-1))
-
-        kept = best(probs, old.tokens.shape[-1])
-        tokens = jnp.take_along_axis(tokens, kept, -1, mode="clip")
-        probs = jnp.take_along_axis(probs, kept, -1, mode="clip")
-        entries = [keys[..., None].view(jnp.int32), sightings, tokens, probs.view(jnp.int32)]
-        kinds, slots = self._slots(keys)
-        spare_slot = self.entries.shape[1] - 1
-        slots = jnp.where(live[..., None], slots, spare_slot)
-        return Memory(self.entries.at[kinds, slots].set(jnp.concatenate(entries, axis=-1)))
 
 
 class Recycle(Drafter):
@@ -104,6 +50,15 @@ class Recycle(Drafter):
     reads_states = False
     lookahead = 0
     borrows_head = False
+
+    def __init__(self, seed: np.ndarray | None = None) -> None:
+        """`seed` is the entries of the table that never changes."""
+        self.seed = nnx.data(None if seed is None else Memory(jax.device_put(seed)))
+
+    @classmethod
+    def for_checkpoint(cls, target: Checkpoint, seeded: object = True) -> "Recycle":
+        check_flag("seeded", seeded)
+        return cls(seed_entries(target.tokenizer) if seeded and target.tokenizer else None)
 
     def default_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
@@ -128,11 +83,15 @@ class Recycle(Drafter):
         is_accepted = any_true(checked.path[..., None] == jnp.arange(tree.size), axis=1)
         true_token = take(sequences.tokens, positions + 1)[..., None]
         true_weight = TRUTH * is_accepted[..., None]
+        # A greedy sequence never takes one of the unlikely tokens that are left out.
+        is_greedy = sequences.sampling.temperature[:, None, None] == 0
+        total = jnp.maximum(predicted.chances.sum(axis=-1, keepdims=True), 1e-9)
+        shares = predicted.chances / jnp.where(is_greedy, total, 1)
         followers = Picks(
             jnp.concatenate([true_token, predicted.tokens], axis=-1),
-            jnp.concatenate([true_weight, (1 - true_weight) * predicted.chances], axis=-1),
+            jnp.concatenate([true_weight, (1 - true_weight) * shares], axis=-1),
         )
-        return memory.record(_keys(windows, positions, sequences), followers, tree.live)
+        return _record(memory, _keys(windows, positions, sequences), followers, tree.live)
 
     def propose(self, memory: Memory, context: DraftContext) -> tuple[Proposal, Memory]:
         sequences = context.sequences
@@ -141,9 +100,7 @@ class Recycle(Drafter):
             parent_window, parent_position = parent
             window = jnp.concatenate([token[:, None, None], parent_window[..., :-1]], axis=-1)
             position = parent_position + 1
-            sightings, followers = memory.recall(_keys(window, position, sequences)[:, 0])
-
-            weights = jnp.where(sightings > 0, jnp.array(WEIGHTS), 0)
+            weights, followers = self._recall(memory, window, position, sequences)
             tokens = followers.tokens.reshape(len(token), -1)
             votes = (weights[..., None] * followers.chances).reshape(tokens.shape)
             votes = pool_equals(tokens, votes)
@@ -157,6 +114,19 @@ class Recycle(Drafter):
         position = sequences.root_positions[:, None] - 1
         before_root = _windows(sequences, position), position
         return grow_best_first(context, expand, before_root), memory
+
+    def _recall(
+        self, memory: Memory, window: Windows, position: Array, sequences: Sequences
+    ) -> tuple[Array, Picks]:
+        """The weight of each of one node's contexts, or 0 if it is unknown, and its followers."""
+        found = memory.recall(_keys(window, position, sequences)[:, 0])
+        weights = WEIGHTS
+        if self.seed is not None:
+            in_seed = self.seed.recall(hash_contexts(window[:, 0], SEEDED))
+            found = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), found, in_seed)
+            weights += tuple(SEEDED.values())
+        sightings, followers = found
+        return jnp.where(sightings > 0, jnp.array(weights), 0), followers
 
 
 def _windows(sequences: Sequences, positions: Int[Array, "batch rows"]) -> Windows:
@@ -178,16 +148,12 @@ def _keys(
     windows: Windows, positions: Int[Array, "batch rows"], sequences: Sequences
 ) -> UInt32[Array, "batch rows kinds"]:
     """Hashes each kind of context, in the order of `WEIGHTS`."""
-    hashed = mix(mix(windows.astype(jnp.uint32)) + jnp.arange(1, WINDOW + 1, dtype=jnp.uint32))
-    in_ngram = np.arange(WINDOW) < np.array([*SHARED, *OWN])[:, None]
-    ngrams = jnp.where(in_ngram, hashed[..., None, :], 0).sum(axis=-1)
-    shared = ngrams[..., : len(SHARED)]
-    own = jnp.concatenate(
-        [ngrams[..., len(SHARED) :], positions[..., None].astype(jnp.uint32)], axis=-1
-    )
+    shared = hash_contexts(windows, SHARED)
+    position = positions[..., None].astype(jnp.uint32)
+    own = jnp.concatenate([hash_contexts(windows, OWN), position], axis=-1)
     # The prompt's length tells a request from most of those that had its seat before.
     request = mix((sequences.seats + 4099 * sequences.prompt_lengths).astype(jnp.uint32))
-    return jnp.concatenate([shared, mix(own + request[:, None, None])], axis=-1)
+    return jnp.concatenate([shared, own + request[:, None, None]], axis=-1)
 
 
 def _record_text(memory: Memory, seen: Observation, sequences: Sequences) -> Memory:
@@ -197,7 +163,13 @@ def _record_text(memory: Memory, seen: Observation, sequences: Sequences) -> Mem
     following = sequences.read(seen.start + 1, rows)[..., None]
     keys = _keys(_windows(sequences, positions), positions, sequences)
     live = jnp.arange(rows) < seen.count[:, None]
-    return memory.record(keys, Picks(following, jnp.ones(following.shape)), live)
+    return _record(memory, keys, Picks(following, jnp.ones(following.shape)), live)
+
+
+def _record(memory: Memory, keys: Array, followers: Picks, live: Array) -> Memory:
+    """Takes the rows of the whole batch together, so that its sequences learn from each other."""
+    flat = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), (keys, followers, live))
+    return memory.record(*flat)
 
 
 def _noise_factors(sequences: Sequences, position: Array, tokens: Array) -> Array:

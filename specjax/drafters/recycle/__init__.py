@@ -1,0 +1,1 @@
+"""The default drafter, which needs no training."""

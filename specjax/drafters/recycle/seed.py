@@ -1,0 +1,76 @@
+"""The table that the drafter starts with: which tokens follow which, in a model's answers.
+
+The answers come with the package, and scripts/write_seed_text.py wrote them. No user's text ever
+enters this table, or its copy on disk.
+"""
+
+import contextlib
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from specjax.checkpoints.tensors import list_safetensors, write_safetensors
+from specjax.checkpoints.tokenizer import Tokenizer
+from specjax.drafters.recycle.memory import FOLLOWERS, SLOTS, WINDOW, hash_contexts
+from specjax.utils.errors import SpecjaxError
+from specjax.utils.files import cache_folder
+
+# The vote of each kind of context, as in drafter.py.
+SEEDED = {range(1): 0.27, range(2): 0.31, range(3): 0.94}
+
+_TEXT = Path(__file__).with_name("seed_text.jsonl")
+# Tokenizers are told apart by their ids for this many characters of the text.
+_SAMPLE_CHARACTERS = 4000
+
+
+def seed_entries(tokenizer: Tokenizer) -> np.ndarray:
+    """The entries of a `Memory` with the kinds of `SEEDED`. They are cached on disk."""
+    text = "\n\n".join(map(json.loads, _TEXT.read_text("utf-8").splitlines()))
+    sample = tokenizer.encode(text[:_SAMPLE_CHARACTERS], add_special_tokens=False)
+    sample_keys = hash_contexts(_windows(sample), SEEDED)
+    identity = hashlib.sha256(repr((text, SLOTS, FOLLOWERS)).encode() + sample_keys.tobytes())
+    path = cache_folder("seeds") / f"{identity.hexdigest()[:32]}.safetensors"
+    with contextlib.suppress(SpecjaxError, KeyError):
+        return list_safetensors(path)["entries"].read()
+
+    entries = count_followers(tokenizer.encode(text, add_special_tokens=False))
+    # A cache that cannot be written costs each start a fraction of a second.
+    with contextlib.suppress(OSError, SpecjaxError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_safetensors(path, {"entries": entries})
+    return entries
+
+
+def count_followers(tokens: list[int]) -> np.ndarray:
+    following = np.array(tokens[1:], np.int64)
+    keys = hash_contexts(_windows(tokens)[:-1], SEEDED)
+    return np.stack([_entries(own_keys, following) for own_keys in keys.T])
+
+
+def _windows(tokens: list[int]) -> np.ndarray:
+    return sliding_window_view(np.array([-1] * WINDOW + tokens), WINDOW)[1:, ::-1]
+
+
+def _entries(keys: np.ndarray, following: np.ndarray) -> np.ndarray:
+    """One kind's entries. Of the contexts that share a slot, the commonest gets it."""
+    contexts, context_ids, sightings = np.unique(keys, return_inverse=True, return_counts=True)
+    pairs, counts = np.unique(context_ids << 32 | following, return_counts=True)
+    commonest_first = np.lexsort((-counts, pairs >> 32))
+    owners, tokens = np.divmod(pairs[commonest_first], 1 << 32)
+    probs = (counts[commonest_first] / sightings[owners]).astype(np.float32)
+    ranks = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    kept = ranks < FOLLOWERS
+
+    by_context = np.zeros((len(contexts), 2 + 2 * FOLLOWERS), np.int32)
+    by_context[:, 0] = contexts.view(np.int32)
+    by_context[:, 1] = sightings
+    by_context[owners[kept], 2 + ranks[kept]] = tokens[kept]
+    by_context[owners[kept], 2 + FOLLOWERS + ranks[kept]] = probs[kept].view(np.int32)
+
+    entries = np.zeros((SLOTS + 1, by_context.shape[1]), np.int32)
+    rarest_first = np.argsort(sightings, kind="stable")
+    entries[contexts[rarest_first] % SLOTS] = by_context[rarest_first]
+    return entries
