@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from llama_cpp_peer import FORMATS, LlamaCpp, Row, common_prefix_length, eos_id_of, export_gguf
+from llama_cpp_peer import FORMATS, LlamaCpp, Row, common_prefix_length, eos_id_of, gguf_file
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -137,7 +137,7 @@ def main() -> None:
     add("--transformers", nargs="*", default=[], metavar="BATCH:DTYPE")
     arguments = parser.parse_args()
 
-    gguf_type, quantize = FORMATS[arguments.format]
+    (gguf_type, *_), quantize = FORMATS[arguments.format]
     target = Checkpoint(arguments.model)
     tasks = spread(read_workload(arguments.prompts), arguments.limit)
     limit = arguments.max_new_tokens
@@ -146,8 +146,7 @@ def main() -> None:
     engine.warmup()
     runs = {"specjax": with_specjax(engine, prompts, limit)}
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, gguf_type)
-        export_gguf(target, gguf_type, path)
+        path = gguf_file(target, gguf_type, Path(folder))
         eos = eos_id_of(target)
         for setting in arguments.llama_cpp:
             slots = int(setting.removesuffix(":flash"))

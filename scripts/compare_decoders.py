@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
-from llama_cpp_peer import FORMATS, LlamaCpp, eos_id_of, export_gguf
+from llama_cpp_peer import FORMATS, LlamaCpp, eos_id_of, gguf_file
 
 import specjax
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -75,21 +75,21 @@ def draft_by_model(peer: LlamaCpp, text: list[int]) -> tuple[list[int], float]:
 
 
 def llama_cpp_modes(
-    target: Checkpoint, draft: Checkpoint, gguf_type: str, folder: Path
+    target: Checkpoint, draft: Checkpoint, gguf_type: str, folder: Path, flash_attention: bool
 ) -> dict[str, Decoder]:
-    def load(checkpoint: Checkpoint, path: Path) -> LlamaCpp:
-        export_gguf(checkpoint, gguf_type, path)
-        return LlamaCpp(path, library().threads, flash_attention=False, context=CONTEXT)
+    def load(checkpoint: Checkpoint) -> LlamaCpp:
+        path = gguf_file(checkpoint, gguf_type, folder)
+        return LlamaCpp(path, library().threads, flash_attention, CONTEXT)
 
-    peer = load(target, folder / "target")
-    draft_model = load(draft, folder / "draft")
+    peer = load(target)
     drafters: dict[str, Drafter] = {
         "plain": lambda _: ([], 0.0),
         "lookup": draft_by_lookup,
-        "draft model": partial(draft_by_model, draft_model),
+        "draft model": partial(draft_by_model, load(draft)),
     }
+    eos = eos_id_of(target)
     return {
-        f"llama.cpp, {name}": partial(with_llama_cpp, peer, drafter, eos_id_of(target))
+        f"llama.cpp {gguf_type}, {name}": partial(with_llama_cpp, peer, drafter, eos)
         for name, drafter in drafters.items()
     }
 
@@ -142,18 +142,28 @@ def main() -> None:
     parser.add_argument("--prompts", help="as for specjax bench")
     parser.add_argument("--limit", type=int, help="as for specjax bench")
     parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--flash-attention", action="store_true", help="for llama.cpp")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the GGUF files")
     arguments = parser.parse_args()
 
-    gguf_type, quantize = FORMATS[arguments.format]
+    gguf_types, quantize = FORMATS[arguments.format]
     target = Checkpoint(arguments.model)
     draft = Checkpoint(arguments.draft_model)
-    engine = specjax.Engine(target, dtype="bfloat16", quantize=quantize, max_num_seqs=1)
+    make_engine = partial(specjax.Engine, target, dtype="bfloat16", quantize=quantize)
+    engine = make_engine(max_num_seqs=1)
+    plain = make_engine(max_num_seqs=1, drafter=None)
     engine.warmup()
+    plain.warmup()
     encoder = PromptEncoder(target.tokenizer, target.config.integer("vocab_size"), CONTEXT)
     with tempfile.TemporaryDirectory() as folder:
         decoders: dict[str, Decoder] = {"specjax": partial(with_specjax, engine)}
+        decoders["specjax, plain"] = partial(with_specjax, plain)
         if arguments.peer == "llama.cpp":
-            decoders |= llama_cpp_modes(target, draft, gguf_type, Path(folder))
+            files = arguments.keep or Path(folder)
+            for gguf_type in gguf_types:
+                decoders |= llama_cpp_modes(
+                    target, draft, gguf_type, files, arguments.flash_attention
+                )
         else:
             decoders |= transformers_modes(target, draft, arguments.their_dtype)
         totals = {name: np.zeros(2) for name in decoders}  # tokens and seconds
@@ -164,9 +174,10 @@ def main() -> None:
 
     rates = {name: tokens / seconds for name, (tokens, seconds) in totals.items()}
     print(f"{arguments.model}, {arguments.format}; {engine.kernels}\n")
-    print("| | tokens/s | specjax's speed-up |\n|---|---|---|")
+    print("| | tokens/s | specjax's speed-up | That of its plain decoding |\n|---|---|---|---|")
     for name, rate in rates.items():
-        print(f"| {name} | {rate:.1f} | {rates['specjax'] / rate:.2f} |")
+        speedups = (f"{rates[ours] / rate:.2f}" for ours in ("specjax", "specjax, plain"))
+        print(f"| {name} | {rate:.1f} | {' | '.join(speedups)} |")
 
 
 if __name__ == "__main__":

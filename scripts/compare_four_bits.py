@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from llama_cpp_peer import LlamaCpp, export_gguf, quantize_gguf
+from llama_cpp_peer import LlamaCpp, gguf_file
 from measure_perplexity import WINDOW, measure, read_windows
 
 from specjax.models.loading.precision import Precision
@@ -36,10 +36,7 @@ def main() -> None:
 
     report("int4", *measure(checkpoint, Precision("bfloat16", quantize="int4"), windows))
     with tempfile.TemporaryDirectory() as folder:
-        floats = Path(folder, "bf16.gguf")
-        four_bits = Path(folder, "q4_0.gguf")
-        export_gguf(checkpoint, "bf16", floats)
-        quantize_gguf(floats, "q4_0", four_bits)
+        four_bits = gguf_file(checkpoint, "q4_0", Path(folder))
         report("llama.cpp's Q4_0", four_bits.stat().st_size, their_perplexity(four_bits, windows))
 
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 import llama_cpp
-from llama_cpp_peer import FORMATS, LlamaCpp, export_gguf
+from llama_cpp_peer import FORMATS, LlamaCpp, gguf_file
 from measure_worst_cases import WrongDrafter
 from sample_text import sample_tokens
 
@@ -69,10 +69,9 @@ def format_ratio(numerators: list[float], denominators: list[float]) -> str:
 
 
 def compare(arguments: argparse.Namespace, format_name: str, folder: Path) -> None:
-    gguf_type, quantize = FORMATS[format_name]
+    (gguf_type, *_), quantize = FORMATS[format_name]
     checkpoint = Checkpoint(arguments.model)
-    gguf_path = folder / gguf_type
-    export_gguf(checkpoint, gguf_type, gguf_path)
+    gguf_path = gguf_file(checkpoint, gguf_type, folder)
     context = sample_tokens(checkpoint, arguments.context)
     prompt = sample_tokens(checkpoint, arguments.prefill)
     max_length = max(len(context), len(prompt)) + 64
@@ -127,6 +126,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=list(FORMATS))
     parser.add_argument("--context", type=int, default=128, help="tokens cached before a pass")
     parser.add_argument("--prefill", type=int, default=512, help="tokens in the timed prompt")
+    parser.add_argument("--keep", type=Path, help="a folder in which to keep the GGUF files")
     parser.add_argument("--repeats", type=int, default=9)
     arguments = parser.parse_args()
     print(
@@ -134,7 +134,7 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.formats:
-            compare(arguments, name, Path(folder))
+            compare(arguments, name, arguments.keep or Path(folder))
 
 
 if __name__ == "__main__":

@@ -12,14 +12,19 @@ from llama_cpp.llama_grammar import json_schema_to_gbnf
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.models.config_readers import read_decoder_config
+from specjax.utils.files import replacing
 
 
 class Format(NamedTuple):
-    gguf_type: str  # llama.cpp's nearest equivalent
-    quantize: Literal["int8"] | None  # specjax's option
+    gguf_types: tuple[str, ...]  # llama.cpp's nearest equivalents
+    quantize: Literal["int8", "int4"] | None  # specjax's option
 
 
-FORMATS = {"bfloat16": Format("bf16", None), "int8": Format("q8_0", "int8")}
+FORMATS = {
+    "bfloat16": Format(("bf16",), None),
+    "int8": Format(("q8_0",), "int8"),
+    "int4": Format(("q4_0", "q4_k_m"), "int4"),
+}
 
 
 def eos_id_of(checkpoint: Checkpoint) -> int:
@@ -94,6 +99,19 @@ def quantize_gguf(source: Path, gguf_type: str, path: Path) -> None:
     options.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{gguf_type.upper()}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(path), options):
         raise RuntimeError("llama_model_quantize failed")
+
+
+def gguf_file(checkpoint: Checkpoint, gguf_type: str, folder: Path) -> Path:
+    """The checkpoint in a type of `FORMATS`. A file that is in `folder` already is used again."""
+    path = folder / f"{Path(checkpoint.name).name}.{gguf_type}.gguf"
+    if path.exists():
+        return path
+    with replacing(path) as temporary:
+        if gguf_type in ("bf16", "q8_0"):
+            export_gguf(checkpoint, gguf_type, temporary)
+        else:
+            quantize_gguf(gguf_file(checkpoint, "bf16", folder), gguf_type, temporary)
+    return path
 
 
 def common_prefix_length(first: list[int], second: list[int]) -> int:
