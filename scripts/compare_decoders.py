@@ -8,6 +8,7 @@ which favours it.
 """
 
 import argparse
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -142,6 +143,7 @@ def main() -> None:
     parser.add_argument("--prompts", help="as for specjax bench")
     parser.add_argument("--limit", type=int, help="as for specjax bench")
     parser.add_argument("--max-new-tokens", type=int, default=128)
+    parser.add_argument("--modes", default="", help="a pattern for the peer's modes to time")
     parser.add_argument("--flash-attention", action="store_true", help="for llama.cpp")
     parser.add_argument("--keep", type=Path, help="a folder in which to keep the GGUF files")
     arguments = parser.parse_args()
@@ -166,6 +168,11 @@ def main() -> None:
                 )
         else:
             decoders |= transformers_modes(target, draft, arguments.their_dtype)
+        decoders = {
+            name: decode
+            for name, decode in decoders.items()
+            if name.startswith("specjax") or re.search(arguments.modes, name)
+        }
         totals = {name: np.zeros(2) for name in decoders}  # tokens and seconds
         for task in spread(read_workload(arguments.prompts), arguments.limit):
             prompt = encoder.encode(task.prompt, Options(chat=True))

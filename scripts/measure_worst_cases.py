@@ -1,4 +1,4 @@
-"""Times speculation where it should not pay: with wrong drafters, and on a long context.
+"""Times speculation where it should not pay: with wrong drafters, cold, and on a long context.
 
     python scripts/measure_worst_cases.py [--quantize int8]
 
@@ -54,6 +54,10 @@ def main() -> None:
     drafters = [WrongDrafter(), WrongModel(draft_model)]
     questions = ["Why do we have seasons?", "Tell me a story.", "How is bread made?"]
     print(specjax.bench(arguments.model, questions, drafters=drafters, **options))
+
+    # Each cell of a benchmark starts cold, so these are all first requests.
+    for question in questions:
+        print(specjax.bench(arguments.model, [question], temperatures=[0, 1], **options))
 
     long_prompt = sample_tokens(Checkpoint(arguments.model), arguments.context)
     print(specjax.bench(arguments.model, [long_prompt], temperatures=1, **options))

@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     axis("--drafters", "--drafter", type=drafter_names, metavar="NAME", help=help_of("drafter"))
     axis("--drafter-options", type=json_object, metavar="JSON", help="for each of --drafters")
     axis("--num-speculative-tokens", type=int, metavar="K", help="chains (default: the policy)")
-    axis("--trees", "--tree", metavar="TREE", help=help_of("tree"))
+    axis("--trees", "--tree", metavar="TREE", help=help_of("tree") + "; auto is the policy")
     axis("--acceptances", "--acceptance", metavar="RULE", help=help_of("acceptance"))
     axis("--temperatures", "--temperature", type=float, metavar="T", help="default: 0")
     axis("--seeds", "--seed", type=int, metavar="N", help="default: 0")

@@ -8,6 +8,7 @@ from specjax import SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters.ngram import NgramDrafter
 from specjax.jobs.bench import run
+from specjax.jobs.bench.grid import make_grid
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.passes import one_bucket, random_text
 
@@ -168,3 +169,9 @@ def test_drafter_options_are_an_axis_of_the_command(monkeypatch, command_line):
         "['ngram', 'recycle']",
         f"[{longer}, 'recycle']",
     ]
+
+
+def test_the_policy_can_be_timed_beside_fixed_shapes():
+    axes = {"drafters": "recycle", "num_speculative_tokens": None, "acceptances": "match"}
+    axes |= {"temperatures": 0, "seeds": 0, "batch_sizes": 1, "trees": ["auto", "dynamic:3"]}
+    assert [each.tree for each in make_grid(axes).draftings] == [None, "dynamic:3"]

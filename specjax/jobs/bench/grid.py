@@ -16,6 +16,7 @@ from specjax.engine.scheduling.cache_sizing import MAX_SEQUENCES
 from specjax.utils.errors import OptionError, check_choice, check_integer, is_integer
 
 MAX_CELLS = 10_000
+_POLICY = "auto"  # among the trees, it leaves the shape to the engine
 
 
 class Drafting(NamedTuple):
@@ -36,7 +37,7 @@ class Drafting(NamedTuple):
             return f"chain:{self.num_speculative_tokens}"
         if isinstance(tree, DynamicTree):
             return f"dynamic:{tree.nodes}:{tree.depth or ''}:{tree.top_k or ''}".rstrip(":")
-        return "auto" if tree is None else str(tree)
+        return _POLICY if tree is None else str(tree)
 
 
 PLAIN = Drafting("none", None, num_speculative_tokens=0)
@@ -82,7 +83,7 @@ def make_grid(axes: Mapping[str, Any]) -> Grid:
     lengths = values.pop("num_speculative_tokens")
     trees = values.pop("trees")
     shapes = [(length, None) for length in lengths if length is not None]
-    shapes += [(None, tree) for tree in trees if tree is not None]
+    shapes += [(None, None if tree == _POLICY else tree) for tree in trees if tree is not None]
     if not shapes:
         shapes = [(None, None)]
     cells = math.prod(map(len, values.values())) * len(shapes)
