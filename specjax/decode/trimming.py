@@ -16,12 +16,14 @@ from specjax.drafters.protocol import Proposal
 _BIN_EDGES = (0.03, 0.06, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 _BINS = len(_BIN_EDGES) + 1
 # Below this probability, a node earns less than it costs to draft.
-LEAST_CHANCE = 0.04
-# The stated probabilities weigh as much as nodes of which this many were expected to be accepted.
-# Counted in nodes, the bins of small probabilities would follow a few chance events.
-_PRIOR_HITS = 6
-# A bin remembers nodes of which about this many were expected to be accepted.
-_REMEMBERED_HITS = 64
+LEAST_CHANCE = 0.025
+# Evidence is counted in the nodes that were expected to be accepted. The drafter's word weighs this
+# many, so that a wrong drafter is soon found out.
+_OVERALL_PRIOR_HITS = 3
+# In each bin, the record of all bins weighs this many. With fewer, chance events reorder the nodes.
+_PRIOR_HITS = 32
+# A bin remembers about this many.
+_REMEMBERED_HITS = 256
 
 Costs = Float[Array, "drafts"]  # of a round, by the number of drafts in the whole batch, from 0
 
@@ -42,7 +44,8 @@ class Calibration(NamedTuple):
     def factors(self) -> Float[Array, "bins"]:
         """What corrects each bin's probabilities. A bin with few nodes follows the others."""
         expected, hits = (counts.reshape(2, _BINS) for counts in self)
-        overall = (hits.sum(axis=1) + 1) / (expected.sum(axis=1) + 1)
+        all_hits = hits.sum(axis=1) + _OVERALL_PRIOR_HITS
+        overall = all_hits / (expected.sum(axis=1) + _OVERALL_PRIOR_HITS)
         return ((hits + _PRIOR_HITS * overall[:, None]) / (expected + _PRIOR_HITS)).ravel()
 
 

@@ -16,8 +16,8 @@ FOLLOWERS = 4  # the tokens that are kept for each context
 WINDOW = 12  # how many of the latest tokens a context can depend on
 # A context's probabilities are a moving average over about this many of its latest sightings.
 MAX_SIGHTINGS = 3
-# Rows of one pass that have the same context all count, if they are at most this far apart.
-_MAX_ROW_DISTANCE = 127
+# Rows of one pass that have the same context all count, within blocks of this many.
+_BLOCK_ROWS = 128
 # An odd multiplier for each place of a window.
 _MULTIPLIERS = np.cumprod(np.full(WINDOW, 0x9E3779B1, np.uint32), dtype=np.uint32)
 
@@ -99,14 +99,17 @@ def _latest_rows(
 
     So the last row with a context, whose entry is the one that stays, speaks for the others.
     """
-    own = np.arange(len(keys), dtype=np.int32)
-    distances = np.arange(1, min(len(keys), _MAX_ROW_DISTANCE) + 1, dtype=np.int32)
-    earlier = jnp.asarray(own)[:, None] - distances
-    inside = jnp.maximum(earlier, 0)
-    is_same = (keys[inside] == keys[:, None]) & live[inside][..., None]
-    candidates = jnp.where(is_same, earlier[..., None], -1)
+    rows, kinds = keys.shape
+    size = min(rows, _BLOCK_ROWS)
+    padding = -rows % size
+    own = np.arange(rows + padding, dtype=np.int32).reshape(-1, size, 1)
+    keys = jnp.pad(keys, ((0, padding), (0, 0))).reshape(-1, size, kinds)
+    live = jnp.pad(live, (0, padding)).reshape(own.shape)
 
-    found = [jnp.broadcast_to(own[:, None], keys.shape)]
+    # The axes are the block, the other row, the row itself and the kind.
+    is_same = (keys[:, :, None] == keys[:, None]) & live[:, :, None]
+    others = jnp.where(is_same, own[:, :, None], -1)
+    found = [jnp.broadcast_to(own, keys.shape)]
     for _ in range(MAX_SIGHTINGS - 1):
-        found.append(jnp.where(candidates < found[-1][:, None], candidates, -1).max(axis=1))
-    return jnp.stack(found, axis=-1)
+        found.append(jnp.where(others < found[-1][:, None], others, -1).max(axis=1))
+    return jnp.stack(found, axis=-1).reshape(-1, kinds, MAX_SIGHTINGS)[:rows]

@@ -26,7 +26,8 @@ _TRIAL_ALLOWANCE = 0.01
 _TRIAL_PRICE = 0.15
 # A smaller shape is tried if its payoff is at least this share of the chosen shape's.
 _WORTH_A_TRIAL = 0.85
-# The choice changes once another shape would have saved this many rounds.
+# The choice changes once another shape would have saved this many rounds. A batch shows its
+# acceptance sooner, so for one this is divided by the square root of its size.
 _MAX_REGRET = 1.5
 # A drafter that costs little may learn as it goes. So it is credited with this many tokens a
 # round, divided by the square root of the rounds that it has drafted.
@@ -224,7 +225,8 @@ class _ShapeChooser:
         current = payoffs[self.best]
         rival = max(payoff for index, payoff in enumerate(payoffs) if index != self.best)
         self._regret = max(self._regret + self._period_rounds * (rival / current - 1), 0)
-        if self._regret <= _MAX_REGRET or rival <= current:
+        max_regret = _MAX_REGRET / 2 ** (self._batch_class.log_batch / 2)
+        if self._regret <= max_regret or rival <= current:
             return False
         self.best = payoffs.index(rival)
         self._regret = 0.0
