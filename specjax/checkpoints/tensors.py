@@ -3,6 +3,8 @@
 import contextlib
 import hashlib
 import json
+import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -93,11 +95,33 @@ def _read(path: Path, name: str, index: Any = None) -> np.ndarray:
         return file.get_tensor(name) if index is None else file.get_slice(name)[index]
 
 
-def _map(path: Path, offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    try:
-        return np.asarray(np.memmap(path, dtype, "r", offset, shape))
-    except (OSError, ValueError) as error:
-        raise CheckpointError(f"{path} cannot be read any more ({summary(error)}).") from error
+class _MappedFile:
+    """Its tensors share one mapping, which ends with the last of them, as it holds a descriptor."""
+
+    def __init__(self, path: Path, status: os.stat_result) -> None:
+        self._path = path
+        self._version = _version(status)
+        self._mapping: Callable[[], np.ndarray | None] = lambda: None
+
+    def tensor(self, start: int, end: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        mapping = self._mapping()
+        if mapping is None:
+            mapping = self._map()
+            self._mapping = weakref.ref(mapping)
+        return np.asarray(mapping)[start:end].view(dtype).reshape(shape)
+
+    def _map(self) -> np.ndarray:
+        try:
+            with self._path.open("rb") as file:
+                if _version(os.fstat(file.fileno())) == self._version:
+                    return np.memmap(file, np.uint8, "r")
+        except OSError as error:
+            raise CheckpointError(f"{self._path} cannot be read ({summary(error)}).") from error
+        raise CheckpointError(f"{self._path} changed while it was being loaded. Load it again.")
+
+
+def _version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns
 
 
 def _copy(map_file: Callable[[], np.ndarray], index: Any = ...) -> np.ndarray:
@@ -110,6 +134,7 @@ def list_safetensors(path: Path) -> dict[str, StoredTensor]:
         names = checked.keys()
         header_size = int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(header_size))
+        mapped = _MappedFile(path, os.fstat(file.fileno()))
 
     tensors = {}
     for name in names:
@@ -118,9 +143,9 @@ def list_safetensors(path: Path) -> dict[str, StoredTensor]:
         float_type = (FLOAT_TYPES | BYTE_FLOAT_TYPES).get(dtype)
         read: Callable[..., np.ndarray] = partial(_read, path, name)
         map_file = None
-        if float_type and all(shape):
-            offset = 8 + header_size + header[name]["data_offsets"][0]
-            map_file = partial(_map, path, offset, shape, float_type)
+        if float_type:
+            start, end = (8 + header_size + each for each in header[name]["data_offsets"])
+            map_file = partial(mapped.tensor, start, end, shape, float_type)
             read = partial(_copy, map_file)
         tensors[name] = StoredTensor(shape, dtype, read, read_part=read, map_file=map_file)
     return tensors

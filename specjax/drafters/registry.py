@@ -315,7 +315,7 @@ def make_drafter(
     options = dict(choice.options)
     head_options = {name: options.pop(name) for name in cheap_head.OPTIONS if name in options}
     defaults = {}
-    if _drafts_in_int8(target, platform, precision, acceptance):
+    if options.get("dtype") is None and _drafts_in_int8(target, platform, precision, acceptance):
         defaults = {"quantize": "int8"}
     drafter = _make(choice.source, options, target, platform, precision, defaults)
     # A user's drafter may not use the head at all, although by default it says that it does.

@@ -232,7 +232,7 @@ class _TrialRunner:
         return longest
 
     def load_drafter(self, choice: Any) -> Drafter:
-        return make_drafter(choice, self.target, self._platform, self._precision)
+        return make_drafter(choice, self.target, self._platform, self._precision, "match")
 
     def without_thinking(self) -> dict[str, Any] | None:
         """The `chat_template_kwargs` that turn thinking off, or None if they change no prompt."""

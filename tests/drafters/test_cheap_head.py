@@ -36,6 +36,7 @@ def test_a_copy_scores_its_tokens_as_the_head_does(model):
         ({}, "bfloat16", "match", {"int8"}, True),
         ({"head_quantize": None}, "bfloat16", "match", {"int8"}, False),
         ({"quantize": None}, "bfloat16", "match", {None}, False),
+        ({"dtype": "float32"}, "bfloat16", "match", {None}, False),
         ({}, "float32", "match", {None}, False),
         ({}, "bfloat16", "rejection", {None}, False),
     ],

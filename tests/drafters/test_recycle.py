@@ -5,13 +5,16 @@ import itertools
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import tokenizers
 
 from specjax import Draft, DynamicTree, Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.tokenizer import Tokenizer
 from specjax.drafters.recycle import drafter as recycle
 from specjax.drafters.recycle import seed
 from specjax.drafters.recycle.memory import FOLLOWERS, MAX_SIGHTINGS, WINDOW, Memory, hash_contexts
 from specjax.ops.api import Picks
+from specjax.utils.imports import import_transformers
 from tests.support.checkpoints import RECITAL
 from tests.support.drafters import proposals_of
 from tests.support.passes import random_text
@@ -82,10 +85,28 @@ def test_the_seed_is_cached_and_no_request_changes_it(tiny, recycling, tmp_path,
     recycling.generate("A secret, a secret.", max_new_tokens=8)
     assert path.read_bytes() == stored
 
-    path.write_bytes(stored[:1000])
-    np.testing.assert_array_equal(seed.seed_entries(tokenizer), entries)
+    for damaged in (stored[:1000], stored[:1000].ljust(len(stored), b"\xff")):
+        path.write_bytes(damaged)
+        np.testing.assert_array_equal(seed.seed_entries(tokenizer), entries)
     monkeypatch.setattr(seed, "count_followers", None)
     np.testing.assert_array_equal(seed.seed_entries(tokenizer), entries)
+
+
+def test_a_cache_that_cannot_be_entered_stops_no_seed(tiny, monkeypatch):
+    def refuse(*arguments):
+        raise PermissionError
+
+    tokenizer = Checkpoint(tiny).tokenizer
+    entries = seed.seed_entries(tokenizer)
+    monkeypatch.setattr(seed, "list_safetensors", refuse)
+    monkeypatch.setattr(seed, "write_safetensors", refuse)
+    np.testing.assert_array_equal(seed.seed_entries(tokenizer), entries)
+
+
+def test_a_tokenizer_without_english_gets_no_seed():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"A": 0, "C": 1}))
+    backend = import_transformers().PreTrainedTokenizerFast(tokenizer_object=words)
+    assert seed.seed_entries(Tokenizer(backend)) is None
 
 
 @pytest.fixture(scope="module")

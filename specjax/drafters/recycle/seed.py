@@ -7,6 +7,7 @@ enters this table, or its copy on disk.
 import contextlib
 import hashlib
 import json
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -26,22 +27,41 @@ _TEXT = Path(__file__).with_name("seed_text.jsonl")
 _SAMPLE_CHARACTERS = 4000
 
 
-def seed_entries(tokenizer: Tokenizer) -> np.ndarray:
-    """The entries of a `Memory` with the kinds of `SEEDED`. They are cached on disk."""
+def seed_entries(tokenizer: Tokenizer) -> np.ndarray | None:
+    """The entries of a `Memory` with the kinds of `SEEDED`. They are cached on disk.
+
+    Returns None for a tokenizer that cannot encode English.
+    """
     text = "\n\n".join(map(json.loads, _TEXT.read_text("utf-8").splitlines()))
-    sample = tokenizer.encode(text[:_SAMPLE_CHARACTERS], add_special_tokens=False)
+    sample = _encode(tokenizer, text[:_SAMPLE_CHARACTERS])
+    if not sample:
+        return None
     sample_keys = hash_contexts(_windows(sample), SEEDED)
     identity = hashlib.sha256(repr((text, SLOTS, FOLLOWERS)).encode() + sample_keys.tobytes())
     path = cache_folder("seeds") / f"{identity.hexdigest()[:32]}.safetensors"
-    with contextlib.suppress(SpecjaxError, KeyError):
-        return list_safetensors(path)["entries"].read()
+    with contextlib.suppress(OSError, SpecjaxError, KeyError):
+        stored = list_safetensors(path)
+        entries = stored["entries"].read()
+        if np.array_equal(stored["checksum"].read(), _checksum(entries)):
+            return entries
 
-    entries = count_followers(tokenizer.encode(text, add_special_tokens=False))
+    entries = count_followers(_encode(tokenizer, text) or sample)
     # A cache that cannot be written costs each start a fraction of a second.
     with contextlib.suppress(OSError, SpecjaxError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_safetensors(path, {"entries": entries})
+        write_safetensors(path, {"entries": entries, "checksum": _checksum(entries)})
     return entries
+
+
+def _encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    try:
+        return tokenizer.encode(text, add_special_tokens=False)
+    except Exception:  # the tokenizers library raises plain Exception for a word that it lacks
+        return []
+
+
+def _checksum(entries: np.ndarray) -> np.ndarray:
+    return np.array([zlib.crc32(entries.data)], np.int64)
 
 
 def count_followers(tokens: list[int]) -> np.ndarray:

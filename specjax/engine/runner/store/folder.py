@@ -43,7 +43,7 @@ class EntryFolder:
     def is_writable(self) -> bool:
         with contextlib.suppress(OSError):
             self.path.mkdir(parents=True, exist_ok=True)
-        return self.path.is_dir() and os.access(self.path, os.W_OK)
+        return os.path.isdir(self.path) and os.access(self.path, os.W_OK)
 
     def write(self, key: str, content: bytes) -> None:
         """Writes atomically. Of several writers of one key, the last wins."""
