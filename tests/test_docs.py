@@ -126,7 +126,7 @@ def test_cited_source_paths_exist():
     folders = "specjax|neuron|pallas_kernels|tests|scripts|examples|docs|\\.ci"
     in_a_folder = rf"(?<![\w/.-])(?:{folders})/[\w/.-]*"
     source_file = r"[\w/.-]+\.(?:py|h|cc)\b"
-    cache_folders = {"specjax/xla", "specjax/readings"}
+    cache_folders = {"specjax/xla", "specjax/readings", "specjax/seeds"}
     for name in PAGES:
         code = " ".join([*code_spans(read(name)), *blocks(name, "sh")])
         paths = set(re.findall(f"{in_a_folder}|{source_file}", code)) - cache_folders
