@@ -35,7 +35,7 @@ class StoredTensor:
     dtype: str  # as safetensors spells it
     read: Callable[[], np.ndarray]
     read_part: Callable[[Any], np.ndarray] | None = None  # reads a slice, and not the whole tensor
-    map_file: Callable[[], np.ndarray] | None = None
+    map_file: Callable[[], np.ndarray] | None = None  # gives it in the file's memory, with no copy
 
     def view(self) -> np.ndarray:
         """As `read`, but it may be the file's own memory. So copy from it, and do not keep it."""
@@ -96,7 +96,7 @@ def _read(path: Path, name: str, index: Any = None) -> np.ndarray:
 
 
 class _MappedFile:
-    """Its tensors share one mapping, which ends with the last of them, as it holds a descriptor."""
+    """A mapping holds a file descriptor, so all views of a file share one until the last goes."""
 
     def __init__(self, path: Path, status: os.stat_result) -> None:
         self._path = path

@@ -29,7 +29,7 @@ Costs = Float[Array, "drafts"]  # of a round, by the number of drafts in the who
 
 
 class Calibration(NamedTuple):
-    """Of each bin's nodes whose parent was accepted: how many were too, and how many were expected.
+    """Expected and actual acceptances in each bin, among the nodes whose parent was accepted.
 
     The bins of greedy sequences come first, then those of sampled ones.
     """

@@ -36,6 +36,7 @@ def seed_entries(tokenizer: Tokenizer) -> np.ndarray | None:
     sample = _encode(tokenizer, text[:_SAMPLE_CHARACTERS])
     if not sample:
         return None
+    # The file is named by keys and not by ids, so that another hash function gets another file.
     sample_keys = hash_contexts(_windows(sample), SEEDED)
     identity = hashlib.sha256(repr((text, SLOTS, FOLLOWERS)).encode() + sample_keys.tobytes())
     path = cache_folder("seeds") / f"{identity.hexdigest()[:32]}.safetensors"
