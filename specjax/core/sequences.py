@@ -46,6 +46,8 @@ class Sequences(struct.PyTreeNode):
     seats: Int[Array, "batch"]  # the request slot: an index that a sequence keeps while it runs
     page_table: Int[Array, "batch pages"]
     sampling: Sampling
+    # A hash of the request's `cache_salt`, or zeros. A drafter shares nothing between two salts.
+    salts: UInt32[Array, "batch 2"]
 
     @property
     def active(self) -> Bool[Array, "batch"]:

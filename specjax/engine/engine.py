@@ -19,18 +19,17 @@ from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, resolve_config
 from specjax.engine.core import EngineCore
 from specjax.engine.core_thread import CoreTask, CoreThread
 from specjax.engine.inputs.options import (
-    PROMPT_OPTIONS,
+    SCORE_OPTIONS,
     AnswerOptions,
     Options,
-    PromptOptions,
     RequestOptions,
+    ScoreOptions,
     check_options,
 )
 from specjax.engine.inputs.prompts import PlainPrompt, Request, as_requests, pair_images
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Piece, Result
 from specjax.engine.scoring import (
-    SCORING_OPTIONS,
     Score,
     ScoredText,
     encode_continuations,
@@ -116,13 +115,14 @@ class Engine:
         self,
         context: PlainPrompt,
         continuations: Sequence[str | Sequence[int]],
-        **options: Unpack[PromptOptions],
+        **options: Unpack[ScoreOptions],
     ) -> list[Score]:
         """How likely each continuation is after the context, which is read once."""
-        check_names(options, PROMPT_OPTIONS, "Engine.score")
+        check_names(options, SCORE_OPTIONS, "Engine.score")
         checked = Options(**check_options(options, "Engine.score"), max_new_tokens=0)
         encoder = self.input_processor.encoder
-        return self.score_texts(encode_continuations(encoder, context, continuations, checked))
+        texts = encode_continuations(encoder, context, continuations, checked)
+        return self.score_texts(texts, checked.cache_salt)
 
     @overload
     async def agenerate(  # type: ignore[overload-overlap]
@@ -262,11 +262,14 @@ class Engine:
         """`add_request`, for what `prepare` or the input processor has made."""
         return self.with_core(lambda core: core.add_tracked(answers))
 
-    def score_texts(self, texts: Sequence[ScoredText]) -> list[Score]:
+    def score_texts(
+        self, texts: Sequence[ScoredText], cache_salt: str | None = None
+    ) -> list[Score]:
         """`score`, for tokenized texts whose contexts may differ."""
         if not texts:
             return []
-        requests, _ = self.prepare([text.tokens for text in texts], SCORING_OPTIONS, "Engine.score")
+        options = {"prompt_logprobs": 1, "max_new_tokens": 0, "seed": 0, "cache_salt": cache_salt}
+        requests, _ = self.prepare([text.tokens for text in texts], options, "Engine.score")
         for request, text in zip(requests, texts, strict=True):
             request.skip_prompt_logprobs(text.context_length)
         results = zip(self._run(requests), texts, strict=True)

@@ -1,7 +1,7 @@
 """Scores continuations of a context. They are prompts, which share it through the prefix cache."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,9 +9,6 @@ from specjax.engine.inputs.options import Options
 from specjax.engine.inputs.prompts import PromptEncoder, is_chat
 from specjax.engine.outputs.results import Result, succeeded
 from specjax.utils.errors import PromptError, show
-
-# The options with which a prompt is only scored.
-SCORING_OPTIONS: Mapping[str, Any] = {"prompt_logprobs": 1, "max_new_tokens": 0, "seed": 0}
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,10 @@ LONG = {"max_new_tokens": 60, "ignore_eos": True}
 UNSEEDED = Draft("recycle", seeded=False)
 
 
+def owners(*numbers):
+    return jnp.array(numbers, jnp.uint32)
+
+
 def test_memory_averages_a_contexts_followers_and_ignores_padding():
     memory = Memory.empty(kinds=1, slots=8, followers=2)
     for key, tokens, chances, live in [
@@ -31,9 +35,11 @@ def test_memory_averages_a_contexts_followers_and_ignores_padding():
         (3, [9, 9], [1.0, 0.0], False),
     ]:
         followers = Picks(jnp.array([tokens]), jnp.array([chances]))
-        memory = memory.record(jnp.array([[key]], jnp.uint32), followers, jnp.array([live]))
-    sightings, (tokens, chances) = memory.recall(jnp.array([[3], [11]], jnp.uint32))
-    assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[2], [0]], [6, 5])
+        keys = jnp.array([[key]], jnp.uint32)
+        memory = memory.record(keys, owners(7), followers, jnp.array([live]))
+    keys = jnp.array([[3], [11], [3]], jnp.uint32)
+    sightings, (tokens, chances) = memory.recall(keys, owners(7, 7, 8))
+    assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[2], [0], [0]], [6, 5])
     np.testing.assert_allclose(chances[0, 0], [0.45, 0.3])
 
 
@@ -41,8 +47,10 @@ def test_rows_of_one_pass_that_share_a_context_all_count():
     keys = jnp.array([[3], [4], [3], [3], [3]], jnp.uint32)
     followers = Picks(jnp.array([[5], [9], [6], [8], [5]]), jnp.ones((5, 1)))
     live = jnp.array([True, True, True, False, True])
-    memory = Memory.empty(kinds=1, slots=8, followers=2).record(keys, followers, live)
-    sightings, (tokens, chances) = memory.recall(keys[:1])
+    memory = Memory.empty(kinds=1, slots=8, followers=2).record(
+        keys, owners(*[0] * 5), followers, live
+    )
+    sightings, (tokens, chances) = memory.recall(keys[:1], owners(0))
     assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[3]], [5, 6])
     np.testing.assert_allclose(chances[0, 0], [2 / 3, 1 / 3])
 
@@ -51,7 +59,7 @@ def test_the_seed_holds_each_contexts_commonest_followers():
     tokens = np.random.default_rng(0).choice(6, 3000, p=np.arange(1, 7) / 21).tolist()
     memory = Memory(jnp.asarray(seed.count_followers(tokens)))
     window = np.array([5, 4, 3] + [0] * (WINDOW - 3))
-    sightings, found = memory.recall(jnp.asarray(hash_contexts(window, seed.SEEDED)))
+    sightings, found = memory.recall(jnp.asarray(hash_contexts(window, seed.SEEDED)), owners(0)[0])
     for kind, places in enumerate(seed.SEEDED):
         context = window[places][::-1].tolist()
         ends = range(len(context), len(tokens))

@@ -281,4 +281,5 @@ def _as_batch(prompts: list[list[int]], pages: int, page_size: int) -> Any:
     lengths: Any = np.array([len(prompt) for prompt in prompts], np.int32)
     seats: Any = 1 + np.arange(batch, dtype=np.int32)
     page_table: Any = 1 + np.arange(batch * pages, dtype=np.int32).reshape(batch, pages)
-    return Sequences(tokens, lengths, lengths, seats, page_table, sampling)
+    salts = column(0, np.uint32, 2)
+    return Sequences(tokens, lengths, lengths, seats, page_table, sampling, salts)

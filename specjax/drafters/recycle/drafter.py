@@ -2,7 +2,8 @@
 
 A hash table on the device maps contexts, mostly n-grams of several lengths, to the tokens that
 followed them. It learns from prompts, and from the target's top predictions at every verified node,
-accepted or not. It lasts as long as the engine. A second table, the seed, never changes.
+accepted or not. It lasts as long as the engine, and each `cache_salt` has entries of its own. A
+second table, the seed, never changes.
 
 A node's candidates are a weighted vote of the contexts that are found. Longer n-grams weigh more,
 and so do those from the same request. Since the likeliest node is added first, a long match becomes
@@ -32,7 +33,7 @@ from specjax.utils.errors import check_flag
 
 # The vote of each kind of context, against 1 for "none of these". A kind is the places that count
 # among the latest tokens, from 0 for the last. docs/performance.md says how the votes were fitted.
-SHARED = {range(1): 0.2, range(2): 0.3, range(4): 2.2, range(12): 2.2}  # seen in any request
+SHARED = {range(1): 0.2, range(2): 0.3, range(4): 2.2, range(12): 2.2}  # in any request of the salt
 # These were seen in the same request. The last finds a copy again after one token was changed.
 OWN = {range(1): 1.4, range(2): 2.3, range(3): 1.7, range(6): 5.3, range(1, 3): 0.3}
 # The position is a context too: what follows a rejected node often follows the true token there.
@@ -91,7 +92,8 @@ class Recycle(Drafter):
             jnp.concatenate([true_token, predicted.tokens], axis=-1),
             jnp.concatenate([true_weight, (1 - true_weight) * shares], axis=-1),
         )
-        return _record(memory, _keys(windows, positions, sequences), followers, tree.live)
+        keys = _keys(windows, positions, sequences)
+        return _record(memory, keys, followers, tree.live, sequences)
 
     def propose(self, memory: Memory, context: DraftContext) -> tuple[Proposal, Memory]:
         sequences = context.sequences
@@ -119,10 +121,11 @@ class Recycle(Drafter):
         self, memory: Memory, window: Windows, position: Array, sequences: Sequences
     ) -> tuple[Array, Picks]:
         """The weight of each of one node's contexts, or 0 if it is unknown, and its followers."""
-        found = memory.recall(_keys(window, position, sequences)[:, 0])
+        owners = _owners(sequences)
+        found = memory.recall(_keys(window, position, sequences)[:, 0], owners)
         weights = WEIGHTS
         if self.seed is not None:
-            in_seed = self.seed.recall(hash_contexts(window[:, 0], SEEDED))
+            in_seed = self.seed.recall(hash_contexts(window[:, 0], SEEDED), jnp.zeros_like(owners))
             found = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), found, in_seed)
             weights += tuple(SEEDED.values())
         sightings, followers = found
@@ -153,7 +156,13 @@ def _keys(
     own = jnp.concatenate([hash_contexts(windows, OWN), position], axis=-1)
     # The prompt's length tells a request from most of those that had its seat before.
     request = mix((sequences.seats + 4099 * sequences.prompt_lengths).astype(jnp.uint32))
-    return jnp.concatenate([shared, own + request[:, None, None]], axis=-1)
+    keys = jnp.concatenate([shared, own + request[:, None, None]], axis=-1)
+    # Half of the salt moves the keys, so that two salts do not compete for a common context's slot.
+    return keys + sequences.salts[:, 0, None, None]
+
+
+def _owners(sequences: Sequences) -> UInt32[Array, "batch"]:
+    return sequences.salts[:, 1]
 
 
 def _record_text(memory: Memory, seen: Observation, sequences: Sequences) -> Memory:
@@ -163,12 +172,16 @@ def _record_text(memory: Memory, seen: Observation, sequences: Sequences) -> Mem
     following = sequences.read(seen.start + 1, rows)[..., None]
     keys = _keys(_windows(sequences, positions), positions, sequences)
     live = jnp.arange(rows) < seen.count[:, None]
-    return _record(memory, keys, Picks(following, jnp.ones(following.shape)), live)
+    return _record(memory, keys, Picks(following, jnp.ones(following.shape)), live, sequences)
 
 
-def _record(memory: Memory, keys: Array, followers: Picks, live: Array) -> Memory:
+def _record(
+    memory: Memory, keys: Array, followers: Picks, live: Array, sequences: Sequences
+) -> Memory:
     """Takes the rows of the whole batch together, so that its sequences learn from each other."""
-    flat = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), (keys, followers, live))
+    owners = jnp.broadcast_to(_owners(sequences)[:, None], live.shape)
+    by_row = keys, owners, followers, live
+    flat = jax.tree.map(lambda array: jax.lax.collapse(array, 0, 2), by_row)
     return memory.record(*flat)
 
 

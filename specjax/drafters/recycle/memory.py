@@ -14,6 +14,7 @@ from specjax.ops.api import Picks
 SLOTS = 2**16  # for each kind of context
 FOLLOWERS = 4  # the tokens that are kept for each context
 WINDOW = 12  # how many of the latest tokens a context can depend on
+HEADER = 3  # an entry's words before its followers: the key, the owner and the sightings
 # A context's probabilities are a moving average over about this many of its latest sightings.
 MAX_SIGHTINGS = 3
 # Rows of one pass that have the same context all count, within blocks of this many.
@@ -38,9 +39,11 @@ def hash_contexts(windows: Any, kinds: Iterable[range]) -> Any:
 class Memory(NamedTuple):
     """Each kind of context has its own slots, and a new context evicts the one in its slot.
 
-    An entry packs the context's key, its number of sightings, its followers and the bits of their
-    probabilities. If those were separate arrays, XLA would copy some of them to order the reads
-    before the writes.
+    An entry packs the context's key, its owner, its number of sightings, its followers and the
+    bits of their probabilities. If those were separate arrays, XLA would copy some of them to order
+    the reads before the writes.
+
+    Two contexts may have one key by chance. So an entry is found only by the owner that wrote it.
     """
 
     entries: Int[Array, "kinds slots entry"]
@@ -48,7 +51,7 @@ class Memory(NamedTuple):
     @classmethod
     def empty(cls, kinds: int, slots: int, followers: int) -> "Memory":
         """`slots` must be a power of two. A spare slot is added for the writes of padding rows."""
-        return cls(jnp.zeros((kinds, slots + 1, 2 + 2 * followers), jnp.int32))
+        return cls(jnp.zeros((kinds, slots + 1, HEADER + 2 * followers), jnp.int32))
 
     def _slots(self, keys: ContextKeys) -> tuple[Array, Array]:
         """Returns the index of each key's entry, as its kind and its slot."""
@@ -57,16 +60,24 @@ class Memory(NamedTuple):
         return jnp.arange(kinds), (keys & (slots - 1)).astype(jnp.int32)
 
     @jax.jit
-    def recall(self, keys: ContextKeys) -> tuple[Int[Array, "*lead kinds"], Picks]:
+    def recall(
+        self, keys: ContextKeys, owners: UInt32[Array, "*lead"]
+    ) -> tuple[Int[Array, "*lead kinds"], Picks]:
         """Returns how often each context was seen, and its followers."""
         found = self.entries[self._slots(keys)]
-        tokens, chances = jnp.split(found[..., 2:], 2, axis=-1)
-        sightings = jnp.where(found[..., 0] == keys.view(jnp.int32), found[..., 1], 0)
+        tokens, chances = jnp.split(found[..., HEADER:], 2, axis=-1)
+        has_key = found[..., 0] == keys.view(jnp.int32)
+        is_own = found[..., 1] == owners[..., None].view(jnp.int32)
+        sightings = jnp.where(has_key & is_own, found[..., 2], 0)
         return sightings, Picks(tokens, chances.view(jnp.float32))
 
     @jax.jit
     def record(
-        self, keys: UInt32[Array, "rows kinds"], followers: Picks, live: Bool[Array, "rows"]
+        self,
+        keys: UInt32[Array, "rows kinds"],
+        owners: UInt32[Array, "rows"],
+        followers: Picks,
+        live: Bool[Array, "rows"],
     ) -> "Memory":
         """Averages each row's `followers` into the entries of its contexts."""
         rows = _latest_rows(keys, live)
@@ -75,7 +86,7 @@ class Memory(NamedTuple):
         new_tokens = followers.tokens[rows].reshape(*keys.shape, -1)
         new_weights = jnp.where(is_found[..., None], followers.chances[rows], 0)
 
-        old_sightings, old = self.recall(keys)
+        old_sightings, old = self.recall(keys, owners)
         old_sightings = jnp.minimum(old_sightings, MAX_SIGHTINGS - 1)[..., None]
         sightings = old_sightings + is_found.sum(axis=-1, keepdims=True)
         tokens = jnp.concatenate([new_tokens, old.tokens], axis=-1)
@@ -85,7 +96,8 @@ class Memory(NamedTuple):
         kept = best(probs, old.tokens.shape[-1])
         tokens = jnp.take_along_axis(tokens, kept, -1, mode="clip")
         probs = jnp.take_along_axis(probs, kept, -1, mode="clip")
-        entries = [keys[..., None].view(jnp.int32), sightings, tokens, probs.view(jnp.int32)]
+        names = jnp.stack([keys, jnp.broadcast_to(owners[:, None], keys.shape)], axis=-1)
+        entries = [names.view(jnp.int32), sightings, tokens, probs.view(jnp.int32)]
         kinds, slots = self._slots(keys)
         spare_slot = self.entries.shape[1] - 1
         slots = jnp.where(live[..., None], slots, spare_slot)

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from specjax.checkpoints.tensors import list_safetensors, write_safetensors
 from specjax.checkpoints.tokenizer import Tokenizer
-from specjax.drafters.recycle.memory import FOLLOWERS, SLOTS, WINDOW, hash_contexts
+from specjax.drafters.recycle.memory import FOLLOWERS, HEADER, SLOTS, WINDOW, hash_contexts
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.files import cache_folder
 
@@ -38,7 +38,8 @@ def seed_entries(tokenizer: Tokenizer) -> np.ndarray | None:
         return None
     # The file is named by keys and not by ids, so that another hash function gets another file.
     sample_keys = hash_contexts(_windows(sample), SEEDED)
-    identity = hashlib.sha256(repr((text, SLOTS, FOLLOWERS)).encode() + sample_keys.tobytes())
+    layout = SLOTS, HEADER, FOLLOWERS
+    identity = hashlib.sha256(repr((text, layout)).encode() + sample_keys.tobytes())
     path = cache_folder("seeds") / f"{identity.hexdigest()[:32]}.safetensors"
     with contextlib.suppress(OSError, SpecjaxError, KeyError):
         stored = list_safetensors(path)
@@ -76,20 +77,20 @@ def _windows(tokens: list[int]) -> np.ndarray:
 
 
 def _entries(keys: np.ndarray, following: np.ndarray) -> np.ndarray:
-    """One kind's entries. Of the contexts that share a slot, the commonest gets it."""
+    """One kind's entries. Their owner is 0. Of contexts that share a slot, the commonest wins."""
     contexts, context_ids, sightings = np.unique(keys, return_inverse=True, return_counts=True)
     pairs, counts = np.unique(context_ids << 32 | following, return_counts=True)
     commonest_first = np.lexsort((-counts, pairs >> 32))
-    owners, tokens = np.divmod(pairs[commonest_first], 1 << 32)
-    probs = (counts[commonest_first] / sightings[owners]).astype(np.float32)
-    ranks = np.arange(len(owners)) - np.searchsorted(owners, owners)
+    context_of, tokens = np.divmod(pairs[commonest_first], 1 << 32)
+    probs = (counts[commonest_first] / sightings[context_of]).astype(np.float32)
+    ranks = np.arange(len(pairs)) - np.searchsorted(context_of, context_of)
     kept = ranks < FOLLOWERS
 
-    by_context = np.zeros((len(contexts), 2 + 2 * FOLLOWERS), np.int32)
+    by_context = np.zeros((len(contexts), HEADER + 2 * FOLLOWERS), np.int32)
     by_context[:, 0] = contexts.view(np.int32)
-    by_context[:, 1] = sightings
-    by_context[owners[kept], 2 + ranks[kept]] = tokens[kept]
-    by_context[owners[kept], 2 + FOLLOWERS + ranks[kept]] = probs[kept].view(np.int32)
+    by_context[:, 2] = sightings
+    by_context[context_of[kept], HEADER + ranks[kept]] = tokens[kept]
+    by_context[context_of[kept], HEADER + FOLLOWERS + ranks[kept]] = probs[kept].view(np.int32)
 
     entries = np.zeros((SLOTS + 1, by_context.shape[1]), np.int32)
     rarest_first = np.argsort(sightings, kind="stable")

@@ -36,6 +36,7 @@ MAX_SAMPLES = 65536
 MAX_LOGPROBS = 1024
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
+MAX_SALT_CHARACTERS = 1024
 # A lower temperature is greedy, as in vLLM; dividing by it would overflow.
 MIN_TEMPERATURE = 1e-5
 
@@ -46,6 +47,13 @@ _alternatives = integer(0, MAX_LOGPROBS)
 def _text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise OptionError(f"{name} must be a string that is not empty, but got {show(value)}.")
+    return value
+
+
+def _salt(name: str, value: Any) -> str:
+    """A salt may be a secret, so an error does not show it."""
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_SALT_CHARACTERS:
+        raise OptionError(f"{name} must be a string of 1 to {MAX_SALT_CHARACTERS:,} characters.")
     return value
 
 
@@ -144,7 +152,15 @@ class PromptOptions(TypedDict, total=False):
     ]
 
 
-class AnswerOptions(PromptOptions, total=False):
+class ScoreOptions(PromptOptions, total=False):
+    """Those with which a prompt is only read."""
+
+    cache_salt: Annotated[
+        str | None, Spec("share cached work only with requests of this salt", _salt, "TEXT")
+    ]
+
+
+class AnswerOptions(ScoreOptions, total=False):
     """Those with which one prompt has one answer."""
 
     max_new_tokens: Annotated[int | None, Spec("stop after N tokens", integer(0))]
@@ -252,6 +268,7 @@ class Options:
     choices: tuple[str, ...] = ()
     grammar: str | None = None
     tool_choice: str | dict[str, Any] = "auto"
+    cache_salt: str | None = None
 
     @property
     def continues_message(self) -> bool:
@@ -279,6 +296,7 @@ class Options:
 DECLARED_REQUEST_OPTIONS = declared_options(RequestOptions)
 OPTION_NAMES = tuple(DECLARED_REQUEST_OPTIONS)
 PROMPT_OPTIONS = tuple(declared_options(PromptOptions))
+SCORE_OPTIONS = tuple(declared_options(ScoreOptions))
 LOGPROB_OPTIONS = ("logprobs", "prompt_logprobs", "logprobs_mode")
 
 

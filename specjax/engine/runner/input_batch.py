@@ -1,5 +1,6 @@
 """Lays one replica's part of a scheduled batch out as the arrays that a program takes."""
 
+import hashlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -62,7 +63,15 @@ def build_sequences(
         seats=column([each.seat for each in running], size, SPARE_SEAT),
         page_table=_table([each.pages[:pages] for each in running], size, pages, SPARE_PAGE),
         sampling=_build_sampling(requests, size),
+        salts=_table([_hashed(each.params.cache_salt) for each in requests], size, 2, 0, np.uint32),
     )
+
+
+def _hashed(salt: str | None) -> list[int]:
+    if salt is None:
+        return [0, 0]
+    digest = hashlib.sha256(ascii(salt).encode()).digest()
+    return np.frombuffer(digest, "<u4", count=2).tolist()
 
 
 def _build_sampling(requests: Sequence[RequestState], size: int) -> Sampling:

@@ -213,7 +213,9 @@ class Scheduler:
         page_keys = self.waiting[request]
         if page_keys is None:
             image = request.image.digest if request.image else b""
-            salt = repr((image, self._next_rope_switch(request))).encode()
+            salt = repr(
+                (request.params.cache_salt, image, self._next_rope_switch(request))
+            ).encode()
             page_keys = PageKeys(page_size, self.config.lookahead, salt)
             page_keys.update(request)
             self.waiting[request] = page_keys

@@ -49,7 +49,7 @@ class GrammarCompiler:
     def compile(self, options: Options, format: AnswerFormat) -> CompiledGrammar:
         name = "tools" if options.needs_call else options.constraint_name
         try:
-            start = self._compile(self._source(options, format))
+            start = self._compile(self._source(options, format), options.cache_salt)
         except (ValueError, RecursionError) as error:
             reason = re.sub(r"\s+", " ", str(error))[:400]
             raise OptionError(f"{name} is invalid or not supported ({reason}).") from error
@@ -72,7 +72,8 @@ class GrammarCompiler:
         return json.dumps({"grammars": [whole, *own]}, ensure_ascii=False)
 
 
-def _compile(tokenizer: "LLTokenizer", source: str) -> Any:
+def _compile(tokenizer: "LLTokenizer", source: str, cache_salt: str | None) -> Any:
+    """The salt only divides the cache, whose speed would show another user's grammar."""
     if len(source) > 2 * MAX_GRAMMAR_CHARACTERS:  # which leaves room for escapes
         raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS:,} characters, the limit")
     with ThreadPoolExecutor(1) as pool:

@@ -32,7 +32,7 @@ _OPTIONS = {*OPTION_NAMES, *OPTION_ALIASES, "response_format"} - {
 _HARMLESS = {
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("prediction", "request_id", "priority", "cache_salt"),
+    *("prediction", "request_id", "priority"),
 }
 # In a request that has no tools, these values change nothing.
 _NEUTRAL_WITHOUT_TOOLS: dict[str, list[Any]] = {

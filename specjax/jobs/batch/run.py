@@ -99,6 +99,7 @@ def batch(
             identity |= _bucket_identity(platform)
         identity |= _field_identity(rules, template)
         identity = _as_stored(identity | {"n": 1} | options)
+        identity.pop("cache_salt", None)  # it changes no answer, and may be a secret
         hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
         if stored and stored.inherited:

@@ -98,4 +98,5 @@ def _sequences(best: np.ndarray) -> Sequences:
         seats=_integers(1, 2, 3, 4),
         page_table=_integers(0, 0, 0, 0)[:, None],
         sampling=sampling,
+        salts=_integers(*[(0, 0)] * 4).astype(np.uint32),
     )
