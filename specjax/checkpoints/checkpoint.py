@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from specjax.checkpoints.quantization.modules import find_modules, join_modules
 from specjax.checkpoints.quantization.scheme import read_scheme
 from specjax.checkpoints.regrouping import language_model
 from specjax.checkpoints.source import CheckpointFolder
-from specjax.checkpoints.tensors import StoredTensor, stated_dtype
+from specjax.checkpoints.tensors import Origin, StoredTensor, stated_dtype
 from specjax.checkpoints.tokenizer import Tokenizer, load_tokenizer
 from specjax.checkpoints.weight_files import WeightFiles, find_weight_files
 from specjax.utils.errors import CheckpointError, check_integer, show
@@ -53,6 +54,8 @@ class Checkpoint:
         # The drafter that the user gave as the model, if this is the target that it names.
         self.own_drafter: Checkpoint | None = None
         self.models: dict[Any, Any] = {}  # the models loaded so far, by platform and precision
+        self.placements: list[Any] = []  # where they and their drafters hold its tensors
+        self.stored_shapes: dict[str, tuple[int, ...]] = {}  # once `tensors` has been read
 
         config_name = next((name for name in _FORMATS if (self.folder / name).exists()), None)
         if config_name is None:
@@ -102,6 +105,7 @@ class Checkpoint:
         adapted = copy.copy(self)
         adapted.adapter = Adapter(source)
         adapted.models = {}
+        adapted.placements = []
         if (vocab_size := adapted.adapter.vocab_size) is not None:
             adapted.config = self.config.with_values(vocab_size=vocab_size)
         for cached in ("tensors", "tokenizer"):
@@ -148,6 +152,11 @@ class Checkpoint:
         tensors = language_model(files.list_tensors())
         if scheme := read_scheme(self.config):
             tensors = join_modules(tensors, scheme, stated_dtype(self.config), self.name)
+        self.stored_shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        tensors = {
+            name: replace(tensor, origin=Origin(self.folder, name))
+            for name, tensor in tensors.items()
+        }
         return self.adapter.merge(tensors, self.name) if self.adapter else tensors
 
     def indexed_file(self, tensor: str) -> Path | None:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -120,8 +121,8 @@ class Adapter:
             if not same_shape or not _fits(change, start.shape):
                 shapes = {role: tensor.shape for role, tensor in change.items()}
                 raise self._misfit(model, f"{show(name)} is {base.shape}, but it has {shapes}")
-            read = partial(_merged, start, change, self._scale(name, change))
-            merged[name] = StoredTensor(start.shape, base.dtype, read)
+            adapted = start.mapped(start.shape, partial(_merged, change, self._scale(name, change)))
+            merged[name] = replace(adapted, dtype=base.dtype)
         return merged
 
     def _misfit(self, model: str, reason: str) -> CheckpointError:
@@ -178,12 +179,12 @@ def _fits(change: Change, shape: tuple[int, ...]) -> bool:
     return rank > 0 and shapes == expected
 
 
-def _merged(start: StoredTensor, change: Change, scale: float) -> np.ndarray:
+def _merged(change: Change, scale: float, start: np.ndarray) -> np.ndarray:
     """Merges in float32, so that the sum is rounded only once, to the engine's dtype."""
     factors = {
         role: tensor.read().astype(np.float32) for role, tensor in change.items() if role != "whole"
     }
-    weight = start.read().astype(np.float32)
+    weight = np.array(start, np.float32)
     # `matrix` is a view, so these sums change `weight`.
     for prefix, matrix in (("", weight), ("embedding ", weight.T)):
         if f"{prefix}down" in factors:

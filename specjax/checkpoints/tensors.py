@@ -6,10 +6,11 @@ import json
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import partial, wraps
+from operator import methodcaller
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, cast
 
 import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy)
 import numpy as np
@@ -27,32 +28,71 @@ BYTE_FLOAT_TYPES = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 INTEGER_TYPES = {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8"}
 
 
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Origin(NamedTuple):
+    """How a tensor was made from one of a checkpoint's, so that it can be made from a new one."""
+
+    folder: Path
+    name: str
+    steps: tuple[methodcaller, ...] = ()
+
+    def applied_to(self, tensor: "StoredTensor") -> "StoredTensor":
+        for step in self.steps:
+            tensor = step(tensor)
+        return tensor
+
+
+def keeps_origin(method: Method) -> Method:
+    """For the methods of `StoredTensor` that make another tensor from it."""
+
+    @wraps(method)
+    def with_origin(tensor: "StoredTensor", *arguments: Any) -> "StoredTensor":
+        made = method(tensor, *arguments)
+        if tensor.origin is None:
+            return made
+        steps = (*tensor.origin.steps, methodcaller(method.__name__, *arguments))
+        return replace(made, origin=tensor.origin._replace(steps=steps))
+
+    return cast(Method, with_origin)
+
+
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor in a file. Slicing and reshaping are lazy: only `read` touches the data."""
+    """A tensor in a file or in an array. Changes are lazy: only `read` touches the data."""
 
     shape: tuple[int, ...]
     dtype: str  # as safetensors spells it
     read: Callable[[], np.ndarray]
     read_part: Callable[[Any], np.ndarray] | None = None  # reads a slice, and not the whole tensor
     map_file: Callable[[], np.ndarray] | None = None  # gives it in the file's memory, with no copy
+    origin: Origin | None = None
 
     def view(self) -> np.ndarray:
         """As `read`, but it may be the file's own memory. So copy from it, and do not keep it."""
         return self.map_file() if self.map_file else self.read()
 
+    @keeps_origin
     def __getitem__(self, index: Any) -> "StoredTensor":
         """`index` may hold integers and slices."""
         read_part = self.read_part or (lambda index: self.read()[index])
         shape = np.broadcast_to(0, self.shape)[index].shape
         return StoredTensor(shape, self.dtype, partial(read_part, index))
 
-    def reshaped(self, *shape: int) -> "StoredTensor":
-        return StoredTensor(shape, self.dtype, lambda: self.read().reshape(shape))
+    @keeps_origin
+    def mapped(self, shape: tuple[int, ...], function: Callable[[Any], Any]) -> "StoredTensor":
+        """`function` takes this tensor's values, and returns an array of `shape`."""
+        return StoredTensor(shape, self.dtype, lambda: function(self.read()))
 
+    def reshaped(self, *shape: int) -> "StoredTensor":
+        return self.mapped(shape, lambda values: values.reshape(shape))
+
+    @keeps_origin
     def transposed(self) -> "StoredTensor":
         return StoredTensor(self.shape[::-1], self.dtype, lambda: self.read().T)
 
+    @keeps_origin
     def rows(self, order: np.ndarray) -> "StoredTensor":
         """The tensor whose rows are this one's at the indices `order`."""
         return StoredTensor((len(order), *self.shape[1:]), self.dtype, lambda: self.read()[order])

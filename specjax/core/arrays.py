@@ -17,15 +17,32 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 MASKED = -1e30
 NO_TOKEN = -1
 
+AnyArray = np.ndarray | jax.Array  # on the host, or on a device
+
 
 def size_in_bytes(arrays: Any) -> int:
     """The total size of a pytree of arrays, or of `ShapeDtypeStruct`s."""
     return sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(arrays))
 
 
-def joined_copy(parts: list[np.ndarray]) -> np.ndarray:
+def library_of(*arrays: AnyArray) -> Any:
+    """`jax.numpy` if any of them is JAX's, so that it stays on its device, or else NumPy."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def joined_copy(parts: list[Any]) -> Any:
     """Concatenates them, into memory that is no file's. One part that owns its memory is kept."""
+    if library_of(*parts) is jnp:
+        return jnp.copy(parts[0]) if len(parts) == 1 else jnp.concatenate(parts)
     return parts[0] if len(parts) == 1 and parts[0].flags.owndata else np.concatenate(parts)
+
+
+def take_columns(matrix: Any, places: np.ndarray, used: np.ndarray) -> Any:
+    """The columns at `places`, with zeros where they are not `used`."""
+    columns = matrix.take(places, axis=1)
+    if used.all():
+        return columns
+    return library_of(columns).where(used, columns, np.zeros((), columns.dtype))
 
 
 def rounded(x: Array) -> Array:

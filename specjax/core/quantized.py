@@ -1,4 +1,4 @@
-"""Quantised matrices on the host, between a checkpoint's format and a back end's layout.
+"""Quantised matrices, between a checkpoint's format and a back end's layout.
 
 One equation holds every format. For output o, input i and the group g = i // group_size:
 
@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+
+from specjax.core.arrays import library_of, take_columns
 
 Codes = Literal["int8", "e4m3", "int4", "e2m1"]
 INT4_ZERO = 8  # the zero point of int4 codes, which are unsigned, unless a matrix has its own
@@ -103,7 +105,8 @@ class QuantizedMatrix:
         if len(matrices) == 1:
             return matrices[0]
         fields = zip(*(matrix._arrays for matrix in matrices), strict=True)  # noqa: SLF001
-        joined: Any = [None if parts[0] is None else np.concatenate(parts) for parts in fields]
+        xp = library_of(*(matrix.codes for matrix in matrices))
+        joined: Any = [None if parts[0] is None else xp.concatenate(parts) for parts in fields]
         return cls(matrices[0].spec, *joined)
 
     @classmethod
@@ -138,16 +141,12 @@ class QuantizedMatrix:
 
         Each of the groups of `spec` must come from one of this matrix's, and be used or not.
         """
-        codes = self.codes.take(places, axis=1)
+        codes = take_columns(self.codes, places, used)  # since E8M0 has no scale of zero
         if self.group_scales is None:
-            codes[:, ~used] = 0
             return replace(self, codes=codes)
         groups = places[:: spec.group_size] // self.spec.group_size
-        scales = self.group_scales.take(groups, axis=1)
-        unused = ~used[:: spec.group_size]
-        codes[:, ~used] = 0  # since E8M0 has no scale of zero
-        if self.spec.codes != "e2m1":
-            scales[:, unused] = 0
+        keeps_scale = used[:: spec.group_size] | (self.spec.codes == "e2m1")
+        scales = take_columns(self.group_scales, groups, keeps_scale)
         zeros = None if self.zeros is None else self.zeros.take(groups, axis=1)
         return QuantizedMatrix(spec, codes, self.row_scales, scales, zeros)
 
@@ -155,12 +154,12 @@ class QuantizedMatrix:
         """With four bits, two groups share a byte, and the even one has the low bits."""
         if self.zeros is None or self.spec.bits == 8:
             return self.zeros
-        even = np.pad(self.zeros, ((0, 0), (0, self.zeros.shape[1] % 2)))
+        even = library_of(self.zeros).pad(self.zeros, ((0, 0), (0, self.zeros.shape[1] % 2)))
         return even[:, ::2] | even[:, 1::2] << 4
 
     def dequantize(self) -> np.ndarray:
         """The weights in float32."""
-        weights = _VALUES[self.spec.codes][self.codes]
+        weights = library_of(self.codes).asarray(_VALUES[self.spec.codes])[self.codes]
 
         def by_input(by_group: np.ndarray) -> np.ndarray:
             repeated = by_group.astype(np.float32).repeat(self.spec.group_size, axis=1)

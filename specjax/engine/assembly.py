@@ -26,6 +26,7 @@ from specjax.engine.runner.store.program_store import ProgramStore
 from specjax.engine.scheduling.buckets import Sizes
 from specjax.engine.scheduling.cache_sizing import plan_cache, trace_cache_costs
 from specjax.engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from specjax.engine.weights.updates import UpdateReader
 from specjax.models.loading.load import abstract_model, load_model
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
@@ -42,6 +43,7 @@ _IDLE_TOKENS_ON_HOST = 8192
 class Assembly(NamedTuple):
     core: EngineCore
     processor: InputProcessor
+    update_reader: UpdateReader
     platform: Platform
     drafter_name: str
     max_model_len: int
@@ -92,7 +94,10 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
         hosts.check_same(digest(precision, capacity, shapes, drafter.name), "engine options")
     core = EngineCore(scheduler, runner, hosts, platform.overlaps)
     describe_kernels = partial(pallas.describe, platform, models.target.kernels)
-    return Assembly(core, processor, platform, drafter.name, max_model_len, describe_kernels)
+    reader = UpdateReader(checkpoint, models, platform)
+    return Assembly(
+        core, processor, reader, platform, drafter.name, max_model_len, describe_kernels
+    )
 
 
 def _scheduler_config(

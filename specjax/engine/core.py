@@ -3,6 +3,7 @@
 It is not thread-safe. An `Engine` gives it to one thread, in core_thread.py.
 """
 
+import gc
 import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from specjax.engine.runner.model_runner import ModelRunner, PendingStep
 from specjax.engine.scheduling.batch import ScheduledBatch, StepOutput
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.engine.scheduling.scheduler import Scheduler
+from specjax.engine.weights.updates import Update
+from specjax.utils.errors import SpecjaxError
 
 # After a longer pause between two steps, the one in flight may have ended long before it is read.
 _LONGEST_PAUSE_SECONDS = 0.02
@@ -46,6 +49,7 @@ class EngineCore:
         self._changed: dict[RequestState, None] = {}
         self.last_batch: ScheduledBatch | None = None  # after a failure, the one that failed
         self._last_collected_at = 0.0
+        self._is_asleep = False
 
     def add(self, requests: Iterable[RequestState]) -> None:
         """Queues requests that `take_pieces` will not report. The caller reads their state."""
@@ -77,6 +81,7 @@ class EngineCore:
 
         `before_free` is called for each request that ends, while it still has its pages.
         """
+        self.check_awake()
         try:
             with self.hosts.connected():
                 return self._step(before_free)
@@ -151,3 +156,41 @@ class EngineCore:
         self.pending = None
         self.scheduler.reset()
         self.runner.reset()
+
+    def warm_up(self, is_cancelled: Callable[[], bool], grammars: bool) -> None:
+        """Compiles all programs, and those with which hosts exchange their results."""
+        self.check_awake()
+        self.runner.programs.compile_all(is_cancelled, grammars)
+        if self.hosts.several:
+            self.runner.warm_up_fetches()
+            self.scheduler.planner.warm_up(self.scheduler.config.sizes.batches.sizes)
+
+    def update_weights(self, updates: list[Update]) -> None:
+        self.reset()  # first, so that the new weights have the KV cache's memory
+        with self.hosts.connected():
+            self.runner.programs.lowering.weights.update(updates)
+
+    def sleep(self, offloads_weights: bool) -> None:
+        """No caller may be waiting for an answer, since nothing would wake the engine for it."""
+        unfinished = (*self.scheduler.running, *self.scheduler.waiting)
+        if not all(request in self._identities for request in unfinished):
+            raise SpecjaxError(
+                "The engine cannot sleep while a call or a stream is under way. Let it finish, or "
+                "close the stream."
+            )
+        self.reset()
+        if offloads_weights:
+            self.runner.programs.lowering.weights.offload()
+        self._is_asleep = True
+        self.last_batch = None
+        gc.collect()  # a cycle of objects that tracing left may still hold an array
+
+    def wake(self) -> None:
+        if self._is_asleep:
+            self.runner.programs.lowering.weights.restore()
+            self.runner.allocate()
+            self._is_asleep = False
+
+    def check_awake(self) -> None:
+        if self._is_asleep:
+            raise SpecjaxError("The engine is asleep. Call wake() first.")

@@ -35,7 +35,14 @@ from specjax.engine.scoring import (
     encode_continuations,
     read_score,
 )
-from specjax.utils.errors import OptionError, SpecjaxError, check_names, is_integer, show
+from specjax.utils.errors import (
+    OptionError,
+    SpecjaxError,
+    check_flag,
+    check_names,
+    is_integer,
+    show,
+)
 
 T = TypeVar("T")
 Prompt = PlainPrompt | Request
@@ -65,12 +72,14 @@ class Engine:
         self, model: str | os.PathLike[str] | Checkpoint, **options: Unpack[EngineConfig]
     ) -> None:
         assembly = assemble(model, resolve_config(options))
-        core, processor, platform, drafter, max_model_len, describe_kernels = assembly
-        self.max_model_len = max_model_len
+        core = assembly.core
+        platform = assembly.platform
+        self.max_model_len = assembly.max_model_len
         self.seats = core.scheduler.config.seats
-        self._describe_kernels = describe_kernels
-        self.drafter = drafter
-        self.input_processor = processor
+        self._describe_kernels = assembly.describe_kernels
+        self.drafter = assembly.drafter_name
+        self.input_processor = assembly.processor
+        self._update_reader = assembly.update_reader
         self._hosts = platform.devices.hosts
         self._home_thread = threading.get_ident()
         self._core_thread = CoreThread(core)
@@ -235,11 +244,31 @@ class Engine:
         """
         is_cancelled = threading.Event()
         try:
-            self.with_core(
-                lambda core: core.runner.programs.compile_all(is_cancelled.is_set, grammars)
-            )
+            self.with_core(lambda core: core.warm_up(is_cancelled.is_set, grammars))
         finally:
             is_cancelled.set()  # so that Ctrl-C stops the compiling too
+
+    def update_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+        """Takes some or all tensors by their checkpoint's names, or a whole checkpoint's folder.
+
+        The prefix cache and what the drafter has learned are dropped, and the drafter's copies of
+        the tensors are updated too. Unfinished answers go on under the new weights. After an
+        error, the old weights are whole.
+        """
+        self._check_thread()
+        with self._hosts.all_or_none():
+            updates = self._update_reader.read(weights)
+        self._hosts.check_same(digest([sorted(each.tensors) for each in updates]), "tensors")
+        self.with_core(lambda core: core.update_weights(updates))
+
+    def sleep(self, weights: bool = False) -> None:
+        """Frees the KV cache until `wake`. With `weights`, those leave the devices too."""
+        check_flag("weights", weights)
+        self.with_core(lambda core: core.sleep(weights))
+
+    def wake(self) -> None:
+        """Undoes `sleep`. Answers of `add_request` that were unfinished go on."""
+        self.with_core(EngineCore.wake)
 
     def close(self) -> None:
         """Frees the weights and the KV cache."""

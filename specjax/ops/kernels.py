@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +73,9 @@ class Kernels(ABC):
     """
 
     activation_dtype: Any = field(default=np.dtype(np.float32), kw_only=True)
+
+    # Whether `pack` and `quantize` take only NumPy's arrays. Otherwise they take JAX's too.
+    packs_on_host: ClassVar[bool] = False
 
     @property
     def lost(self) -> set[str]:

@@ -52,7 +52,7 @@ class FlatModules:
 
         def program(weights: list[Any], *rest: Any) -> Any:
             results = function(jax.tree.unflatten(self._structure, weights), *rest)
-            result_shapes.append(jax.tree.map(_shape_of, results))
+            result_shapes.append(jax.tree.map(shape_of, results))
             return results
 
         try:
@@ -80,5 +80,5 @@ class FlatModules:
         return partial(lowered.compile(), self.weights)
 
 
-def _shape_of(value: Any) -> jax.ShapeDtypeStruct:
+def shape_of(value: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(jax.typeof(value).shape, jax.typeof(value).dtype)

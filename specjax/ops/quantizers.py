@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from pallas_kernels.quantized import code_values
+from specjax.core.arrays import library_of
 from specjax.core.quantized import FP8, INT4, INT8, QuantizedMatrix, QuantSpec
 
 _BLOCK_ROWS = 256  # quantised at a time, which spares memory and compiles one program a width
@@ -34,18 +35,21 @@ def quantize(values: np.ndarray, spec: QuantSpec) -> QuantizedMatrix:
 
 
 def _to_int8(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    xp = library_of(block)
     block = block.astype(np.float32)
-    scales = np.abs(block).max(axis=1) / 127
+    scales = xp.abs(block).max(axis=1) / 127
     with np.errstate(invalid="ignore"):  # rows of zeros, and rows that are not finite
-        codes = np.nan_to_num(np.rint(block / scales[:, None])).astype(np.int8)
+        codes = xp.nan_to_num(xp.rint(block / scales[:, None])).astype(np.int8)
     return codes.view(np.uint8), scales
 
 
 def _on_device(quantizer: Any, block: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The results are of the same library as the block."""
+    xp = library_of(block)
     rows = len(block)
     if rows < _BLOCK_ROWS:
-        block = np.pad(block, ((0, _BLOCK_ROWS - rows), (0, 0)))
-    return tuple(np.asarray(array)[:rows] for array in quantizer(block))
+        block = xp.pad(block, ((0, _BLOCK_ROWS - rows), (0, 0)))
+    return tuple(xp.asarray(array)[:rows] for array in quantizer(block))
 
 
 def _int4_on_device(block: np.ndarray) -> tuple[np.ndarray, ...]:

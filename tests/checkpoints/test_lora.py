@@ -6,7 +6,7 @@ from safetensors.numpy import save_file
 
 from specjax import Draft, Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
-from tests.support.checkpoints import VOCAB, write_checkpoint
+from tests.support.checkpoints import VOCAB, write_adapter, write_checkpoint
 from tests.support.passes import Model, random_text
 from tests.support.qwen3_5 import write_qwen3_5
 
@@ -55,17 +55,6 @@ def test_logits_match_peft(tmp_path, name):
     found = Model(folder, lora=adapter).logits(TEXT)
     np.testing.assert_allclose(found, expected, atol=2e-4)
     assert np.abs(found[:, :VOCAB] - Model(folder).logits(TEXT)).max() > 0.1
-
-
-def write_adapter(folder, module="model.layers.0.mlp.up_proj", inputs=72, **config):
-    random, shapes = np.random.default_rng(0), {"A": (2, inputs), "B": (100, 2)}
-    tensors = {
-        f"base_model.model.{module}.lora_{part}.weight": random.normal(size=shape).astype("f")
-        for part, shape in shapes.items()
-    }
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
-    return folder
 
 
 def test_target_and_drafter_each_take_their_own(tiny, plain, tmp_path):

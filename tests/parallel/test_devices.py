@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from specjax import Draft, DynamicTree, Engine, SpecjaxError
-from tests.support import meshes
+from tests.support import meshes, updates
 from tests.support.blocks import CONVOLVED, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
@@ -59,6 +59,11 @@ def test_a_tree_from_a_draft_model(four, tiny, tiny_draft, width, own_degree, pl
     # Mixed steps compile slowly, so of the cases with text alone, only these have them.
     options = {"tree": TREE, "platform": platform, "mixed": platform == "cpu"}
     assert check_like_one_device(four, tiny, layout, drafter, **options) > 30
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("reference", marks=long)])
+def test_weights_are_updated_and_offloaded(four, tiny, tmp_path, platform):
+    four(updates.check_on_a_mesh, tiny, tmp_path / "trained", platform)
 
 
 @long

@@ -178,3 +178,14 @@ def write_reciter(folder, tokens, **changes):
 
     edit_tensors(write_checkpoint(folder, num_hidden_layers=1, **changes), recite)
     return folder
+
+
+def write_adapter(folder, module="model.layers.0.mlp.up_proj", inputs=72, **config):
+    random, shapes = np.random.default_rng(0), {"A": (2, inputs), "B": (100, 2)}
+    tensors = {
+        f"base_model.model.{module}.lora_{part}.weight": random.normal(size=shape).astype("f")
+        for part, shape in shapes.items()
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"} | config))
+    return folder

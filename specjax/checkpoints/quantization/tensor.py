@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from specjax.checkpoints.tensors import StoredTensor
+from specjax.checkpoints.tensors import StoredTensor, keeps_origin
 from specjax.core.quantized import QuantizedMatrix, QuantSpec
 
 
@@ -34,13 +34,16 @@ class QuantizedTensor(StoredTensor):
 
         return cls(shape, dtype, read, spec=spec, read_quantized=read_quantized)
 
+    @keeps_origin
     def __getitem__(self, index: Any) -> StoredTensor:
         return self.rows(index) if isinstance(index, slice) else super().__getitem__(index)
 
+    @keeps_origin
     def rows(self, order: Any) -> StoredTensor:
         shape = (len(np.arange(self.shape[0])[order]), self.shape[1])
         return self.of(shape, self.dtype, self.spec, lambda: self.read_quantized()[order])
 
+    @keeps_origin
     def transposed(self) -> StoredTensor:
         return self.transpose() if self.transpose else super().transposed()
 

@@ -190,9 +190,8 @@ class DraftLoader:
         if files.vocabulary is not None and stored_head.shape[:1] == head.shape[:1]:
             tensors[head_name] = stored_head.rows(files.vocabulary)
         self.files = replace(files, tensors=tensors)
-        return build_from_tensors(
-            self.with_stored_names(construct), draft, tensors, platform, precision
-        )
+        build = self.with_stored_names(construct)
+        return build_from_tensors(build, draft, tensors, platform, precision, target=self.target)
 
     def with_stored_names(
         self, construct: Callable[[Self, BuildContext], Drafter]

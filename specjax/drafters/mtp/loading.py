@@ -205,4 +205,6 @@ def load(
         _, head = stored_tables(target)
         tensors[HEAD] = head.rows(spec.tokens)
     construct = partial(spec.construct, own_head=spec.tokens is not None)
-    return build_from_tensors(construct, draft, tensors, platform, precision, "MTP modules")
+    return build_from_tensors(
+        construct, draft, tensors, platform, precision, "MTP modules", target=target
+    )

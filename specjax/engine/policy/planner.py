@@ -93,12 +93,20 @@ class Planner:
         if self._hosts.leads:
             self.policy.record(plan, outputs, seconds, resume_seconds, others_wait)
 
+    def warm_up(self, buckets: Sequence[int]) -> None:
+        """Compiles the exchange by which hosts agree on a plan for each of these buckets."""
+        for bucket in buckets:
+            self._hosts.broadcast((np.int32(0), self._blank_costs(bucket)))
+
+    def _blank_costs(self, bucket: int) -> np.ndarray:
+        return np.zeros(bucket * self.shapes.for_batch(bucket)[-1].size, np.float32)
+
     def _agree(self, lengths: Sequence[int], bucket: int, is_mixed: bool) -> Plan:
         shapes = self.shapes.for_batch(bucket)
         plan = Plan(shapes[0], None)
         if self._hosts.leads:
             plan = self.policy.plan(lengths, bucket, is_mixed)
-        costs = np.zeros(bucket * shapes[-1].size, np.float32)
+        costs = self._blank_costs(bucket)
         if plan.costs is not None:
             costs[: len(plan.costs)] = plan.costs
         choice, costs = self._hosts.broadcast((np.int32(shapes.index(plan.shape)), costs))

@@ -15,6 +15,7 @@ from specjax.decode.logprobs import TOP_K_PER_CALL, Cursor, LogprobRequests
 from specjax.decode.round import RoundOutput
 from specjax.decode.sequence_table import SPARE_SEAT, SequenceTable
 from specjax.engine.outputs.results import TokenLogprob
+from specjax.engine.runner import fetches
 from specjax.engine.runner.input_batch import column
 from specjax.engine.scheduling.batch import ScheduledPrefill, ScheduledRound
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
@@ -27,20 +28,19 @@ class PendingLogprobs:
         self, program: Program, rows: tuple[int, int], top_k: int, devices: Devices
     ) -> None:
         cursor = devices.shard_inputs([_first_cursor(rows)] * devices.replicas)
-        arrays = []
+        self._calls: list[Fetched] = []
         for _ in range(max(-(-top_k // TOP_K_PER_CALL), 1)):
             found = program(cursor)
             cursor = found.cursor
-            arrays += [found.top_tokens, found.top_logprobs]
-        self._fetched: Fetched = devices.fetch([found.chosen, *arrays])
+            self._calls.append(devices.fetch(fetches.of_logprobs(found)))
         self._on_host: dict[int, tuple[np.ndarray, ...]] = {}
 
     def read(self, replica: int, row: int, start: int, end: int, top_k: int) -> list[TokenLogprob]:
         """Those of one row, from column `start` to `end`."""
         if replica not in self._on_host:
-            chosen, *arrays = map(np.asarray, self._fetched[replica])
-            tokens = np.concatenate(arrays[0::2], axis=-1)
-            self._on_host[replica] = chosen, tokens, np.concatenate(arrays[1::2], axis=-1)
+            all_chosen, *tops = zip(*(call[replica] for call in self._calls), strict=True)
+            joined = (np.concatenate(list(map(np.asarray, parts)), axis=-1) for parts in tops)
+            self._on_host[replica] = np.asarray(all_chosen[-1]), *joined
         chosen, tokens, logprobs = (array[row, start:end] for array in self._on_host[replica])
         entries = []
         for own, top_tokens, top_logprobs in zip(

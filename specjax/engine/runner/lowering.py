@@ -29,9 +29,10 @@ from specjax.engine.runner.input_batch import build_sequences, prefill_inputs, r
 from specjax.engine.runner.multimodal import blank_image, no_embeddings
 from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
 from specjax.engine.scheduling.buckets import Sizes
-from specjax.models.target import Capacity
+from specjax.engine.weights.resident import ResidentWeights
+from specjax.models.target import Capacity, Target
 from specjax.ops.api import Platform
-from specjax.ops.lowering import FlatModules, Lowered
+from specjax.ops.lowering import FlatModules, Lowered, shape_of
 
 _DONATE_STATE = (1,)
 
@@ -46,17 +47,21 @@ class Lowering:
         capacity: Capacity,
         sizes: Sizes,
     ) -> None:
-        self._both_models = FlatModules(models, platform)
-        self.models: Models = self._both_models.modules
-        target_alone = self.models._replace(drafter=self.models.hidden_state_buffer)
-        self._target_alone = FlatModules(target_alone, platform)
+        self.weights = ResidentWeights(models, platform)
+        # Nothing but `weights` may keep an array, or an update would not free it.
+        self.abstract_target: Target = jax.tree.map(shape_of, models.target)
         self._no_models = FlatModules((), platform)
         self.shapes = shapes
         self.platform = platform
         self.capacity = capacity
         self.sizes = sizes
         self._rule = rule
-        self._result_shapes: dict[ProgramKey, Any] = {}
+        self.result_shapes: dict[ProgramKey, Any] = {}  # of the programs lowered so far
+
+    @property
+    def models(self) -> Models:
+        """With today's weights. Building them takes milliseconds."""
+        return self.weights.both_models.modules
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -67,10 +72,15 @@ class Lowering:
         """A program is not handed weights that it never reads, since each argument takes time."""
         if key.kind == Kind.LOGPROBS:
             return self._no_models
-        return self._target_alone if is_plain_round(key) else self._both_models
+        return self.weights.target_alone if is_plain_round(key) else self.weights.both_models
 
     def lower(self, key: ProgramKey) -> Lowered:
-        """The program takes the weights of `modules_for(key)`, then the arguments seen here."""
+        """The program takes the weights of `modules_for(key)`, then the arguments of `_lower`."""
+        lowered = self._lower(key)
+        self.result_shapes[key] = lowered.results
+        return lowered
+
+    def _lower(self, key: ProgramKey) -> Lowered:
         lower = self.modules_for(key).lower
         step: Program
         arguments: tuple[Any, ...]
@@ -78,7 +88,7 @@ class Lowering:
             case Kind.STATE:
                 return lower(self._initial_state, ())
             case Kind.ENCODER:
-                image = blank_image(self.models.target, key.patches)
+                image = blank_image(self.abstract_target, key.patches)
                 return lower(lambda models, image: models.target.vision(image), (image,))
             case Kind.PREFILL:
                 assert key.prefill
@@ -100,7 +110,7 @@ class Lowering:
                 return lower(partial(resume_drafter, self._config(key)), arguments, _DONATE_STATE)
             case Kind.LOGPROBS:
                 assert key.shape
-                vocab_size = self.models.target.vocab_size
+                vocab_size = self.abstract_target.vocab_size
                 inputs = logprobs.dummy_round_inputs(key.batch, key.shape, vocab_size)
                 return lower(
                     lambda _, *rest: round_logprobs(self.platform, *rest),
@@ -108,7 +118,7 @@ class Lowering:
                 )
             case Kind.PROMPT_LOGPROBS:
                 assert key.prefill
-                hidden_size = self.models.target.hidden_size
+                hidden_size = self.abstract_target.hidden_size
                 inputs = logprobs.dummy_prompt_inputs(key.prefill.tokens, hidden_size)
                 return lower(partial(prompt_logprobs, self.platform), inputs)
 
@@ -150,21 +160,19 @@ class Lowering:
                 function = score_constrained
                 inputs = self._constrained_inputs(key)
         step = partial(function, self._config(key))
-        lowered = self.modules_for(key).lower(step, (state, *inputs), _DONATE_STATE)
-        self._result_shapes[key] = lowered.results
-        return lowered
+        return self.modules_for(key).lower(step, (state, *inputs), _DONATE_STATE)
 
     def _constrained_inputs(self, key: ProgramKey) -> list[Any]:
         assert key.shape
         _, drafted = self._results_of(key, Stage.DRAFT_CONSTRAINED)
-        return [drafted, dummy_constraints(key.batch, key.shape, self.models.target.vocab_size)]
+        return [drafted, dummy_constraints(key.batch, key.shape, self.abstract_target.vocab_size)]
 
     def _results_of(self, key: ProgramKey, stage: Stage) -> Any:
         """The shapes of what an earlier stage of the same round returns."""
         earlier = key._replace(stage=stage)
-        if earlier not in self._result_shapes:
+        if earlier not in self.result_shapes:
             self.lower(earlier)
-        return self._result_shapes[earlier]
+        return self.result_shapes[earlier]
 
     def lower_host_rule(self, key: ProgramKey, host: Platform) -> Lowered:
         """The acceptance rule of a round, for the platform that samples. It has no weights."""
@@ -198,7 +206,7 @@ class Lowering:
     def _dummy_chunks(self, key: ProgramKey) -> PrefillInputs:
         shape = key.prefill
         assert shape
-        images = no_embeddings(self.models.target, shape.tokens)
+        images = no_embeddings(self.abstract_target, shape.tokens)
         return prefill_inputs([], shape.chunks, key.context, self.capacity.page_size, images)
 
     def _initial_state(self, models: Models) -> DeviceState:

@@ -18,7 +18,7 @@ from specjax.decode.state import DeviceState
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.outputs.results import TokenLogprob
 from specjax.engine.policy.policy import Plan
-from specjax.engine.runner import logprobs, stages
+from specjax.engine.runner import fetches, logprobs, stages
 from specjax.engine.runner.constrained_batch import constrain, max_nodes
 from specjax.engine.runner.input_batch import column, prefill_inputs, round_rows
 from specjax.engine.runner.logprobs import PendingLogprobs
@@ -63,7 +63,7 @@ class ModelRunner:
         self._lowering = programs.lowering
         self._platform = programs.lowering.platform
         self._devices = self._platform.devices
-        self._images = ImageEncoder(self._lowering.models.target, self._devices)
+        self._images = ImageEncoder(self._lowering.abstract_target, self._devices)
         self._warmed_up: set[tuple[int, int, bool]] = set()
         self._rounds = 0
         self.reset()
@@ -78,6 +78,17 @@ class ModelRunner:
         if self._state is None:
             self._state = self.programs[ProgramKey(Kind.STATE)]()
         return self._state
+
+    def allocate(self) -> None:
+        """Takes the state's memory now, and not at the next step."""
+        jax.block_until_ready(self.state)
+
+    def warm_up_fetches(self) -> None:
+        """Fetches zeros in the shapes of every lowered program's results."""
+        for key, results in self._lowering.result_shapes.items():
+            zeros = [np.zeros(each.shape, each.dtype) for each in fetches.of_program(key, results)]
+            if zeros:
+                jax.block_until_ready(self._devices.fetch(self._to_all_replicas(zeros)))
 
     def read_drafter_pages(self, running: RunningRequest) -> np.ndarray:
         """A request's pages of a drafter's state that is one array of pages."""
@@ -172,9 +183,8 @@ class ModelRunner:
         inputs = self._round_inputs(round)._replace(max_nodes=limits)
         state, drafted = self.programs[key](self.state, inputs)
 
-        tree = drafted.tree
-        trees = self._devices.fetch([tree.tokens, tree.parents, tree.count])
-        vocab_size = self._lowering.models.target.vocab_size
+        trees = self._devices.fetch(fetches.of_drafts(drafted.tree))
+        vocab_size = self._lowering.abstract_target.vocab_size
         constraints = self._devices.shard_inputs(
             [
                 constrain(own, drafts, shape, round.max_constrained_nodes, vocab_size)
@@ -282,8 +292,7 @@ class ModelRunner:
     def _fetch_round(
         self, round: ScheduledRound, output: RoundOutput, pending: PendingStep
     ) -> None:
-        arrays = [output.tokens, output.num_tokens, output.path, output.tree.count]
-        pending.round_arrays = self._devices.fetch(arrays)
+        pending.round_arrays = self._devices.fetch(fetches.of_round(output))
         if any(running.request.params.logprobs is not None for running in round.requests):
             key = ProgramKey(Kind.LOGPROBS, batch=round.size, shape=round.plan.shape)
             pending.logprobs = logprobs.launch_for_round(

@@ -31,7 +31,7 @@ def compiler_threads() -> int:
 class Programs:
     def __init__(self, lowering: Lowering) -> None:
         self.lowering = lowering
-        vision = lowering.models.target.vision
+        vision = lowering.abstract_target.vision
         self.keys = ProgramKeys(
             lowering.shapes,
             lowering.sizes,

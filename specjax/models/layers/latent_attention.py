@@ -182,7 +182,7 @@ def _transposed_by_head(tensor: StoredTensor, heads: int) -> StoredTensor:
     rows, rank = tensor.shape
     shape = (heads * rank, rows // heads)
 
-    def read() -> np.ndarray:
-        return tensor.read().reshape(heads, -1, rank).swapaxes(1, 2).reshape(shape)
+    def transpose(values: np.ndarray) -> np.ndarray:
+        return values.reshape(heads, -1, rank).swapaxes(1, 2).reshape(shape)
 
-    return StoredTensor(shape, tensor.dtype, read)
+    return tensor.mapped(shape, transpose)

@@ -20,6 +20,7 @@ from specjax.core.weights import LATENT, STREAMS, Axes, Matrix, Weights
 from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.abstract_weights import AbstractWeights
 from specjax.models.loading.matrix_formats import shard_format
+from specjax.models.loading.placements import RecordedWeights
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
 from specjax.ops.api import Platform
@@ -99,11 +100,13 @@ def build_from_tensors(
     precision: Precision,
     part: str = "",
     specs: WeightSpecs | None = None,
+    target: Checkpoint | None = None,
 ) -> Module:
     """Builds a module on the platform's devices. It must use each of `tensors`, and no other.
 
     If they are only some of the checkpoint's tensors, `part` names them in the log. `specs` spares
-    building the module once more to find them.
+    building the module once more to find them. A drafter that copies some from its `target` names
+    it, so that the copies are updated with it.
     """
     specs = specs or build_abstract(build)[1]
     check_tensors(checkpoint, tensors, specs)
@@ -124,7 +127,8 @@ def build_from_tensors(
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
         commonest = statistics.mode(formats.values())
         logger.info("Loading %s (%s)", title, commonest.name if commonest else dtype.name)
-        weights = StoredWeights(tensors, platform, dtype, quant)
+        stored = StoredWeights(tensors, platform, dtype, quant)
+        weights = RecordedWeights(stored, (target or checkpoint).placements)
     cache_dtype = jnp.dtype(precision.kv_dtype or dtype)
     tp = platform.tp
     shard = None

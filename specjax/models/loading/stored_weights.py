@@ -1,4 +1,7 @@
-"""Reads weights from their files one matrix at a time, and gives each device its shard."""
+"""Reads weights one matrix at a time, and gives each device its shard.
+
+A tensor that is read as a JAX array stays on the devices throughout.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping
@@ -10,7 +13,7 @@ import numpy as np
 
 from specjax.checkpoints.quantization.tensor import QuantizedTensor
 from specjax.checkpoints.tensors import StoredTensor
-from specjax.core.arrays import joined_copy
+from specjax.core.arrays import joined_copy, take_columns
 from specjax.core.parallel.tensor_parallel import Axis, ShardIndex
 from specjax.core.quantized import QuantizedMatrix, QuantSpec
 from specjax.core.weights import Axes, Matrix
@@ -80,9 +83,7 @@ class StoredWeights:
             if quant := column_format(whole.spec, shards):
                 return whole.columns(places, owned, quant)
             whole = whole.dequantize().astype(self.dtype)
-        columns = whole.take(places, axis=1)
-        columns[:, ~owned] = 0
-        return columns
+        return take_columns(whole, places, owned)
 
     def _rows(self, parts: Mapping[str, int], axis: Axis) -> np.ndarray:
         """The indices [shards, rows] of each shard's rows among the concatenated `parts`."""

@@ -94,6 +94,7 @@ class _Trace(NamedTuple):
 class CpuKernels(Kernels):
     """Each method passes its operands in the order in which native/handlers.cc takes them."""
 
+    packs_on_host = True
     pack = staticmethod(panels.pack)
 
     def pack_parts(self, parts: list[np.ndarray], dtype: Any) -> PanelMatrix:

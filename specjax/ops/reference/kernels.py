@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
+from specjax.core.arrays import AnyArray
 from specjax.core.quantized import QuantizedMatrix
 from specjax.ops.kernels import Kernels
 from specjax.ops.reference import attention, dense, matrices, recurrent
@@ -14,7 +13,7 @@ class ReferenceKernels(Kernels):
     """The primitives in plain `jax.numpy`, under the default coarse steps."""
 
     def pack(
-        self, matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0
+        self, matrix: AnyArray | QuantizedMatrix, dtype: Any, experts: int = 0
     ) -> matrices.DenseMatrix:
         quant = matrix.spec if isinstance(matrix, QuantizedMatrix) else None
         padding = 0 if experts else self.output_padding(matrix.shape[0], quant)

@@ -15,6 +15,7 @@ from pallas_kernels.quantized import (
     scale_values,
     scaled_weights,
 )
+from specjax.core.arrays import AnyArray, library_of
 from specjax.core.quantized import INT8, QuantizedMatrix, QuantSpec
 
 
@@ -112,20 +113,20 @@ def abstract_matrix(
 
 
 def pack(
-    matrix: np.ndarray | QuantizedMatrix, dtype: Any, experts: int = 0, padding: int = 0
+    matrix: AnyArray | QuantizedMatrix, dtype: Any, experts: int = 0, padding: int = 0
 ) -> DenseMatrix:
     """As `Kernels.pack`, with `padding` more outputs."""
     rows, inputs = matrix.shape
     shape = (experts, rows // experts, inputs) if experts else (rows, inputs)
 
-    def padded(array: np.ndarray, columns: int) -> np.ndarray:
+    def padded(array: AnyArray, columns: int) -> AnyArray:
         """Returns [*experts, outputs, columns]."""
         missing = columns - array.shape[1]
         if padding or missing:
-            array = np.pad(array, ((0, padding), (0, missing)))
+            array = library_of(array).pad(array, ((0, padding), (0, missing)))
         return array.reshape(*shape[:-2], -1, columns)
 
-    if isinstance(matrix, np.ndarray):
+    if not isinstance(matrix, QuantizedMatrix):
         return DenseMatrix(jax.device_put(padded(matrix, inputs)), None, jnp.dtype(dtype), padding)
 
     packed = abstract_matrix(shape, dtype, matrix.spec, padding)
@@ -134,8 +135,8 @@ def pack(
         blocks = codes.reshape(-1, 2, NIBBLE_BLOCK // 2)
         codes = (blocks[:, 0] | blocks[:, 1] << 4).reshape(packed.values.shape)
 
-    def by_group(like: Any, array: np.ndarray) -> np.ndarray:
-        return np.ascontiguousarray(padded(array.view(like.dtype), like.shape[-2]).swapaxes(-1, -2))
+    def by_group(like: Any, array: AnyArray) -> AnyArray:
+        return padded(array.view(like.dtype), like.shape[-2]).swapaxes(-1, -2)
 
     groups = None
     if packed.groups:

@@ -1,0 +1,164 @@
+"""Checks new weights, and finds the arrays of the target and the drafter that they change."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from specjax.checkpoints.arrays import tensor_of
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.checkpoints.hf_config import HFConfig
+from specjax.checkpoints.regrouping import language_model
+from specjax.checkpoints.tensors import EMBEDDING, HEAD, Origin, Tensors
+from specjax.core.arrays import library_of
+from specjax.decode.state import Models
+from specjax.models.loading.load import abstract_model
+from specjax.models.loading.placements import Placement
+from specjax.ops.api import Platform
+from specjax.utils.errors import CheckpointError, OptionError, show, show_some
+
+_UNCHANGED = "The old weights are unchanged."
+
+
+class Update(NamedTuple):
+    placement: Placement
+    indices: list[int]  # of its arrays, among the leaves of the models
+    tensors: Tensors  # its parts that change
+
+
+class UpdateReader:
+    """It holds no weight, and not the checkpoint either, which would keep the old ones alive."""
+
+    def __init__(self, checkpoint: Checkpoint, models: Models, platform: Platform) -> None:
+        self._folder = checkpoint.folder
+        self._config = checkpoint.config
+        self._shapes = checkpoint.stored_shapes
+        self._device = None if platform.kernels.packs_on_host else platform.device
+
+        leaves = jax.tree.leaves(models)
+        index_of = {id(leaf): index for index, leaf in enumerate(leaves)}
+        self._target_size = len(jax.tree.leaves(models.target))
+        self._placements: list[Placement] = list(checkpoint.placements)
+        # Those whose arrays the models hold, with the indices of the arrays.
+        self._placed: list[tuple[Placement, list[int]]] = []
+        for placement in self._placements:
+            indices = [index_of.get(id(array()), -1) for array in placement.arrays]
+            if -1 not in indices:
+                self._placed.append((placement, indices))
+
+    def read(self, weights: Any) -> list[Update]:
+        """Only shapes and types are read, except those of a tied matrix that is given twice."""
+        uses: dict[str, list[tuple[int, str, Origin]]] = defaultdict(list)
+        for number, (placement, _) in enumerate(self._placed):
+            for part, origin in self._origins(placement).items():
+                uses[origin.name].append((number, part, origin))
+
+        is_folder = isinstance(weights, str | os.PathLike)
+        given = self._read_folder(weights) if is_folder else self._read_mapping(weights)
+        if HEAD not in abstract_model(self._config)[1].shapes:
+            given = _with_one_table(given, set(uses))
+        self._check(given, set(uses), is_folder)
+
+        changes: dict[int, Tensors] = defaultdict(dict)
+        for name, tensor in given.items():
+            for number, part, origin in uses.get(name, ()):
+                changes[number][part] = origin.applied_to(tensor)
+        # In the model's order, which all hosts share.
+        updates = [Update(*self._placed[number], changes[number]) for number in sorted(changes)]
+        for update in updates:
+            update.placement.check(update.tensors)
+        return updates
+
+    def _origins(self, placement: Placement) -> dict[str, Origin]:
+        """Of those parts that come from the target's checkpoint."""
+        return {
+            part: tensor.origin
+            for part, tensor in placement.tensors.items()
+            if tensor.origin and tensor.origin.folder == self._folder
+        }
+
+    def _read_mapping(self, weights: Any) -> Tensors:
+        if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
+            raise OptionError(
+                "update_weights takes a folder, or a mapping from the checkpoint's names to "
+                f"arrays, but got {show(weights)}."
+            )
+        # A checkpoint also has tensors that no model reads, and some of them are no floats.
+        unread = self._shapes.keys() - self._names_in(self._placements) - {EMBEDDING, HEAD}
+        return {
+            name: tensor_of(name, array, self._device)
+            for name, array in language_model(weights).items()
+            if name not in unread
+        }
+
+    def _read_folder(self, folder: str | os.PathLike[str]) -> Tensors:
+        if not os.path.isdir(os.path.expanduser(folder)):
+            raise CheckpointError(f"{show(os.fspath(folder))} is not a folder. {_UNCHANGED}")
+        checkpoint = Checkpoint(folder)
+        config = checkpoint.config
+        # An adapter may have grown the vocabulary, and the shapes are compared later.
+        if vocab_size := self._config.get("vocab_size"):
+            config = config.with_values(vocab_size=vocab_size)
+        if _structure(config) != _structure(self._config):
+            raise CheckpointError(
+                f"The config of {show(checkpoint.name)} describes another model than the engine's. "
+                f"Start a new engine for it. {_UNCHANGED}"
+            )
+        return checkpoint.tensors
+
+    def _check(self, given: Tensors, used: set[str], is_whole: bool) -> None:
+        if unknown := given.keys() - self._shapes.keys():
+            raise CheckpointError(
+                f"The model's checkpoint has no tensors named {show_some(unknown)}. Its names are "
+                f"such as {show_some(used, limit=2)}. {_UNCHANGED}"
+            )
+        for name, tensor in given.items():
+            if tensor.shape != self._shapes[name]:
+                raise CheckpointError(
+                    f"{show(name)} has shape {tensor.shape}, but in the model's checkpoint it has "
+                    f"{self._shapes[name]}. {_UNCHANGED}"
+                )
+        if is_whole and (missing := self._names_of_target() - given.keys()):
+            raise CheckpointError(f"The folder lacks {show_some(missing)}. {_UNCHANGED}")
+        if derived := (given.keys() & self._names_in(self._placements)) - used:
+            raise CheckpointError(
+                f"The model's family holds only values that it computed from {show_some(derived)}, "
+                f"so they cannot be updated. {_UNCHANGED}"
+            )
+
+    def _names_of_target(self) -> set[str]:
+        """A trainer may leave out those of the drafter that the target ships with."""
+        placements = (each for each, indices in self._placed if indices[0] < self._target_size)
+        return self._names_in(placements)
+
+    def _names_in(self, placements: Iterable[Placement]) -> set[str]:
+        return {origin.name for each in placements for origin in self._origins(each).values()}
+
+
+def _structure(config: HFConfig) -> Any:
+    """All that a model takes from its config, however the config spells it."""
+    return jax.tree.structure(abstract_model(config)[0])
+
+
+def _with_one_table(given: Tensors, used: set[str]) -> Tensors:
+    """A tied embedding and head may come under either name, or both."""
+    names = {EMBEDDING, HEAD}
+    if len(names & used) != 1:
+        return given
+    (held,) = names & used
+    (other,) = names - used
+    if other not in given:
+        return given
+    given = dict(given)
+    second = given.pop(other)
+    first = given.setdefault(held, second)
+    if first is not second:
+        tables = first.view(), second.view()
+        if not library_of(*tables).array_equal(*tables):
+            raise CheckpointError(
+                f"The model ties {show(EMBEDDING)} to {show(HEAD)}, but their new values differ. "
+                f"{_UNCHANGED}"
+            )
+    return given
