@@ -19,6 +19,7 @@ from specjax.utils.errors import SpecjaxError, show
 COMMANDS = {
     "generate": "stream the answer to one prompt",
     "batch": "answer a file of prompts; the same command resumes",
+    "serve": "answer OpenAI's API over HTTP",
     "bench": "time drafters against plain decoding",
     "extract": "write the model's hidden states, a file for each prompt",
     "train": "train a drafter for a model; the same command resumes",

@@ -21,7 +21,7 @@ def report(message: str) -> None:
 class _ProgressHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         form = "{} ..." if record.levelno < logging.WARNING else "specjax: warning: {}"
-        report(form.format(record.getMessage()))
+        report(form.format(self.format(record)))
 
 
 def show_progress() -> None:

@@ -280,12 +280,12 @@ def read_options(
     for key, given in fields.items():
         if (name := option_named(key, key in opted_in)) is None:
             continue
-        if _plain_name(key) == "response_format" and not _is_empty(given):
-            given = _schema_asked_by(key, given)
         try:
+            if _plain_name(key) == "response_format" and not _is_empty(given):
+                given = _schema_asked_by(given)
             value = _checked_option(name, given, in_table)
         except SpecjaxError as error:
-            if _plain_name(key) not in _AMBIGUOUS:
+            if key in opted_in or _plain_name(key) not in {*_AMBIGUOUS, "response_format"}:
                 raise
             raise OptionError(f"{error} {_data_advice(key)}") from error
         if value is None:
@@ -296,11 +296,8 @@ def read_options(
     return options
 
 
-def _schema_asked_by(key: str, value: Any) -> Any:
-    try:
-        return schema_of_response_format(parse_cell(value) if isinstance(value, str) else value)
-    except OptionError as error:
-        raise OptionError(f"{error} {_data_advice(key)}") from error
+def _schema_asked_by(value: Any) -> Any:
+    return schema_of_response_format(parse_cell(value) if isinstance(value, str) else value)
 
 
 def _checked_option(name: str, value: Any, in_table: bool) -> Any:

@@ -116,6 +116,12 @@ class EngineCore:
                 self.scheduler.remove(running.request)
         return FinishedStep(current.batch, output)
 
+    def suspects(self) -> list[RequestState]:
+        """The requests of a batch that failed, from the longest, which sized its programs."""
+        batch = self.last_batch
+        requests = [running.request for running in batch.requests] if batch else []
+        return sorted(requests, key=lambda request: -request.length)
+
     def _launch(self) -> PendingStep | None:
         self.last_batch = self.scheduler.schedule()
         return self.runner.launch(self.last_batch) if self.last_batch else None

@@ -15,7 +15,6 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from specjax.engine.core import EngineCore
 from specjax.engine.outputs.request_state import RequestState
-from specjax.engine.scheduling.batch import ScheduledBatch
 from specjax.utils.errors import SpecjaxError
 from specjax.utils.forks import refuse_forked_child
 
@@ -200,17 +199,13 @@ class _Owner:
             if self._core.step() is None:
                 raise RuntimeError("A caller waits for a request that the engine does not have.")
         except BaseException as error:
-            message = self._task_to_blame(self._core.last_batch)
+            message = self._task_to_blame(self._core.suspects())
             self._core.abort(self._waiting[message].requests)
             self._finish(message, _Reply(error=error))
 
-    def _task_to_blame(self, batch: ScheduledBatch | None) -> _Message:
-        """That of the failed batch's longest request, which set the size of its programs.
-
-        If no task waits for any request of the batch, it is the newest task.
-        """
-        requests = [running.request for running in batch.requests] if batch else []
-        awaited = [request for request in requests if request in self._waiting_for]
-        if not awaited:
-            return next(reversed(self._waiting))
-        return self._waiting_for[max(awaited, key=lambda request: request.length)][-1]
+    def _task_to_blame(self, suspects: list[RequestState]) -> _Message:
+        """That of the first suspect for which a task waits, or else the newest task."""
+        for request in suspects:
+            if request in self._waiting_for:
+                return self._waiting_for[request][-1]
+        return next(reversed(self._waiting))

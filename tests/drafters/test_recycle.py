@@ -41,6 +41,7 @@ def test_memory_averages_a_contexts_followers_and_ignores_padding():
     sightings, (tokens, chances) = memory.recall(keys, owners(7, 7, 8))
     assert (sightings.tolist(), tokens[0, 0].tolist()) == ([[2], [0], [0]], [6, 5])
     np.testing.assert_allclose(chances[0, 0], [0.45, 0.3])
+    assert not tokens[1:].any()
 
 
 def test_rows_of_one_pass_that_share_a_context_all_count():

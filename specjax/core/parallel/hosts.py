@@ -19,6 +19,7 @@ from specjax.utils.errors import OptionError, SpecjaxError, summary
 # The first exchange carries each message's length in digits, and then its first bytes.
 _LENGTH_BYTES = 16
 _SHORT_MESSAGE = 256  # a message of more bytes than this needs a second exchange
+_BLOCK_BYTES = 1 << 16  # `share` sends these, so that one program serves all lengths
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,14 @@ class Hosts:
         """Returns process 0's arrays. The other processes must pass arrays of the same shapes."""
         with self.connected():
             return multihost_utils.broadcast_one_to_all(arrays)
+
+    def share(self, message: bytes, length: int) -> bytes:
+        """Returns process 0's message, whose `length` all processes must know."""
+        blocks = []
+        for start in range(0, length, _BLOCK_BYTES):
+            block = message[start : start + _BLOCK_BYTES].ljust(_BLOCK_BYTES)
+            blocks.append(self.broadcast(np.frombuffer(block, np.int32)).tobytes())
+        return b"".join(blocks)[:length]
 
     def check_same(self, digest: str, what: str) -> None:
         """Raises unless all processes have the same `digest`. `what` names the thing digested."""

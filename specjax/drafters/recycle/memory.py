@@ -65,11 +65,12 @@ class Memory(NamedTuple):
     ) -> tuple[Int[Array, "*lead kinds"], Picks]:
         """Returns how often each context was seen, and its followers."""
         found = self.entries[self._slots(keys)]
-        tokens, chances = jnp.split(found[..., HEADER:], 2, axis=-1)
         has_key = found[..., 0] == keys.view(jnp.int32)
         is_own = found[..., 1] == owners[..., None].view(jnp.int32)
-        sightings = jnp.where(has_key & is_own, found[..., 2], 0)
-        return sightings, Picks(tokens, chances.view(jnp.float32))
+        # Another's entry reads as an empty one, so that none of its tokens can become a candidate.
+        found = jnp.where((has_key & is_own)[..., None], found, 0)
+        tokens, chances = jnp.split(found[..., HEADER:], 2, axis=-1)
+        return found[..., 2], Picks(tokens, chances.view(jnp.float32))
 
     @jax.jit
     def record(

@@ -1,5 +1,6 @@
 """Decodes an image to the RGB pixels that a viewer would show. Only this module imports Pillow."""
 
+import io
 import logging
 import os
 import warnings
@@ -23,30 +24,34 @@ def is_pillow_image(value: object) -> bool:
     return isinstance(value, Image.Image)
 
 
-def decode_image(source: str | os.PathLike[str] | Image.Image, vision: Vision) -> Image.Image:
+def decode_image(
+    source: str | os.PathLike[str] | bytes | Image.Image, vision: Vision
+) -> Image.Image:
     """Returns the image in RGB, resized for the model's vision encoder."""
     title = "The image"
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             if isinstance(source, Image.Image):
                 image = _as_seen(source)
+            elif isinstance(source, bytes):
+                image = _read_file(io.BytesIO(source), title)
             else:
                 title = f"The image {show(os.fspath(source))}"
-                image = _read_file(source, title)
+                image = _read_file(os.path.expanduser(source), title)
     except Image.DecompressionBombError as error:
         raise PromptError(f"{title} has more than {MAX_PIXELS:,} pixels. Shrink it.") from error
     except Exception as error:  # each of Pillow's decoders has errors of its own
         is_unknown = type(error) is UnidentifiedImageError
         reason = "its format is unknown" if is_unknown else summary(error)
         raise PromptError(
-            f"{title} cannot be read ({reason}). Give a file on this machine, such as a "
-            "PNG or a JPEG; the pages of a PDF must be rendered first."
+            f"{title} cannot be read ({reason}). Give a file such as a PNG or a JPEG, and not its "
+            "URL; the pages of a PDF must be rendered first."
         ) from error
     return image.resize(vision.fit(image.width, image.height), Image.Resampling.BILINEAR)
 
 
-def _read_file(path: str | os.PathLike[str], title: str) -> Image.Image:
-    with Image.open(os.path.expanduser(path), formats=_known_formats()) as opened:
+def _read_file(file: str | io.BytesIO, title: str) -> Image.Image:
+    with Image.open(file, formats=_known_formats()) as opened:
         image = _as_seen(opened)
         # An MPO file is a camera's JPEG, whose further frames are only previews.
         if getattr(opened, "is_animated", False) and opened.format != "MPO":

@@ -32,13 +32,16 @@ def check_images(name: str, value: Any) -> tuple[Any, ...]:
     for image in images:
         from specjax.engine.inputs.image_decoding import is_pillow_image
 
-        if not isinstance(image, str | os.PathLike) and not is_pillow_image(image):
-            raise OptionError(f"Each of {name} is a path or a Pillow image, but got {show(image)}.")
+        if not isinstance(image, str | os.PathLike | bytes) and not is_pillow_image(image):
+            raise OptionError(
+                f"Each of {name} is a path, a file's bytes or a Pillow image, but got "
+                f"{show(image)}."
+            )
     return images
 
 
 def read_image(source: Any, vision: Vision) -> ImageInput:
-    """`source` is a path or a Pillow image."""
+    """`source` is a path, a file's bytes or a Pillow image."""
     from specjax.engine.inputs.image_decoding import decode_image
 
     image = decode_image(source, vision)

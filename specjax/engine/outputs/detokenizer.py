@@ -51,10 +51,10 @@ class IncrementalDetokenizer:
         for token in reversed(prompt):
             if len(tail) >= self._longest_stop:
                 break
-            tail = self._bytes(token) + tail
+            tail = self.token_bytes(token) + tail
         return tail
 
-    def _bytes(self, token: int, first: bool = False) -> bytes:
+    def token_bytes(self, token: int, first: bool = False) -> bytes:
         return self._tokenizer.token_bytes(token, first) if self._tokenizer else b""
 
     def _is_skipped(self, token: int) -> bool:
@@ -65,7 +65,7 @@ class IncrementalDetokenizer:
     def spelling(self, token: int, index: int) -> bytes:
         """The bytes that `token` has, or would have, at position `index` of the answer."""
         is_first = self._first_text_index is None or index <= self._first_text_index
-        return self._bytes(token, first=self._starts_text and is_first)
+        return self.token_bytes(token, first=self._starts_text and is_first)
 
     def add(self, token: int, may_stop: bool, is_stop_token: bool = False) -> bool:
         """Appends a token, and returns whether it completes a stop string.
@@ -83,7 +83,7 @@ class IncrementalDetokenizer:
             return False
 
         token_start = len(self._searched)
-        self._searched += self._bytes(token)
+        self._searched += self.token_bytes(token)
         self._searched_offsets.append(len(self._searched))
         if not may_stop:
             return False
@@ -199,9 +199,28 @@ class IncrementalDetokenizer:
         rest = self._text[self._text_offsets[num_whole] :].decode(errors="replace")
         return [*tokens[:num_whole], *self._tokenizer.encode(rest, add_special_tokens=False)]
 
-    def token_shares(self) -> list[bytes]:
-        """Each token's bytes in the text. A token that was skipped or cut off has none."""
-        bounds = itertools.pairwise(self._text_offsets)
+    @property
+    def num_taken_tokens(self) -> int:
+        """How many tokens `take_ready_text` has returned whole. No later one can change those."""
+        if self._closed:
+            return len(self._text_offsets) - 1
+        return bisect.bisect(self._text_offsets, self._taken_bytes) - 1
+
+    def prompt_shares(self, prompt: Sequence[int], given: object) -> list[bytes]:
+        """Each token's bytes. If a text was `given`, a BOS that was added to it has none."""
+        shares = list(map(self.token_bytes, prompt))
+        first = 0
+        if isinstance(given, str) and self._tokenizer and self._tokenizer.is_special(prompt[0]):
+            first = 0 if given.encode().startswith(shares[0]) else 1
+        if first:
+            shares[0] = b""
+        if first < len(prompt):
+            shares[first] = self.token_bytes(prompt[first], first=True)
+        return shares
+
+    def token_shares(self, first: int, last: int) -> list[bytes]:
+        """The bytes in the text of tokens `[first:last]`. A skipped or cut-off one has none."""
+        bounds = itertools.pairwise(self._text_offsets[first : last + 1])
         return [bytes(self._text[start:end]) for start, end in bounds]
 
 

@@ -83,6 +83,11 @@ class KVCacheManager:
         return self.capacity.seats - 1 - len(self.free_seats)
 
     @property
+    def usage(self) -> float:
+        """The share of the pages that running requests hold."""
+        return 1 - self._num_available_pages / (self.capacity.pages - 1)
+
+    @property
     def _num_available_pages(self) -> int:
         return len(self.free_pages) + len(self.idle_pages)
 

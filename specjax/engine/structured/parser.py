@@ -18,7 +18,8 @@ from specjax.engine.structured.formats import AnswerFormat
 _REASONING_FIELDS = "reasoning", "reasoning_content", "thinking"  # as checkpoints name it
 _NO_ANCHOR = {"start_anchor_pattern": r"\A"}  # the parser is given only the answer's own turn
 _PYTHON_CALLS = _NO_ANCHOR | {"fields": {"tool_calls": {"content": "python-call-list"}}}
-_MALFORMED = ValueError, KeyError, RecursionError
+BARE_CALL_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
+MALFORMED = ValueError, KeyError, RecursionError
 
 
 class ParsedAnswer(NamedTuple):
@@ -42,16 +43,24 @@ class AnswerParser:
         own_template: dict[str, Any] | None = None,
     ) -> None:
         self._tokenizer = tokenizer
-        self._format = format
+        self.format = format
         self._tools = list(options.tools)
         self._prefix = prefix
         self._template = own_template or _response_template(format)
 
+    def start(self) -> tuple[Any, "EventReader"]:
+        """transformers' parser at the answer's first token, and a reader for its events."""
+        parser = self._tokenizer.response_parser(self._template, self._prefix, self._tools)
+        return parser, self._reader()
+
+    def _reader(self) -> "EventReader":
+        return EventReader(self._read_calls, self.format.is_reasoning)
+
     def parse(self, tokens: Sequence[int], detokenizer: IncrementalDetokenizer) -> ParsedAnswer:
         """If a call is malformed or cut off, the content is all that follows the reasoning."""
         tokens = detokenizer.before_stop(tokens)
-        format = self._format.calls
-        reader = _EventReader(self._read_calls, self._format.is_reasoning)
+        format = self.format.calls
+        reader = self._reader()
         try:
             parser = self._tokenizer.response_parser(self._template, self._prefix, self._tools)
             # An error loses the events of its `feed`, so each has few.
@@ -62,10 +71,10 @@ class AnswerParser:
             reader.is_cut_off = has_pairs and not detokenizer.has_stop_token
             reader.read(parser.finalize()[1])
             content = self._content(reader, detokenizer.close())
-        except _MALFORMED:
+        except MALFORMED:
             content = self._tokenizer.decode(tokens)
-            if self._format.reasoning and reader.has_reasoned:
-                content = content.partition(self._format.reasoning.close)[2].lstrip("\n")
+            if self.format.reasoning and reader.has_reasoned:
+                content = content.partition(self.format.reasoning.close)[2].lstrip("\n")
 
         calls = reader.calls
         if format and format.region is None and not calls:
@@ -73,13 +82,13 @@ class AnswerParser:
             content = "" if calls else content
         return ParsedAnswer(content, reader.reasoning.strip() or None, calls)
 
-    def _content(self, reader: "_EventReader", text: str) -> str:
+    def _content(self, reader: "EventReader", text: str) -> str:
         """Only the white space around the other parts goes, since a grammar may ask for some."""
-        header = self._format.reasoning.answer_header if self._format.reasoning else ""
+        header = self.format.reasoning.answer_header if self.format.reasoning else ""
         if not (reader.has_reasoned or reader.calls or header):
             return text
         content = reader.content.lstrip("\n").removeprefix(header)
-        format = self._format.calls
+        format = self.format.calls
         if format and format.holds == "call":
             content = content.replace(format.start, "").replace(format.end, "")
         return content.strip() if reader.calls else content
@@ -95,8 +104,8 @@ class AnswerParser:
 
     def _read_bare_call(self, content: str) -> list[ToolCall]:
         """Such a call has no markup, so it counts only if it names one of the tools."""
-        with contextlib.suppress(*_MALFORMED):
-            call = _as_call(json.loads(content.removeprefix("<|python_tag|>")))  # Llama 3's
+        with contextlib.suppress(*MALFORMED):
+            call = _as_call(json.loads(content.removeprefix(BARE_CALL_TAG)))
             if any(call["function"]["name"] == tool["function"]["name"] for tool in self._tools):
                 return [call]
         return []
@@ -126,7 +135,7 @@ def _as_call(value: Any) -> ToolCall:
     return {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-class _EventReader:
+class EventReader:
     """Collects the parser's events, since its own result is all or nothing."""
 
     def __init__(self, read_calls: Callable[[Any], list[ToolCall]], has_reasoned: bool) -> None:
@@ -135,6 +144,7 @@ class _EventReader:
         self.content = ""
         self.reasoning = ""
         self.calls: list[ToolCall] = []
+        self.has_begun_call = False
         self.is_cut_off = False
 
     def read(self, events: list[dict[str, Any]]) -> None:
@@ -144,7 +154,9 @@ class _EventReader:
                 self.reasoning += event.get("text", "")
             elif event["field"] != "tool_calls":
                 self.content += event.get("text", "")
-            elif event["type"] == "region_close":
+            elif event["type"] != "region_close":
+                self.has_begun_call = True
+            else:
                 if self.is_cut_off:
                     raise ValueError("A call is cut off")
                 self.calls += self._read_calls(event["value"])

@@ -15,7 +15,7 @@ from typing import Any
 from specjax.data.fields import FieldRules, refuse_doubtful
 from specjax.data.files import open_prompts, parquet_rows, read_rows
 from specjax.data.rows import PROMPT_KEYS, Row
-from specjax.jobs.batch import openai_requests
+from specjax.jobs.batch import openai_rows
 from specjax.jobs.batch.requests import BatchRequest, read_batch_request
 from specjax.utils.errors import OptionError, PromptError, is_integer, show
 
@@ -85,7 +85,7 @@ class InputShard:
         doubtful: dict[str, None] = {}
         index = None
         for index, row in enumerate(self._file.rows()):
-            if openai_requests.is_request(row.value):
+            if openai_rows.is_request(row.value):
                 self.for_openai = True
             else:
                 doubtful |= dict.fromkeys(self._rules.doubtful(row.value))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import succeeded
-from specjax.jobs.batch import openai_requests, openai_responses
+from specjax.jobs.batch import openai_rows
 from specjax.jobs.batch.requests import BatchRequest
 from specjax.utils.errors import OptionError
 
@@ -41,12 +41,12 @@ class LineWriter:
     def _row(self, batch_request: BatchRequest, answers: Sequence[RequestState]) -> dict[str, Any]:
         index = batch_request.index
         fields = _finite(batch_request.fields)
-        if openai_requests.is_request(fields) or (self.for_openai and batch_request.error):
-            if batch_request.error:
-                return openai_responses.failure(index, fields, batch_request.error)
-            return openai_responses.success(index, fields, answers, self.model)
         if batch_request.error:
+            if self.for_openai or openai_rows.is_request(fields):
+                return openai_rows.failure(index, fields, batch_request.error)
             return {"index": index, "error": batch_request.error, **_without_clashes(fields)}
+        if batch_request.openai:
+            return openai_rows.success(index, fields, batch_request.openai, answers, self.model)
         written = list(map(_answer, answers))
         row = {"index": index, **_without_clashes(fields, written[0]), **written[0]}
         if len(written) > 1:

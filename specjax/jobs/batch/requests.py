@@ -6,7 +6,8 @@ from typing import Any
 
 from specjax.data.fields import FieldRules
 from specjax.data.rows import Row
-from specjax.jobs.batch import openai_requests
+from specjax.jobs.batch import openai_rows
+from specjax.openai_format.requests import OpenAIRequest
 from specjax.utils.errors import SpecjaxError
 
 
@@ -18,6 +19,7 @@ class BatchRequest:
     turns: list[Any] = field(default_factory=list)  # the prompt, then the user's later messages
     options: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+    openai: OpenAIRequest | None = None  # if the row is in that format
 
     def fail(self, reason: object) -> None:
         """Records why the row has no answer. The first reason is kept."""
@@ -38,9 +40,10 @@ def read_batch_request(
         return request
     request.fields = rules.carried(row.value)
     try:
-        if openai_requests.is_request(request.fields):
-            request.turns, request.options = openai_requests.read_request(request.fields)
-            request.options.setdefault("temperature", openai_temperature)
+        if openai_rows.is_request(request.fields):
+            request.openai = openai_rows.read_request(request.fields)
+            request.turns = request.openai.prompts
+            request.options = {"temperature": openai_temperature} | request.openai.options
             if request.options["chat"]:
                 request.turns = [rules.with_default_system(request.turns[0])]
         else:

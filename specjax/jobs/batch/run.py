@@ -31,12 +31,12 @@ from specjax.jobs.batch.migration import (
     version_1_changes,
     with_later_options,
 )
-from specjax.jobs.batch.openai_requests import default_temperature
 from specjax.jobs.batch.pipeline import Pipeline
 from specjax.jobs.batch.table_output import TableOutput
 from specjax.jobs.batch.writer import OutputWriter
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.models.loading.precision import Precision
+from specjax.openai_format.requests import default_temperature
 from specjax.ops.api import Platform
 from specjax.ops.platforms.select import platform_for
 from specjax.utils.errors import NoRoomError, OptionError, check_names, show

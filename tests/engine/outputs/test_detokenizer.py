@@ -35,8 +35,9 @@ def build(tokenizer, prompt, tokens, starts_text=False, **options):
         shown.append(builder.take_ready_text()[0])
     text = builder.close()
     assert "".join(shown) + builder.take_ready_text()[0] == text
-    assert b"".join(builder.token_shares()).decode(errors="replace") == text
-    return text, len(builder.token_shares())
+    shares = builder.token_shares(0, builder.num_taken_tokens)
+    assert b"".join(shares).decode(errors="replace") == text
+    return text, len(shares)
 
 
 @given(st.text(ALPHABET), st.lists(st.text(ALPHABET, min_size=1, max_size=3)))

@@ -7,12 +7,15 @@ from pathlib import Path
 import jsonschema
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from specjax import Engine, SpecjaxError
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.structured import formats
 from specjax.engine.structured.constraint import allows
+from specjax.engine.structured.streaming import PartStream
 from tests.support.checkpoints import EOS, edit_json, write_checkpoint
 
 PARAMETERS = {
@@ -62,22 +65,51 @@ def prepare(engine, template, chat=CHAT, **options):
     return engine.prepare(chat, options, "a test")[0][0]
 
 
+class Stream:
+    """Gives a request its tokens, and checks that the parts of a stream add up to its result."""
+
+    def __init__(self, request):
+        self.request = request
+        self.parts = []
+        self._stream = PartStream(request.parser)
+        self._num_tokens = 0
+
+    def add(self, token):
+        request = self.request
+        request.advance(SequenceOutput([token], 0, []), 0.0)
+        if not request.result:
+            text = request.take_piece().text
+            end = request.detokenizer.num_taken_tokens
+            self.parts.append(self._stream.advance(request.tokens[self._num_tokens : end], text))
+            self._num_tokens = end
+
+    def checked_result(self):
+        result = self.request.result
+        reasoning, content = map(
+            "".join, zip(*self.parts, self._stream.finish(result), strict=True)
+        )
+        assert (reasoning, content) == (result.reasoning or "", result.content)
+        return result
+
+
 def answer(engine, request, text, ends=True):
     """Gives the request this answer, which its grammar must allow, if it has one."""
     tokenizer = engine.input_processor.encoder.needs_tokenizer("a test")
     tokens = tokenizer.encode(text, False) if isinstance(text, str) else text
+    stream = Stream(request)
     for token in [*tokens, *[EOS] * ends]:
         if request.constraint:
             assert allows(request.constraint.mask_after(request.tokens, ()), token), request.tokens
-        request.advance(SequenceOutput([token], 0, []), 0.0)
+        stream.add(token)
     if not request.result:
         request.finish("length")
-    return request.result
+    return stream.checked_result()
 
 
 def wander(request, seed):
     """A random answer of the grammar, which favours the tokens that end a text."""
     random = np.random.default_rng(seed)
+    stream = Stream(request)
     while not request.result:
         mask = request.constraint.mask_after(request.tokens, ())
         tokens = np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))
@@ -87,8 +119,8 @@ def wander(request, seed):
             if tail.endswith(b"\n</parameter>"[:length]):
                 weights[tokens == token] *= 2000 if length else 20
         token = random.choice(tokens, p=weights / weights.sum())
-        request.advance(SequenceOutput([int(token)], 0, []), 0.0)
-    return request.result
+        stream.add(int(token))
+    return stream.checked_result()
 
 
 @pytest.mark.parametrize("marks", [(), *(marks for marks, _ in formats._CALL_FORMATS)], ids=str)
@@ -144,6 +176,35 @@ def test_text_is_the_whole_answer_and_the_parts_are_beside_it(idle):
     result = answer(idle, request, text)
     assert (result.text, result.reasoning, result.content) == (text, "Hm.", "One moment.")
     assert result.tool_calls == [CALL, CALL]
+
+
+@pytest.mark.parametrize("marks", [(), *(marks for marks, _ in formats._CALL_FORMATS)], ids=str)
+@settings(max_examples=40)
+@given(data=st.data(), has_tools=st.booleans(), stop=st.sampled_from([None, "a b"]))
+def test_any_answer_streams_as_it_parses(idle, marks, data, has_tools, stop):
+    template = template_with("<think>", *marks) if has_tools else "{# <think> #}{{ messages }}"
+    calls = formats.call_format_of(template)
+    reasoning = formats.reasoning_format_of(template)
+    call = (
+        f"{calls.before.replace('NAME', 'weather_now')}{'' if calls.pairs else '{}'}{calls.after}"
+    )
+    words = [" ", "\n", "a", "b", "é", "{", "<s>", call, call[:-3], calls.start, calls.end]
+    words += [reasoning.open, reasoning.close, reasoning.answer_header]
+    text = "".join(data.draw(st.lists(st.sampled_from(words), max_size=8)))
+    request = prepare(idle, template, tools=TOOLS * has_tools, stop=stop)
+    stream = Stream(request)
+    for token in [*idle.input_processor.encoder.encode_text(text, False), EOS]:
+        if not request.result:
+            stream.add(token)
+    stream.checked_result()
+
+
+def test_reasoning_and_content_stream_before_the_end(idle):
+    stream = Stream(prepare(idle, template_with("<tool_call>", "<think>")))
+    text = f"<think>\nHm.\n</think>\n\nOne moment.\n{HERMES_CALL}"
+    for token in idle.input_processor.encoder.encode_text(text, False):
+        stream.add(token)
+    assert ["".join(parts) for parts in zip(*stream.parts, strict=True)] == ["Hm.", "One moment."]
 
 
 def test_text_that_spells_a_marker_stays_text(idle):

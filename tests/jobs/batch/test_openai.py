@@ -7,7 +7,8 @@ import pytest
 import specjax
 from specjax import SpecjaxError
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.jobs.batch.openai_requests import default_temperature, read_request
+from specjax.jobs.batch.openai_rows import read_request
+from specjax.openai_format.requests import default_temperature
 from tests.support.checkpoints import write_checkpoint
 from tests.support.jobs import read_output, write_rows
 from tests.support.passes import one_bucket
@@ -65,8 +66,11 @@ def test_openai_requests(answer, plain):
 def test_parameters_that_cannot_change_the_answer_are_accepted():
     harmless = {"safety_identifier": "u", "prompt_cache_key": "k", "modalities": ["text"]}
     neutral = {"seed": -1, "parallel_tool_calls": False, "audio": None}
-    assert read_request(request(messages=CHAT, **harmless, **neutral)) == ([CHAT], {"chat": True})
-    assert read_request(request(prompt=["Hi"], seed=-2, echo=False)) == (
+    assert read_request(request(messages=CHAT, **harmless, **neutral))[:2] == (
+        [CHAT],
+        {"chat": True},
+    )
+    assert read_request(request(prompt=["Hi"], seed=-2, echo=False))[:2] == (
         ["Hi"],
         {"chat": False, "seed": 2**64 - 2},
     )

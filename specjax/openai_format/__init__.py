@@ -1,0 +1,1 @@
+"""OpenAI's requests and responses, for both the server and batch jobs."""

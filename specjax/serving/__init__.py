@@ -1,0 +1,1 @@
+"""`specjax serve`: OpenAI's API over HTTP. It needs the extra `serve`."""
