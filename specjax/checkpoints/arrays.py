@@ -28,6 +28,8 @@ def tensor_of(name: str, array: Any, device: Any | None) -> StoredTensor:
     dtype = str(array.dtype).removeprefix("torch.")
     if dtype not in _CODES:
         raise CheckpointError(f"{show(name)} must hold floats of 16 bits or more, but is {dtype}.")
+    if is_torch and array.is_meta:
+        raise CheckpointError(f"{show(name)} is on PyTorch's meta device, and has no values.")
     if isinstance(array, jax.Array) and array.is_deleted():
         raise CheckpointError(f"{show(name)} has been deleted, or donated to a JAX function.")
 

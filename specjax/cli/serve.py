@@ -80,14 +80,8 @@ def run(
         gc.freeze()  # or each full collection would pause the answers to search all of JAX
         _stop_on_signals(server)
         if listener:
-            name, port = listener.getsockname()[:2]
-            listener.listen()
-            report(f"Serving {settings.model} at http://{_in_url(name)}:{port}/v1")
+            report(f"Serving {settings.model} at {address.listen(listener)}/v1")
         server.run()
-
-
-def _in_url(address: str) -> str:
-    return f"[{address}]" if ":" in address else address
 
 
 def _stop_on_signals(server: Any) -> None:

@@ -303,7 +303,9 @@ def _schema_asked_by(value: Any) -> Any:
 def _checked_option(name: str, value: Any, in_table: bool) -> Any:
     """The option's value, or None if the field leaves it unset."""
     # In JSON, a stop string is taken literally, even if it looks like a list.
-    if isinstance(value, str) and (in_table or name != "stop"):
+    if name == "cache_salt":  # any text that was read as no salt would share a cache
+        value = None if value == "" else value
+    elif isinstance(value, str) and (in_table or name != "stop"):
         value = _from_text(name, value)
     if isinstance(value, float) and value.is_integer():  # pandas writes 1.0 in a column with gaps
         value = int(value)

@@ -7,7 +7,7 @@ import asyncio
 import os
 import secrets
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar, Unpack, overload
 
@@ -248,7 +248,9 @@ class Engine:
         finally:
             is_cancelled.set()  # so that Ctrl-C stops the compiling too
 
-    def update_weights(self, weights: Mapping[str, Any] | str | os.PathLike[str]) -> None:
+    def update_weights(
+        self, weights: Mapping[str, Any] | Iterable[tuple[str, Any]] | str | os.PathLike[str]
+    ) -> None:
         """Takes some or all tensors by their checkpoint's names, or a whole checkpoint's folder.
 
         The prefix cache and what the drafter has learned are dropped, and the drafter's copies of

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.hf_config import HFConfig
-from specjax.data.fields import NEUTRAL_VALUES, OPTION_ALIASES, read_options
-from specjax.engine.inputs.chat.messages import read_messages
-from specjax.engine.inputs.options import OPTION_NAMES, check_options
-from specjax.utils.errors import OptionError, PromptError, check_flag, is_integer, show
+from specjax.data.fields import NEUTRAL_VALUES, OPTION_ALIASES
+from specjax.engine.inputs.chat.messages import is_assistant, read_messages
+from specjax.engine.inputs.constraint_options import schema_of_response_format
+from specjax.engine.inputs.options import DECLARED_REQUEST_OPTIONS, OPTION_NAMES, check_options
+from specjax.utils.errors import OptionError, PromptError, check_flag, is_integer, is_number, show
 
 CHAT_ROUTE = "/v1/chat/completions"
 TEXT_ROUTE = "/v1/completions"
@@ -21,13 +22,9 @@ OPTION_FIELDS = {*OPTION_NAMES, *OPTION_ALIASES, "response_format"} - {
 _HARMLESS = {
     *("model", "user", "metadata", "store", "stream", "stream_options", "service_tier"),
     *("safety_identifier", "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"),
-    *("prediction", "request_id", "priority"),
+    *("prediction", "request_id", "priority", "cache_prompt", "return_token_ids"),
 }
-# In a request that has no tools, these values change nothing.
-_NEUTRAL_WITHOUT_TOOLS: dict[str, list[Any]] = {
-    "function_call": ["auto", "none"],
-    "parallel_tool_calls": [True, False],
-}
+_LEAST_TOP_P = 1e-9
 
 
 class OpenAIRequest(NamedTuple):
@@ -54,7 +51,7 @@ def read_body(given: Any, is_chat: bool) -> OpenAIRequest:
             raise OptionError(f"'tools' needs the url {CHAT_ROUTE}.")
         prompts = _take_prompts(body)
         echo = check_flag("echo", body.pop("echo", False))
-        options = _read_options(body) | {"chat": False}
+        options = _read_options(body, is_chat) | {"chat": False}
         if echo and "logprobs" in options:
             options["prompt_logprobs"] = options["logprobs"]
         return OpenAIRequest(prompts, options, is_chat, echo)
@@ -63,27 +60,65 @@ def read_body(given: Any, is_chat: bool) -> OpenAIRequest:
     if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
         raise PromptError(f"'messages' must be a list of messages, but got {show(messages)}.")
     _rename_logprobs(body)
-    options = _read_options(body)
+    options = _read_options(body, is_chat)
     if any(_is_image(part) for message in messages for part in _parts(message)):
         text, images = _read_page(messages)
         return OpenAIRequest([text], options | {"chat": False, "images": images}, is_chat)
+    messages = list(map(_with_content, messages))
     return OpenAIRequest([messages], options | {"chat": True}, is_chat)
 
 
-def _read_options(body: dict[str, Any]) -> dict[str, Any]:
+def _read_options(body: dict[str, Any], is_chat: bool) -> dict[str, Any]:
     seed = body.get("seed", 0)
     if is_integer(seed) and -(2**63) <= seed < 0:
         # OpenAI's seeds are signed. To vLLM and llama.cpp, -1 means none.
         body["seed"] = None if seed == -1 else seed + 2**64
 
-    neutral = NEUTRAL_VALUES if body.get("tools") else NEUTRAL_VALUES | _NEUTRAL_WITHOUT_TOOLS
-    for key, value in body.items():
-        if key not in OPTION_FIELDS and key not in _HARMLESS and value not in neutral.get(key, ()):
+    if body.get("stop") == "":
+        del body["stop"]
+    if is_number(body.get("top_p")) and body["top_p"] == 0:  # which OpenAI allows
+        body["top_p"] = _LEAST_TOP_P
+
+    neutral = _neutral_values(body, is_chat)
+    options: dict[str, Any] = {}
+    for key, given in body.items():
+        if key in OPTION_FIELDS:
+            for name, value in _read_option(key, given).items():
+                if options.setdefault(name, value) != value:
+                    raise OptionError(f"Two fields give {name} different values. Keep one.")
+        elif key not in _HARMLESS and given not in neutral.get(key, ()):
             raise OptionError(
-                f"{show(key)} is not supported in a request's body, as {show(value)}. Leave it out."
+                f"{show(key)} is not supported in a request's body, as {show(given)}. Leave it out."
             )
-    given = {key: value for key, value in body.items() if key in OPTION_FIELDS}
-    return read_options(given, opted_in=OPTION_FIELDS)
+    return options
+
+
+def _neutral_values(body: Mapping[str, Any], is_chat: bool) -> dict[str, list[Any]]:
+    """For unsupported parameters, the values that ask for what this request gets anyway."""
+    neutral = dict(NEUTRAL_VALUES)
+    tool_choice = body.get("tool_choice")
+    if not body.get("tools"):
+        neutral["function_call"] = ["auto", "none"]
+    if not body.get("tools") or tool_choice == "none" or isinstance(tool_choice, Mapping):
+        neutral["parallel_tool_calls"] = [True, False]  # a named tool is called once
+    if body.get("continue_final_message"):
+        neutral["add_generation_prompt"] = [True, False]
+    if not is_chat:
+        neutral["add_special_tokens"] = [True]
+    return neutral
+
+
+def _read_option(key: str, value: Any) -> dict[str, Any]:
+    """The option that a field gives, or nothing. Text stays text, unlike in a table's cell."""
+    if key == "response_format":
+        return check_options({"json_schema": schema_of_response_format(value)}, "a request")
+    if isinstance(value, float) and value.is_integer():  # JSON has only one kind of number
+        value = int(value)
+    name = OPTION_ALIASES.get(key, key)
+    check = DECLARED_REQUEST_OPTIONS[name].spec.check
+    if value is None or (name == "images" and not value):
+        return {}
+    return {name: check(key, value) if check else value}
 
 
 def _take_prompts(body: dict[str, Any]) -> list[Any]:
@@ -107,6 +142,12 @@ def _rename_logprobs(body: dict[str, Any]) -> None:
         body["logprobs"] = alternatives
     elif alternatives:
         raise OptionError("'top_logprobs' needs 'logprobs' to be true.")
+
+
+def _with_content(message: dict[str, Any]) -> dict[str, Any]:
+    """An earlier answer may have been empty, or all reasoning."""
+    has_none = is_assistant(message) and message.get("content") is None
+    return message | {"content": ""} if has_none else message
 
 
 def _parts(message: Mapping[str, Any]) -> list[Any]:

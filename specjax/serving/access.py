@@ -60,11 +60,23 @@ class Address(NamedTuple):
             listener.bind(self.address)
         except OSError as error:
             listener.close()
-            raise OptionError(
-                f"Port {self.address[1]} of {self.address[0]} cannot be used ({summary(error)}). "
-                "Give another --port or --host."
-            ) from error
+            raise self._unusable(error) from error
         return listener
+
+    def listen(self, listener: socket.socket) -> str:
+        """Returns the server's URL. Another server may have begun to listen there since `bind`."""
+        try:
+            listener.listen()
+        except OSError as error:
+            raise self._unusable(error) from error
+        host, port = listener.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def _unusable(self, error: OSError) -> OptionError:
+        return OptionError(
+            f"Port {self.address[1]} of {self.address[0]} cannot be used ({summary(error)}). "
+            "Give another --port or --host."
+        )
 
 
 def _is_loopback(host: str) -> bool:

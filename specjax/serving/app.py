@@ -36,6 +36,7 @@ def make_app(
         Route(CHAT_ROUTE, completions, methods=["POST"]),
         Route(TEXT_ROUTE, completions, methods=["POST"]),
         Route("/v1/models", _constant({"object": "list", "data": [card]})),
+        Route("/v1/models/{name:path}", _constant(card)),
         Route("/openapi.json", _constant(openapi.document(has_keys=bool(keys)))),
         Route("/metrics", show_metrics),
         Route("/health", health),

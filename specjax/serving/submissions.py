@@ -31,14 +31,14 @@ class Submission(NamedTuple):
 
     def read(self) -> OpenAIRequest:
         if isinstance(self.body, Mapping):
+            name = "top_logprobs" if self.is_chat else "logprobs"
+            check_integer(name, self.body.get(name) or 0, 0, MAX_LOGPROBS)
             for name, reason in REFUSED_FIELDS.items():
                 if self.body.get(name) is not None:
                     raise OptionError(reason)
         request = read_body(self.body, self.is_chat)
         if "chat_template" in request.options.get("chat_template_kwargs", ()):
             raise OptionError(REFUSED_FIELDS["chat_template"])
-        name = "top_logprobs" if self.is_chat else "logprobs"
-        check_integer(name, request.options.get("logprobs", 0), 0, MAX_LOGPROBS)
         return request
 
 

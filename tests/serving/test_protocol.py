@@ -50,6 +50,20 @@ def test_a_list_of_prompts_and_a_seed_that_replays(server, plain):
     ]
 
 
+def test_what_other_servers_clients_send(server):
+    history = [*CHAT, {"role": "assistant", "content": None}, *CHAT]
+    begun = [*CHAT, {"role": "assistant", "content": "So"}]
+    named = {"tools": TOOLS, "tool_choice": TOOLS[0], "parallel_tool_calls": False}
+    for body in [
+        {"messages": history, "stop": "", "top_p": 0, "return_token_ids": True},
+        {"messages": begun, "continue_final_message": True, "add_generation_prompt": False},
+        {"messages": CHAT, **named},
+        {"prompt": "Hi", "add_special_tokens": True, "cache_prompt": True, "n": 1.0},
+    ]:
+        assert server.post(**body, max_tokens=1).json().get("error") is None
+    assert server.openai.models.retrieve("tiny").id == "tiny"
+
+
 def joined(first, second):
     """As clients add a chunk to those before."""
     if isinstance(first, dict):

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specjax.cli.main import main
+from specjax.data.fields import FieldRules
 from specjax.openai_format.requests import OPTION_FIELDS
 from specjax.serving.access import KEY_VARIABLE, Address, read_keys
 from specjax.serving.completions import MAX_BODY_BYTES
@@ -111,6 +112,19 @@ def test_keys_and_salts_share_no_prefix_and_no_draft(server):
             assert (cached, rounds < fresh[1] / 2) == (32, True)
 
 
+def test_any_text_is_a_salt_of_its_own(server):
+    def cached_tokens(salt):
+        usage = server.post(prompt=random_text(40, 8), max_tokens=1, cache_salt=salt).json()[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    salts = [None, "null", " ", "12345", "1e5", "100000", "a", '"a"']
+    assert list(map(cached_tokens, salts)) == [0] * len(salts)
+    rows = [{"prompt": "Hi", "cache_salt": salt} for salt in salts]
+    assert [FieldRules().read(row).options.get("cache_salt") for row in rows] == salts
+
+
 def image(url):
     return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
 
@@ -141,6 +155,8 @@ CALL = {"function": {"name": "f", "arguments": f'{{"a": {DEEP}}}'}}
         ({"prompt": "Hi", "user": json.loads(DEEP[800:-800])}, "nested"),
         ({"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, "nested|leaves out"),
         ({"messages": []}, "empty"),
+        ({"prompt": "Hi", "max_tokens": -1}, "^max_tokens must"),
+        ({"prompt": "Hi", "cache_salt": ""}, "cache_salt must"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

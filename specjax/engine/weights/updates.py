@@ -1,21 +1,24 @@
 """Checks new weights, and finds the arrays of the target and the drafter that they change."""
 
+import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from specjax.checkpoints.arrays import tensor_of
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.regrouping import language_model
-from specjax.checkpoints.tensors import EMBEDDING, HEAD, Origin, Tensors
+from specjax.checkpoints.tensors import EMBEDDING, HEAD, Origin, StoredTensor, Tensors
 from specjax.core.arrays import library_of
 from specjax.decode.state import Models
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.placements import Placement
+from specjax.models.registry import family_of
 from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, show, show_some
 
@@ -35,6 +38,7 @@ class UpdateReader:
         self._folder = checkpoint.folder
         self._config = checkpoint.config
         self._shapes = checkpoint.stored_shapes
+        self._has_adapter = checkpoint.adapter is not None
         self._device = None if platform.kernels.packs_on_host else platform.device
 
         leaves = jax.tree.leaves(models)
@@ -59,12 +63,14 @@ class UpdateReader:
         given = self._read_folder(weights) if is_folder else self._read_mapping(weights)
         if HEAD not in abstract_model(self._config)[1].shapes:
             given = _with_one_table(given, set(uses))
-        self._check(given, set(uses), is_folder)
-
-        changes: dict[int, Tensors] = defaultdict(dict)
+        others = {name: given.pop(name) for name in given.keys() - self._shapes.keys()}
+        changes = self._read_other_layout(others, set(uses))
+        self._check(given, set(uses))
         for name, tensor in given.items():
             for number, part, origin in uses.get(name, ()):
                 changes[number][part] = origin.applied_to(tensor)
+        if is_folder:
+            self._check_whole(changes)
         # In the model's order, which all hosts share.
         updates = [Update(*self._placed[number], changes[number]) for number in sorted(changes)]
         for update in updates:
@@ -80,7 +86,9 @@ class UpdateReader:
         }
 
     def _read_mapping(self, weights: Any) -> Tensors:
-        if not isinstance(weights, Mapping) or not all(isinstance(key, str) for key in weights):
+        with contextlib.suppress(TypeError, ValueError):
+            weights = dict(weights)  # which may be pairs, as PyTorch's named_parameters gives
+        if not isinstance(weights, dict) or not all(isinstance(key, str) for key in weights):
             raise OptionError(
                 "update_weights takes a folder, or a mapping from the checkpoint's names to "
                 f"arrays, but got {show(weights)}."
@@ -106,35 +114,67 @@ class UpdateReader:
                 f"The config of {show(checkpoint.name)} describes another model than the engine's. "
                 f"Start a new engine for it. {_UNCHANGED}"
             )
-        return checkpoint.tensors
+        return dict(checkpoint.tensors)
 
-    def _check(self, given: Tensors, used: set[str], is_whole: bool) -> None:
-        if unknown := given.keys() - self._shapes.keys():
+    def _read_other_layout(self, given: Tensors, used: set[str]) -> dict[int, Tensors]:
+        """Finds tensors that the family also reads, as transformers' stacks of experts.
+
+        An adapter knows only the checkpoint's own names, so it could not be merged into these.
+        """
+        changes: dict[int, Tensors] = defaultdict(dict)
+        if not given:
+            return changes
+        places = {}
+        if not self._has_adapter:
+            places = {part: n for n, each in self._of_target().items() for part in each.parts}
+            _, given = family_of(self._config).regroup(self._config, given)
+        if unknown := given.keys() - places.keys():
             raise CheckpointError(
                 f"The model's checkpoint has no tensors named {show_some(unknown)}. Its names are "
                 f"such as {show_some(used, limit=2)}. {_UNCHANGED}"
             )
+        for part, tensor in given.items():
+            placement, _ = self._placed[places[part]]
+            _check_shape(part, tensor, placement.weights.tensors[part].shape)
+            changes[places[part]][part] = tensor
+        return changes
+
+    def _check(self, given: Tensors, used: set[str]) -> None:
         for name, tensor in given.items():
-            if tensor.shape != self._shapes[name]:
-                raise CheckpointError(
-                    f"{show(name)} has shape {tensor.shape}, but in the model's checkpoint it has "
-                    f"{self._shapes[name]}. {_UNCHANGED}"
-                )
-        if is_whole and (missing := self._names_of_target() - given.keys()):
-            raise CheckpointError(f"The folder lacks {show_some(missing)}. {_UNCHANGED}")
+            _check_shape(name, tensor, self._shapes[name])
         if derived := (given.keys() & self._names_in(self._placements)) - used:
             raise CheckpointError(
                 f"The model's family holds only values that it computed from {show_some(derived)}, "
                 f"so they cannot be updated. {_UNCHANGED}"
             )
 
-    def _names_of_target(self) -> set[str]:
-        """A trainer may leave out those of the drafter that the target ships with."""
-        placements = (each for each, indices in self._placed if indices[0] < self._target_size)
-        return self._names_in(placements)
+    def _check_whole(self, changes: dict[int, Tensors]) -> None:
+        """A trainer may leave out the drafter that the target ships with."""
+        missing = {
+            origin.name
+            for number, placement in self._of_target().items()
+            for part, origin in self._origins(placement).items()
+            if part not in changes.get(number, ())
+        }
+        if missing:
+            raise CheckpointError(f"The folder lacks {show_some(missing)}. {_UNCHANGED}")
+
+    def _of_target(self) -> dict[int, Placement]:
+        return {
+            number: placement
+            for number, (placement, indices) in enumerate(self._placed)
+            if indices[0] < self._target_size
+        }
 
     def _names_in(self, placements: Iterable[Placement]) -> set[str]:
         return {origin.name for each in placements for origin in self._origins(each).values()}
+
+
+def _check_shape(name: str, tensor: StoredTensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise CheckpointError(
+            f"{show(name)} has shape {tensor.shape}, but in the model it has {shape}. {_UNCHANGED}"
+        )
 
 
 def _structure(config: HFConfig) -> Any:
@@ -156,7 +196,9 @@ def _with_one_table(given: Tensors, used: set[str]) -> Tensors:
     first = given.setdefault(held, second)
     if first is not second:
         tables = first.view(), second.view()
-        if not library_of(*tables).array_equal(*tables):
+        if not library_of(*tables).array_equal(
+            *(each.astype(np.float32) for each in tables), equal_nan=True
+        ):
             raise CheckpointError(
                 f"The model ties {show(EMBEDDING)} to {show(HEAD)}, but their new values differ. "
                 f"{_UNCHANGED}"

@@ -172,7 +172,7 @@ def test_bad_weights_leave_the_old_ones_whole(tiny, tmp_path):
         (good | {NORM: good[NORM].tolist()}, "must be an array"),
         (good | {NORM: good[NORM].astype(np.int8)}, "must hold floats"),
         (good | {NORM: deleted}, "donated"),
-        (list(good.items()), "a mapping"),
+        (list(good.values()), "a mapping"),
         (tmp_path / "absent", "not a folder"),
         (lacking, "lacks 'model.norm.weight'"),
         (tmp_path / "trained", "another model"),
@@ -230,17 +230,23 @@ def test_arrays_on_a_device_are_never_read_by_the_host(quantize, axes):
 
 
 @pytest.mark.torch
-def test_a_state_dict_of_pytorch(tmp_path):
+@pytest.mark.parametrize("name", in_ci("granite", "qwen3-moe", "mixtral", "deepseek-v3"))
+def test_a_state_dict_of_pytorch(tmp_path, name):
+    """transformers saves experts one by one, but holds them in stacks."""
     import torch
 
-    model = write_by_transformers(tmp_path / "old", "granite", tie_word_embeddings=True)
+    model = write_by_transformers(tmp_path / "old", name, tie_word_embeddings=True)
     engine = Engine(tmp_path / "old", dtype="bfloat16", drafter=None)
     model = model.to(torch.bfloat16)
     for parameter in model.parameters():
         parameter.mul_(1.5)
     model.requires_grad_(True).save_pretrained(tmp_path / "new")
     expected = bits_of(Engine(tmp_path / "new", drafter=None))
-    for weights in (model.state_dict(), dict(model.named_parameters()), tmp_path / "new"):
+    for weights in (
+        model.state_dict(),
+        iter(model.state_dict(keep_vars=True).items()),
+        tmp_path / "new",
+    ):
         engine.update_weights(tmp_path / "old")
         engine.update_weights(weights)
         assert bits_of(engine) == expected
