@@ -25,7 +25,7 @@ DESCRIPTIVE_FILES = [
     *("generation_config.json", "hf_quant_config.json", "freq_*.pt", "mask_embedding.pt"),
     *("model.safetensors.index.json", "pytorch_model.bin.index.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("special_tokens_map.json", "added_tokens.json"),
+    *("special_tokens_map.json", "added_tokens.json", "assessment.json"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
 ]
 

@@ -53,3 +53,4 @@ def run(raw: bool, **options: Any) -> None:
     trained = specjax.train(chat=not raw, **options)  # imported late, as orbax is slow to load
     shares = " ".join(f"{100 * share:.0f}%" for share in trained.acceptance_by_depth)
     report(f"The drafter is in {trained.folder}. Held-out acceptance by depth: {shares}")
+    report(str(trained.assessment))

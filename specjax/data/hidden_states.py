@@ -38,6 +38,7 @@ class Recorded(NamedTuple):
     result: Result
     final: np.ndarray  # [token, embed]
     taps: np.ndarray  # [token, tap, embed]
+    has_stop_token: bool  # as the answer's last
 
 
 class _Recorder(Drafter):
@@ -134,7 +135,9 @@ class Recording:
         result = succeeded(request.result)
         label = self._labels.pop(request)
         states = pages.reshape(-1, *pages.shape[2:])[: request.length - 1]
-        return Recorded(label, result, final=states[:, 0], taps=states[:, 1:])
+        return Recorded(
+            label, result, states[:, 0], states[:, 1:], request.detokenizer.has_stop_token
+        )
 
 
 def _step(core: EngineCore) -> dict[RequestState, np.ndarray]:

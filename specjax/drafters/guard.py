@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from specjax.core.arrays import either
 from specjax.core.tree import Tree
-from specjax.core.tree_shape import MAX_DRAFT_NODES, Shape
-from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.core.tree_shape import MAX_DRAFT_NODES, GrownShape, Shape
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal, StaticShapeError
 from specjax.utils.errors import OptionError, check_integer, show
 
 
@@ -58,7 +58,15 @@ def propose(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Propos
 
 def propose_unrepaired(drafter: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
     """Calls `propose` and checks the types and shapes of its results, but not their values."""
-    given = drafter.propose(state, context)
+    try:
+        given = drafter.propose(state, context)
+    except AttributeError as error:
+        if not isinstance(error.obj, GrownShape):
+            raise
+        raise StaticShapeError(
+            f"{type(drafter).__name__} reads context.shape.{error.name}, which a DynamicTree does "
+            "not have. Give a static tree or num_speculative_tokens, or draft with grow."
+        ) from error
     is_pair = isinstance(given, tuple) and len(given) == 2
     proposal = given[0] if is_pair else None
     if not isinstance(proposal, Proposal) or not isinstance(proposal.tree, Tree):

@@ -7,7 +7,7 @@ has not yet processed.
 """
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -18,7 +18,7 @@ from specjax.core.arrays import as_chances, take
 from specjax.core.noise import Stream, make_keys
 from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
-from specjax.core.tree_shape import DynamicTree, Shape, TreeShape
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.models.target import Capacity, States, Target
 from specjax.ops.api import Keys, Logits, Picks, Sampler
@@ -28,6 +28,10 @@ from specjax.utils.errors import OptionError
 Facts = dict[str, str]
 # Alternative options: for each likely mistake in reading a checkpoint, the options that undo it.
 Suspects = dict[str, dict[str, Any]]
+
+
+class StaticShapeError(OptionError):
+    """A drafter that fills only static shapes was asked for a dynamic tree."""
 
 
 class Proposal(NamedTuple):
@@ -104,7 +108,10 @@ class DraftContext:
     def tree(self, drafts: Int[Array, "batch _"]) -> Tree:
         """Builds the shape's tree with `drafts` after the root, without trailing `NO_TOKEN`s."""
         if not isinstance(self.shape, TreeShape):
-            raise OptionError("context.tree fills static shapes only. Build a Tree for this one.")
+            raise StaticShapeError(
+                "This drafter has no scores to grow a DynamicTree by, as context.tree fills static "
+                "shapes only. Give a static tree or num_speculative_tokens, or draft with grow."
+            )
         batch = len(self.sequences.lengths)
         size = self.shape.size
         if drafts.shape != (batch, size - 1):
@@ -203,8 +210,16 @@ class Drafter(nnx.Module):
         return tuple(map(TreeShape.chain, lengths))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape | None:
-        """Returns how to grow a dynamic tree, or None if the drafter cannot score candidates."""
-        return None
+        """Returns how to grow a dynamic tree, or None if the drafter cannot score candidates.
+
+        The default suits a drafter that uses `grow`, and so runs once for each level.
+        """
+        default_depth = tree.nodes.bit_length()
+        if tree.nodes > 3:
+            default_depth = min(default_depth + 1, 8)
+        depth = min(tree.depth or default_depth, self.max_depth or tree.nodes)
+        width = max(tree.nodes // 4, 2) if depth > 1 else tree.nodes
+        return GrownShape.of(replace(tree, depth=depth), depth, width)
 
     def init_state(self, capacity: Capacity) -> Any:
         return None
@@ -247,6 +262,12 @@ class Drafter(nnx.Module):
         Each key names a usual mistake in reading the checkpoint, and its options undo the mistake.
         """
         return json.loads(self.load_info.suspects_json)
+
+
+def dynamic_shapes(drafter: Drafter, *nodes: int) -> tuple[Shape, ...]:
+    """Returns the drafter's dynamic trees of these sizes, as `default_shapes` may."""
+    shapes = (drafter.dynamic_shape(DynamicTree(count)) for count in nodes)
+    return tuple(shape for shape in shapes if shape is not None)
 
 
 class NoDrafter(Drafter):

@@ -16,9 +16,19 @@ from specjax.engine.inputs.options import Options
 from specjax.engine.inputs.prompts import PromptEncoder, without_generation_prompt
 from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT
 from specjax.models.loading.load import abstract_model
+from specjax.training.corpus import Text
+from specjax.training.own_prompts import FREE, Outline, draw_outline
 from specjax.utils.errors import PromptError
 
 _BLANK = "\N{OBJECT REPLACEMENT CHARACTER}"  # marks the user's text in a rendered chat template
+_PROMPT_SHARE = 0.7  # the most of a sequence that a prompt written by the target may fill
+
+
+class Writing(NamedTuple):
+    """One stretch of a prompt that the target writes, and the fixed tokens that follow it."""
+
+    options: dict[str, Any]
+    then: list[int]
 
 
 class Assignment(NamedTuple):
@@ -27,7 +37,7 @@ class Assignment(NamedTuple):
     key: int  # identifies the text in the corpus, and seeds its sampling
     tokens: list[int]
     scored: np.ndarray | None = None  # for a finished conversation, the assistant's tokens
-    closing: list[int] | None = None  # for a prompt to be written: what follows the user's turn
+    writings: tuple[Writing, ...] = ()  # what is left to write, if the target writes the prompt
     sampling: Mapping[str, Any] | None = None  # the prompt's own sampling params, from its file
 
 
@@ -104,25 +114,66 @@ class Assigner:
     def to_write(self, seed: int) -> Iterator[Assignment]:
         """Returns endless assignments in which the target writes the prompt too.
 
-        A chat model completes an open user's turn (Magpie, Xu et al. 2024, arXiv 2406.08464). A
-        base model starts from a random token.
+        A chat model completes an open user's turn (Magpie, Xu et al. 2024, arXiv 2406.08464),
+        along an outline. A base model has no turns around the outline.
         """
-        opening: list[int] = []
-        closing: list[int] = []
-        if self._tokenizer and self._options.chat:
-            chats = self._encoder.chats
-            text = chats.render([{"role": "user", "content": _BLANK}], self._options)
-            before, _, after = text.partition(_BLANK)
-            opening = chats.encode(before, self._options)
-            closing = chats.encode(after, self._options)
+        opening, closing = self._around_a_turn()
         if 2 * (len(opening) + len(closing) + 2) > self._length:
             raise PromptError(
                 f"The chat template fills too much of sequence_length={self._length - 1}. Raise it."
             )
         keys = (_key("own", seed, number) for number in itertools.count())
-        return (
-            Assignment(key, opening or [key % self._vocab_size], closing=closing) for key in keys
-        )
+        return (self._own_prompt(key, opening, closing) for key in keys)
+
+    def _around_a_turn(self) -> tuple[list[int], list[int]]:
+        """Returns the template's tokens before the user's text, and from there to the answer."""
+        if not (self._tokenizer and self._options.chat):
+            return [], []
+        chats = self._encoder.chats
+        text = chats.render([{"role": "user", "content": _BLANK}], self._options)
+        before, _, after = text.partition(_BLANK)
+        return chats.encode(before, self._options), chats.encode(after, self._options)
+
+    def prompt_of(self, text: Text) -> list[int]:
+        """Returns the tokens before a text's last answer, or half of a text without turns.
+
+        The loss mask does not tell, since a prompt that the target wrote is scored too.
+        """
+        tokens = text.tokens.tolist()
+        _, closing = self._around_a_turn()
+        size = len(closing)
+        ends = [end for end in range(size, len(tokens)) if tokens[end - size : end] == closing]
+        return tokens[: ends[-1] if closing and ends else max(len(tokens) // 2, 1)]
+
+    def _own_prompt(self, key: int, opening: list[int], closing: list[int]) -> Assignment:
+        """An outline that does not fit gives way to a free prompt."""
+        outline = draw_outline(key) if self._tokenizer else FREE
+        room = int(_PROMPT_SHARE * self._length) - len(opening) - len(closing)
+        texts = self._encode_outline(outline)
+        wanted = sum(part.most for part in outline)
+        if 2 * sum(map(len, texts)) > room:
+            outline = FREE
+            texts = [[]]
+            wanted = FREE[0].most
+        scale = min((room - sum(map(len, texts))) / wanted, 1)
+
+        writings: list[Writing] = []
+        for part, following in zip(outline, [*texts[1:], closing], strict=True):
+            if part.most:
+                most = max(int(scale * part.most), 1)
+                least = min(max(int(scale * part.least), 2), most)
+                limits = {"min_new_tokens": least, "max_new_tokens": most, "stop": part.stop}
+                writings.append(Writing(limits, list(following)))
+            else:
+                writings[-1].then.extend(following)
+        tokens = [*opening, *texts[0]] or [key % self._vocab_size]
+        return Assignment(key, tokens, writings=tuple(writings))
+
+    def _encode_outline(self, outline: Outline) -> list[list[int]]:
+        encode = self._encoder.encode_text
+        return [
+            encode(part.text, add_special_tokens=False) if part.text else [] for part in outline
+        ]
 
 
 def mix(

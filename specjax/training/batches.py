@@ -103,12 +103,15 @@ class Batches:
     def held_out(self) -> Iterator[Lesson]:
         return self._lessons(iter(pack(self._lengths, self._held_out, self._shape[1])))
 
+    def held_out_texts(self) -> list[Text]:
+        """Returns them without their hidden states."""
+        return [self._read(text, []) for text in self._held_out.tolist()]
+
     def _lessons(self, sequences: Iterator[Packed]) -> Iterator[Lesson]:
         while batch := list(itertools.islice(sequences, self._shape[0])):
-            yield make_lesson(
-                [list(map(self._read, packed)) for packed in batch], self._names, self._shape
-            )
+            texts = [[self._read(text, self._names) for text in packed] for packed in batch]
+            yield make_lesson(texts, self._names, self._shape)
 
-    def _read(self, text: int) -> Text:
+    def _read(self, text: int, names: Sequence[str]) -> Text:
         shard = int(np.searchsorted(self._firsts, text, side="right")) - 1
-        return self._corpus.read(shard, text - int(self._firsts[shard]), self._names)
+        return self._corpus.read(shard, text - int(self._firsts[shard]), names)

@@ -20,8 +20,9 @@ from specjax.utils.progress import progress_bar
 # second the work that a killed run loses.
 _SHARD_BYTES = 128 << 20
 _SHARD_SECONDS = 60
-_OWN_PROMPT_SHARE = 0.5  # the most of a sequence that a prompt written by the target may fill
-_OWN_TEMPERATURE = 0.7  # for answers to such prompts, since a long greedy text soon repeats itself
+_WRITING = {"temperature": 1, "min_p": 0.02}  # with which the target writes a prompt
+# Its answers to such prompts take these in turn, since users decode both greedily and not.
+_OWN_TEMPERATURES = 0.0, 0.7
 
 
 class Gatherer:
@@ -145,48 +146,35 @@ class Gatherer:
         enough: Callable[[], bool],
     ) -> Iterator[list[Text]]:
         """Runs the assignments, and yields the texts that each engine step finishes."""
-        length = self._options["max_model_len"]
-        room = max(int(_OWN_PROMPT_SHARE * length) - 2, 2)
 
-        def request(assignment: Assignment) -> Request:
+        def request(assignment: Assignment, tokens: list[int]) -> Request:
             if assignment.scored is not None:
-                return self._prefill_request(assignment.tokens)
-            if assignment.closing is None:
+                return self._prefill_request(tokens)
+            if assignment.writings:
+                params = _WRITING | assignment.writings[0].options
+            else:
                 params = {**sampling, **(assignment.sampling or {})}
-            else:  # the target writes a prompt
-                params = {
-                    "temperature": 1,
-                    "min_p": 0.01,
-                    "min_new_tokens": 2,
-                    "max_new_tokens": room,
-                }
             defaults = {"seed": assignment.key, "generation_config": self._generation_config}
             options: dict[str, Any] = defaults | params
-            return Request(assignment.tokens, **options)
+            return Request(tokens, **options)
 
-        def converse(assignment: Assignment, written: Result) -> None:
-            """Submits the prompt that the target has `written`, to be answered.
+        def go_on(assignment: Assignment, written: Result, has_stop_token: bool) -> None:
+            """Submits the prompt so far: for its next stretch, or to be answered."""
+            done, *rest = assignment.writings
+            stretch = written.token_ids[:-1] if has_stop_token else written.token_ids
+            usual = {"temperature": _OWN_TEMPERATURES[assignment.key % len(_OWN_TEMPERATURES)]}
+            label = assignment._replace(writings=tuple(rest), sampling=usual | dict(sampling))
+            tokens = [*written.prompt_token_ids, *stretch, *done.then]
+            recording.submit(label, request(label, tokens))
 
-            The end-of-text token is ignored, so a chat model goes on to write later turns too.
-            """
-            key = assignment.key
-            opening = assignment.tokens
-            turn = written.token_ids
-            if written.finish_reason == "stop":
-                turn = turn[:-1]
-            prompt = [*opening, *turn, *(assignment.closing or ())]
-            options = {"temperature": _OWN_TEMPERATURE, **sampling, "ignore_eos": True}
-            options["max_new_tokens"] = length - len(prompt)
-            recording.submit(Assignment(key, opening), Request(prompt, seed=key, **options))
-
-        for step in recording.steps((each, request(each)) for each in assignments):
+        for step in recording.steps((each, request(each, each.tokens)) for each in assignments):
             stopping = enough()
             finished = []
             for recorded in step:
                 label = recorded.label
                 result = recorded.result
-                if label.closing is not None and not stopping:
-                    converse(label, result)
+                if label.writings and not stopping:
+                    go_on(label, result, recorded.has_stop_token)
                 else:
                     tokens = result.prompt_token_ids + result.token_ids
                     finished.append(_text(label, tokens, self._states(recorded)))

@@ -12,6 +12,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from specjax.training.batches import Batches
+from specjax.training.metrics import Metrics
+from specjax.training.record import CHECKPOINTS
 from specjax.training.steps import Learner, Steps
 from specjax.utils.errors import CheckpointError, SpecjaxError, summary
 from specjax.utils.progress import progress_bar
@@ -54,16 +56,20 @@ def run_loop(
     schedule: Callable[[int, float], float],
     folder: Path,
 ) -> tuple[Learner, list[float]]:
-    """Trains until the budget is spent. Returns the learner and its held-out acceptance."""
+    """Trains until the budget is spent. Returns the learner and its held-out acceptance.
+
+    The checkpoints and the metrics go into `folder`.
+    """
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
-    with ocp.CheckpointManager(folder, options=options) as manager:
+    with ocp.CheckpointManager(folder / CHECKPOINTS, options=options) as manager:
         step, seconds, learner = _restore(manager, steps.first_learner())
+        metrics = Metrics(folder, step)
+        acceptance: list[float] = []
         began = time.monotonic() - seconds
         saved = seconds
         saves = 0
-        held_out = ""
         lessons = batches.training(step)
         lesson = next(lessons)
         used = budget.used(step, seconds)
@@ -71,7 +77,8 @@ def run_loop(
             logger.info("This run is finished. Raise epochs or max_minutes to train it further.")
         with progress_bar("Training", 1, initial=min(used, 1), bar_format=_BAR, smoothing=0) as bar:
             while used < 1:
-                learner, loss = steps.train(learner, lesson, step, schedule(step, used))
+                factor = schedule(step, used)
+                learner, loss = steps.train(learner, lesson, step, factor)
                 lesson = next(lessons)  # read while the devices work
                 step += 1
                 if not math.isfinite(loss):
@@ -81,20 +88,30 @@ def run_loop(
                     )
                 seconds = time.monotonic() - began
                 used = budget.used(step, seconds)
-                if used >= 1 or seconds - saved > SAVE_SECONDS:
+                epoch = step / batches.steps_per_epoch
+                row = {"step": step, "seconds": seconds, "epoch": epoch, "loss": float(loss)}
+                row["learning_rate_factor"] = factor
+                is_due = used >= 1 or seconds - saved > SAVE_SECONDS
+                if is_due and (used >= 1 or saves % EVALUATE_EVERY == 0):
+                    acceptance = steps.acceptance(learner, batches.held_out())
+                    metrics.add(**row, acceptance_by_depth=acceptance)
+                else:
+                    metrics.add(**row)
+                if is_due:
+                    metrics.flush()
                     _save(manager, step, seconds, learner)
-                    if used < 1 and saves % EVALUATE_EVERY == 0:
-                        held_out = _shown(steps.acceptance(learner, batches.held_out()))
                     saved = seconds
                     saves += 1
-                epoch = step / batches.steps_per_epoch
-                bar.set_postfix_str(f"epoch {epoch:.2f}, loss {loss:.3f}{held_out}", refresh=False)
+                status = f"epoch {epoch:.2f}, loss {loss:.3f}{_shown(acceptance)}"
+                bar.set_postfix_str(status, refresh=False)
                 bar.update(min(used, 1) - bar.n)
-    return learner, steps.acceptance(learner, batches.held_out())
+    metrics.plot()
+    return learner, acceptance or steps.acceptance(learner, batches.held_out())
 
 
 def _shown(acceptance: list[float]) -> str:
-    return ", held-out acceptance " + " ".join(f"{100 * share:.0f}%" for share in acceptance)
+    shares = " ".join(f"{100 * share:.0f}%" for share in acceptance)
+    return shares and f", held-out acceptance {shares}"
 
 
 def _stored(learner: Learner, seconds: float) -> dict[str, object]:

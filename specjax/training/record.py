@@ -10,8 +10,9 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.utils.errors import OptionError, show
 from specjax.utils.files import lock, write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no preset
 CHECKPOINTS = "checkpoints"
+_FILE = "run.json"
 
 
 class TrainingStart(NamedTuple):
@@ -28,25 +29,37 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def _has_checkpoint(folder: Path) -> bool:
+    return any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*"))
+
+
+def kept_preset(folder: Path) -> dict[str, Any] | None:
+    """The preset that a run's checkpoints were made with, or None if it has no checkpoint."""
+    if not _has_checkpoint(folder) or not (folder / _FILE).exists():
+        return None
+    return dict(HFConfig.read(folder / _FILE).section("preset").values)
+
+
 class RunRecord:
     """The file run.json. It refuses to resume checkpoints with other settings."""
 
-    def __init__(self, folder: Path, fixed: dict[str, Any], earlier_seconds: float) -> None:
-        """`fixed` has the settings on which the checkpoints depend.
+    def __init__(
+        self, folder: Path, fixed: dict[str, Any], preset: dict[str, Any], earlier_seconds: float
+    ) -> None:
+        """`fixed` has the settings on which the checkpoints depend, besides the method's `preset`.
 
         `earlier_seconds` is the time that other runs have spent on the corpus.
         """
-        self._path = folder / "run.json"
+        self._path = folder / _FILE
         fixed = json.loads(json.dumps(fixed, default=list))  # as it will be read back
         if not self._path.exists():
-            values = {"format_version": FORMAT_VERSION, "settings": fixed}
+            values = {"format_version": FORMAT_VERSION, "settings": fixed, "preset": preset}
             write_json(self._path, values | {"earlier_seconds": earlier_seconds})
         self._stated = HFConfig.read(self._path)
         self._stated.check_version(FORMAT_VERSION)
         stated = self._stated.section("settings")
-        has_checkpoint = any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*"))
-        if not has_checkpoint:
-            self._update(settings=fixed, shards=None)  # nothing depends on the settings yet
+        if not _has_checkpoint(folder):  # nothing depends on the settings yet
+            self._update(format_version=FORMAT_VERSION, settings=fixed, preset=preset, shards=None)
             return
         changed = [name for name, value in fixed.items() if stated.get(name) != value]
         if changed:

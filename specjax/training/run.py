@@ -18,14 +18,18 @@ from specjax.data.workloads import (
     refuse_images,
     take_file_options,
 )
+from specjax.drafters.common import assessment
+from specjax.drafters.common.assessment import Assessment
 from specjax.drafters.guard import taps_of
 from specjax.drafters.lesson import Teacher
 from specjax.drafters.registry import options_of
 from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.options import PROMPT_OPTIONS, Options, check_options
+from specjax.engine.inputs.prompts import Request
 from specjax.engine.runner.compile_cache import compile_cache
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.platforms.select import choose_platform
+from specjax.training.assessing import MOST_PROMPTS, assess
 from specjax.training.assignments import Assigner, Assignment, mix
 from specjax.training.batches import Batches
 from specjax.training.corpus import Corpus, corpus_date
@@ -33,12 +37,13 @@ from specjax.training.gathering import Gatherer
 from specjax.training.loop import Budget, run_loop
 from specjax.training.methods import read_method, read_method_options, save_drafter
 from specjax.training.options import batch_shape, read_limits, read_optimizer
-from specjax.training.record import CHECKPOINTS, RunRecord, locked
+from specjax.training.presets import cpu_preset, with_preset
+from specjax.training.record import RunRecord, kept_preset, locked
 from specjax.training.steps import Steps
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number
 from specjax.utils.files import local_folder, make_folder
 
-_DATA_SHARE = 0.45  # the share of max_minutes that generating the data may take
+_DATA_SHARE = 0.35  # the share of max_minutes that generating the data may take
 _SAMPLING = (
     "max_new_tokens",
     "temperature",
@@ -54,6 +59,7 @@ _SAMPLING = (
 class Trained:
     folder: Path
     acceptance_by_depth: list[float]  # of a greedy chain, on held-out answers
+    assessment: Assessment
 
 
 @jax.enable_x64(False)
@@ -104,7 +110,10 @@ def train(
     context_length = target.max_length or target_model.context_length
     batch_size, sequence_length = batch_shape(batch_size, sequence_length, context_length, devices)
     method_options = read_method_options(method_options, modules)
-    name, make_student = read_method(method, method_options, target)
+    preset = kept_preset(local_folder("out", out) / "training")
+    if preset is None:
+        preset = cpu_preset(method, target) if devices[0].platform == "cpu" else {}
+    name, make_student = read_method(method, with_preset(method_options, preset), target)
     # The taps decide which hidden states the corpus needs, so a student is made before the corpus.
     untrained = make_student(np.zeros(target_model.vocab_size), seed)
     optimizer, schedule = read_optimizer(optimizer, learning_rate, untrained.learning_rate)
@@ -127,7 +136,7 @@ def train(
                 "sequence_length": sequence_length,
                 "batch_size": batch_size,
             }
-            record = RunRecord(work, fixed, corpus.seconds)
+            record = RunRecord(work, fixed, preset, corpus.seconds)
             seats = engine_options.get("max_num_seqs")
             seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
             engine_options |= {"max_num_seqs": seats, "max_model_len": sequence_length + 1}
@@ -161,9 +170,17 @@ def train(
                 steps=math.ceil(epochs * batches.steps_per_epoch),
                 seconds=max(limits.seconds - start.seconds, (1 - _DATA_SHARE) * limits.seconds),
             )
-            learner, acceptance = run_loop(steps, batches, budget, schedule, work / CHECKPOINTS)
+            learner, acceptance = run_loop(steps, batches, budget, schedule, work)
+            (folder / assessment.FILE).unlink(missing_ok=True)  # it is of earlier weights
             save_drafter(folder, student, learner.weights)
-    return Trained(folder, acceptance)
+        del steps, learner  # the target needs their memory
+        requests = [
+            Request(assigner.prompt_of(text), generation_config=changes)
+            for text in batches.held_out_texts()[:MOST_PROMPTS]
+        ]
+        found = assess(target, folder, requests, engine_options)
+        found.save(folder)
+    return Trained(folder, acceptance, found)
 
 
 OPTIONS = (*options_of(train), *FILE_OPTIONS, *TARGET_OPTIONS, *_SAMPLING, *PROMPT_OPTIONS)

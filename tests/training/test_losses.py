@@ -9,7 +9,7 @@ from specjax.ops.specs import AttentionSpec, KVCacheSpec
 from specjax.ops.training import unrolled
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Text
-from specjax.training.init.common import start_as_copier
+from specjax.training.init.copying import start_as_copier
 
 
 def lesson_of(*lengths):

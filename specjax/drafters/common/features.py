@@ -8,7 +8,6 @@ token at t + 2. Once the target has processed a token, its slot is written again
 feature, so the KV cache always equals that of a fresh prefill.
 """
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -17,11 +16,11 @@ from jaxtyping import Array, Float, Int
 from specjax.core.arrays import take
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.tree import Tree
-from specjax.core.tree_shape import DynamicTree, GrownShape, Shape
+from specjax.core.tree_shape import Shape
 from specjax.drafters.common.vocabulary import Vocabulary
 from specjax.drafters.growth.drawn import grow
 from specjax.drafters.lesson import Guesses, Lesson, Teacher
-from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal, dynamic_shapes
 from specjax.models.target import Capacity, States
 from specjax.ops.api import Live, Logits
 
@@ -44,15 +43,7 @@ class GrowingDrafter(Drafter):
     """A drafter that runs a small model once for each level of a tree."""
 
     def default_shapes(self) -> tuple[Shape, ...]:
-        return tuple(self.dynamic_shape(DynamicTree(nodes)) for nodes in (3, 7, 15))
-
-    def dynamic_shape(self, tree: DynamicTree) -> Shape:
-        default_depth = tree.nodes.bit_length()
-        if tree.nodes > 3:
-            default_depth = min(default_depth + 1, 8)
-        depth = min(tree.depth or default_depth, self.max_depth or tree.nodes)
-        width = max(tree.nodes // 4, 2) if depth > 1 else tree.nodes
-        return GrownShape.of(replace(tree, depth=depth), depth, width)
+        return dynamic_shapes(self, 3, 7, 15)
 
 
 def unless_first(proposal: Proposal, context: DraftContext) -> Proposal:

@@ -8,6 +8,8 @@ from specjax.drafters.common.draft_files import Ambiguities, DraftFiles
 from specjax.drafters.protocol import Facts, Suspects
 from specjax.utils.errors import OptionError, check_flag, check_layers, is_integer
 
+LEAST_DEPTH = 7  # of a target that has the usual taps
+
 
 @dataclass(frozen=True)
 class Eagle3Wiring:
@@ -45,7 +47,7 @@ def shifted_taps(taps: tuple[int, ...], depth: int) -> Suspects:
 
 
 def default_taps(depth: int) -> tuple[int, ...]:
-    if depth < 7:
+    if depth < LEAST_DEPTH:
         raise OptionError(
             f"The usual layers (2, the middle one, and 3 from the end) need a target of 7 layers, "
             f"but it has {depth}. Name the layers, from 0 to {depth}: as the option taps of a "

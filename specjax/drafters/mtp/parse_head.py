@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import Tensors
 from specjax.core.tree import Tree
-from specjax.core.tree_shape import DynamicTree, Shape, TreeShape
+from specjax.core.tree_shape import Shape, TreeShape
 from specjax.drafters.common.features import GrowingDrafter, keep_latest, unless_first
 from specjax.drafters.growth.drawn import grow
-from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal, dynamic_shapes
 from specjax.models.config import DecoderConfig
 from specjax.models.families.nemotron_parse.model import HEAD_PREFIXES, Parse
 from specjax.models.layers.build_context import BuildContext
@@ -41,7 +41,7 @@ class ParseHead(GrowingDrafter):
         )
 
     def default_shapes(self) -> tuple[Shape, ...]:
-        return TreeShape.chain(1), self.dynamic_shape(DynamicTree(3))
+        return TreeShape.chain(1), *dynamic_shapes(self, 3)
 
     def init_state(self, capacity: Capacity) -> Latest:
         return jnp.zeros((capacity.seats, self.width))

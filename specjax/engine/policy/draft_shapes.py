@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.decode.acceptance import Rule, match
 from specjax.drafters import guard
-from specjax.drafters.protocol import Drafter, NoDrafter
+from specjax.drafters.protocol import Drafter, NoDrafter, StaticShapeError
 from specjax.ops.api import Platform
 from specjax.utils.errors import OptionError
 
@@ -141,7 +141,7 @@ def _asked_shape(drafter: Drafter, asked: TreeShape | DynamicTree) -> Shape:
         )
     shape = drafter.dynamic_shape(asked) if isinstance(asked, DynamicTree) else asked
     if shape is None:
-        raise OptionError(
+        raise StaticShapeError(
             f"The drafter {drafter.name} has no scores to grow a DynamicTree by. "
             "Give a static tree, or num_speculative_tokens."
         )

@@ -1,6 +1,5 @@
 """What all methods share in initialising a drafter: its layer's config, head and first weights."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MappingProxyType
@@ -115,48 +114,6 @@ def reduced_head(
     if store:
         tensors["lm_head.weight"] = head.rows(tokens).read()
     return tensors
-
-
-def init_copying_heads(
-    weights: Mapping[str, np.ndarray],
-    name: str,
-    head_dim: int,
-    target: Checkpoint,
-    tokens: np.ndarray,
-) -> None:
-    """Applies `start_as_copier` in place to the attention called `name`, for these `tokens`."""
-    if len(tokens) == 0:
-        return
-    attention = {part: weights[f"{name}.{part}.weight"] for part in ("v_proj", "o_proj")}
-    embedding, head = stored_tables(target)
-    start_as_copier(attention, head_dim, embedding.rows(tokens).read(), head.rows(tokens).read())
-
-
-def start_as_copier(
-    attention: Mapping[str, np.ndarray], head_dim: int, embedding: np.ndarray, head: np.ndarray
-) -> None:
-    """Sets a third of the attention heads to raise the logits of the tokens they attend to.
-
-    Many of an answer's rare words are in its context. From random weights, a layer is slow to learn
-    to copy them. From these weights, it need only learn where to look.
-
-    `attention` has `o_proj` and `v_proj`, which are changed in place. The first inputs of `v_proj`
-    are the normed embedding. `embedding` and `head` have rows for the same tokens.
-    """
-    v_proj = attention["v_proj"]
-    o_proj = attention["o_proj"]
-    normed = embedding.astype(np.float32)
-    normed /= np.sqrt((normed**2).mean(axis=1, keepdims=True) + 1e-12)
-    # The best low-rank map from a token's embedding to its row of the head.
-    inputs, _, outputs = np.linalg.svd((normed - normed.mean(axis=0)).T @ head.astype(np.float32))
-    queries_per_kv_head = o_proj.shape[1] // len(v_proj)
-    copying_heads = min(math.ceil(len(v_proj) / head_dim / 3), len(inputs) // head_dim)
-    for kv_head in range(copying_heads):
-        channels = slice(kv_head * head_dim, (kv_head + 1) * head_dim)
-        v_proj[channels] = 0
-        v_proj[channels, : len(inputs)] = inputs.T[channels]
-        first_column = channels.start * queries_per_kv_head
-        o_proj[:, first_column : first_column + head_dim] = outputs[channels].T
 
 
 def new_student(

@@ -17,12 +17,12 @@ from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
-    init_copying_heads,
     new_config,
     new_layer_config,
     new_student,
     reduced_head,
 )
+from specjax.training.init.copying import init_copying_heads, start_as_induction_head
 from specjax.utils.errors import check_flag, check_integer
 
 
@@ -76,12 +76,19 @@ def eagle3_student(
         # uninitialised memory happens to hold a NaN.
         embedding, _ = stored_tables(target)
         constants["embed_tokens.weight"] = embedding.read()
-    construct = partial(Eagle3, wiring, EagleLoader(files, target), steps=steps)
+    loader = EagleLoader(files, target)
+    construct = partial(Eagle3, wiring, loader, steps=steps)
     student = new_student(config, construct, target, seed, constants)
     seen = tokens[token_counts[tokens] > 0]
     init_copying_heads(
         student.weights, "layers.0.self_attn", layer_config["head_dim"], target, seen
     )
+    if 0 in wiring.taps:
+        weights = {"fc": student.weights["fc.weight"]}
+        for name in ("q_proj", "k_proj"):
+            weights[name] = student.weights[f"layers.0.self_attn.{name}.weight"]
+        embedded = stored_tables(target)[0].rows(seen).read()
+        start_as_induction_head(weights, loader.config.rope.frequencies, embedded)
     return student
 
 

@@ -19,11 +19,11 @@ from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
-    init_copying_heads,
     new_config,
     new_layer_config,
     new_student,
 )
+from specjax.training.init.copying import init_copying_heads
 from specjax.utils.errors import CheckpointError, OptionError, check_integer, show
 
 _FINE_TUNING_RATE = 2e-4

@@ -1,0 +1,52 @@
+"""Measures a trained drafter in an engine, against the model's default drafter."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.core.tree_shape import DynamicTree
+from specjax.drafters.common.assessment import Assessment
+from specjax.drafters.protocol import Drafter, StaticShapeError
+from specjax.drafters.registry import make_drafter
+from specjax.engine.engine import Engine
+from specjax.engine.inputs.prompts import Request
+from specjax.engine.outputs.results import acceptance_by_depth, succeeded
+from specjax.models.loading.precision import Precision
+from specjax.ops.platforms.select import platform_for
+
+logger = logging.getLogger("specjax")
+
+MOST_PROMPTS = 24
+_NODES = 7
+_NEW_TOKENS = 64
+_SEATS = 8
+
+
+def assess(
+    target: Checkpoint,
+    folder: Path,
+    requests: Sequence[Request],
+    engine_options: Mapping[str, Any],
+) -> Assessment:
+    """Both drafters propose 7 nodes a round, for greedy answers to the same `requests`."""
+    logger.info("Comparing it with the default drafter ...")
+    options = {**engine_options, "max_num_seqs": min(_SEATS, len(requests))}
+
+    def load(choice: object) -> Drafter:
+        return make_drafter(choice, target, platform_for(options), Precision.from_options(options))
+
+    def gain(drafter: Drafter, **shape: Any) -> float:
+        engine = Engine(target, drafter=drafter, **shape, **options)
+        results = engine.generate(list(requests), temperature=0, max_new_tokens=_NEW_TOKENS)
+        return 1 + sum(acceptance_by_depth([succeeded(result).stats for result in results]))
+
+    def best_gain(drafter: Drafter) -> float:
+        try:
+            return gain(drafter, tree=DynamicTree(_NODES))
+        except StaticShapeError:
+            return gain(drafter, num_speculative_tokens=min(drafter.max_depth or _NODES, _NODES))
+
+    default = load("auto")
+    return Assessment(best_gain(load(folder)), best_gain(default), default.name)
