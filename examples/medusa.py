@@ -15,7 +15,6 @@ from flax import nnx
 import specjax
 from specjax.drafters import (
     DraftContext,
-    GrownShape,
     Lesson,
     Observation,
     Proposal,
@@ -48,11 +47,8 @@ class Medusa(specjax.Drafter):
         losses = [teacher.cross_entropy(each, lesson, k + 1) for k, each in enumerate(logits)]
         return sum(losses), jnp.stack([each.argmax(axis=-1) for each in logits], axis=-1)
 
-    def default_shapes(self) -> tuple[GrownShape, ...]:
+    def default_shapes(self) -> tuple[Any, ...]:
         return tuple(self.dynamic_shape(specjax.DynamicTree(nodes)) for nodes in (3, 7))
-
-    def dynamic_shape(self, tree: specjax.DynamicTree) -> GrownShape:
-        return GrownShape.of(tree, depth=min(len(self.heads), tree.nodes.bit_length()), width=3)
 
     def init_state(self, capacity: Any) -> jax.Array:
         return jnp.zeros((capacity.seats, self.heads[0].in_features))

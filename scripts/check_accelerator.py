@@ -33,6 +33,7 @@ PARTS = {
     "kernels": Part("kernels"),
     "decode": Part("speed", gpu_share=0.5),
     "eagle": Part("speed"),
+    "rounds": Part("rounds"),
     "job": Part("speed", gpu_share=0.66),
     "experts": Part("speed", gpu_share=0.95),
     "experts-peer": Part("speed"),
@@ -91,7 +92,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tensor-parallel", type=int, default=1, help="for the model; v5e needs 2")
     parser.add_argument("--rehearse", action="store_true", help="on a CPU, at a tiny size")
     parser.add_argument("--interpret", choices=("tpu", "gpu"), help="rehearse with these kernels")
+    add = parser.add_argument_group("the part 'rounds'").add_argument
+    add("--model", help="a folder, or a hub id that is cached (default: random weights)")
+    add("--drafters", nargs="+", default=["auto"], help="of --model (default: auto)")
+    add("--quantize", help="of --model")
+    add("--shapes", nargs="+", help="as bench names them, such as chain:3 dynamic:7")
     arguments = parser.parse_args()
+    if not arguments.model and (arguments.quantize or arguments.drafters != ["auto"]):
+        parser.error("--drafters and --quantize need --model.")
     if unknown := [name for name in arguments.parts if name not in PARTS]:
         parser.error(f"There is no part {unknown[0]!r}. Choose from {', '.join(PARTS)}.")
     if not arguments.minutes > 0 or (arguments.peak is not None and not arguments.peak > 0):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from specjax.jobs.doctor import doctor as doctor
     from specjax.jobs.extract import extract as extract
     from specjax.models.registry import register_family as register_family
+    from specjax.rules.protocol import Rule as Rule
     from specjax.training.run import train as train
     from specjax.utils.errors import SpecjaxError as SpecjaxError
 
@@ -33,6 +34,7 @@ _MODULES = {
     "DynamicTree": "core.tree_shape",
     "Drafter": "drafters.protocol",
     "Draft": "drafters.registry",
+    "Rule": "rules.protocol",
     "register_family": "models.registry",
     "generate": "engine.convenience",
     "Engine": "engine.engine",
@@ -47,12 +49,13 @@ _MODULES = {
     "extract": "jobs.extract",
     "train": "training.run",
 }
+_PACKAGES = "drafters", "models", "rules", "testing"
 
 __all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("drafters", "models", "testing"):
+    if name in _PACKAGES:
         return importlib.import_module(f"specjax.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module 'specjax' has no attribute {name!r}")
@@ -60,4 +63,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*_MODULES, "drafters", "models", "testing", "__version__"})
+    return sorted({*_MODULES, *_PACKAGES, "__version__"})

@@ -16,7 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.engine import Engine
-from specjax.engine.inputs.options import OPTION_NAMES, Options
+from specjax.engine.inputs.options import JOB_OPTIONS, Options
 from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.results import succeeded
 from specjax.engine.scoring import Score, ScoredText
@@ -126,7 +126,7 @@ class SpecjaxLM(TemplateLM):
         options["stop"] = [text for text in options.pop("until") if text]
         options["max_new_tokens"] = options.pop("max_gen_toks")
         options.setdefault("seed", self._seed + index)
-        others = {name: options.pop(name) for name in options.keys() - set(OPTION_NAMES)}
+        others = {name: options.pop(name) for name in options.keys() - set(JOB_OPTIONS)}
         options["generation_config"] = others  # such as num_beams, which are transformers'
         room = self.max_length - options["max_new_tokens"]
         if room < 1:

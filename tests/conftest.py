@@ -35,7 +35,7 @@ DEVICE_CODE = [
         for name in ("growth", "ngram", "recycle.drafter", "recycle.memory")
     ),
     *(f"specjax.ops.cpu.{name}" for name in ("kernels", "sampler")),
-    *("specjax.decode.acceptance", "specjax.decode.trimming", "specjax.ops.reference"),
+    *("specjax.rules", "specjax.decode.trimming", "specjax.ops.reference"),
 ]
 if sys.version_info >= (3, 15):  # jaxtyping 0.3's import hook fails there
     DEVICE_CODE = []

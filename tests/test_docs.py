@@ -101,7 +101,13 @@ def public_methods(cls):
 
 def test_the_reference_has_every_export():
     assert unmentioned(specjax.__all__, read("api.md")) == []
-    for module in (specjax.drafters, specjax.models, specjax.testing, specjax_neuron):
+    for module in (
+        specjax.drafters,
+        specjax.models,
+        specjax.rules,
+        specjax.testing,
+        specjax_neuron,
+    ):
         assert unmentioned(module.__all__, section("api.md", module.__name__)) == []
 
 

@@ -66,7 +66,7 @@ class Bench:
         self.is_rehearsal: bool = arguments.rehearse
         self.size = shapes.TINY if self.is_rehearsal else shapes.FULL
         self.has_failed = False
-        self._arguments = arguments
+        self.arguments = arguments
         self._part = part
         self._figures = Figures(arguments.output)
         self._began = time.monotonic()
@@ -75,11 +75,11 @@ class Bench:
 
     def new_folder(self) -> Path:
         """It is removed when the part ends."""
-        return Path(tempfile.mkdtemp(dir=self._arguments.scratch))
+        return Path(tempfile.mkdtemp(dir=self.arguments.scratch))
 
     @property
     def seconds_left(self) -> float:
-        return 60 * self._arguments.minutes - _SPARE_SECONDS - (time.monotonic() - self._began)
+        return 60 * self.arguments.minutes - _SPARE_SECONDS - (time.monotonic() - self._began)
 
     @functools.cached_property
     def machine(self) -> dict[str, Any]:
@@ -88,14 +88,14 @@ class Bench:
     @property
     def peak(self) -> float:
         """The memory bandwidth of the devices together, in bytes a second."""
-        return self.machine["peak GB/s"] * 1e9 * self._arguments.tensor_parallel
+        return self.machine["peak GB/s"] * 1e9 * self.arguments.tensor_parallel
 
     def engine_options(self, contender: str) -> dict[str, Any]:
-        options = {"tensor_parallel": self._arguments.tensor_parallel, "data_parallel": 1}
+        options = {"tensor_parallel": self.arguments.tensor_parallel, "data_parallel": 1}
         if contender == XLA:
             return options | {"attention": "xla"}
-        if self._arguments.interpret:
-            return options | {"attention": f"interpret-{self._arguments.interpret}"}
+        if self.arguments.interpret:
+            return options | {"attention": f"interpret-{self.arguments.interpret}"}
         return options | ({"platform": "reference"} if self.is_rehearsal else {})
 
     def platform(self, contender: str) -> Platform:
@@ -113,10 +113,11 @@ class Bench:
         except SpecjaxError as error:
             sys.exit(str(error))
         device = platform.device
-        if device.platform == "cpu" and not self.is_rehearsal:
+        needs_chip = not self.is_rehearsal and self.arguments.parts != ["rounds"]
+        if device.platform == "cpu" and needs_chip:
             sys.exit("JAX finds no GPU or TPU. Without one, try the script with --rehearse.")
-        peak = self._arguments.peak or _PEAKS.get(device.device_kind, 0) / 1e9
-        if not peak and not self.is_rehearsal:
+        peak = self.arguments.peak or _PEAKS.get(device.device_kind, 0) / 1e9
+        if not peak and needs_chip:
             sys.exit(f"Give the memory bandwidth of {device.device_kind} with --peak.")
         machine = {
             "device": device.device_kind,

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 Config = dict[str, Any]
 
 
+TIMED_SHAPES = ("chain:3", "dynamic:3", "dynamic:7", "dynamic:15", "dynamic:31")
+
+
 class Size(NamedTuple):
     llama: Config
     experts: Config

@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompts", metavar="FILE", help=f"{PROMPTS} (default: built in)")
     add("--categories", nargs="+", metavar="NAME", help="take only prompts of these categories")
     add("--limit", type=int, metavar="N", help="take N prompts, evenly spaced")
-    add("--output", "--out", metavar="FOLDER", help="write JSON, CSV and plots there")
+    add("--all-turns", action="store_true", help="answer every turn of a row, as Spec-Bench does")
+    add("--costs", metavar="FILE", help="estimate the speed-ups with another machine's round costs")
+    add("--output", "--out", metavar="FOLDER", help="for figures, tables and plots; resumes there")
     add("--raw", action="store_true", default=False, help="apply no chat template")
 
     grid = parser.add_argument_group("grid", "Each flag takes one value or several.")

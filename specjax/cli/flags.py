@@ -15,8 +15,8 @@ from specjax.drafters.registry import Draft
 from specjax.engine.config import DECLARED_ENGINE_OPTIONS, TARGET_OPTIONS, DraftingConfig
 from specjax.engine.inputs.options import (
     DECLARED_REQUEST_OPTIONS,
+    JOB_OPTIONS,
     LOGPROB_OPTIONS,
-    OPTION_NAMES,
     PROMPT_OPTIONS,
     as_list,
 )
@@ -139,7 +139,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser) -> Any:
         "sampling", "Defaults come from the model's generation config."
     )
     left_out = {*_PER_COMMAND, *_TEMPLATE_OPTIONS}
-    add_option_flags(group, (name for name in OPTION_NAMES if name not in left_out))
+    add_option_flags(group, (name for name in JOB_OPTIONS if name not in left_out))
     add_template_flags(group)
     return group
 

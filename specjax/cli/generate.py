@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from specjax.cli.flags import (
@@ -14,11 +15,12 @@ from specjax.cli.flags import (
     merge_drafter_options,
 )
 from specjax.cli.terminal import highlight, report
+from specjax.cli.trace_page import claim_page, write_page
 from specjax.engine.config import take_engine_options
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import check_options
 from specjax.engine.outputs.results import Piece, Result, succeeded
-from specjax.utils.errors import PromptError
+from specjax.utils.errors import OptionError, PromptError
 from specjax.utils.text import escape_controls, read_text
 
 
@@ -37,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--show-drafts", action="store_true", default=False, help="colour the drafted tokens"
     )
+    parser.add_argument("--trace", metavar="FILE.html", help="write a page of each round's tree")
     add_batch_flag(add_model_flags(parser))
     add_drafting_flags(parser)
     add_seed_flags(add_sampling_flags(parser))
@@ -44,6 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -> None:
     merge_drafter_options(options)
+    page = claim_page(options["trace"]) if "trace" in options else None
+    options["trace"] = page is not None
     options.setdefault("data_parallel", 1)  # one prompt needs only one replica
     engine_options = take_engine_options(options)
     check_options(options, "specjax generate")
@@ -53,12 +58,21 @@ def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -
         raise PromptError("The prompt is empty. Give some text.")
 
     images = options.pop("images", [None])
+    if page and len(images) > 1:
+        raise OptionError("--trace shows one answer. Give one image.")
     with Engine(model, **engine_options) as engine:
         # Opening a stream checks its image, so a bad image is refused before any is answered.
         streams = [engine.stream(prompt, chat=not raw, images=image, **options) for image in images]
         for stream in streams:
             result = _print_answer(stream, show_drafts)
-            report(_closing_line(result, engine.kernels))
+            summary = _closing_line(result, engine.kernels)
+            report(summary)
+            if page and (tokenizer := engine.input_processor.tokenizer):
+                name = Path(model).name
+                write_page(
+                    page, result, tokenizer, model=name, drafter=engine.drafter, summary=summary
+                )
+                report(f"The trace is in {page}")
 
 
 def _print_answer(pieces: Iterable[Piece], show_drafts: bool) -> Result:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from specjax.engine.inputs.chat.messages import usual_role
 from specjax.engine.inputs.constraint_options import schema_of_response_format
 from specjax.engine.inputs.options import (
     DECLARED_REQUEST_OPTIONS,
-    OPTION_NAMES,
+    JOB_OPTIONS,
     as_list,
     check_options,
 )
@@ -30,7 +30,7 @@ OPTION_ALIASES = {
 _OPT_IN = "choices", "regex", "grammar"
 # The option that a field of each name gives. "system" stands for a system prompt.
 _OPTION_OF_FIELD = {
-    **{name: name for name in OPTION_NAMES if name not in _OPT_IN},
+    **{name: name for name in JOB_OPTIONS if name not in _OPT_IN},
     **OPTION_ALIASES,
     "response_format": "json_schema",
     **dict.fromkeys(("system", "system_prompt", "system_message", "system_instruction"), "system"),
@@ -192,6 +192,17 @@ class FieldRules:
         first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
         has_own = isinstance(first, Mapping) and usual_role(str(first.get("role"))) == "system"
         return None if has_own else self.system
+
+
+def conversation(turns: Sequence[Any], answers: Sequence[str]) -> list[Any]:
+    """The messages of a row of several turns, up to the user's that follows these answers."""
+    opening, *follow_ups = turns
+    # An opening that is not text has a system message and the user's first.
+    messages = [{"role": "user", "content": opening}] if isinstance(opening, str) else list(opening)
+    for answer, follow_up in zip(answers, follow_ups, strict=False):
+        messages.append({"role": "assistant", "content": answer})
+        messages.append({"role": "user", "content": follow_up})
+    return messages
 
 
 def refuse_doubtful(names: list[str], file: str) -> None:

@@ -13,7 +13,7 @@ from specjax.data.fields import FieldRules, option_named, refuse_doubtful
 from specjax.data.files import format_of, open_prompts, parquet_rows, read_rows
 from specjax.data.rows import Row
 from specjax.engine.inputs.chat.messages import is_finished
-from specjax.engine.inputs.options import OPTION_NAMES, PROMPT_OPTIONS, Options
+from specjax.engine.inputs.options import JOB_OPTIONS, PROMPT_OPTIONS, Options
 from specjax.engine.inputs.prompts import PromptEncoder, Request, without_generation_prompt
 from specjax.models.loading.load import abstract_model
 from specjax.utils.errors import OptionError, PromptError, SpecjaxError, check_integer, show
@@ -22,7 +22,7 @@ from specjax.utils.text import MAX_INPUT_BYTES
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 # The arguments that say how a file is read. Every command that takes prompts has them.
 FILE_OPTIONS = ("format", "option_fields", "data_fields")
-_SAMPLING_OPTIONS = set(OPTION_NAMES) - {*PROMPT_OPTIONS, "images"}
+_SAMPLING_OPTIONS = set(JOB_OPTIONS) - {*PROMPT_OPTIONS, "images"}
 
 
 class Task(NamedTuple):
@@ -32,6 +32,7 @@ class Task(NamedTuple):
     category: str
     origin: str  # where the row came from, for error messages
     options: Mapping[str, Any]  # the row's own options, which override the command's
+    follow_ups: tuple[Any, ...] = ()  # the user's later turns
 
     @property
     def images(self) -> tuple[Any, ...]:
@@ -143,7 +144,7 @@ def _task(row: Any, origin: str, rules: FieldRules) -> Task:
     category = next((fields[key] for key in fields if str(key).lower() == "category"), None)
     if category in (None, ""):
         category = "other"
-    return Task(prompt=turns[0], category=str(category), origin=origin, options=options)
+    return Task(turns[0], str(category), origin, options, follow_ups=tuple(turns[1:]))
 
 
 def encode_requests(

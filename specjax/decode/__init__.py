@@ -1,1 +1,1 @@
-"""The device side of decoding: prefill, the round, acceptance rules and log-probabilities."""
+"""The device side of decoding: prefill, the round, log-probabilities and traces."""

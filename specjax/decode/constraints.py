@@ -11,7 +11,6 @@ import numpy as np
 from jaxtyping import Array, Bool, UInt32
 
 from specjax.core.tree import Tree
-from specjax.decode.acceptance import AcceptResult, match
 from specjax.decode.round import (
     Drafted,
     RoundConfig,
@@ -23,8 +22,9 @@ from specjax.decode.round import (
     score,
 )
 from specjax.decode.state import DeviceState, Models
-from specjax.drafters.protocol import Proposal
 from specjax.ops.api import Logits
+from specjax.rules.lossless import Match
+from specjax.rules.protocol import AcceptResult, RuleContext
 
 WORD_BITS = 32
 # Far below a token that a sampling option bans, so that the grammar wins over every option. It
@@ -74,11 +74,15 @@ def score_constrained(
 
 
 def accept_constrained(config: RoundConfig, drafted: Drafted, masked: MaskedLogits) -> AcceptResult:
-    """A rebuilt tree was not sampled from the drafter's probabilities, so it gets `match`."""
+    """A sequence with a grammar gets `Match`.
+
+    Its rebuilt tree was not sampled from the drafter, and a lossy rule might leave the grammar.
+    """
     by_rule = accept(config, drafted, masked.logits)
-    if drafted.proposal.probabilities is None:
+    if config.rule.reproduces_plain:
         return by_rule
-    matched = match(masked.logits, Proposal(drafted.tree), drafted.sequences, config.sampler)
+    context = RuleContext(drafted.tree, masked.logits, drafted.sequences, config.sampler)
+    matched = Match().accept(context)
     return jax.tree.map(
         lambda own, other: jnp.where(masked.is_constrained, own, other), matched, by_rule
     )

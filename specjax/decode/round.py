@@ -13,13 +13,14 @@ from specjax.core.sequences import Sequences
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import Shape
 from specjax.decode import trimming
-from specjax.decode.acceptance import AcceptResult, Rule, match
 from specjax.decode.sequence_table import RoundRows
 from specjax.decode.state import DeviceState, Models
 from specjax.drafters import guard
 from specjax.drafters.protocol import Checked, DraftContext, Observation, Proposal
 from specjax.models.target import States
 from specjax.ops.api import Logits, Sampler
+from specjax.rules import guard as rule_guard
+from specjax.rules.protocol import AcceptResult, Rule, RuleContext
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class RoundConfig:
             target=models.target,
             target_cache=state.kv_cache,
             sampler=self.sampler,
-            shares_noise=self.rule is match,
+            shares_noise=self.rule.reproduces_plain,
             least_chance=trimming.LEAST_CHANCE if self.trims else 0.0,
             unrolls_loops=self.sampler.unrolls_loops,
         )
@@ -107,7 +108,7 @@ def draft(
         return state, Drafted(sequences, proposal, proposal.tree)
 
     proposal, drafter_state = guard.propose(models.drafter, state.drafter, context)
-    if config.rule is match:  # which never reads them
+    if not config.rule.reads_probabilities:
         proposal = proposal._replace(probabilities=None)
     tree = proposal.tree
     if inputs.costs is not None:
@@ -130,8 +131,9 @@ def score(models: Models, state: DeviceState, drafted: Drafted) -> tuple[DeviceS
 
 
 def accept(config: RoundConfig, drafted: Drafted, logits: Logits) -> AcceptResult:
-    proposal = Proposal(drafted.tree, drafted.proposal.probabilities)
-    return config.rule(logits, proposal, drafted.sequences, config.sampler)
+    probabilities = drafted.proposal.probabilities
+    context = RuleContext(drafted.tree, logits, drafted.sequences, config.sampler, probabilities)
+    return rule_guard.accept(config.rule, context)
 
 
 def commit(

@@ -3,12 +3,10 @@
 A checkpoint only names its class. Loading one never causes an import, since that would run code.
 """
 
-import importlib
 import os
 import re
 import sys
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any, TypeGuard
 
 import jax
@@ -22,6 +20,7 @@ from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, show, summary
+from specjax.utils.user_modules import import_user_module
 
 FORMAT_VERSION = 1
 CLASS_KEY = "specjax_drafter"
@@ -36,30 +35,12 @@ def make(name: str, target: Checkpoint, options: Mapping[str, Any]) -> Drafter:
     """Builds the drafter `module:Class`, or the trained one `module:Class@FOLDER`."""
     found = _NAME.fullmatch(name)
     assert found
-    drafter_class = getattr(_import(found["module"]), found["class"], None)
+    drafter_class = getattr(import_user_module(found["module"]), found["class"], None)
     if not is_drafter_class(drafter_class):
         raise OptionError(f"{show(name)} does not name a subclass of specjax.Drafter.")
     if found["weights"]:
         return _restore(drafter_class, Checkpoint(found["weights"]), target, options)
     return build(drafter_class, target, options)
-
-
-def _import(module: str) -> ModuleType:
-    folder = os.getcwd()
-    sys.path.append(folder)  # an installed command does not have the current folder on its path
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        advice = "Run from the folder that holds it, or add that to PYTHONPATH"
-        if module.endswith(".py"):
-            advice = "Name it without '.py'"
-        raise OptionError(
-            f"The module {show(module)} cannot be imported ({summary(error)}). {advice}."
-        ) from error
-    finally:
-        # The import may have changed the path, so the entry is looked for from the end.
-        from_end = sys.path[::-1].index(folder)
-        del sys.path[-1 - from_end]
 
 
 def is_drafter_class(value: object) -> TypeGuard[type[Drafter]]:

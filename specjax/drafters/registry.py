@@ -85,7 +85,7 @@ KINDS = (
     ),
     DrafterKind(
         "mtp",
-        holds=None,
+        holds=parse_head.is_saved,
         load=parse_head.load,
         dummy_weights=parse_head.dummy_weights,
         find=parse_head.find,
@@ -295,16 +295,16 @@ def make_drafter(
     target: Checkpoint,
     platform: Platform,
     precision: Precision,
-    acceptance: str | None = None,
+    may_quantize: bool = False,
 ) -> Drafter:
     """Builds the drafter that the `drafter` option names, for `target`.
 
-    `acceptance` is the rule that will judge its drafts, if that is known.
+    `may_quantize` says that the acceptance rule gives the same tokens whatever is drafted.
     """
     if isinstance(choice, Drafter):
         return choice
     if isinstance(choice, list | tuple):
-        return _make_composite(choice, target, platform, precision, acceptance)
+        return _make_composite(choice, target, platform, precision, may_quantize)
     if choice is None or isinstance(choice, str | os.PathLike):
         choice = Draft("none" if choice is None else choice)
     if not isinstance(choice, Draft):
@@ -315,7 +315,8 @@ def make_drafter(
     options = dict(choice.options)
     head_options = {name: options.pop(name) for name in cheap_head.OPTIONS if name in options}
     defaults = {}
-    if options.get("dtype") is None and _drafts_in_int8(target, platform, precision, acceptance):
+    is_free = may_quantize and options.get("dtype") is None
+    if is_free and _drafts_in_int8(target, platform, precision):
         defaults = {"quantize": "int8"}
     drafter = _make(choice.source, options, target, platform, precision, defaults)
     # A user's drafter may not use the head at all, although by default it says that it does.
@@ -326,15 +327,13 @@ def make_drafter(
     return cheap_head.attach(drafter, target, platform, head_precision, **head_options)
 
 
-def _drafts_in_int8(
-    target: Checkpoint, platform: Platform, precision: Precision, acceptance: str | None
-) -> bool:
+def _drafts_in_int8(target: Checkpoint, platform: Platform, precision: Precision) -> bool:
     """Whether a drafter is quantised by default, as it is where that cannot change an answer.
 
     A target in float32 keeps its drafter exact too, so that drafts can be compared with another
     library's. One that the user quantises passes its format on.
     """
-    if acceptance != "match" or not platform.exact or platform.device.platform != "cpu":
+    if not platform.exact or platform.device.platform != "cpu":
         return False
     dtype = precision.dtype or target.config.get("dtype") or target.config.get("torch_dtype")
     return precision.quantize is None and dtype in ("bfloat16", "float16")
@@ -345,14 +344,16 @@ def _make_composite(
     target: Checkpoint,
     platform: Platform,
     precision: Precision,
-    acceptance: str | None,
+    may_quantize: bool,
 ) -> Drafter:
     is_nested = any(isinstance(choice, list | tuple) for choice in choices)
     if is_nested or not 0 < len(choices) <= MAX_MEMBERS:
         raise OptionError(
             f"A list of drafters must be flat and have 1 to {MAX_MEMBERS}, but got {show(choices)}."
         )
-    drafters = [make_drafter(choice, target, platform, precision, acceptance) for choice in choices]
+    drafters = [
+        make_drafter(choice, target, platform, precision, may_quantize) for choice in choices
+    ]
     members = [drafter for drafter in drafters if not isinstance(drafter, NoDrafter)]
     if not members:
         return drafters[0]

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.decode.acceptance import RULES
 from specjax.decode.state import Models
 from specjax.drafters.guard import lookahead_of
 from specjax.drafters.registry import make_drafter
@@ -17,7 +16,7 @@ from specjax.engine.core import EngineCore
 from specjax.engine.inputs.processor import InputProcessor
 from specjax.engine.policy.draft_shapes import resolve_drafting
 from specjax.engine.policy.planner import Planner
-from specjax.engine.policy.tree_notation import check_rule_fits, read_shape
+from specjax.engine.policy.tree_notation import read_shape
 from specjax.engine.runner.compile_cache import compile_cache
 from specjax.engine.runner.lowering import Lowering
 from specjax.engine.runner.model_runner import ModelRunner
@@ -33,6 +32,8 @@ from specjax.models.target import Capacity
 from specjax.ops.api import Platform
 from specjax.ops.pallas import select as pallas
 from specjax.ops.platforms.select import platform_for
+from specjax.rules.guard import check_rule_fits
+from specjax.rules.registry import identify_rule, make_rule
 
 logger = logging.getLogger("specjax")
 
@@ -52,9 +53,9 @@ class Assembly(NamedTuple):
 
 def assemble(model: Any, config: EngineConfig) -> Assembly:
     """Options are checked before anything is downloaded, and the target's weights load last."""
-    rule = RULES[config["acceptance"]]
+    rule = make_rule("acceptance", config["acceptance"])
     asked_shape = read_shape(config["num_speculative_tokens"], config["tree"])
-    check_rule_fits(config["acceptance"], asked_shape)
+    check_rule_fits(rule, asked_shape)
     precision = Precision.from_options(config)
     platform = platform_for(config)
 
@@ -63,7 +64,7 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     # Loading a drafter whose config is ambiguous compiles the programs that measure it.
     with compile_cache() if platform.devices.present else contextlib.nullcontext():
         drafter = make_drafter(
-            config["drafter"], checkpoint, platform, precision, config["acceptance"]
+            config["drafter"], checkpoint, platform, precision, rule.reproduces_plain
         )
     drafter, shapes = resolve_drafting(drafter, asked_shape, rule, platform, abstract_target.depth)
     models = Models(load_model(checkpoint, platform, precision), drafter)
@@ -91,7 +92,8 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     )
     runner = ModelRunner(Programs(Lowering(models, shapes, rule, platform, capacity, sizes)))
     if hosts.several:
-        hosts.check_same(digest(precision, capacity, shapes, drafter.name), "engine options")
+        agreed = precision, capacity, shapes, drafter.name, identify_rule(rule)
+        hosts.check_same(digest(*agreed), "engine options")
     core = EngineCore(scheduler, runner, hosts, platform.overlaps)
     describe_kernels = partial(pallas.describe, platform, models.target.kernels)
     reader = UpdateReader(checkpoint, models, platform)

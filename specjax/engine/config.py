@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, TypedDict, cast
 from jax.typing import DTypeLike
 
 from specjax.core.tree_shape import DynamicTree
-from specjax.decode.acceptance import RULES
 from specjax.drafters.registry import NAMED, DrafterChoice
 from specjax.engine.inputs.options import OPTION_NAMES
-from specjax.engine.option_spec import Spec, declared_options, integer, number, one_of
+from specjax.engine.option_spec import Spec, declared_options, integer, number
 from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT, MAX_SEQUENCES
 from specjax.ops.api import Platform
 from specjax.ops.platforms.plugins import find_plugin, plugin_names, resolve_platform_options
+from specjax.rules.protocol import Rule
+from specjax.rules.registry import RULES, make_rule
 from specjax.utils.errors import OptionError, check_names
 
 TreeNotation = str | DynamicTree | Mapping[int, Sequence[int]] | Sequence[Sequence[int]]
@@ -33,8 +34,8 @@ class DraftingConfig(TypedDict, total=False):
         Spec("a tree, such as dynamic:7, '[(0,), (1,), (0, 0)]' or '{0: [1, 2], 1: [3]}'"),
     ]
     acceptance: Annotated[
-        Literal["match", "rejection", "block"],
-        Spec(f"{', '.join(RULES)} (default: match)", one_of(*RULES)),
+        str | Rule,
+        Spec(f"{', '.join(RULES)} or module:Class (default: match)", make_rule, "RULE"),
     ]
 
 

@@ -16,6 +16,8 @@ from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, take_engine_opti
 from specjax.engine.engine import Engine, Prompt
 from specjax.engine.inputs.options import OPTION_NAMES, AnswerOptions, RequestOptions, check_options
 from specjax.engine.outputs.results import Result
+from specjax.rules.protocol import Rule
+from specjax.rules.registry import identify_rule
 from specjax.utils.errors import check_names
 from specjax.utils.forks import refuse_forked_child
 
@@ -91,6 +93,8 @@ def _snapshot(value: Any) -> Any:
     """A value that changes if the argument is changed in place, or if a folder's files are."""
     if isinstance(value, Drafter):
         return value
+    if isinstance(value, Rule):
+        return type(value), identify_rule(value)
     if isinstance(value, Draft):
         return _snapshot(value.source), {n: _snapshot(each) for n, each in value.options.items()}
     if isinstance(value, list | tuple) and len(value) <= MAX_MEMBERS:

@@ -19,8 +19,10 @@ from specjax.data.workloads import (
     spread,
     take_file_options,
 )
+from specjax.drafters import custom
+from specjax.drafters.common.assessment import Assessment
 from specjax.drafters.protocol import Drafter, NoDrafter
-from specjax.drafters.registry import Draft, make_drafter
+from specjax.drafters.registry import NAMED, SHIPPED, Draft, make_drafter
 from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import PROMPT_OPTIONS, check_options
@@ -68,6 +70,7 @@ class Diagnosis:
     trials: list[Trial]
     better: Trial | None
     comparison: Comparison
+    assessment: Assessment | None = None  # from the end of its training, if specjax trained it
 
     def __str__(self) -> str:
         rows = [*self.facts.items(), ("", ""), ("", "per round  accepted by depth, %")]
@@ -76,8 +79,10 @@ class Diagnosis:
             rows.append((trial.change, f"{trial.tokens_per_round:<11.2f}{shares}"))
         width = max(len(label) for label, _ in rows)
         advice = "Nothing that was tried does clearly better."
-        if self.trials[0].tokens_per_round < _HOPELESS:
-            advice += " Hardly a draft is accepted: check that the drafter is for this very model."
+        if self.assessment and self.assessment.undertrained:
+            advice += f" {self.assessment}"
+        elif self.trials[0].tokens_per_round < _HOPELESS:
+            advice += " Hardly a draft is accepted: it is undertrained, or for another model."
         if self.better:
             advice = f"It does better with {self.better.change}. Use {self.better.remedy}"
         table = [f"{label:{width}}  {value}".rstrip() for label, value in rows]
@@ -113,7 +118,22 @@ def doctor(
     given = Draft(drafter) if isinstance(drafter, str | os.PathLike) else drafter
     if isinstance(given, Draft):
         trials += _drafter_option_trials(runner, given, loaded)
-    return Diagnosis(facts, trials, clearly_better(trials), runner.compare(results))
+    assessment = _assessment_of(given, runner.target)
+    return Diagnosis(facts, trials, clearly_better(trials), runner.compare(results), assessment)
+
+
+def _assessment_of(given: object, target: Checkpoint) -> Assessment | None:
+    """Reads it from the drafter's folder, if the drafter has one."""
+    if not isinstance(given, Draft):
+        return None
+    source: Any = given.source
+    if custom.names_a_class(source):
+        source = source.partition("@")[2]
+    if source == "auto" and target.own_drafter:
+        return Assessment.read(target.own_drafter.folder)
+    if not source or source in (*NAMED, SHIPPED):
+        return None
+    return Assessment.read(Checkpoint(source, given.options.get("revision")).folder)
 
 
 def _prompt_format_trials(runner: "_TrialRunner", engine: Engine) -> list[Trial]:
@@ -232,7 +252,7 @@ class _TrialRunner:
         return longest
 
     def load_drafter(self, choice: Any) -> Drafter:
-        return make_drafter(choice, self.target, self._platform, self._precision, "match")
+        return make_drafter(choice, self.target, self._platform, self._precision, may_quantize=True)
 
     def without_thinking(self) -> dict[str, Any] | None:
         """The `chat_template_kwargs` that turn thinking off, or None if they change no prompt."""

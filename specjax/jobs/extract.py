@@ -26,7 +26,7 @@ from specjax.drafters.eagle.layout import default_taps
 from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.chat import dates
 from specjax.engine.inputs.chat.messages import is_finished
-from specjax.engine.inputs.options import LOGPROB_OPTIONS, OPTION_NAMES, check_options
+from specjax.engine.inputs.options import JOB_OPTIONS, LOGPROB_OPTIONS, check_options
 from specjax.engine.inputs.prompts import Request, derive_seed
 from specjax.models.loading.load import abstract_model, fingerprint, stored_tables
 from specjax.models.loading.precision import Precision
@@ -38,7 +38,7 @@ FORMAT_VERSION = 2
 _OPTIONS = (
     *FILE_OPTIONS,
     *TARGET_OPTIONS,
-    *(name for name in OPTION_NAMES if name not in ("n", "images", *LOGPROB_OPTIONS)),
+    *(name for name in JOB_OPTIONS if name not in ("n", "images", *LOGPROB_OPTIONS)),
 )
 # The one token that these options generate is not stored, so a file covers only the prompt.
 _PROMPT_ONLY = {"max_new_tokens": 1, "min_new_tokens": 0}

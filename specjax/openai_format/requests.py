@@ -8,12 +8,12 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.data.fields import NEUTRAL_VALUES, OPTION_ALIASES
 from specjax.engine.inputs.chat.messages import is_assistant, read_messages
 from specjax.engine.inputs.constraint_options import schema_of_response_format
-from specjax.engine.inputs.options import DECLARED_REQUEST_OPTIONS, OPTION_NAMES, check_options
+from specjax.engine.inputs.options import DECLARED_REQUEST_OPTIONS, JOB_OPTIONS, check_options
 from specjax.utils.errors import OptionError, PromptError, check_flag, is_integer, is_number, show
 
 CHAT_ROUTE = "/v1/chat/completions"
 TEXT_ROUTE = "/v1/completions"
-OPTION_FIELDS = {*OPTION_NAMES, *OPTION_ALIASES, "response_format"} - {
+OPTION_FIELDS = {*JOB_OPTIONS, *OPTION_ALIASES, "response_format"} - {
     "chat",
     "generation_config",
     "prompt_logprobs",

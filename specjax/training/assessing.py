@@ -15,13 +15,34 @@ from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.results import acceptance_by_depth, succeeded
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import platform_for
+from specjax.training.assignments import Assigner, Assignment
+from specjax.training.corpus import Text
 
 logger = logging.getLogger("specjax")
 
-MOST_PROMPTS = 24
+_MOST_PROMPTS = 24
 _NODES = 7
 _NEW_TOKENS = 64
 _SEATS = 8
+
+
+def held_out_requests(
+    texts: Sequence[Text],
+    given: Sequence[Assignment],
+    assigner: Assigner,
+    changes: Mapping[str, Any] | None,
+) -> list[Request]:
+    """Asks the texts' prompts again. Only their assignments have the images.
+
+    `changes` are to the generation config.
+    """
+    prompts = {each.key: each for each in given if each.scored is None}
+    requests = []
+    for text in texts[:_MOST_PROMPTS]:
+        assignment = prompts.get(text.key) or Assignment(text.key, assigner.prompt_of(text))
+        images = assignment.images or None
+        requests.append(Request(assignment.tokens, images=images, generation_config=changes))
+    return requests
 
 
 def assess(

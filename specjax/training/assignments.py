@@ -39,6 +39,8 @@ class Assignment(NamedTuple):
     scored: np.ndarray | None = None  # for a finished conversation, the assistant's tokens
     writings: tuple[Writing, ...] = ()  # what is left to write, if the target writes the prompt
     sampling: Mapping[str, Any] | None = None  # the prompt's own sampling params, from its file
+    images: tuple[Any, ...] = ()
+    image_rows: int = 0  # which come before `tokens` in the prompt, and are left out of the corpus
 
 
 def _key(*parts: Any) -> int:
@@ -55,8 +57,9 @@ class Assigner:
             target.tokenizer and target.tokenizer.has_chat_template
         )
         self._options = replace(options, chat=options.chat and bool(templated))
-        self._vocab_size = abstract_model(target.config)[0].vocab_size
-        self._encoder = PromptEncoder(target.tokenizer, self._vocab_size, MAX_CONTEXT)
+        model, _ = abstract_model(target.config)
+        self._vocab_size = model.vocab_size
+        self._encoder = PromptEncoder(target.tokenizer, self._vocab_size, MAX_CONTEXT, model.vision)
 
     def from_tasks(self, tasks: Sequence[Task], seed: int) -> list[Assignment]:
         """Returns the assignments shuffled: files are often sorted, and time may run out."""
@@ -82,12 +85,16 @@ class Assigner:
         options = replace(self._options, **task.options)
         if is_finished(task.prompt):
             return self._finished(task.prompt, options)
-        tokens = self._encoder.read(task.prompt, options)[0]
+        tokens, image = self._encoder.read(task.prompt, options)
+        image_rows = image.rows if image else 0
+        tokens = tokens[image_rows:]
         if len(tokens) >= self._length - 1:
             return None
         sampling = task.sampling
         key = _key(tokens, sorted(sampling.items())) if sampling else _key(tokens)
-        return Assignment(key, tokens, sampling=sampling)
+        if image:
+            key = _key(key, image.digest)
+        return Assignment(key, tokens, sampling=sampling, images=task.images, image_rows=image_rows)
 
     def _finished(self, messages: list[Any], opened: Options) -> Assignment | None:
         """Encodes a finished conversation, and marks the assistant's tokens as scored."""

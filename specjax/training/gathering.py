@@ -11,6 +11,7 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.hidden_states import Recorded, Recording
 from specjax.engine.inputs.prompts import Request
+from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Result
 from specjax.training.assignments import Assignment
 from specjax.training.corpus import STATE_TYPE, Corpus, Text, state_names
@@ -124,7 +125,7 @@ class Gatherer:
                 for finished in self._carry_out(recording, pending, sampling, enough):
                     texts += finished
                     held += sum(int(text.scored.sum()) for text in finished)
-                    growing = (each.length - len(a.tokens) for a, each in recording.unfinished)
+                    growing = (_new_tokens(*pair) for pair in recording.unfinished)
                     written = max(held + sum(growing), written)
                     bar.update(min(written, tokens) - bar.n)
                     size = sum(array.nbytes for each in texts for array in each.states.values())
@@ -156,7 +157,7 @@ class Gatherer:
                 params = {**sampling, **(assignment.sampling or {})}
             defaults = {"seed": assignment.key, "generation_config": self._generation_config}
             options: dict[str, Any] = defaults | params
-            return Request(tokens, **options)
+            return Request(tokens, images=assignment.images or None, **options)
 
         def go_on(assignment: Assignment, written: Result, has_stop_token: bool) -> None:
             """Submits the prompt so far: for its next stretch, or to be answered."""
@@ -176,8 +177,10 @@ class Gatherer:
                 if label.writings and not stopping:
                     go_on(label, result, recorded.has_stop_token)
                 else:
-                    tokens = result.prompt_token_ids + result.token_ids
-                    finished.append(_text(label, tokens, self._states(recorded)))
+                    text = slice(label.image_rows, None)
+                    tokens = (result.prompt_token_ids + result.token_ids)[text]
+                    states = {name: rows[text] for name, rows in self._states(recorded).items()}
+                    finished.append(_text(label, tokens, states))
             if stopping:
                 recording.wind_up()
             yield finished
@@ -190,9 +193,14 @@ def _text(assignment: Assignment, written: list[int], states: dict[str, np.ndarr
     return Text(assignment.key, np.array(written), scored, states)
 
 
+def _new_tokens(assignment: Assignment, generation: RequestState) -> int:
+    return generation.length - assignment.image_rows - len(assignment.tokens)
+
+
 def _unfinished_texts(recording: Recording) -> list[Text]:
+    """A text of an image is left out, since its states could not be computed from its tokens."""
     return [
         _text(assignment, [*generation.prompt, *generation.tokens], {})
         for assignment, generation in recording.unfinished
-        if generation.length > len(assignment.tokens) + 1
+        if _new_tokens(assignment, generation) > 1 and not assignment.images
     ]

@@ -13,7 +13,7 @@ from specjax.checkpoints.tensors import write_safetensors
 from specjax.drafters import custom
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import BLOCK_HEADS, options_of
-from specjax.training.init import block, eagle, mtp
+from specjax.training.init import assistant, block, eagle, mtp
 from specjax.training.init.common import Student
 from specjax.training.init.custom import check_rebuilds, custom_student
 from specjax.utils.errors import OptionError, check_names, show
@@ -26,6 +26,7 @@ StudentFactory = Callable[[np.ndarray, int], Student]
 # seed. Its keyword-only arguments are the `method_options`.
 METHODS: dict[str, Callable[..., Student]] = {
     "mtp": mtp.mtp_student,
+    "assistant": assistant.assistant_student,
     **{head.name: partial(block.block_student, head) for head in BLOCK_HEADS},
     "eagle3": eagle.eagle3_student,
     "eagle": eagle.eagle_student,
@@ -79,4 +80,6 @@ def save_drafter(folder: Path, student: Student, weights: Mapping[str, Any]) -> 
     tensors = student.tensors(weights)
     trained = {name: np.asarray(array).astype(student.dtype) for name, array in tensors.items()}
     write_safetensors(folder / "model.safetensors", trained | student.constants)
+    if student.generation_config is not None:
+        write_json(folder / "generation_config.json", student.generation_config)
     write_json(folder / "config.json", student.config)

@@ -25,11 +25,10 @@ from specjax.drafters.lesson import Teacher
 from specjax.drafters.registry import options_of
 from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.inputs.options import PROMPT_OPTIONS, Options, check_options
-from specjax.engine.inputs.prompts import Request
 from specjax.engine.runner.compile_cache import compile_cache
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.platforms.select import choose_platform
-from specjax.training.assessing import MOST_PROMPTS, assess
+from specjax.training.assessing import assess, held_out_requests
 from specjax.training.assignments import Assigner, Assignment, mix
 from specjax.training.batches import Batches
 from specjax.training.corpus import Corpus, corpus_date
@@ -99,7 +98,13 @@ def train(
     target = Checkpoint.of_target(model, engine_options)
     target_model, _ = abstract_model(target.config)
     tasks = [] if prompts is None else read_workload(prompts, **file_options, own_sampling=True)
-    refuse_images(tasks, target)
+    if not target_model.vision or method != "mtp":
+        refuse_images(tasks, target)
+    elif limits.own_share or not all(task.images for task in tasks):
+        raise OptionError(
+            "This model reads pages, and cannot write its own. Give prompts whose rows each name "
+            'one, as in {"images": "page1.png"}, and leave out own_prompts.'
+        )
     platform = choose_platform(engine_options.get("platform", "auto"))
     if not platform.trains:
         raise OptionError(
@@ -117,7 +122,10 @@ def train(
     # The taps decide which hidden states the corpus needs, so a student is made before the corpus.
     untrained = make_student(np.zeros(target_model.vocab_size), seed)
     optimizer, schedule = read_optimizer(optimizer, learning_rate, untrained.learning_rate)
-    taps = taps_of(untrained.assemble(untrained.weights, np.float32), target_model.depth)
+    taps = taps_of(
+        untrained.assemble({**untrained.weights, **untrained.frozen}, np.float32),
+        target_model.depth,
+    )
     assigner = Assigner(target, Options(**options), sequence_length + 1)
     given = assigner.from_tasks(tasks, seed) if tasks else []
     own = assigner.to_write(seed) if limits.own_share else iter(())
@@ -139,7 +147,9 @@ def train(
             record = RunRecord(work, fixed, preset, corpus.seconds)
             seats = engine_options.get("max_num_seqs")
             seats = check_integer("max_num_seqs", 64 if seats is None else seats, 1)
-            engine_options |= {"max_num_seqs": seats, "max_model_len": sequence_length + 1}
+            image_rows = max((assignment.image_rows for assignment in given), default=0)
+            max_model_len = min(image_rows + sequence_length + 1, context_length)
+            engine_options |= {"max_num_seqs": seats, "max_model_len": max_model_len}
             changes = options.get("generation_config")
             gatherer = Gatherer(corpus, target, taps, engine_options, changes)
             start = record.start
@@ -174,10 +184,7 @@ def train(
             (folder / assessment.FILE).unlink(missing_ok=True)  # it is of earlier weights
             save_drafter(folder, student, learner.weights)
         del steps, learner  # the target needs their memory
-        requests = [
-            Request(assigner.prompt_of(text), generation_config=changes)
-            for text in batches.held_out_texts()[:MOST_PROMPTS]
-        ]
+        requests = held_out_requests(batches.held_out_texts(), given, assigner, changes)
         found = assess(target, folder, requests, engine_options)
         found.save(folder)
     return Trained(folder, acceptance, found)

@@ -56,6 +56,13 @@ def accepted(lesson: Lesson, guesses: Guesses) -> tuple[Bool[Array, "batch rows 
     return judged & (right.cumprod(axis=-1) > 0), judged
 
 
+class _Fixed(NamedTuple):
+    """Arrays that no step changes. They are arguments, or they would be compiled in."""
+
+    teacher: Teacher
+    frozen: dict[str, Any]
+
+
 class Steps:
     def __init__(
         self,
@@ -72,7 +79,7 @@ class Steps:
         self._student = student
         self._optimizer = optax.with_extra_args_support(optimizer)
         teacher = teacher.replace(head=teacher.head.astype(self._dtype))
-        self._teacher = jax.device_put(teacher, self._replicated)
+        self._fixed = jax.device_put(_Fixed(teacher, dict(student.frozen)), self._replicated)
         self._train = jax.jit(self._update, donate_argnums=0, out_shardings=self._replicated)
         self._evaluate = jax.jit(self._count_accepted)
 
@@ -87,23 +94,23 @@ class Steps:
     ) -> tuple[Learner, Array]:
         """Takes one step, whose update is scaled by `lr_factor`. Returns the loss too."""
         lesson = jax.device_put(lesson, self._sharded)
-        return self._train(learner, self._teacher, lesson, np.uint32(seed), np.float32(lr_factor))
+        return self._train(learner, self._fixed, lesson, np.uint32(seed), np.float32(lr_factor))
 
     def acceptance(self, learner: Learner, lessons: Iterable[Lesson]) -> list[float]:
         """Returns, for each depth, the share of greedy chains that would be accepted so far."""
         counts = []
         for lesson in lessons:
             lesson = jax.device_put(lesson, self._sharded)
-            counts.append(np.array(self._evaluate(learner.weights, self._teacher, lesson)))
+            counts.append(np.array(self._evaluate(learner.weights, self._fixed, lesson)))
         hits, trials = np.sum(counts, axis=0)
         return (hits / np.maximum(trials, 1)).tolist()
 
     def _loss(
-        self, weights: dict[str, Array], teacher: Teacher, lesson: Lesson
+        self, weights: dict[str, Array], fixed: _Fixed, lesson: Lesson
     ) -> tuple[Array, Guesses]:
         final, taps = jax.tree.map(lambda x: x.astype(jnp.float32), (lesson.final, lesson.taps))
-        drafter = self._student.assemble(self._student.tensors(weights), self._dtype)
-        given = drafter.loss(lesson.replace(final=final, taps=taps), teacher)
+        drafter = self._student.assemble(self._student.tensors(weights) | fixed.frozen, self._dtype)
+        given = drafter.loss(lesson.replace(final=final, taps=taps), fixed.teacher)
         shapes = [jnp.shape(each) for each in given] if isinstance(given, tuple) else []
         if len(shapes) != 2 or shapes[0] != () or shapes[1][:-1] != lesson.tokens.shape:
             raise OptionError(
@@ -113,13 +120,13 @@ class Steps:
         return given
 
     def _update(
-        self, learner: Learner, teacher: Teacher, lesson: Lesson, seed: Array, lr_factor: Array
+        self, learner: Learner, fixed: _Fixed, lesson: Lesson, seed: Array, lr_factor: Array
     ) -> tuple[Learner, Array]:
         lesson = lesson.replace(key=jax.random.key(seed))
         weights = learner.weights
 
         def loss_of(weights: dict[str, Array]) -> Array:
-            return self._loss(weights, teacher, lesson)[0]
+            return self._loss(weights, fixed, lesson)[0]
 
         loss, gradients = jax.value_and_grad(loss_of)(weights)
         updates, state = self._optimizer.update(
@@ -131,7 +138,7 @@ class Steps:
         return Learner(weights, state), loss + 0 * optax.tree.norm(weights)
 
     def _count_accepted(
-        self, weights: dict[str, Array], teacher: Teacher, lesson: Lesson
+        self, weights: dict[str, Array], fixed: _Fixed, lesson: Lesson
     ) -> list[Array]:
-        _, guesses = self._loss(weights, teacher, lesson)
+        _, guesses = self._loss(weights, fixed, lesson)
         return [flags.sum(axis=(0, 1)) for flags in accepted(lesson, guesses)]

@@ -9,7 +9,7 @@ import pytest
 
 from specjax import Draft, Engine
 from specjax.core.noise import Stream
-from specjax.decode import acceptance
+from specjax.rules import lossless, protocol
 from tests.support.blocks import RandomBlock
 from tests.support.checkpoints import write_checkpoint
 from tests.support.passes import Model, one_bucket
@@ -76,25 +76,25 @@ def test_a_block_drafter_keeps_the_distribution(goodness_of_fit, block, rule, sh
 
 
 def same_noise_at_every_depth(patch):
-    real = acceptance.make_keys
+    real = lossless.make_keys
 
     def make_keys(seeds, stream, positions, nodes=0):
         return real(seeds, stream, jnp.broadcast_to(positions[:, :1], positions.shape), nodes)
 
-    patch.setattr(acceptance, "make_keys", make_keys)
+    patch.setattr(lossless, "make_keys", make_keys)
 
 
 def corrects_from_the_target(patch):
-    patch.setattr(acceptance, "_normalise", lambda weights, if_empty: if_empty)
+    patch.setattr(lossless, "_normalise", lambda weights, if_empty: if_empty)
 
 
 def corrects_with_the_drafts_noise(patch):
-    real = acceptance.make_keys
+    real = protocol.make_keys
 
     def make_keys(seeds, stream, *rest):
         return real(seeds, Stream.DRAFT if stream == Stream.CORRECT else stream, *rest)
 
-    patch.setattr(acceptance, "make_keys", make_keys)
+    patch.setattr(protocol, "make_keys", make_keys)
 
 
 @pytest.mark.parametrize(

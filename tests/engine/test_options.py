@@ -82,7 +82,7 @@ def test_misspelt_and_misplaced_options(plain, tiny):
         ({"tree": "dynamic:0"}, "nodes must be an integer from 1 to 128"),
         ({"tree": "dynamic 7"}, "dynamic:NODES"),
         ({"tree": "dynamic:128:128:16"}, "limit is 4096"),
-        ({"tree": "dynamic:3", "drafter": specjax.Drafter()}, "no scores"),
+        ({"acceptance": "json:JSONDecoder"}, "a specjax.Rule"),
         ({"drafter": []}, "flat and have 1 to 8"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"quantize": True}, "quantize must be one of 'int8'"),

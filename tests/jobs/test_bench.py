@@ -7,7 +7,7 @@ import specjax
 from specjax import SpecjaxError
 from specjax.cli.main import main
 from specjax.drafters.ngram import NgramDrafter
-from specjax.jobs.bench import run
+from specjax.jobs.bench import cells
 from specjax.jobs.bench.grid import make_grid
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.passes import one_bucket, random_text
@@ -69,13 +69,13 @@ def test_what_a_drafter_learned_is_reset_between_cells(benched):
 def test_the_files_and_the_table(benched):
     folder, report = benched
     saved = json.loads((folder / "bench.json").read_text())
-    assert (saved["format_version"], saved["rows"]) == (1, report.rows)
+    assert (saved["format_version"], saved["rows"]) == (2, report.rows)
     assert {"jax", "processor", "kernels", "bandwidth_bytes_per_second"} < saved["setup"].keys()
     with (folder / "bench.csv").open(encoding="utf-8-sig") as file:
         table = list(csv.DictReader(file))
     assert [float(row["speedup"]) for row in table] == [row["speedup"] for row in report.rows]
     assert (table[2]["category"], table[2]["jax"]) == (r"'=1+$x^$\x1b[2J", report.setup["jax"])
-    assert [path.read_bytes()[1:4] for path in folder.glob("*.png")] == [b"PNG"] * 2
+    assert [path.read_bytes()[1:4] for path in folder.glob("*.png")] == [b"PNG"] * 3
     assert "\x1b" not in str(report)
 
 
@@ -85,11 +85,11 @@ def test_earlier_results_are_not_overwritten(benched, tiny, no_compilation):
 
 
 def test_a_folder_that_is_taken_meanwhile_loses_nothing(tiny, tmp_path, monkeypatch):
-    def take_turns(*arguments, real=run._take_turns):
+    def take_turns(*arguments, real=cells._take_turns):
         (tmp_path / "bench.json").write_text("theirs")
         real(*arguments)
 
-    monkeypatch.setattr(run, "_take_turns", take_turns)
+    monkeypatch.setattr(cells, "_take_turns", take_turns)
     options = {"categories": "a", "drafters": None, "output": tmp_path}
     with pytest.warns(UserWarning, match="these go to"):
         specjax.bench(tiny, PROMPTS, **options, **OPTIONS)
@@ -107,16 +107,34 @@ def test_no_answer_is_asked_twice_and_like_drafters_are_told_apart(tiny):
     assert found == [("none", 3), ("ngram #1", 3), ("ngram #2", 3)]
 
 
-def test_an_interrupted_grid_keeps_its_finished_cells(tiny, tmp_path, monkeypatch):
-    turns = iter([run._take_turns])
+def test_an_interrupted_grid_keeps_its_finished_cells_and_resumes(tiny, tmp_path, monkeypatch):
+    real, seeds = cells.CellRunner._answer_prompts, []
 
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+    def answer_prompts(self, contenders, condition):
+        seeds.append(condition.seed)
+        if len(seeds) == 2:
+            raise KeyboardInterrupt
+        real(self, contenders, condition)
 
-    monkeypatch.setattr(run, "_take_turns", lambda *given: next(turns, interrupt)(*given))
+    def saved():
+        return json.loads((tmp_path / "bench.json").read_text())["rows"]
+
+    monkeypatch.setattr(cells.CellRunner, "_answer_prompts", answer_prompts)
+    options = {"drafters": None, "seeds": [1, 2], "output": tmp_path, **OPTIONS}
     with pytest.raises(KeyboardInterrupt), pytest.warns(UserWarning, match="(?s)are done.*none"):
-        specjax.bench(tiny, ["Hi"], drafters=None, seeds=[1, 2], output=tmp_path, **OPTIONS)
-    assert [row["seed"] for row in json.loads((tmp_path / "bench.json").read_text())["rows"]] == [1]
+        specjax.bench(tiny, ["Hi"], **options)
+    (first,) = saved()
+    with (tmp_path / "unfinished.jsonl").open("a") as journal:
+        journal.write('[[-1, 1], [{"cut off')
+    with pytest.raises(SpecjaxError, match="unfinished grid with other prompts"):
+        specjax.bench(tiny, ["Ho"], **options)
+    assert saved() == [first]
+
+    report = specjax.bench(tiny, ["Hi"], **options)
+    assert seeds == [1, 2, 2]
+    assert saved() == report.rows == [first, report.rows[1] | {"seed": 2}]
+    assert len(report.prompt_rows) == 2
+    assert not (tmp_path / "unfinished.jsonl").exists()
 
 
 @pytest.mark.parametrize(

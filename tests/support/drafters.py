@@ -90,3 +90,11 @@ def default_readings():
     """Random drafters keep their default reading anyway, so this spares the measurement."""
     with mock.patch.object(registry, "load_best_reading", lambda load, *_, **__: load()):
         yield
+
+
+class Fills(specjax.Drafter):
+    """Fills a static shape with one token, and can do no more."""
+
+    def propose(self, state, context):
+        drafts = jnp.full((len(context.sequences.roots), context.shape.size - 1), 7)
+        return Proposal(context.tree(drafts)), state

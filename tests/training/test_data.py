@@ -59,9 +59,29 @@ def test_a_corpus_keeps_its_date_and_one_of_version_1_opens(tiny, tmp_path):
 
 
 def test_the_model_writes_its_own_prompts_inside_the_template(assigner):
-    first, second = itertools.islice(assigner.to_write(seed=0), 2)
-    assert (first.tokens, first.closing) == ([BOS, *b"u:"], [TURN, *b"a:"])
-    assert first.key != second.key
+    own = list(itertools.islice(assigner.to_write(seed=0), 50))
+    assert {(*each.tokens[:3], *each.writings[-1].then[-3:]) for each in own} == {
+        (BOS, *b"u:", TURN, *b"a:")
+    }
+    assert len({each.key for each in own}) == 50
+
+
+def test_its_own_prompts_are_of_many_tasks_and_leave_room_to_answer(tiny):
+    own = itertools.islice(Assigner(Checkpoint(tiny), Options(chat=True), 300).to_write(0), 300)
+    fixed_words = b""
+    for each in own:
+        fixed = [*each.tokens, *(token for writing in each.writings for token in writing.then)]
+        written = sum(writing.options["max_new_tokens"] for writing in each.writings)
+        assert len(fixed) + written <= 0.7 * 300
+        fixed_words += bytes(token for token in fixed if token < 256)
+    for words in (b"Translate", b"Summarize", b"Question:", b"Python", b"probability"):
+        assert words in fixed_words
+
+
+def test_the_prompt_of_a_text_ends_where_its_last_answer_begins(assigner):
+    prompt = [BOS, *b"u:Q", TURN, *b"a:A", TURN, *b"u:R", TURN, *b"a:"]
+    tokens = np.array([*prompt, *b"answer", TURN])
+    assert assigner.prompt_of(Text(0, tokens, tokens >= 0, {})) == prompt
 
 
 @pytest.mark.parametrize(("share", "mixed"), [(0, "ggg"), (0.5, "gogogooo"), (1, "oooooooo")])

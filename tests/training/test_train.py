@@ -22,12 +22,13 @@ from specjax.drafters import Teacher
 from specjax.engine.core import EngineCore
 from specjax.engine.inputs.options import Options
 from specjax.models.loading.load import stored_tables
-from specjax.training import loop
+from specjax.training import loop, run
 from specjax.training.assignments import Assigner
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Corpus, Text, state_names
 from specjax.training.gathering import Gatherer
 from specjax.training.methods import read_method
+from specjax.training.presets import cpu_preset, with_preset
 from specjax.training.steps import Steps, accepted
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.blocks import HEADS
@@ -38,7 +39,7 @@ from tests.support.passes import one_bucket, random_text
 pytestmark = pytest.mark.long
 ROOT = Path(__file__).parents[2]
 PROMPTS = [random_text(3 + seed % 5, seed, vocab=256) for seed in range(200)]
-EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200}
+EAGLE3 = {"taps": [0, 1, 2], "draft_vocab_size": 200, "draft_steps": 3}
 SMALL = {"prompts": PROMPTS, "sequence_length": 48, "max_num_seqs": 16, "epochs": 4}
 SMALL |= {"max_new_tokens": 24, "batch_size": 4}
 # The default optimiser is slow to compile and to run, so only some of the drafters learn by it.
@@ -102,6 +103,7 @@ def check_accuracy_is_acceptance(tiny, folder, method, options, depth, data=None
     lesson = make_lesson([[Text(0, text, text >= 0, states)]], names, (1, len(text)))
 
     corpus = Corpus(data or folder / "training/data", target)
+    options = with_preset(options, cpu_preset(method, target))
     student = read_method(method, options, target)[1](counts := corpus.token_counts(1, 259), 0)
     teacher = Teacher(*(jnp.asarray(table.read()) for table in stored_tables(target)), counts)
     drafter = student.assemble(weights_of(folder), np.float32)
@@ -177,9 +179,56 @@ def test_a_run_does_not_resume_as_another(tiny, trained, changes, message):
 
 def test_a_later_format_is_refused(tiny, trained, tmp_path):
     shutil.copytree(trained.folder, tmp_path / "copy")
-    edit_json(tmp_path / "copy/training/run.json", format_version=2)
-    with pytest.raises(specjax.SpecjaxError, match="at most 1 for this release"):
+    edit_json(tmp_path / "copy/training/run.json", format_version=3)
+    with pytest.raises(specjax.SpecjaxError, match="at most 2 for this release"):
         specjax.train(tiny, tmp_path / "copy", method_options=EAGLE3, **SMALL)
+
+
+def test_a_run_of_version_1_resumes_without_a_preset(tiny, reusing, tmp_path, monkeypatch):
+    options = {"method_options": {"taps": [1]}, **ADAM, **reusing}
+    with monkeypatch.context() as patch:
+        patch.setattr(run, "cpu_preset", lambda *arguments: {})
+        specjax.train(tiny, tmp_path, **options | {"epochs": 0.1})
+    stated = json.loads((path := tmp_path / "training/run.json").read_text())
+    del stated["preset"]
+    path.write_text(json.dumps(stated | {"format_version": 1}))
+    (tmp_path / "training/metrics.jsonl").unlink()
+    before = weights_of(tmp_path)
+    done = specjax.train(tiny, tmp_path, **options | {"epochs": 0.2})
+    assert len(done.acceptance_by_depth) == 3
+    assert jax.tree.map(np.shape, weights_of(tmp_path)) == jax.tree.map(np.shape, before)
+    assert metrics_of(tmp_path)[0]["step"] > 1
+
+
+def metrics_of(folder):
+    return list(map(json.loads, (folder / "training/metrics.jsonl").read_text().splitlines()))
+
+
+def test_each_step_is_on_record(trained):
+    rows = metrics_of(trained.folder)
+    assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
+    assert rows[-1]["loss"] < 0.8 * rows[0]["loss"]
+    assert rows[-1]["acceptance_by_depth"] == trained.acceptance_by_depth
+    assert (trained.folder / "training/loss.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_a_run_says_what_its_drafter_gains(trained):
+    found = trained.assessment
+    assert found.default_drafter == "recycle"
+    assert found.tokens_per_round > 1 + sum(trained.acceptance_by_depth) * 0.8
+    assert f"gains {found.tokens_per_round:.2f} tokens a round" in str(found)
+
+
+@pytest.mark.usefixtures("command_line", "assessed")
+def test_an_undertrained_drafter_is_saved_and_called_so(tiny, reusing, tmp_path, capsys):
+    (tmp_path / "prompts.json").write_text(json.dumps(PROMPTS))
+    flags = f"--model {tiny} --out {tmp_path}/out --data {reusing['data']} --method eagle"
+    flags += f" --prompts {tmp_path}/prompts.json --sequence-length 48 --epochs 0.001"
+    assert main(["train", *flags.split()]) == 0
+    assert "It is undertrained" in capsys.readouterr().err
+    advice = str(specjax.doctor(tiny, tmp_path / "out", prompts=PROMPTS, max_new_tokens=8))
+    assert "It is undertrained" in advice
+    assert "another model" not in advice
 
 
 def test_a_stopped_run_resumes_to_the_same_weights(tiny, trained, reusing, tmp_path, monkeypatch):
@@ -199,6 +248,8 @@ def test_a_stopped_run_resumes_to_the_same_weights(tiny, trained, reusing, tmp_p
     specjax.train(tiny, tmp_path, method_options=EAGLE3, **reusing)
     assert taken[31:35] == [31, 32, 30, 31]
     np.testing.assert_equal(weights_of(tmp_path), weights_of(trained.folder))
+    losses = [[row["loss"] for row in metrics_of(each)] for each in (tmp_path, trained.folder)]
+    assert losses[0] == losses[1]
 
 
 def test_the_doctor_names_taps_that_are_off_by_one(tiny, reusing, tmp_path):
@@ -272,8 +323,8 @@ def test_the_command_writes_its_own_prompts_and_other_taps_reuse_them(tiny, tmp_
     assert "Held-out acceptance" in capsys.readouterr().err
     assert [text.key for text in first] == [text.key for text in second]
     assert len({text.tokens.tobytes() for text in first}) == len(first) > 2
-    assert all(text.tokens[~text.scored].tolist() == [BOS, *b"u:"] for text in first)
-    assert len(first[0].tokens) == 41
+    assert all(text.tokens[~text.scored][:3].tolist() == [BOS, *b"u:"] for text in first)
+    assert all(b"a:" in bytes(text.tokens[text.tokens < 256].tolist()) for text in first[:2])
     assert 100 <= sum(text.scored.sum() for text in first) < 120
     text = Corpus(tmp_path / "data", Checkpoint(tiny)).read(0, 2, ["layer-1", "layer-2"])
     _, streams = TargetEquations(tiny).states(text.tokens[:-1])
@@ -292,9 +343,10 @@ def gather_own(tiny, folder, **limits):
 
 
 def test_answering_stops_when_time_is_up(tiny, tmp_path):
-    lengths = np.concatenate(gather_own(tiny, tmp_path, tokens=math.inf, seconds=0).lengths)
+    corpus = gather_own(tiny, tmp_path, tokens=math.inf, seconds=0)
+    lengths = np.concatenate(corpus.lengths)
     assert len(lengths) >= 2
-    assert lengths.max() <= 3 + 3  # the template's opening, and a few tokens
+    assert corpus.scored_tokens <= 3 * len(lengths)
 
 
 def test_a_stopped_run_keeps_its_unfinished_texts(tiny, tmp_path, monkeypatch):

@@ -69,23 +69,16 @@ class DFlash2Head(CandidateHead):
         return self._scores(block, candidates, previous)
 
     def loss(self, block: BlockOutput, batch: AnchorBatch) -> LossAndDrafts:
-        """The selector learns to choose the target's best token.
+        """The selector learns to choose the target's best token, where that is a candidate.
 
-        If that token is not a candidate, it replaces the last one in the loss.
+        To add a missing one would teach it that the unlikeliest candidate is right, since a young
+        backbone misses most.
         """
         backbone_loss, weights = batch.fit(block.logits)
         columns = self.columns(block)
-        label = batch.target_logits.argmax(axis=-1, keepdims=True)
-        is_missing = ~(columns == label).any(axis=-1, keepdims=True)
-        is_last = jnp.arange(self.count) == self.count - 1
-        with_label = jnp.where(is_missing & is_last, label, columns)
-
-        def score(columns: Array) -> tuple[Candidates, Array]:
-            candidates = self.candidates_at(columns, block, batch)
-            return candidates, self._scores(block, candidates, batch.previous[..., None])[:, :, 0]
-
-        _, scores = score(with_label)
-        cross_entropy = -jnp.where(with_label == label, jax.nn.log_softmax(scores), 0).sum(axis=-1)
-        loss = backbone_loss + mean(cross_entropy, weights)
-        candidates, scores = score(columns)
+        is_label = columns == batch.target_logits.argmax(axis=-1, keepdims=True)
+        candidates = self.candidates_at(columns, block, batch)
+        scores = self._scores(block, candidates, batch.previous[..., None])[:, :, 0]
+        cross_entropy = -jnp.where(is_label, jax.nn.log_softmax(scores), 0).sum(axis=-1)
+        loss = backbone_loss + mean(cross_entropy * is_label.any(axis=-1), weights)
         return loss, best_candidates(candidates, scores)

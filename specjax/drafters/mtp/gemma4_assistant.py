@@ -40,7 +40,8 @@ from specjax.utils.errors import CheckpointError, OptionError, check_integer, sh
 
 logger = logging.getLogger("specjax")
 
-_ORDERING = "masked_embedding.token_ordering"
+ORDERING = "masked_embedding.token_ordering"
+OFFSET_KEY = "specjax_position_offset"  # in the config of an assistant that specjax has trained
 Latest = Float[Array, "seats embed"]  # the target's final hidden state just before each root
 
 
@@ -92,6 +93,7 @@ class Assistant(GrowingDrafter):
         self.norm = RMSNorm.of(build, "model.norm", config)
 
         name = "model.embed_tokens" if config.tied_head else "lm_head"
+        self.head_name = name
         self.head: Any
         if hf_config.flag("use_ordered_embeddings"):
             clusters = _clusters(draft, config.vocab_size)
@@ -136,11 +138,15 @@ class Assistant(GrowingDrafter):
         metadata = AttentionMetadata(
             sequences.page_table, last, positions, mask, live, lengths=sequences.lengths
         )
-        x = self.before(joined, live)
+        return self.run_layers(joined, metadata, context.target_cache)
+
+    def run_layers(self, joined: States, metadata: AttentionMetadata, target_cache: Any) -> States:
+        """`joined` has each row's embedded token beside its feature."""
+        x = self.before(joined, metadata.live)
         for layer, kv_layer in zip(self.layers, self.kv_layers, strict=True):
             angles = layer.rope.angles(metadata, self.offset)
-            x, _ = layer(x, metadata, angles, context.target_cache[kv_layer])
-        return self.norm(x, live)
+            x, _ = layer(x, metadata, angles, target_cache[kv_layer])
+        return self.norm(x, metadata.live)
 
     def _logits(self, final: States, live: Live, context: DraftContext) -> Logits:
         if isinstance(self.head, CentroidHead):
@@ -191,12 +197,12 @@ def _clusters(draft: Checkpoint, vocab_size: int) -> np.ndarray:
     count = draft.config.integer("num_centroids", 2048)
     if vocab_size % count:
         draft.config.refuse("num_centroids", f"a divisor of the {vocab_size} tokens")
-    stored = draft.tensors.get(_ORDERING)
+    stored = draft.tensors.get(ORDERING)
     if stored and stored.shape == (vocab_size,) and stored.dtype in INTEGER_TYPES:
         order = stored.read()
         if np.array_equal(np.sort(order), np.arange(vocab_size)):
             return order.astype(np.int32).reshape(count, -1)
-    raise CheckpointError(f"In {show(draft.name)}, {_ORDERING!r} must list each token once.")
+    raise CheckpointError(f"In {show(draft.name)}, {ORDERING!r} must list each token once.")
 
 
 def is_assistant(checkpoint: Checkpoint) -> bool:
@@ -218,16 +224,23 @@ def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
 
 def ambiguities(draft: Checkpoint, target: Checkpoint, given: Mapping[str, Any]) -> Ambiguities:
     """Queries have the position of the last cached token in vLLM, and the next in transformers."""
-    return {"position_offset": (0, 1)}
+    return {"position_offset": (0, 1)} if draft.config.get(OFFSET_KEY) is None else {}
 
 
 def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
     if not is_assistant(draft):
         return None
     order = np.arange(draft.config.integer("vocab_size", high=2**24))
-    draft.tensors = {_ORDERING: StoredTensor(order.shape, "I64", lambda: order)}
+    draft.tensors = {ORDERING: StoredTensor(order.shape, "I64", lambda: order)}
     _, specs = build_abstract(partial(Assistant, draft, target, 0))
     return dummy_tensors(specs.shapes, draft.config) | draft.tensors
+
+
+def used_tensors(draft: Checkpoint) -> Tensors:
+    """Those that `Assistant` asks for as weights."""
+    unused_table = HEAD if draft.config.flag("tie_word_embeddings", True) else EMBEDDING
+    unused = ORDERING, unused_table
+    return {name: tensor for name, tensor in draft.tensors.items() if name not in unused}
 
 
 def load(
@@ -237,17 +250,16 @@ def load(
     precision: Precision,
     /,
     *,
-    position_offset: int = 0,
+    position_offset: int | None = None,
 ) -> Drafter:
     if platform.tp.degree != platform.tp.tp_size:
         raise OptionError(
             "An assistant reads the target's cache, so it is cut as the target is. "
             "Leave out its own tensor_parallel."
         )
-    unused_table = HEAD if draft.config.flag("tie_word_embeddings", True) else EMBEDDING
-    unused = _ORDERING, unused_table
-    tensors = {name: tensor for name, tensor in draft.tensors.items() if name not in unused}
+    if position_offset is None:
+        position_offset = draft.config.integer(OFFSET_KEY, 0, low=0, high=1)
     construct = partial(
         Assistant, draft, target, check_integer("position_offset", position_offset, 0, 1)
     )
-    return build_from_tensors(construct, draft, tensors, platform, precision)
+    return build_from_tensors(construct, draft, used_tensors(draft), platform, precision)

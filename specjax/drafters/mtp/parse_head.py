@@ -11,6 +11,7 @@ from specjax.core.tree import Tree
 from specjax.core.tree_shape import Shape, TreeShape
 from specjax.drafters.common.features import GrowingDrafter, keep_latest, unless_first
 from specjax.drafters.growth.drawn import grow
+from specjax.drafters.lesson import Guesses, Lesson, Teacher
 from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal, dynamic_shapes
 from specjax.models.config import DecoderConfig
 from specjax.models.families.nemotron_parse.model import HEAD_PREFIXES, Parse
@@ -21,9 +22,12 @@ from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 from specjax.models.registry import family_of
-from specjax.models.target import Capacity
-from specjax.ops.api import Logits, Platform
+from specjax.models.target import Capacity, States
+from specjax.ops.api import Live, Logits, Platform
+from specjax.utils.errors import CheckpointError, show
 
+MODEL_TYPE = "nemotron_parse_head"  # of a head that was saved on its own
+FORMAT_VERSION = 1
 Latest = Float[Array, "seats embed"]  # the target's final hidden state just before each root
 
 
@@ -51,41 +55,60 @@ class ParseHead(GrowingDrafter):
 
     def propose(self, latest: Latest, context: DraftContext) -> tuple[Proposal, Latest]:
         def next_logits(_: None, tree: Tree, level: range) -> tuple[None, Logits]:
-            embedded = context.target.embed(tree.tokens) * self.embed_scale
-            x = self.projection(embedded, tree.live, residual=latest[context.sequences.seats, None])
-            return None, context.target.logits(self.head(x, tree.live), tree.live)
+            embedded = context.target.embed(tree.tokens)
+            final = self._final(embedded, latest[context.sequences.seats, None], tree.live)
+            return None, context.target.logits(final, tree.live)
 
         _, proposal = grow(context, next_logits, None)
         return unless_first(proposal, context), latest
+
+    def loss(self, lesson: Lesson, teacher: Teacher) -> tuple[Array, Guesses]:
+        final = self._final(teacher.embed(lesson.following), lesson.final, lesson.scored)
+        teacher, tokens = teacher.narrowed(lesson)
+        logits = teacher.logits(final)
+        return teacher.cross_entropy(logits, lesson, 1), tokens[logits.argmax(axis=-1)][..., None]
+
+    def _final(self, embedded: States, before: States, live: Live) -> States:
+        return self.head(self.projection(embedded * self.embed_scale, live, residual=before), live)
+
+
+def is_saved(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") == MODEL_TYPE
 
 
 def find(target: Checkpoint, has_weights: bool) -> Checkpoint | None:
     if family_of(target.config).build is not Parse:
         return None
     if has_weights:
-        return target if _head_tensors(target) else None
+        return target if head_tensors(target) else None
     return target if target.config.integer("num_extra_heads", 0, low=0) else None
 
 
-def _head_tensors(checkpoint: Checkpoint) -> Tensors:
+def head_tensors(checkpoint: Checkpoint) -> Tensors:
     """Returns the tensors of the first extra head, which is the only one that is used."""
     first = tuple(f"{prefix}0." for prefix in HEAD_PREFIXES)
     return {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(first)}
 
 
-def _constructor(target: Checkpoint) -> "partial[ParseHead]":
+def constructor(target: Checkpoint) -> "partial[ParseHead]":
     model, _ = abstract_model(target.config)
-    return partial(ParseHead, model.config)  # type: ignore[attr-defined]
+    if not isinstance(model, Parse):
+        raise CheckpointError(f"This head is for Nemotron Parse, which {show(target.name)} is not.")
+    return partial(ParseHead, model.config)
 
 
-def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors:
-    _, specs = build_abstract(_constructor(target))
+def dummy_weights(draft: Checkpoint, target: Checkpoint) -> Tensors | None:
+    if not is_saved(draft) and draft.folder != target.folder:
+        return None
+    _, specs = build_abstract(constructor(target))
     return dummy_tensors(specs.shapes, target.config)
 
 
 def load(
     draft: Checkpoint, target: Checkpoint, platform: Platform, precision: Precision, /
 ) -> Drafter:
+    if is_saved(draft):
+        draft.config.check_version(FORMAT_VERSION)
     return build_from_tensors(
-        _constructor(target), draft, _head_tensors(draft), platform, precision, "MTP head"
+        constructor(target), draft, head_tensors(draft), platform, precision, "MTP head"
     )

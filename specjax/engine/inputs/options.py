@@ -203,6 +203,7 @@ class AnswerOptions(ScoreOptions, total=False):
             "MODE",
         ),
     ]
+    trace: Annotated[bool | None, Spec("record each round's tree", check_flag)]
     json_schema: Annotated[
         Mapping[str, Any] | str | type | None,
         Spec("answer in JSON that fits this schema", check_json_schema, "JSON"),
@@ -260,6 +261,7 @@ class Options:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     logprobs_mode: LogprobsMode = "raw"
+    trace: bool = False
     n: int = 1
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     images: tuple[Any, ...] = ()
@@ -295,6 +297,8 @@ class Options:
 
 DECLARED_REQUEST_OPTIONS = declared_options(RequestOptions)
 OPTION_NAMES = tuple(DECLARED_REQUEST_OPTIONS)
+# Those that a job, a file's row or an HTTP request may set. None of these has a place for a trace.
+JOB_OPTIONS = tuple(name for name in OPTION_NAMES if name != "trace")
 PROMPT_OPTIONS = tuple(declared_options(PromptOptions))
 SCORE_OPTIONS = tuple(declared_options(ScoreOptions))
 LOGPROB_OPTIONS = ("logprobs", "prompt_logprobs", "logprobs_mode")

@@ -31,13 +31,13 @@ class InputProcessor:
         self, checkpoint: Checkpoint, target: Target, max_model_len: int, platform: Platform
     ) -> None:
         self._model_eos_ids = checkpoint.config.token_ids("eos_token_id")
-        self._tokenizer = checkpoint.tokenizer
+        self.tokenizer = checkpoint.tokenizer
         self._vocab_size = target.vocab_size
         self._max_model_len = max_model_len
         self.encoder = PromptEncoder(
-            self._tokenizer, self._vocab_size, max_model_len, target.vision, platform.ahead_of_time
+            self.tokenizer, self._vocab_size, max_model_len, target.vision, platform.ahead_of_time
         )
-        self._structurer = self._tokenizer and Structurer(self._tokenizer, self._vocab_size)
+        self._structurer = self.tokenizer and Structurer(self.tokenizer, self._vocab_size)
         self._checkpoint_settings = checkpoint.generation_config
         self._default_config = GenerationConfig.read(self._checkpoint_settings)
 
@@ -96,7 +96,7 @@ class InputProcessor:
                 params,
                 derive_seed(given["seed"], sample),
                 self._max_model_len,
-                IncrementalDetokenizer(self._tokenizer, tokens, params, starts_text),
+                IncrementalDetokenizer(self.tokenizer, tokens, params, starts_text),
                 image,
                 structure.grammar and Constraint(structure.grammar, params.stop_token_ids),
                 structure.parser,
@@ -117,6 +117,6 @@ class InputProcessor:
     def _eos_ids(self, config: GenerationConfig) -> list[int]:
         eos_ids = list(config.eos_token_ids or self._model_eos_ids)
         # Fine-tunes often change the tokenizer's EOS and leave the configs as they were.
-        if self._tokenizer and self._tokenizer.eos_id is not None:
-            eos_ids.append(self._tokenizer.eos_id)
+        if self.tokenizer and self.tokenizer.eos_id is not None:
+            eos_ids.append(self.tokenizer.eos_id)
         return eos_ids

@@ -9,13 +9,21 @@ from specjax.core.arrays import NO_TOKEN
 from specjax.engine.inputs.images import ImageInput
 from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
-from specjax.engine.outputs.results import FinishReason, Piece, Result, Stats, TokenLogprob
+from specjax.engine.outputs.results import (
+    FinishReason,
+    Piece,
+    Result,
+    Stats,
+    TokenLogprob,
+    TracedRound,
+)
 from specjax.engine.structured.constraint import Constraint
 from specjax.engine.structured.parser import AnswerParser, ParsedAnswer
 
 _NOT_FINITE = (
     "The model's logits were not finite. If it runs in float16, try dtype='bfloat16'; "
-    "otherwise its weights may be damaged."
+    "otherwise its weights may be damaged. An acceptance rule of your own may also have returned "
+    "a node or token that does not exist."
 )
 
 
@@ -26,11 +34,13 @@ class SequenceOutput(NamedTuple):
     drafted: int
     nodes: list[int]  # the numbers of the accepted drafts in their tree
     logprobs: list[TokenLogprob] | None = None
+    traced: TracedRound | None = None  # without its path and new tokens, which an ending may cut
 
     def first(self, count: int) -> "SequenceOutput":
         """As if the round had given no more than `count` tokens."""
         logprobs = self.logprobs and self.logprobs[:count]
-        return SequenceOutput(self.tokens[:count], self.drafted, self.nodes[: count - 1], logprobs)
+        nodes = self.nodes[: count - 1]
+        return self._replace(tokens=self.tokens[:count], nodes=nodes, logprobs=logprobs)
 
 
 class RequestState:
@@ -65,6 +75,7 @@ class RequestState:
         self.logprobs: list[TokenLogprob] = []
         self.prompt_logprobs: list[TokenLogprob | None] = [None]
         self.stats = Stats()
+        self.trace: list[TracedRound] | None = [] if params.trace else None
         self.result: Result | None = None
         self._given_tokens = 0  # in pieces
         # A round with none of these tokens, that stays short of `max_length`, is an ordinary one.
@@ -126,6 +137,10 @@ class RequestState:
         if accepted:
             stats.count_accepted(accepted)
             self.detokenizer.mark_drafted(before, before + accepted)
+        if output.traced and self.trace is not None:
+            path = output.nodes[:accepted]
+            new_tokens = self.tokens[before:]
+            self.trace.append(dataclasses.replace(output.traced, path=path, new_tokens=new_tokens))
         if reason:
             self.finish(reason, _NOT_FINITE if reason == "error" else None)
 
@@ -184,6 +199,7 @@ class RequestState:
             stats=dataclasses.replace(self.stats, tokens_per_round=tokens_per_round),
             error=error,
             prompt_logprobs=None if self.params.prompt_logprobs is None else self.prompt_logprobs,
+            trace=self.trace,
             **parsed._asdict(),
         )
 

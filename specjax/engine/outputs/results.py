@@ -60,6 +60,18 @@ def acceptance_by_depth(stats: Sequence[Stats]) -> list[float]:
 
 
 @dataclass(frozen=True)
+class TracedRound:
+    """One round's tree. The first four lists have an entry for each node. Node 0 is the root."""
+
+    tokens: list[int]
+    parents: list[int]
+    confidences: list[float] | None  # the drafter's, that the node's whole path is accepted
+    probabilities: list[float]  # the target's, of the node's token after its parent
+    path: list[int]  # the drafted nodes that are in the answer
+    new_tokens: list[int]  # those of `path`, and then the target's own unless the answer had ended
+
+
+@dataclass(frozen=True)
 class Result:
     """One whole answer."""
 
@@ -75,6 +87,7 @@ class Result:
     content: str = ""  # the text without its reasoning and its tool calls
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    trace: list[TracedRound] | None = None
 
 
 @dataclass(slots=True)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
-from specjax.decode.acceptance import Rule, match
 from specjax.drafters import guard
 from specjax.drafters.protocol import Drafter, NoDrafter, StaticShapeError
 from specjax.ops.api import Platform
+from specjax.rules.guard import check_rule_fits
+from specjax.rules.protocol import Rule
 from specjax.utils.errors import OptionError
 
 PLAIN = TreeShape.chain(0)
@@ -89,8 +90,11 @@ def resolve_drafting(
         return drafter, DraftShapes((_asked_shape(drafter, asked),), scratch_slots=scratch_slots)
 
     shapes = guard.shapes_of(drafter)
-    if rule is not match:  # under the other rules, the tokens depend on the shape
+    if rule.chains_only:
+        shapes = tuple(dict.fromkeys(TreeShape.chain(shape.depth) for shape in shapes))
+    if not rule.reproduces_plain:  # the tokens depend on the shape, so it must stay the same
         middle = shapes[len(shapes) // 2]
+        check_rule_fits(rule, middle)
         return drafter, DraftShapes((middle,), scratch_slots=scratch_slots)
     if platform.free_rows:
         shapes = _widened(drafter, shapes)

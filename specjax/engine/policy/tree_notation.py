@@ -30,20 +30,6 @@ def read_shape(num_speculative_tokens: int | None, tree: Any) -> TreeShape | Dyn
     return tree if isinstance(tree, DynamicTree) else parse_tree(tree)
 
 
-def check_rule_fits(acceptance: str, shape: TreeShape | DynamicTree | None) -> None:
-    """Refuses a draft shape that the acceptance rule cannot verify."""
-    is_chain = isinstance(shape, TreeShape) and shape.is_chain
-    if acceptance == "block" and shape is not None and not is_chain:
-        raise OptionError(
-            "acceptance='block' verifies chains only. Use num_speculative_tokens, or another rule."
-        )
-    if acceptance == "rejection" and isinstance(shape, TreeShape) and shape.skips_ranks:
-        raise OptionError(
-            "acceptance='rejection' needs each node's children to have the ranks 0, 1, 2... with "
-            "none left out. Change the tree, or use acceptance='match'."
-        )
-
-
 def _refuse(fault: str) -> NoReturn:
     raise OptionError(
         f"The tree is invalid: {fault}. Give each parent's children, as in {{0: [1, 2], 1: [3]}}, "

@@ -8,7 +8,6 @@ import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Program
-from specjax.decode.acceptance import AcceptResult, Rule
 from specjax.decode.constraints import accept_constrained, score_constrained, verify_constrained
 from specjax.decode.logprobs import prompt_logprobs, round_logprobs
 from specjax.decode.prefill import PrefillInputs, mixed_step, prefill
@@ -22,6 +21,7 @@ from specjax.decode.round import (
     resume_drafter,
 )
 from specjax.decode.state import DeviceState, Models, initial_state
+from specjax.decode.tracing import node_probabilities
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.runner import logprobs, stages
 from specjax.engine.runner.constrained_batch import dummy_constraints
@@ -33,6 +33,7 @@ from specjax.engine.weights.resident import ResidentWeights
 from specjax.models.target import Capacity, Target
 from specjax.ops.api import Platform
 from specjax.ops.lowering import FlatModules, Lowered, shape_of
+from specjax.rules.protocol import AcceptResult, Rule
 
 _DONATE_STATE = (1,)
 
@@ -70,7 +71,7 @@ class Lowering:
 
     def modules_for(self, key: ProgramKey) -> FlatModules:
         """A program is not handed weights that it never reads, since each argument takes time."""
-        if key.kind == Kind.LOGPROBS:
+        if key.kind in (Kind.LOGPROBS, Kind.TRACE):
             return self._no_models
         return self.weights.target_alone if is_plain_round(key) else self.weights.both_models
 
@@ -121,6 +122,13 @@ class Lowering:
                 hidden_size = self.abstract_target.hidden_size
                 inputs = logprobs.dummy_prompt_inputs(key.prefill.tokens, hidden_size)
                 return lower(partial(prompt_logprobs, self.platform), inputs)
+            case Kind.TRACE:
+                _, drafted = self._results_of(key._replace(kind=Kind.ROUND), Stage.DRAFT)
+                sizes = (*drafted.tree.tokens.shape, self.abstract_target.vocab_size)
+                return lower(
+                    lambda _, *rest: node_probabilities(self.platform.sampler, *rest),
+                    (drafted.sequences, drafted.tree, jax.ShapeDtypeStruct(sizes, np.float32)),
+                )
 
     def _lower_round(self, key: ProgramKey) -> Lowered:
         state = self.state_shapes

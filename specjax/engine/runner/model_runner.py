@@ -13,7 +13,7 @@ import numpy as np
 
 from specjax.core.parallel.devices import Fetched
 from specjax.decode.prefill import PrefillInputs
-from specjax.decode.round import RoundInputs, RoundOutput
+from specjax.decode.round import Drafted, RoundInputs, RoundOutput
 from specjax.decode.state import DeviceState
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.outputs.results import TokenLogprob
@@ -25,6 +25,7 @@ from specjax.engine.runner.logprobs import PendingLogprobs
 from specjax.engine.runner.multimodal import ImageEncoder
 from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage, prompt_logprobs_key
 from specjax.engine.runner.programs import Programs
+from specjax.engine.runner.tracing import PendingTrace
 from specjax.engine.scheduling.batch import (
     ScheduledBatch,
     ScheduledPrefill,
@@ -34,7 +35,8 @@ from specjax.engine.scheduling.batch import (
 )
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 
-_TIMED_STAGES = (Stage.DRAFT, Stage.VERIFY, Stage.OBSERVE)
+_STAGES = (Stage.DRAFT, Stage.VERIFY, Stage.OBSERVE)
+_StagedResults = tuple[DeviceState, Drafted, RoundOutput]
 
 
 @dataclass
@@ -45,6 +47,7 @@ class PendingStep:
     round_arrays: Fetched | None = None
     logprobs: PendingLogprobs | None = None
     prompt_logprobs: PendingLogprobs | None = None
+    trace: PendingTrace | None = None
     # A result of a prefill for the host to wait for, since the next step may take the state.
     prefill_done: Any = None
     launch_seconds: float = 0.0  # without compilation, or the drafter's catching up
@@ -105,8 +108,9 @@ class ModelRunner:
             pending.resume_seconds = self._resume_drafter(batch.round)
 
         may_mix = self._lowering.sizes.mixes_prefill
-        if batch.prefill and batch.round and may_mix and not batch.round.is_constrained:
-            self._launch_mixed(batch.prefill, batch.round, pending)
+        round = batch.round
+        if batch.prefill and round and may_mix and not (round.is_constrained or round.is_traced):
+            self._launch_mixed(batch.prefill, round, pending)
         else:
             if batch.prefill:
                 self._launch_prefill(batch.prefill, pending)
@@ -146,14 +150,20 @@ class ModelRunner:
         # Timing starts at an engine's second round, since its first is often slow.
         is_timed = self.time_stages_every and (self._rounds - 1) % self.time_stages_every == 0
         self._rounds += 1
+        is_traced = round.is_traced
+        drafted = None
         if round.is_constrained:
-            self._state, output = self._run_constrained_round(round)
+            self._state, drafted, output = self._run_constrained_round(round)
+        elif is_traced and round.plan.shape.size > 1:
+            self._state, drafted, output = self._run_traced_round(key, self._round_inputs(round))
         elif is_timed:
             inputs = self._round_inputs(round)
             self._state, output, pending.stages = self._run_timed_round(key, inputs)
         else:
             self._state, output = self._run_round(key, self.state, self._round_inputs(round))
         self._fetch_round(round, output, pending)
+        if is_traced:
+            pending.trace = PendingTrace(self.programs, self._devices, round, drafted, output)
 
     def _launch_mixed(
         self, prefill: ScheduledPrefill, round: ScheduledRound, pending: PendingStep
@@ -171,9 +181,19 @@ class ModelRunner:
         """Runs `decode_round` of decode/round.py."""
         if self._platform.sampling_host is None:
             return self.programs[key](state, inputs)
-        return self._run_with_host_rule(key._replace(stage=Stage.SCORE), state, inputs)
+        state, _, output = self._run_with_host_rule(key._replace(stage=Stage.SCORE), state, inputs)
+        return state, output
 
-    def _run_constrained_round(self, round: ScheduledRound) -> tuple[DeviceState, RoundOutput]:
+    def _run_traced_round(self, key: ProgramKey, inputs: RoundInputs) -> _StagedResults:
+        """In stages, since the whole round does not return what was drafted."""
+        if self._platform.sampling_host is not None:
+            return self._run_with_host_rule(key._replace(stage=Stage.SCORE), self.state, inputs)
+        draft, verify, observe = (self.programs[key._replace(stage=s)] for s in _STAGES)
+        state, drafted = draft(self.state, inputs)
+        state, committed, output = verify(state, drafted)
+        return observe(state, committed), drafted, output
+
+    def _run_constrained_round(self, round: ScheduledRound) -> _StagedResults:
         """The host waits for the drafts, since the masks depend on them."""
         shape = round.plan.shape
         key = ProgramKey(
@@ -193,13 +213,14 @@ class ModelRunner:
         )
         if self._platform.sampling_host is None:
             verify = self.programs[key._replace(stage=Stage.VERIFY_CONSTRAINED)]
-            return verify(state, drafted, constraints)
+            state, output = verify(state, drafted, constraints)
+            return state, drafted, output
         key = key._replace(stage=Stage.SCORE_CONSTRAINED)
         return self._run_with_host_rule(key, state, drafted, constraints)
 
     def _run_with_host_rule(
         self, key: ProgramKey, state: DeviceState, *inputs: Any
-    ) -> tuple[DeviceState, RoundOutput]:
+    ) -> _StagedResults:
         """`key` is that of the stage that scores."""
         first_half = self.programs[key]
         second_half = self.programs[key._replace(stage=Stage.COMMIT)]
@@ -212,7 +233,7 @@ class ModelRunner:
         self, key: ProgramKey, inputs: RoundInputs
     ) -> tuple[DeviceState, RoundOutput, StageSeconds]:
         if key.shape and key.shape.size > 1:
-            draft, verify, observe = (self.programs[key._replace(stage=s)] for s in _TIMED_STAGES)
+            draft, verify, observe = (self.programs[key._replace(stage=s)] for s in _STAGES)
             return stages.run_timed(draft, verify, observe, self.state, inputs)
         (state, output), seconds = stages.timed(
             lambda state: self._run_round(key, state, inputs), self.state
@@ -249,7 +270,7 @@ class ModelRunner:
                 key = ProgramKey(Kind.ROUND, context, batch, shape)
                 padding = self._to_all_replicas(self._lowering.dummy_inputs(key))
                 if is_constrained:
-                    self._state, _ = self._run_constrained_round(self._empty_round(key))
+                    self._state, _, _ = self._run_constrained_round(self._empty_round(key))
                     continue
                 self._state, _ = self._run_round(key, self.state, padding)
                 if self.time_stages_every:
@@ -323,8 +344,12 @@ class ModelRunner:
                 own_logprobs = None
                 if pending.logprobs and top_k is not None:
                     own_logprobs = pending.logprobs.read(replica, row, 0, count, top_k)
+                traced = None
+                if pending.trace and running.request.params.trace:
+                    is_constrained = running.request.constraint is not None
+                    traced = pending.trace.read(replica, row, nodes[row], is_constrained)
                 outputs[running] = SequenceOutput(
-                    tokens[row][:count], nodes[row] - 1, paths[row][1:count], own_logprobs
+                    tokens[row][:count], nodes[row] - 1, paths[row][1:count], own_logprobs, traced
                 )
         return outputs
 

@@ -22,6 +22,7 @@ class Kind(enum.StrEnum):
     RESUME = "resume"
     LOGPROBS = "logprobs"
     PROMPT_LOGPROBS = "prompt-logprobs"
+    TRACE = "trace"
 
 
 class Stage(enum.StrEnum):

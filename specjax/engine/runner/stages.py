@@ -4,6 +4,7 @@
 |---|---|
 | The host draws the target's tokens | `draft_and_score`, the host's rule, `commit_and_observe` |
 | A benchmark times the drafter | `draft`, `verify`, `observe_round` |
+| A request keeps a trace | As for the host's draw, if there is one, or else for a benchmark |
 | A request follows a grammar | `draft`, the host's masks, `verify_constrained` |
 | Both grammar and host sampling | `draft`, masks, `score_constrained`, rule, `commit_and_observe` |
 """
@@ -16,7 +17,6 @@ import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Devices, Program
-from specjax.decode.acceptance import AcceptResult
 from specjax.decode.constraints import MaskedLogits
 from specjax.decode.round import (
     Committed,
@@ -33,6 +33,7 @@ from specjax.decode.round import (
 )
 from specjax.decode.state import DeviceState, Models
 from specjax.engine.scheduling.batch import StageSeconds
+from specjax.rules.protocol import AcceptResult
 
 
 def draft_and_score(
@@ -76,14 +77,15 @@ def run_with_host_rule(
     devices: Devices,
     state: DeviceState,
     *inputs: Any,
-) -> tuple[DeviceState, RoundOutput]:
+) -> tuple[DeviceState, Drafted, RoundOutput]:
     state, drafted, scored, *masked = first_half(state, *inputs)
     leaves, structure = jax.tree.flatten(rule_arguments(drafted, scored, *masked))
     results = []
     for replica_leaves in devices.fetch(leaves):
         arguments = jax.tree.unflatten(structure, map(np.asarray, replica_leaves))
         results.append(jax.device_get(host_rule(*arguments)))
-    return second_half(state, drafted, scored, devices.shard_inputs(results))
+    state, output = second_half(state, drafted, scored, devices.shard_inputs(results))
+    return state, drafted, output
 
 
 def run_timed(

@@ -53,6 +53,11 @@ class ScheduledRound(NamedTuple):
         return self.max_constrained_nodes > 0
 
     @property
+    def is_traced(self) -> bool:
+        """Such a round has a pass of its own too."""
+        return any(each.request.params.trace for own in self.by_replica for each in own)
+
+    @property
     def requests(self) -> list[RunningRequest]:
         return [running for requests in self.by_replica for running in requests]
 

@@ -86,7 +86,8 @@ class Scheduler:
         if any(running.rounds_in_flight for running in constrained):
             decoding = []
         sizes = self.config.sizes
-        may_mix = sizes.mixes_prefill and not self.prefills_first and not constrained
+        is_traced = any(each.request.params.trace for own in decoding for each in own)
+        may_mix = sizes.mixes_prefill and not (self.prefills_first or constrained or is_traced)
         would_mix = any(decoding) and may_mix
         chunks = self._choose_chunks(would_mix)
         # Where a round is a pass of its own, new prompts go first, so that it runs on a full batch.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from specjax.data.fields import conversation
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.constraint_options import overridden
 from specjax.engine.inputs.prompts import Request, derive_seed
@@ -65,20 +66,11 @@ class _RowState:
 
     def _prompt(self, number: int) -> Any:
         """The row's prompt, or for a row of several turns, the conversation up to this answer."""
-        opening, *follow_ups = self.batch_request.turns
-        if not follow_ups:
-            return opening
-        if isinstance(opening, str):
-            messages = [{"role": "user", "content": opening}]
-        else:  # a system message and the user's first message
-            messages = list(opening)
-        turn = number % self.num_turns
-        first_number = number - turn
-        for earlier_turn in range(turn):
-            answer = succeeded(self.answers[first_number + earlier_turn].result)
-            messages.append({"role": "assistant", "content": answer.text})
-            messages.append({"role": "user", "content": follow_ups[earlier_turn]})
-        return messages
+        turns = self.batch_request.turns
+        if len(turns) == 1:
+            return turns[0]
+        earlier = range(number - number % self.num_turns, number)
+        return conversation(turns, [succeeded(self.answers[each].result).text for each in earlier])
 
 
 class Pipeline:

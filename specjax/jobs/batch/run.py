@@ -21,7 +21,7 @@ from specjax.data.files import format_of
 from specjax.drafters.registry import identify, options_of
 from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
-from specjax.engine.inputs.options import OPTION_NAMES, check_options
+from specjax.engine.inputs.options import JOB_OPTIONS, check_options
 from specjax.jobs.batch.input_file import InputFile, InputShard, read_shard
 from specjax.jobs.batch.lines import LineWriter
 from specjax.jobs.batch.manifest import Manifest
@@ -39,12 +39,13 @@ from specjax.models.loading.precision import Precision
 from specjax.openai_format.requests import default_temperature
 from specjax.ops.api import Platform
 from specjax.ops.platforms.select import platform_for
+from specjax.rules.registry import identify_rule, make_rule
 from specjax.utils.errors import NoRoomError, OptionError, check_names, show
 from specjax.utils.progress import progress_bar
 
 logger = logging.getLogger("specjax")
 
-_SHARED_OPTIONS = tuple(name for name in OPTION_NAMES if name != "images")
+_SHARED_OPTIONS = tuple(name for name in JOB_OPTIONS if name != "images")
 # Hosts agree on whether to commit or stop only once in this many steps, since each exchange has to
 # wait for the step that is running on the devices.
 _STEPS_PER_EXCHANGE = 16
@@ -150,12 +151,12 @@ def _read_input(
 def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, Any]:
     """The model, and those of the engine's options that can change an answer."""
     precision = Precision.from_options(options)
-    rule = options.get("acceptance", "match")
+    rule = make_rule("acceptance", options.get("acceptance", "match"))
     model, _ = abstract_model(target.config)  # refuses a bad config before weights are downloaded
     dtype = precision.dtype or FLOAT_TYPES[stored_tables(target)[0].dtype]
     resolved_precision = Precision(dtype, precision.quantize, precision.kv_dtype or dtype)
     drafting = {}
-    if rule != "match":  # under the other rules, a sample depends on what was drafted
+    if not rule.reproduces_plain:  # a sample then depends on what was drafted
         drafting = {
             "num_speculative_tokens": options.get("num_speculative_tokens"),
             "tree": options.get("tree"),
@@ -165,7 +166,7 @@ def _model_identity(target: Checkpoint, options: dict[str, Any]) -> dict[str, An
         "model or lora": target.digest(),
         **resolved_precision.as_options(),
         "max_model_len": target.max_length or model.context_length,
-        "acceptance": rule,
+        "acceptance": identify_rule(rule),
         **drafting,
     }
 

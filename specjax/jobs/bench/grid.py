@@ -2,64 +2,74 @@
 
 import itertools
 import math
-import warnings
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from specjax.core.tree_shape import DynamicTree
-from specjax.decode.acceptance import RULES
-from specjax.drafters.protocol import Drafter
 from specjax.engine.inputs.options import as_list, check_options
-from specjax.engine.policy.tree_notation import check_rule_fits, read_shape
+from specjax.engine.policy.tree_notation import read_shape
 from specjax.engine.scheduling.cache_sizing import MAX_SEQUENCES
-from specjax.utils.errors import OptionError, check_choice, check_integer, is_integer
+from specjax.jobs.bench.labels import distinct, full_label, short_label
+from specjax.rules.protocol import Rule
+from specjax.rules.registry import RULES, make_rule
+from specjax.utils.errors import OptionError, check_integer, is_integer
 
 MAX_CELLS = 10_000
-_POLICY = "auto"  # among the trees, it leaves the shape to the engine
+POLICY = "auto"  # among the trees, it leaves the shape to the engine
+
+
+class Condition(NamedTuple):
+    batch_size: int
+    temperature: float
+    seed: int
 
 
 class Drafting(NamedTuple):
-    """One way of drafting: a label for the drafter, and the options of `Engine`."""
+    """One way of drafting: the options of `Engine`, and their names in a report."""
 
-    label: str
+    name: str
+    label: str  # a short name
     drafter: Any
     num_speculative_tokens: int | None = None
     tree: Any = None
-    acceptance: str = "match"
+    rule: Rule = RULES["match"]
+    rule_name: str = "match"
 
-    def labels(self) -> dict[str, str]:
-        return {"drafter": self.label, "shape": self._shape_label(), "acceptance": self.acceptance}
+    @property
+    def shape(self) -> Any:
+        return read_shape(self.num_speculative_tokens, self.tree)
 
-    def _shape_label(self) -> str:
-        tree = self.tree
-        if self.num_speculative_tokens is not None:
-            return f"chain:{self.num_speculative_tokens}"
-        if isinstance(tree, DynamicTree):
-            return f"dynamic:{tree.nodes}:{tree.depth or ''}:{tree.top_k or ''}".rstrip(":")
-        return _POLICY if tree is None else str(tree)
+    def labels(self) -> dict[str, Any]:
+        return {
+            "drafter": self.name,
+            "label": self.label,
+            "shape": shape_label(self.num_speculative_tokens, self.tree),
+            "nodes": self._nodes(),
+            "acceptance": self.rule_name,
+            "lossless": self.rule.lossless,
+        }
+
+    def _nodes(self) -> int | None:
+        shape = self.shape
+        if isinstance(shape, DynamicTree):
+            return shape.nodes
+        return None if shape is None else shape.size - 1
 
 
-PLAIN = Drafting("none", None, num_speculative_tokens=0)
+def shape_label(num_speculative_tokens: int | None, tree: Any) -> str:
+    if num_speculative_tokens is not None:
+        return f"chain:{num_speculative_tokens}"
+    if isinstance(tree, DynamicTree):
+        return f"dynamic:{tree.nodes}:{tree.depth or ''}:{tree.top_k or ''}".rstrip(":")
+    return POLICY if tree is None else str(tree)
+
+
+PLAIN = Drafting("none", "none", None, num_speculative_tokens=0)
 
 
 class Grid(NamedTuple):
-    draftings: list[Drafting]
-    temperatures: list[float]
-    seeds: list[int]
-    batch_sizes: list[int]
-
-
-def _label(drafter: Any) -> str:
-    if isinstance(drafter, list | tuple):
-        return "+".join(map(_label, drafter))
-    return drafter.name if isinstance(drafter, Drafter) else str(drafter or "none")
-
-
-def _distinct_labels(drafters: list[Any]) -> list[str]:
-    labels = list(map(_label, drafters))
-    counts = Counter(labels)
-    return [f"{name} #{i}" if counts[name] > 1 else name for i, name in enumerate(labels, start=1)]
+    draftings: list[Drafting]  # by drafter
+    conditions: list[Condition]  # by batch size
 
 
 def _axis(name: str, values: Any) -> list[Any]:
@@ -83,43 +93,34 @@ def make_grid(axes: Mapping[str, Any]) -> Grid:
     lengths = values.pop("num_speculative_tokens")
     trees = values.pop("trees")
     shapes = [(length, None) for length in lengths if length is not None]
-    shapes += [(None, None if tree == _POLICY else tree) for tree in trees if tree is not None]
+    shapes += [(None, None if tree == POLICY else tree) for tree in trees if tree is not None]
     if not shapes:
         shapes = [(None, None)]
     cells = math.prod(map(len, values.values())) * len(shapes)
     if cells > MAX_CELLS:
         raise OptionError(f"The grid has {cells} cells, but the limit is {MAX_CELLS}. Split it.")
 
-    fitting = []
-    misfits = []
-    for (length, tree), rule in itertools.product(shapes, values["acceptances"]):
-        check_choice("Each of acceptances", rule, RULES)
-        shape = read_shape(length, tree)
-        try:
-            check_rule_fits(rule, shape)
-            fitting.append((length, tree, rule))
-        except OptionError as error:
-            misfits.append(error)
-    if not fitting:
-        raise misfits[0]
-    for reason in dict.fromkeys(map(str, misfits)):
-        warnings.warn(f"Some cells are left out: {reason}", stacklevel=3)
+    for shape in shapes:
+        read_shape(*shape)  # raises for a bad one
 
     def checked(axis: str, option: str) -> list[Any]:
         return [check_options({option: value}, "bench").get(option, 0) for value in values[axis]]
 
+    rules = [make_rule("Each of acceptances", choice) for choice in values["acceptances"]]
+    rule_names = [rule.name for rule in rules]
+    if len(set(rule_names)) < len(rules):  # their settings may tell them apart
+        rule_names = distinct(list(map(repr, rules)))
     drafters = [each for each in values["drafters"] if each not in (None, "none")]
+    names = distinct(list(map(full_label, drafters)))
+    labels = distinct(list(map(short_label, drafters)))
+    draftings = [
+        Drafting(name, label, drafter, length, tree, rule, rule_name)
+        for name, label, drafter in zip(names, labels, drafters, strict=True)
+        for rule, rule_name in zip(rules, rule_names, strict=True)
+        for length, tree in shapes
+    ]
     sizes = [
         check_integer("Each of batch_sizes", n, 1, MAX_SEQUENCES) for n in values["batch_sizes"]
     ]
-    draftings = [
-        Drafting(label, drafter, num_speculative_tokens=length, tree=tree, acceptance=rule)
-        for label, drafter in zip(_distinct_labels(drafters), drafters, strict=True)
-        for length, tree, rule in fitting
-    ]
-    return Grid(
-        draftings=draftings,
-        temperatures=checked("temperatures", "temperature"),
-        seeds=checked("seeds", "seed"),
-        batch_sizes=sizes,
-    )
+    others = checked("temperatures", "temperature"), checked("seeds", "seed")
+    return Grid(draftings, [Condition(*each) for each in itertools.product(sizes, *others)])

@@ -1,76 +1,196 @@
-"""A benchmark's plots."""
+"""A benchmark's plots. Each drafter has one colour, and whatever else varies gets panels."""
 
-import textwrap
+import itertools
+import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from specjax.jobs.bench.labels import shortened
 from specjax.utils.text import escape_controls
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+Row = dict[str, Any]
+Colours = dict[str, Any]  # by the drafter's label
+Draw = Callable[["Axes", list[Row], Colours], None]
+
+# For each axis that speed-up is plotted against: its file, and its name under the plot.
+_AXES = {
+    "nodes": ("speedup-by-tree-size.png", "Drafted nodes"),
+    "temperature": ("speedup-by-temperature.png", "Temperature"),
+    "batch_size": ("speedup-by-batch-size.png", "Batch size"),
+}
+FILES = ("speedup.png", "acceptance.png", *(file for file, _ in _AXES.values()))
+# What may tell panels apart, with its form in their titles.
+_PANEL_TITLES = {
+    "acceptance": "{}",
+    "family": "{}",
+    "shape": "{}",
+    "temperature": "temperature {:g}",
+    "batch_size": "batch {}",
+}
 # A plot of more than these would be unreadable. The JSON and the CSV have them all.
-_MOST_CELLS = 20
+_MOST_PANELS = 24
+_MOST_DRAFTERS = 20
 _MOST_CATEGORIES = 20
+_COLUMNS = 4
+_SPEEDUP = "Speed-up, with its 95% interval"
 
-Cells = dict[str, dict[str, dict[str, Any]]]  # the rows of figures, by cell name and category
 
-
-def save_plots(rows: list[dict[str, Any]], labels: Sequence[str], folder: Path) -> None:
-    """Writes speedup.png and acceptance.png. `labels` are the keys that tell cells apart."""
+def save_plots(rows: list[Row], folder: Path) -> None:
     import matplotlib  # slow to import
-    from matplotlib.figure import Figure
 
-    if drafted := [row for row in rows if row["drafter"] != "none"]:
-        rows = drafted
-    varying = [name for name in labels[1:] if len({row[name] for row in rows}) > 1]
-    cells: Cells = {}
-    for row in rows:
-        name = ", ".join([row["drafter"], *(f"{label} {row[label]}" for label in varying)])
-        if name in cells or len(cells) < _MOST_CELLS:
-            cells.setdefault(name, {})[row["category"]] = row
+    rows = [row for row in rows if row["drafter"] != "none"] or rows
+    labels = _values(rows, "label")[:_MOST_DRAFTERS]
+    palette = matplotlib.color_sequences["tab20" if len(labels) > 10 else "tab10"]
+    colours = dict(zip(labels, palette, strict=False))
+    rows = [row | {"family": _family(row["shape"])} for row in rows if row["label"] in colours]
+    totals = [row for row in rows if row["category"] == "all"]
+    cell = ("acceptance", "shape", "temperature", "batch_size")
 
     with matplotlib.rc_context({"text.parse_math": False}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the font may lack a label's characters
-        for file, draw in (("speedup.png", _speedups), ("acceptance.png", _acceptance)):
-            figure = Figure(figsize=(9, 4 + len(cells) / 5), layout="constrained")
-            axes = figure.subplots()
-            palette = "tab20" if len(cells) > 10 else "tab10"
-            axes.set_prop_cycle(color=matplotlib.color_sequences[palette])
-            handles = draw(axes, cells)
-            names = [escape_controls(name)[-110:] for name in cells]
-            figure.legend(handles, names, loc="outside upper left", frameon=False)
-            axes.spines[["top", "right"]].set_visible(False)
-            figure.savefig(folder / file, dpi=110)
+        categories = _values(rows, "category")[:_MOST_CATEGORIES]
+        bars = partial(_by_category, categories)
+        _save(folder / "speedup.png", rows, cell, bars, colours, _SPEEDUP)
+        share = "Share of rounds that accept a draft this deep"
+        _save(folder / "acceptance.png", totals, cell, _by_depth, colours, share)
+        for axis, (file, _) in _AXES.items():
+            if len(set(_values(totals, axis)) - {None}) < 2:
+                continue
+            panels = [name for name in cell if name != axis]
+            shown = totals
+            if axis == "nodes":
+                panels[panels.index("shape")] = "family"
+                shown = _with_policy_in_each_family(totals)
+            _save(folder / file, shown, panels, partial(_against, axis), colours, _SPEEDUP)
 
 
-def _speedups(axes: "Axes", cells: Cells) -> list[Any]:
-    """Draws a group of bars for each category. Returns a legend handle for each cell."""
-    first_cell = next(iter(cells.values()))
-    categories = list(first_cell)[:_MOST_CATEGORIES]
-    width = 0.8 / len(cells)
-    handles = []
-    for index, cell in enumerate(cells.values()):
-        places = np.arange(len(categories)) + (index + 0.5) * width - 0.4
-        speedups = [cell[name]["speedup"] for name in categories]
-        low = [cell[name]["speedup_low"] for name in categories]
-        high = [cell[name]["speedup_high"] for name in categories]
-        handles.append(axes.bar(places, speedups, width))
-        axes.vlines(places, low, high, color="black", linewidth=1)
-    axes.axhline(1, color="grey", linewidth=1, linestyle="--")
-    names = [textwrap.shorten(escape_controls(name[:30]), 30) for name in categories]
-    axes.set_xticks(range(len(names)), names, rotation=30, ha="right")
-    axes.set_ylabel("Speed-up (lines: quartiles)")
-    return handles
+def _values(rows: Iterable[Row], name: str) -> list[Any]:
+    return list(dict.fromkeys(row[name] for row in rows))
 
 
-def _acceptance(axes: "Axes", cells: Cells) -> list[Any]:
-    """Draws a line for each cell. Returns the lines, as legend handles."""
-    shares = [[1, *cell["all"]["acceptance_by_depth"]] for cell in cells.values()]
-    axes.set(xlabel="Depth", ylabel="Share of rounds that accept a draft this deep", ylim=(0, 1.02))
+def _family(shape: str) -> str:
+    """Shapes of one family differ only in their size, so that a line may join them."""
+    kind, _, bounds = shape.partition(":")
+    if kind == "dynamic":
+        _, colon, others = bounds.partition(":")
+        return f"dynamic:N{colon}{others}" if others else "dynamic trees"
+    return "chains" if kind == "chain" else "static trees"
+
+
+def _with_policy_in_each_family(rows: list[Row]) -> list[Row]:
+    sized = [row for row in rows if row["nodes"] is not None]
+    unsized = [row for row in rows if row["nodes"] is None]
+    families = _values(sized, "family")
+    return sized + [row | {"family": family} for row in unsized for family in families]
+
+
+def _text(value: str) -> str:
+    return shortened(" ".join(escape_controls(value).split()))
+
+
+def _save(
+    path: Path, rows: list[Row], names: Sequence[str], draw: Draw, colours: Colours, y_label: str
+) -> None:
+    """Draws a panel for each combination of those `names` that vary."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
+    varying = [name for name in names if len(_values(rows, name)) > 1]
+    panels: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        panels.setdefault(tuple(row[name] for name in varying), []).append(row)
+    count = min(len(panels), _MOST_PANELS)
+    columns = _columns(count, len(_values(rows, varying[-1])) if varying else 1)
+    lines = math.ceil(count / columns)
+    size = (max(3.6 * columns, 7), max(2.8 * lines + 0.8, 4.4))
+    figure = Figure(figsize=size, layout="constrained")
+    grid = figure.subplots(lines, columns, sharey=True, squeeze=False).ravel()
+    for axes, (key, own_rows) in zip(grid[:count], panels.items(), strict=False):
+        draw(axes, own_rows, colours)
+        parts = (
+            _PANEL_TITLES[name].format(value) for name, value in zip(varying, key, strict=True)
+        )
+        axes.set_title(", ".join(map(_text, parts)), fontsize=10, wrap=True)
+        axes.spines[["top", "right"]].set_visible(False)
+    for axes in grid[count:]:
+        axes.set_visible(False)
+    figure.supylabel(y_label, fontsize=10)
+    handles = [Patch(color=colour) for colour in colours.values()]
+    labels = list(map(escape_controls, colours))
+    across = max(int(size[0] * 10 / (max(map(len, labels)) + 6)), 1)
+    figure.legend(handles, labels, loc="outside upper center", ncols=across, frameon=False)
+    figure.savefig(path, dpi=130)
+
+
+def _columns(panels: int, last_axis: int) -> int:
+    """Where it fits, a line of panels spans the last axis that varies."""
+    return last_axis if 1 < last_axis <= _COLUMNS < panels + 1 else min(panels, _COLUMNS)
+
+
+def _points(rows: list[Row], name: str) -> dict[Any, np.ndarray]:
+    """The speed-up and its interval, for each value of `name`. Seeds are averaged."""
+    found: dict[Any, list[list[float]]] = {}
+    for row in rows:
+        fields = "speedup", "speedup_ci_low", "speedup_ci_high"
+        found.setdefault(row[name], []).append([row[each] or row["speedup"] for each in fields])
+    return {value: np.mean(points, axis=0) for value, points in found.items()}
+
+
+def _of_drafter(rows: list[Row], label: str) -> list[Row]:
+    return [row for row in rows if row["label"] == label]
+
+
+def _mark_plain(axes: "Axes") -> None:
+    axes.axhline(1, color="grey", linewidth=0.8, linestyle="--")
+
+
+def _against(axis: str, axes: "Axes", rows: list[Row], colours: Colours) -> None:
+    """The policy's choice has no size, so it is a dotted line across the sizes."""
+    for label, colour in colours.items():
+        points = _points(_of_drafter(rows, label), axis)
+        if (unsized := points.pop(None, None)) is not None:
+            axes.axhline(unsized[0], color=colour, linestyle=":")
+        if points:
+            places = sorted(points)
+            middle, low, high = np.transpose([points[place] for place in places])
+            axes.plot(places, middle, color=colour, marker="o", markersize=4)
+            axes.vlines(places, low, high, color=colour, alpha=0.5)
+    ticks = _values(rows, axis)
+    has_policy = None in ticks
+    ticks = [tick for tick in ticks if tick is not None]
+    if axis != "temperature" and max(ticks) >= 16 * max(min(ticks), 1) and min(ticks) > 0:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xlabel(_AXES[axis][1] + (" (dotted: the engine's choice)" if has_policy else ""))
+    _mark_plain(axes)
+
+
+def _by_category(categories: list[str], axes: "Axes", rows: list[Row], colours: Colours) -> None:
+    width = 0.8 / len(colours)
+    for index, (label, colour) in enumerate(colours.items()):
+        if points := _points(_of_drafter(rows, label), "category"):
+            places = np.arange(len(categories)) + (index + 0.5) * width - 0.4
+            middle, low, high = np.transpose([points[name] for name in categories])
+            axes.bar(places, middle, width, color=colour)
+            axes.vlines(places, low, high, color="black", linewidth=0.8)
+    names = list(map(_text, categories))
+    axes.set_xticks(range(len(names)), names, rotation=35, ha="right", fontsize=8)
+    _mark_plain(axes)
+
+
+def _by_depth(axes: "Axes", rows: list[Row], colours: Colours) -> None:
+    for label, colour in colours.items():
+        by_seed = [[1, *row["acceptance_by_depth"]] for row in _of_drafter(rows, label)]
+        shares = [np.mean(each) for each in itertools.zip_longest(*by_seed, fillvalue=0)]
+        axes.plot(shares, color=colour, marker="o", markersize=4)
+    axes.set(xlabel="Depth", ylim=(0, 1.03))
     axes.locator_params(axis="x", integer=True)
-    return [axes.plot(each, marker="o")[0] for each in shares]

@@ -1,4 +1,4 @@
-"""A benchmark's figures, as a table and as files."""
+"""A benchmark's results, and the files that hold them."""
 
 import csv
 import json
@@ -6,83 +6,73 @@ import os
 import platform as host
 import tempfile
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from specjax.jobs.bench.plots import save_plots
+from specjax.jobs.bench import plots, tables
 from specjax.ops.api import Platform
 from specjax.utils.errors import OptionError
 from specjax.utils.files import make_folder
 from specjax.utils.text import escape_controls
 from specjax.utils.version import __version__
 
-FORMAT_VERSION = 1
-_FILES = ("bench.json", "bench.csv", "speedup.png", "acceptance.png")
-_CELL_LABELS = ("drafter", "shape", "acceptance", "temperature", "seed", "batch_size")
-_LABELS = (*_CELL_LABELS, "category")
+FORMAT_VERSION = 2  # it has every field of version 1
+_FILES = ("bench.json", "bench.csv", "prompts.csv", "table.md", "table.tex", *plots.FILES)
 
 
 @dataclass(frozen=True)
 class BenchReport:
-    """A benchmark's results.
+    """A benchmark's results. docs/bench.md describes the rows."""
 
-    `setup` has the model, the options, the versions and the hardware. `rows` has the figures of
-    each cell and category.
-    """
-
-    setup: dict[str, Any]
-    rows: list[dict[str, Any]]
+    setup: dict[str, Any]  # the model, the options, the versions and the hardware
+    rows: list[dict[str, Any]]  # for each cell and category
+    prompt_rows: list[dict[str, Any]] = field(default_factory=list)  # for each cell and prompt
+    skipped: list[dict[str, Any]] = field(default_factory=list)  # cells, each with its reason
 
     def __str__(self) -> str:
-        """Leaves out plain decoding's categories, and labels that are the same in every row."""
-        rows = [row for row in self.rows if row["drafter"] != "none" or row["category"] == "all"]
-        drafted = [row for row in rows if row["drafter"] != "none"]
-        if not drafted:
-            drafted = rows
-        varying = [
-            name for name in _LABELS if name == "drafter" or len({row[name] for row in drafted}) > 1
-        ]
-        records = [{name: _one_line(row[name]) for name in varying} | _figures(row) for row in rows]
-
-        fixed = [f"{name} {drafted[0][name]}" for name in _CELL_LABELS if name not in varying]
-        bandwidth = f"{self.setup['bandwidth_bytes_per_second'] / 1e9:.1f} GB/s"
-        title = ", ".join([self.setup["model"], self.setup["kernels"], bandwidth, *fixed])
-        return "\n".join([_one_line(title), *_table(records)])
+        return tables.as_text(tables.make_table(self.setup, self.rows, self.skipped))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes bench.json, bench.csv, speedup.png and acceptance.png."""
-        path = prepare_folder(folder)
-        whole = {"format_version": FORMAT_VERSION, "setup": self.setup, "rows": self.rows}
+        """Writes the figures, tables and plots. Refuses a folder that holds earlier ones."""
+        path = make_folder("output", folder)
+        refuse_results(path)
+        version = {"format_version": FORMAT_VERSION}
+        whole = version | {"setup": self.setup, "rows": self.rows, "skipped": self.skipped}
         (path / "bench.json").write_text(json.dumps(whole, indent=1, default=str) + "\n")
-        shared = self.setup | {"format_version": FORMAT_VERSION}
-        # The byte-order mark tells spreadsheets that it is UTF-8.
-        with (path / "bench.csv").open("w", newline="", encoding="utf-8-sig") as file:
-            writer = csv.writer(file)
-            writer.writerow([*self.rows[0], *shared])
-            writer.writerows(map(_csv_cell, [*row.values(), *shared.values()]) for row in self.rows)
-        save_plots(self.rows, _CELL_LABELS, path)
+        _write_csv(path / "bench.csv", self.rows, self.setup | version)
+        _write_csv(path / "prompts.csv", self.prompt_rows, version)
+        table = tables.make_table(self.setup, self.rows, self.skipped, brief=True)
+        (path / "table.md").write_text(tables.as_markdown(table), "utf-8")
+        (path / "table.tex").write_text(tables.as_latex(table), "utf-8")
+        plots.save_plots(self.rows, path)
 
 
-def prepare_folder(folder: str | os.PathLike[str]) -> Path:
-    """Creates the output folder, and refuses one that holds earlier results."""
-    path = make_folder("output", folder)
-    if taken := [name for name in _FILES if (path / name).exists()]:
-        raise OptionError(f"{path} already holds {taken[0]}. Choose another folder, or empty it.")
-    return path
+def _results_in(folder: Path) -> list[Path]:
+    return [folder / name for name in _FILES if (folder / name).exists()]
 
 
-def free_folder(folder: str | os.PathLike[str]) -> Path:
-    """The output folder, or a new one inside it if another run has written there meanwhile."""
-    path = make_folder("output", folder)
-    if any((path / name).exists() for name in _FILES):
-        path = Path(tempfile.mkdtemp(prefix="run-", dir=path))
-        warnings.warn(
-            f"The output folder holds other results, so these go to {path}.", stacklevel=3
+def refuse_results(folder: Path) -> None:
+    if taken := _results_in(folder):
+        raise OptionError(
+            f"{folder} already holds {taken[0].name}. Choose another folder, or empty it."
         )
+
+
+def remove_results(folder: Path) -> None:
+    for path in _results_in(folder):
+        path.unlink()
+
+
+def free_folder(folder: Path) -> Path:
+    """The output folder, or a new one inside it if results have been saved there meanwhile."""
+    if not _results_in(folder):
+        return folder
+    path = Path(tempfile.mkdtemp(prefix="run-", dir=folder))
+    warnings.warn(f"The output folder holds other results, so these go to {path}.", stacklevel=4)
     return path
 
 
@@ -102,34 +92,12 @@ def describe_system(platform: Platform) -> dict[str, Any]:
     }
 
 
-def _one_line(value: Any) -> str:
-    return " ".join(escape_controls(str(value)).split())
-
-
-def _table(records: list[dict[str, str]]) -> list[str]:
-    """The lines of a table whose columns are the records' keys."""
-    header = {name: name for name in records[0]}
-    lines = [header, *records]
-    widths = {name: max(len(line[name]) for line in lines) for name in header}
-    return ["  ".join(line[name].ljust(widths[name]) for name in header).rstrip() for line in lines]
-
-
-def _figures(row: dict[str, Any]) -> dict[str, str]:
-    drafting = row["draft_seconds"]
-    shares = [f"{100 * share:.0f}" for share in row["acceptance_by_depth"]]
-    if len(shares) > 4:
-        shares = [*shares[:4], "..."]
-    return {
-        "tokens/s": f"{row['tokens_per_second']:.1f}",
-        "speed-up": "{speedup:.2f} ({speedup_low:.2f}-{speedup_high:.2f})".format(**row),
-        "per round": f"{row['tokens_per_round']:.2f}",
-        "drafts": f"{row['drafts_per_round']:.1f}",
-        "by depth, %": " ".join(shares) if shares else "-",
-        "drafting": "-" if drafting is None else f"{drafting / row['decode_seconds']:.0%}",
-        "bandwidth": f"{row['bandwidth_share']:.0%}",
-        "same": f"{row['same_as_plain']}/{row['prompts']}",
-        "compile, s": f"{row['compile_seconds']:.1f}" if row["category"] == "all" else "",
-    }
+def _write_csv(path: Path, rows: list[dict[str, Any]], shared: dict[str, Any]) -> None:
+    # The byte-order mark tells spreadsheets that it is UTF-8.
+    with path.open("w", newline="", encoding="utf-8-sig") as file:
+        writer = csv.writer(file)
+        writer.writerow([*(rows[0] if rows else ()), *shared])
+        writer.writerows(map(_csv_cell, [*row.values(), *shared.values()]) for row in rows)
 
 
 def _csv_cell(value: Any) -> Any:

@@ -11,11 +11,8 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.drafters.block.dflash import DFlashHead
-from specjax.drafters.block.dflash2 import CODEBOOKS
 from specjax.drafters.block.dialects import ARCHITECTURES, describe_block
-from specjax.drafters.block.dspark import CONFIDENCE
 from specjax.drafters.block.layout import MAX_BLOCK_SIZE
-from specjax.drafters.block.lilicorr import FACTOR_HEADS
 from specjax.drafters.block.loading import BlockLoader
 from specjax.drafters.block.loss import LossRecipe
 from specjax.drafters.eagle.layout import default_taps
@@ -23,6 +20,7 @@ from specjax.drafters.lesson import Lesson
 from specjax.models.config import DecoderConfig
 from specjax.models.loading.load import abstract_model, stored_tables
 from specjax.ops.training.anchored import AnchoredKernels
+from specjax.training.init.block_heads import HEAD_INITIALISERS
 from specjax.training.init.common import (
     Student,
     commonest_tokens,
@@ -127,8 +125,8 @@ def block_student(
     constants = reduced_head(target, tokens) if is_reduced else {}
     student = new_student(saved_config, construct, target, seed, constants, AnchoredKernels())
     _init_backbone(student.weights, loader.config)
-    if head.name in _HEAD_INITIALISERS:
-        _HEAD_INITIALISERS[head.name](student.weights, np.random.default_rng([seed, 1]))
+    if initialise := HEAD_INITIALISERS.get(head.name):
+        initialise(student.weights, block_config, np.random.default_rng([seed, 1]))
     return student._replace(calibrate=partial(_scales, target, len(loader.config.windows)))
 
 
@@ -229,43 +227,6 @@ def _init_local_heads(weights: dict[str, np.ndarray], name: str, config: Decoder
         queries[head] = amplitude * np.cos(angles), -amplitude * np.sin(angles)
         keys[head * config.kv_heads // config.heads, 0] = amplitude
     weights[f"{name}.q_norm.weight"] *= 2
-
-
-def _init_dflash2(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
-    for name in CODEBOOKS:
-        weights[name][:] = random.normal(0, 0.02, weights[name].shape)
-
-
-def _init_dspark(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
-    for name, values in weights.items():
-        if name.startswith(("markov_head.markov_w", f"{CONFIDENCE}.weight")):
-            values[:] = random.normal(0, 0.02, values.shape)
-
-
-def _init_lilicorr(weights: dict[str, np.ndarray], random: np.random.Generator) -> None:
-    """Makes each candidate's embedding depend mostly on its rank and probability.
-
-    LiLiCorr does not add the backbone's logits to its scores, so it must learn to follow them.
-    """
-    deviations = {
-        "slot_embedding": 0.02,
-        "relative_slot_bias": 0.02,
-        **{f"{head}.weight": 0.02 for head in FACTOR_HEADS},
-        "rank_embedding": 0.5,
-    }
-    for name, deviation in deviations.items():
-        values = weights[f"lilicorr.{name}"]
-        values[:] = random.normal(0, deviation, values.shape)
-    weights["lilicorr.feature_mlp.down_proj.weight"] *= 20
-    weights["lilicorr.pass_hidden_proj.weight"] *= 0.1
-    # The inputs are the candidate, the anchor and their product.
-    factor_inputs = weights["lilicorr.factor_input_proj.weight"]
-    width = factor_inputs.shape[1] // 3
-    factor_inputs[:, :width] *= 2
-    factor_inputs[:, width:] *= 0.1
-
-
-_HEAD_INITIALISERS = {"dflash2": _init_dflash2, "dspark": _init_dspark, "lilicorr": _init_lilicorr}
 
 
 def _scales(target: Checkpoint, layers: int, lesson: Lesson) -> dict[str, np.ndarray]:

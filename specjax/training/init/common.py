@@ -19,6 +19,7 @@ from specjax.ops.training.unrolled import UNROLLED
 from specjax.training import trainable
 from specjax.utils.errors import OptionError, check_integer, check_names, check_number, show
 
+FINE_TUNING_RATE = 2e-4
 # The keys that the `layer` option may change, with their largest values.
 _LAYER_LIMITS = {"intermediate_size": 2**20, "num_key_value_heads": 2**10, "rope_theta": 1e30}
 
@@ -37,6 +38,9 @@ class Student(NamedTuple):
     calibrate: Callable[[Lesson], dict[str, np.ndarray]] | None = None
     # Fixed factors for some weights: the drafter uses and saves the trained value times its factor.
     scales: Mapping[str, np.ndarray] = MappingProxyType({})
+    # Arrays that `assemble` reads beside the weights, and that are not trained.
+    frozen: Mapping[str, np.ndarray] = MappingProxyType({})
+    generation_config: Mapping[str, Any] | None = None  # to save beside the config
 
     def calibrated(self, lesson: Lesson) -> "Student":
         return self._replace(scales=self.calibrate(lesson)) if self.calibrate else self

@@ -15,8 +15,10 @@ from specjax.drafters.draft_model import is_model
 from specjax.drafters.mtp import loading
 from specjax.drafters.mtp.loading import FORMAT_VERSION, HEAD_TOKENS, SECTION, MtpSpec
 from specjax.models.loading.build import build_abstract, check_tensors
+from specjax.models.loading.load import abstract_model
 from specjax.models.mtp_layouts import MAX_MODULES, SPECULATORS, Names
 from specjax.training.init.common import (
+    FINE_TUNING_RATE,
     Student,
     commonest_tokens,
     new_config,
@@ -24,9 +26,8 @@ from specjax.training.init.common import (
     new_student,
 )
 from specjax.training.init.copying import init_copying_heads
+from specjax.training.init.parse_head import parse_head_student
 from specjax.utils.errors import CheckpointError, OptionError, check_integer, show
-
-_FINE_TUNING_RATE = 2e-4
 
 Start = str | os.PathLike[str] | Literal[False] | None
 
@@ -48,6 +49,10 @@ def mtp_student(
     `start` names a checkpoint whose modules are fine-tuned, or is False for new modules. By default
     the target's own are fine-tuned, if it has any.
     """
+    if abstract_model(target.config)[0].vision:
+        if modules not in (None, 1) or layer is not None or draft_vocab_size is not None:
+            raise OptionError("This model's head has one form. Its only option is start.")
+        return parse_head_student(target, seed, start)
     source = _source(target, start)
     if source and layer is not None:
         raise OptionError(
@@ -87,7 +92,7 @@ def mtp_student(
     for number, names in enumerate(spec.names):
         old_names = old.names[min(number, len(old.names) - 1)]  # further modules copy the last
         student.weights.update(_copy(old, old_names, tensors, names))
-    return student._replace(learning_rate=_FINE_TUNING_RATE)
+    return student._replace(learning_rate=FINE_TUNING_RATE)
 
 
 def _source(target: Checkpoint, start: Start) -> Checkpoint | None:

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax.decode.acceptance import match
 from specjax.drafters.ngram import NgramDrafter
 from specjax.engine.runner import compile_cache
 from specjax.engine.runner.store import environment
@@ -25,6 +24,7 @@ from specjax.ops.lowering import FlatModules
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.platforms.select import choose_platform
 from specjax.ops.reference.sampling import XlaSampler
+from specjax.rules.guard import accept
 from specjax.utils import sources
 from tests.support.checkpoints import write_checkpoint
 from tests.support.engines import core_of
@@ -151,7 +151,7 @@ def test_values_that_trace_differently_have_different_fingerprints():
         *(1, 1.0, True, "1", b"1", (1,), [1], {1}, {1: 1}, ((1,),), 0.0, -0.0, None, "None"),
         *(X, X + 1, X.reshape(2, 2), X.view(np.int32), jnp.asarray(X), np.float32(1)),
         *(np.dtype("float16"), np.dtype(jnp.bfloat16), jnp.float16, jnp.bfloat16),
-        *(match, functools.partial(match, 1), functools.partial(match, 2)),
+        *(accept, functools.partial(accept, 1), functools.partial(accept, 2)),
     ]
     assert len(set(map(fingerprint, values))) == len(values)
 
@@ -168,8 +168,8 @@ def holding_itself():
         lambda: 0,
         holding_itself,
         holding_itself(),
-        functools.wraps(match)(lambda *arguments: None),
-        functools.partial(match, Own),
+        functools.wraps(accept)(lambda *arguments: None),
+        functools.partial(accept, Own),
         NgramDrafter().propose,
         np.array([Own]),
         np.random.default_rng(0),

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from specjax.core.arrays import NO_TOKEN
-from specjax.decode import acceptance
-from specjax.drafters import Proposal
 from specjax.ops.cpu import sampler
+from specjax.rules import RuleContext, guard
+from specjax.rules.registry import RULES
 from tests.support.passes import make_sequences, make_tree
 from tests.support.sampling import fit
 
@@ -30,9 +30,12 @@ def verify(rule, sequences, parents, drafts, target, draft=None):
 
     tokens = np.pad(np.broadcast_to(drafts, (TRIALS, len(parents) - 1)), ((0, 0), (1, 0)))
     tree = make_tree(tokens, parents, TRIALS)
-    proposal = Proposal(tree, None if draft is None else everywhere(draft))
-    run = jax.jit(lambda *operands: acceptance.RULES[rule](*operands, sampler))
-    node, token = run(jnp.log(everywhere(target)), proposal, sequences)
+
+    @jax.jit
+    def run(tree, logits, sequences, drafts):
+        return guard.accept(RULES[rule], RuleContext(tree, logits, sequences, sampler, drafts))
+
+    node, token = run(tree, jnp.log(everywhere(target)), sequences, draft and everywhere(draft))
     first_node = tree.path_to(node, 2)[:, 1]
     trials = np.arange(TRIALS)
     return np.asarray(tree.depths)[trials, node], np.where(node, tokens[trials, first_node], token)
@@ -69,7 +72,7 @@ def test_block_verification_accepts_more(rule, mean, sequences):
     assert fit(first, target) > 1e-3
 
 
-@pytest.mark.parametrize("rule", acceptance.RULES)
+@pytest.mark.parametrize("rule", RULES)
 def test_logits_that_are_not_finite_accept_nothing(rule, sequences):
     accepted, first = verify(rule, sequences, (0, 0, 1), (0, 0), (np.nan, 0.5, 0.5), DRAFT)
     assert set(zip(accepted, first, strict=True)) == {(0, NO_TOKEN)}
