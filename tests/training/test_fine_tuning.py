@@ -52,15 +52,19 @@ def check_guesses_are_drafts(model, method, options, drafter, depth, request):
 
 @pytest.mark.parametrize("offset", [0, 1])
 def test_an_assistant_is_fine_tuned(tmp_path, offset):
-    model = gemma4.write_pair(tmp_path / "gemma", gemma4.SPARSE if offset else gemma4.SMALL)
-    original = tmp_path / "gemma-assistant"
+    kind = gemma4.SPARSE if offset else gemma4.SMALL
+    # Under the usual cap of this tiny model, its distribution is too flat to learn from.
+    model = gemma4.write_gemma4(tmp_path / "gemma", kind, final_logit_softcapping=30.0)
+    original = gemma4.write_assistant(tmp_path / "gemma-assistant", kind, centroids=not offset)
     (original / "generation_config.json").write_text('{"suppress_tokens": [5]}')
-    prompts = [random_text(6, seed) for seed in range(40)]
+    prompts = [random_text(6, seed, vocab=5) for seed in range(40)]
     options = {"position_offset": offset, "draft_steps": 2}
     arguments = {"prompts": prompts, "optimizer": optax.adam(1e-2), **SHORT, "epochs": 6}
     done = specjax.train(
         model, tmp_path / "out", method="assistant", method_options=options, **arguments
     )
+
+    assert done.acceptance_by_depth[0] > 0.2
 
     before, after = (load_file(each / "model.safetensors") for each in (original, done.folder))
     unchanged = {name for name in before if np.array_equal(before[name], after[name])}
