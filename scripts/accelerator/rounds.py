@@ -1,5 +1,6 @@
 """Times a round of each drafter and shape, for `specjax bench --costs`."""
 
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -43,6 +44,8 @@ def rounds(bench: Bench) -> None:
         make_engine = partial(model.engine, platform)
         config = shapes.eagle3(size.llama, size.draft_vocabulary)
         drafters = [model.drafter("eagle3", config, platform)]
+    if len({drafter.name for drafter in drafters}) < len(drafters):
+        sys.exit("A file holds the costs of one drafter of each kind. Give each its own --output.")
     bench.record(estimates.MODEL, estimates.PLAIN, name)
     vocab_size = abstract_model(target.config)[0].vocab_size
 

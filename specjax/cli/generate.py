@@ -65,13 +65,9 @@ def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -
         streams = [engine.stream(prompt, chat=not raw, images=image, **options) for image in images]
         for stream in streams:
             result = _print_answer(stream, show_drafts)
-            summary = _closing_line(result, engine.kernels)
-            report(summary)
+            report(_closing_line(result, engine.kernels))
             if page and (tokenizer := engine.input_processor.tokenizer):
-                name = Path(model).name
-                write_page(
-                    page, result, tokenizer, model=name, drafter=engine.drafter, summary=summary
-                )
+                write_page(page, result, tokenizer, model=Path(model).name, drafter=engine.drafter)
                 report(f"The trace is in {page}")
 
 

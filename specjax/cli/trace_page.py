@@ -48,10 +48,11 @@ def claim_page(name: str) -> Path:
 
 
 def write_page(path: Path, result: Result, tokenizer: Tokenizer, **words: str) -> None:
-    """`words` are the page's `model`, `drafter` and `summary`."""
+    """`words` are the page's `model` and `drafter`."""
     template = jinja2.Environment(autoescape=True).from_string(_TEMPLATE.read_text("utf-8"))
     page = template.render(
         {name: escape_controls(text) for name, text in words.items()},
+        result=result,
         prompt=escape_controls(tokenizer.decode(result.prompt_token_ids)),
         rounds=list(_rounds(result.trace or [], tokenizer)),
     )
@@ -86,7 +87,8 @@ def _rows(traced: TracedRound, tokenizer: Tokenizer) -> list[_Row]:
 
     def row_of(node: int, branches: str) -> _Row:
         if node == size:
-            return _Row("own", branches, quoted(node))
+            probability = traced.new_probabilities[-1] if traced.new_probabilities else None
+            return _Row("own", branches, quoted(node), probability=probability)
         confidence = traced.confidences[node] if traced.confidences else None
         kind = "kept" if node in traced.path else "rejected"
         return _Row(kind, branches, quoted(node), confidence, traced.probabilities[node])

@@ -108,7 +108,7 @@ def draft(
         return state, Drafted(sequences, proposal, proposal.tree)
 
     proposal, drafter_state = guard.propose(models.drafter, state.drafter, context)
-    if not config.rule.reads_probabilities:
+    if not config.rule.gets_probabilities:
         proposal = proposal._replace(probabilities=None)
     tree = proposal.tree
     if inputs.costs is not None:

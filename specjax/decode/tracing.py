@@ -1,20 +1,24 @@
 """What a trace needs of a round. It is a program of its own, which other rounds never run."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from specjax.core.arrays import softmax
 from specjax.core.sequences import Sequences
-from specjax.core.tree import Tree
-from specjax.ops.api import Logits, Sampler
-from specjax.rules.protocol import RuleContext
+from specjax.decode.round import RoundOutput
+from specjax.ops.api import Sampler
 
 
-def node_probabilities(
-    sampler: Sampler, sequences: Sequences, tree: Tree, logits: Logits
-) -> Float[Array, "batch nodes"]:
-    """The target's probability of each node's token, after the request's sampling options.
+def trace_probabilities(
+    sampler: Sampler, sequences: Sequences, output: RoundOutput
+) -> tuple[Float[Array, "batch nodes"], Float[Array, "batch path"]]:
+    """The target's probabilities of each node's token, and of each token that the round gave.
 
-    For a greedy request it is that of temperature 1, since 0 or 1 would tell nothing.
+    They are after the request's sampling options. For a greedy request they are those of
+    temperature 1, since 0 or 1 would tell nothing.
     """
-    probabilities = softmax(sampler.score(logits, tree, sequences))
-    return RuleContext(tree, logits, sequences, sampler).of_drafts(probabilities)
+    tree = output.tree
+    probabilities = softmax(sampler.score(output.logits, tree, sequences))
+    rows = jnp.arange(len(probabilities))[:, None]
+    of_nodes = probabilities[rows, tree.parents, tree.tokens]
+    return of_nodes, probabilities[rows, output.path, output.tokens]

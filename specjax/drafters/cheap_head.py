@@ -65,6 +65,10 @@ class WithCheapHead(Drafter):
     def default_shapes(self) -> tuple[Shape, ...]:
         return guard.shapes_of(self.drafter)
 
+    @property
+    def states_dynamic_trees(self) -> bool:
+        return self.drafter.states_dynamic_trees
+
     def dynamic_shape(self, tree: DynamicTree) -> Shape | None:
         return self.drafter.dynamic_shape(tree)
 

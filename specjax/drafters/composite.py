@@ -15,7 +15,7 @@ from specjax.core.ranking import keep_best
 from specjax.core.tree import Tree
 from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.drafters import guard
-from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal, StaticShapeError
+from specjax.drafters.protocol import DraftContext, Drafter, Observation, Proposal
 from specjax.models.target import Capacity
 
 
@@ -55,11 +55,14 @@ class Composite(Drafter):
         return tuple(_union_shape(nodes, parts) for nodes in (3, 7, 15))
 
     def dynamic_shape(self, tree: DynamicTree) -> Shape:
-        """A member that cannot grow a tree drafts a chain."""
+        """A member that is not known to grow a tree drafts a chain."""
         parts = []
         for member in self.members:
-            shape = member.dynamic_shape(tree)
-            parts.append(shape or _chain_for(member, tree.depth or tree.nodes, tree.nodes))
+            shape = member.dynamic_shape(tree) if member.states_dynamic_trees else None
+            if shape is None:
+                limits = tree.nodes, tree.depth, member.max_depth
+                shape = TreeShape.chain(min(limit for limit in limits if limit))
+            parts.append(shape)
         return _union_shape(tree.nodes, parts)
 
     def init_state(self, capacity: Capacity) -> tuple[Any, ...]:
@@ -78,7 +81,7 @@ class Composite(Drafter):
         proposals = []
         states = []
         for member, member_state, member_context in self._calls(state, context):
-            proposal, member_state = _propose(member, member_state, member_context)
+            proposal, member_state = guard.propose(member, member_state, member_context)
             proposals.append(proposal)
             states.append(member_state)
         return _unite(proposals, context.shape.size), tuple(states)
@@ -91,19 +94,6 @@ class Composite(Drafter):
         else:
             contexts = [context] * len(state)
         return list(zip(self.members, state, contexts, strict=True))
-
-
-def _chain_for(member: Drafter, *limits: int) -> TreeShape:
-    return TreeShape.chain(min(*limits, member.max_depth or min(limits)))
-
-
-def _propose(member: Drafter, state: Any, context: DraftContext) -> tuple[Proposal, Any]:
-    """Only tracing a member shows whether it can grow a tree. If not, it drafts a chain."""
-    try:
-        return guard.propose(member, state, context)
-    except StaticShapeError:
-        chain = _chain_for(member, context.shape.depth)
-        return guard.propose(member, state, dataclasses.replace(context, shape=chain))
 
 
 def _union_shape(nodes: int, parts: Sequence[Shape]) -> GrownShape:

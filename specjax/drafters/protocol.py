@@ -212,7 +212,8 @@ class Drafter(nnx.Module):
     def dynamic_shape(self, tree: DynamicTree) -> Shape | None:
         """Returns how to grow a dynamic tree, or None if the drafter cannot score candidates.
 
-        The default suits a drafter that uses `grow`, and so runs once for each level.
+        The default suits a drafter that uses `grow`, and so runs once for each level. Depth
+        follows the logarithm of the nodes: it is 2, 4 and 5 at 3, 7 and 15, and at most 8.
         """
         default_depth = tree.nodes.bit_length()
         if tree.nodes > 3:
@@ -220,6 +221,12 @@ class Drafter(nnx.Module):
         depth = min(tree.depth or default_depth, self.max_depth or tree.nodes)
         width = max(tree.nodes // 4, 2) if depth > 1 else tree.nodes
         return GrownShape.of(replace(tree, depth=depth), depth, width)
+
+    @property
+    def states_dynamic_trees(self) -> bool:
+        """Whether it is known to grow them. Of any other drafter, only tracing would show that."""
+        has_own_bounds = type(self).dynamic_shape is not Drafter.dynamic_shape
+        return has_own_bounds or any(isinstance(each, GrownShape) for each in self.default_shapes())
 
     def init_state(self, capacity: Capacity) -> Any:
         return None

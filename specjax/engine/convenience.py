@@ -17,7 +17,7 @@ from specjax.engine.engine import Engine, Prompt
 from specjax.engine.inputs.options import OPTION_NAMES, AnswerOptions, RequestOptions, check_options
 from specjax.engine.outputs.results import Result
 from specjax.rules.protocol import Rule
-from specjax.rules.registry import identify_rule
+from specjax.rules.registry import identify_rule, make_rule
 from specjax.utils.errors import check_names
 from specjax.utils.forks import refuse_forked_child
 
@@ -80,6 +80,7 @@ def _engine_for(model: str | os.PathLike[str], options: dict[str, Any]) -> Engin
     with _lock:
         given = with_defaults(options) | {"model": model}
         arguments = {name: _snapshot(value) for name, value in given.items()}
+        arguments["acceptance"] = _rule_snapshot(given["acceptance"])
         if _last is None or not _last.serves(arguments):
             _last = None
             gc.collect()
@@ -89,12 +90,19 @@ def _engine_for(model: str | os.PathLike[str], options: dict[str, Any]) -> Engin
         return _last.engine
 
 
+def _rule_snapshot(choice: object) -> Any:
+    """Two rules may differ where their description does not show it, as in a function's closure.
+
+    So an instance counts by identity too. A bound method compares so, and keeps its object alive.
+    """
+    rule = make_rule("acceptance", choice)
+    return type(rule), identify_rule(rule), choice.accept if isinstance(choice, Rule) else None
+
+
 def _snapshot(value: Any) -> Any:
     """A value that changes if the argument is changed in place, or if a folder's files are."""
     if isinstance(value, Drafter):
         return value
-    if isinstance(value, Rule):
-        return type(value), identify_rule(value)
     if isinstance(value, Draft):
         return _snapshot(value.source), {n: _snapshot(each) for n, each in value.options.items()}
     if isinstance(value, list | tuple) and len(value) <= MAX_MEMBERS:

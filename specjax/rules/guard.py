@@ -1,11 +1,12 @@
 """Calls a rule, which may be a user's code: gives it what it asks for, and checks its result."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 
 from specjax.core.arrays import NO_TOKEN, all_finite, any_true, either, first_true, take
-from specjax.core.tree_shape import DynamicTree, Shape, TreeShape
+from specjax.core.tree_shape import DynamicTree, GrownShape, Shape, TreeShape
 from specjax.rules.protocol import AcceptResult, Rule, RuleContext
 from specjax.utils.errors import OptionError, show
 
@@ -18,6 +19,8 @@ def check_rule_fits(rule: Rule, shape: Shape | DynamicTree | None) -> None:
             f"The rule {rule.name!r} verifies chains only. Use num_speculative_tokens, or another "
             "rule."
         )
+    if rule.needs_probabilities and isinstance(shape, DynamicTree | GrownShape):
+        raise _no_probabilities(rule)
     if rule.needs_every_rank and isinstance(shape, TreeShape) and shape.skips_ranks:
         raise OptionError(
             f"The rule {rule.name!r} needs each node's children to have the ranks 0, 1, 2... with "
@@ -25,11 +28,22 @@ def check_rule_fits(rule: Rule, shape: Shape | DynamicTree | None) -> None:
         )
 
 
+def _no_probabilities(rule: Rule) -> OptionError:
+    return OptionError(
+        f"The rule {rule.name!r} needs the probabilities of sampled drafts. Lookup and dynamic "
+        "trees have none. Give a drafter with logits, and a chain or a static tree."
+    )
+
+
 def accept(rule: Rule, context: RuleContext) -> AcceptResult:
     tree = context.tree
     if rule.chains_only:  # a drafter may branch although its shape does not
         tree = tree.cut_at(tree.parents != jnp.arange(tree.size) - 1)
         context = dataclasses.replace(context, tree=tree)
+    if rule.needs_probabilities and context.draft_probabilities is None:
+        if tree.size > 1:
+            raise _no_probabilities(rule)
+        context = dataclasses.replace(context, draft_probabilities=jnp.zeros_like(context.logits))
     result = _checked_form(rule, rule.accept(context), len(tree.count))
     if rule.reproduces_plain:  # its tokens are the sampler's own, which need no repair
         return result
@@ -37,8 +51,10 @@ def accept(rule: Rule, context: RuleContext) -> AcceptResult:
 
 
 def _checked_form(rule: Rule, given: object, batch: int) -> AcceptResult:
-    arrays = given if isinstance(given, tuple) else (given,)
-    forms = [(getattr(each, "shape", None), getattr(each, "dtype", None)) for each in arrays]
+    arrays = given if isinstance(given, tuple | list) else (given,)
+    forms: list[Any] = [
+        (getattr(each, "shape", None), getattr(each, "dtype", None)) for each in arrays
+    ]
     if len(forms) != 2 or not all(
         shape == (batch,) and jnp.issubdtype(dtype, jnp.integer) for shape, dtype in forms
     ):

@@ -43,6 +43,11 @@ class RuleContext:
 
     def of_drafts(self, rows: Shaped[Array, "batch nodes vocab"]) -> Shaped[Array, "batch nodes"]:
         """For each node, the entry of its token in the row of its parent."""
+        if rows is None:
+            raise OptionError(
+                "The rule reads draft_probabilities, but these drafts have none. State "
+                "needs_probabilities, or handle None."
+            )
         tree = self.tree
         return rows[jnp.arange(len(tree.count))[:, None], tree.parents, tree.tokens]
 
@@ -79,6 +84,7 @@ class RuleContext:
 class Rule:
     """Decides which drafts are kept, and which token follows them. Its attributes are settings."""
 
+    name = "Rule"  # in reports
     # Whether the tokens have exactly the target's distribution.
     lossless = False
     # Whether a seed gives plain decoding's own tokens, whatever is drafted. The engine may then
@@ -86,19 +92,30 @@ class Rule:
     reproduces_plain = False
     # Whether `accept` reads `context.draft_probabilities`, which take time to compute.
     reads_probabilities = False
+    # Whether it cannot do without them, so that drafts which are fixed choices must be refused.
+    needs_probabilities = False
     # Whether it cannot verify a tree that branches.
     chains_only = False
     # Whether each node's children must have the ranks 0, 1, 2... with none left out.
     needs_every_rank = False
 
+    def __init_subclass__(cls) -> None:
+        """What was claimed of one `accept` does not hold for another."""
+        own = vars(cls)
+        cls.name = own.get("name", cls.__name__)
+        if "accept" in own:
+            cls.lossless = own.get("lossless", False)
+            cls.reproduces_plain = own.get("reproduces_plain", False)
+
     @property
-    def name(self) -> str:
-        return type(self).__name__
+    def gets_probabilities(self) -> bool:
+        return self.reads_probabilities or self.needs_probabilities
 
     def accept(self, context: RuleContext) -> tuple[Int[Array, "batch"], Int[Array, "batch"]]:
         """Returns the last accepted node of each tree, or 0, and the token that follows it."""
         raise OptionError(f"{type(self).__name__} must define accept(context).")
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        own = {name: value for name, value in vars(self).items() if name != "name"}
+        settings = ", ".join(f"{name}={value!r}" for name, value in own.items())
         return f"{self.name}({settings})" if settings else self.name

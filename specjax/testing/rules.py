@@ -32,13 +32,13 @@ from specjax.utils.errors import OptionError
 _TARGET = np.log([[50, 30, 15, 5], [12, 20, 60, 8], [27, 23, 10, 40], [70, 4, 6, 20]])
 _DRAFTER = np.log([[20, 20, 50, 10], [15, 45, 30, 10], [40, 10, 20, 30], [35, 30, 5, 30]])
 _VOCAB_SIZE = len(_TARGET)
-_LENGTH = 4  # of the texts, so that every shape takes more than one round
-_CONTEXT = 16
+_LENGTH = 4  # of the texts, which mostly take several rounds
+_CONTEXT = 20
 _TRIALS = 40_000
 _FALSE_ALARMS = 1e-6  # how often a lossless rule fails one comparison
 _LEAST_EXPECTED = 5  # a chi-square test needs rarer texts to be pooled
 _SHAPES: dict[str, Shape] = {
-    "a chain": TreeShape.chain(2),
+    "a chain": TreeShape.chain(3),
     "a static tree": TreeShape.from_paths([(0,), (1,), (0, 0), (0, 1), (1, 0)]),
     "a tree that skips a rank": TreeShape.from_paths([(1,), (1, 0)]),
     "a dynamic tree": GrownShape(size=4, depth=2, width=2),
@@ -134,7 +134,7 @@ def _texts(rule: Rule, shape: Shape, start: Sequences) -> Array:
         else:
             _, proposal = grow(drafting, next_logits, None)
         tree = proposal.tree
-        probabilities = proposal.probabilities if rule.reads_probabilities else None
+        probabilities = proposal.probabilities if rule.gets_probabilities else None
         logits = jnp.asarray(_TARGET, jnp.float32)[tree.tokens]
         node, token = guard.accept(
             rule, RuleContext(tree, logits, sequences, sampler, probabilities)

@@ -70,4 +70,4 @@ def assess(
             return gain(drafter, num_speculative_tokens=min(drafter.max_depth or _NODES, _NODES))
 
     default = load("auto")
-    return Assessment(best_gain(load(folder)), best_gain(default), default.name)
+    return Assessment(best_gain(load(folder)), best_gain(default), default.name, len(requests))

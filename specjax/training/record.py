@@ -33,11 +33,14 @@ def _has_checkpoint(folder: Path) -> bool:
     return any(path.name.isdigit() for path in (folder / CHECKPOINTS).glob("*"))
 
 
-def kept_preset(folder: Path) -> dict[str, Any] | None:
+def kept_preset(folder: Path, method: object) -> dict[str, Any] | None:
     """The preset that a run's checkpoints were made with, or None if it has no checkpoint."""
     if not _has_checkpoint(folder) or not (folder / _FILE).exists():
         return None
-    return dict(HFConfig.read(folder / _FILE).section("preset").values)
+    stated = HFConfig.read(folder / _FILE)
+    if stated.section("settings").get("method") != method:
+        return None  # `RunRecord` refuses another method, and a user's own has no preset
+    return dict(stated.section("preset").values)
 
 
 class RunRecord:

@@ -115,7 +115,7 @@ def train(
     context_length = target.max_length or target_model.context_length
     batch_size, sequence_length = batch_shape(batch_size, sequence_length, context_length, devices)
     method_options = read_method_options(method_options, modules)
-    preset = kept_preset(local_folder("out", out) / "training")
+    preset = kept_preset(local_folder("out", out) / "training", method)
     if preset is None:
         preset = cpu_preset(method, target) if devices[0].platform == "cpu" else {}
     name, make_student = read_method(method, with_preset(method_options, preset), target)

@@ -45,4 +45,5 @@ def test_one_that_fills_static_shapes_is_told_so(tiny, drafter):
 
 
 def test_joined_with_another_it_drafts_a_chain(tiny):
-    assert {7, 21} < set(first_round(tiny, [ReadsParents(), Grows()]).tokens)
+    traced = first_round(tiny, [ReadsParents(), "ngram"])
+    assert (traced.tokens[1:], traced.parents[1:]) == ([7] * 4, [0, 1, 2, 3])

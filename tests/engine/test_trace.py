@@ -1,12 +1,14 @@
 import dataclasses
 import itertools
 
+import jax.numpy as jnp
 import pytest
 from scipy.special import softmax
 
 import specjax
 from specjax import Request
 from specjax.data.fields import FieldRules
+from specjax.drafters import Proposal, TreeShape
 from specjax.engine.runner.program_keys import Kind
 from tests.support.equations import TargetEquations
 from tests.support.passes import one_bucket, random_text
@@ -58,6 +60,9 @@ def test_a_trace_has_both_models_probabilities(tiny, tiny_draft, plain, platform
                     expected = traced.confidences[parent] * softmax(draft.logits(before)[-1])[token]
                     assert traced.confidences[node] == pytest.approx(expected, rel=2e-3)
             text += traced.new_tokens
+            own = softmax(target.logits(text[:-1])[-1] / (temperature or 1))[text[-1]]
+            expected = [*(traced.probabilities[node] for node in traced.path), own]
+            assert traced.new_probabilities == pytest.approx(expected, rel=2e-3)
 
 
 @pytest.mark.long
@@ -77,6 +82,28 @@ def test_only_those_who_ask_get_a_trace_or_pay_for_one(tiny):
     constrained = engine.generate("Hi", regex="abcd[e-h]{6}", trace=True)
     check_adds_up(constrained)
     assert {each.confidences for each in constrained.trace} == {None}
+
+
+class Unordered(specjax.Drafter):
+    """Its likeliest nodes are not its first, so trimming moves them."""
+
+    def default_shapes(self):
+        return (TreeShape.from_paths([(0,), (1,), (2,)]),)
+
+    def propose(self, state, context):
+        tree = context.tree(jnp.tile(jnp.array([10, 20, 30]), (len(context.sequences.roots), 1)))
+        confidences = jnp.broadcast_to(jnp.array([1, 0.001, 0.5, 0.4]), tree.tokens.shape)
+        return Proposal(tree, confidences=confidences), state
+
+
+def test_confidences_stay_with_their_nodes_when_a_tree_is_trimmed(tiny):
+    engine = specjax.Engine(tiny, drafter=Unordered(), platform=one_bucket("cpu"), max_num_seqs=1)
+    trace = engine.generate(PROMPT, trace=True, **OPTIONS).trace
+    drafted = [each for each in trace if len(each.tokens) > 1]
+    assert any(each.tokens[1] != 10 for each in drafted)
+    for each in drafted:
+        expected = [{10: 0.001, 20: 0.5, 30: 0.4}[token] for token in each.tokens[1:]]
+        assert each.confidences[1:] == pytest.approx(expected)
 
 
 def test_plain_decoding_has_a_tree_of_one_node(plain):

@@ -5,10 +5,12 @@ import pytest
 
 import specjax
 from specjax import SpecjaxError
+from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.cli.main import main
 from specjax.drafters.ngram import NgramDrafter
 from specjax.jobs.bench import cells
 from specjax.jobs.bench.grid import make_grid
+from specjax.jobs.bench.identity import _identify_drafter
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.passes import one_bucket, random_text
 
@@ -135,6 +137,12 @@ def test_an_interrupted_grid_keeps_its_finished_cells_and_resumes(tiny, tmp_path
     assert saved() == report.rows == [first, report.rows[1] | {"seed": 2}]
     assert len(report.prompt_rows) == 2
     assert not (tmp_path / "unfinished.jsonl").exists()
+
+
+def test_a_drafters_settings_count_for_resuming(tiny):
+    target = Checkpoint(tiny)
+    found = [_identify_drafter(NgramDrafter(prompt_lookup_max=n), target) for n in (3, 3, 4)]
+    assert found[0] == found[1] != found[2]
 
 
 @pytest.mark.parametrize(

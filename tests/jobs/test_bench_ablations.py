@@ -221,3 +221,12 @@ def test_a_plot_has_a_colour_for_each_drafter_and_panels_for_the_rest(tmp_path, 
     colours = [[line.get_color() for line in axes.lines[:2]] for axes in figure.axes]
     assert colours[0] == colours[1] != colours[0][::-1]
     assert figure.axes[1].lines[0].get_xydata().tolist() == [[3, 4.5], [7, 8.5]]
+
+    wide, deep = "[(0,), (1,)]", "[(0,), (0, 0)]"
+    trees = [rows[0] | {"shape": s, "nodes": 2, "speedup": x} for s, x in ((wide, 1), (deep, 2))]
+    plots.save_plots(trees, tmp_path)
+    (axes,) = figures["speedup-by-tree-size.png"].axes
+    assert [(text.get_text(), text.xy) for text in axes.texts] == [
+        ("tree 1", (2, 1)),
+        ("tree 2", (2, 2)),
+    ]

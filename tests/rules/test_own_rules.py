@@ -12,7 +12,7 @@ import specjax
 from examples.typical import Typical
 from specjax import SpecjaxError
 from specjax.rules import Block, Match, Rejection
-from specjax.rules.registry import make_rule
+from specjax.rules.registry import identify_rule, make_rule
 from specjax.testing import check_rule
 from tests.support.equations import TargetEquations
 from tests.support.passes import random_text
@@ -23,6 +23,8 @@ pytestmark = pytest.mark.usefixtures("few_programs")
 
 class CorrectsFromTheTarget(Rejection):
     """The usual mistake: after a rejection it draws from the target, and not from the residual."""
+
+    lossless = True
 
     def accept(self, context):
         node, _ = super().accept(context)
@@ -127,6 +129,34 @@ def test_a_rule_for_chains_gets_a_chain_from_a_drafter_of_trees(tiny):
     engine = specjax.Engine(tiny, drafter="recycle", acceptance="block")
     (shape,) = engine.with_core(lambda core: core.runner.programs.lowering.shapes.shapes)
     assert shape.is_chain
+
+
+def test_a_subclass_inherits_no_claim_about_another_accept():
+    class Loose(Match):
+        def accept(self, context):
+            return super().accept(context)
+
+    assert (Loose.name, Loose.lossless, Loose.reproduces_plain) == ("Loose", False, False)
+
+
+def test_a_rule_that_needs_probabilities_refuses_fixed_choices(tiny):
+    class Needy(Rejection):
+        needs_probabilities = True
+
+    with pytest.raises(SpecjaxError, match="needs the probabilities"):
+        specjax.Engine(tiny, acceptance=Needy)
+    with pytest.raises(SpecjaxError, match="needs the probabilities"):
+        specjax.generate(tiny, PROMPT, drafter="ngram", acceptance=Needy, max_num_seqs=1)
+
+
+def test_every_setting_tells_rules_apart(monkeypatch):
+    zeros = np.zeros(2000)
+    one_off = np.where(np.arange(2000) == 1000, 1.0, 0.0)
+    rules = [Returns(zeros, softmax), Returns(one_off, softmax), Returns(zeros, np.mean)]
+    found = list(map(identify_rule, rules))
+    monkeypatch.setattr(Returns, "limit", 3, raising=False)
+    assert len({*found, identify_rule(rules[0])}) == 4
+    assert "0x" not in found[0]
 
 
 def test_generate_notices_a_changed_setting(tiny):

@@ -170,7 +170,11 @@ def test_the_head_is_the_targets_rows_for_the_commonest_tokens(tiny, trained):
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"seed": 1}, "seed=0, not 1"), ({"method_options": {"taps": [0, 1]}}, "method_options=")],
+    [
+        ({"seed": 1}, "seed=0, not 1"),
+        ({"method_options": {"taps": [0, 1]}}, "method_options="),
+        ({"method": "eagle", "method_options": {}}, "method='eagle3', not 'eagle'"),
+    ],
 )
 def test_a_run_does_not_resume_as_another(tiny, trained, changes, message):
     with pytest.raises(specjax.SpecjaxError, match=message):

@@ -71,8 +71,8 @@ class DFlash2Head(CandidateHead):
     def loss(self, block: BlockOutput, batch: AnchorBatch) -> LossAndDrafts:
         """The selector learns to choose the target's best token, where that is a candidate.
 
-        To add a missing one would teach it that the unlikeliest candidate is right, since a young
-        backbone misses most.
+        A young backbone's candidates mostly lack that token. If it were put among them, the
+        selector would learn that the unlikeliest candidate is right.
         """
         backbone_loss, weights = batch.fit(block.logits)
         columns = self.columns(block)

@@ -17,14 +17,16 @@ class Assessment:
     tokens_per_round: float
     default_tokens_per_round: float
     default_drafter: str
+    prompts: int
 
     @property
     def undertrained(self) -> bool:
         return self.tokens_per_round <= self.default_tokens_per_round
 
     def __str__(self) -> str:
+        prompts = "1 held-out prompt" if self.prompts == 1 else f"{self.prompts} held-out prompts"
         figures = (
-            f"On held-out prompts it gains {self.tokens_per_round:.2f} tokens a round, and the "
+            f"On {prompts} it gains {self.tokens_per_round:.2f} tokens a round, and the "
             f"default drafter ({self.default_drafter}) gains {self.default_tokens_per_round:.2f}."
         )
         if not self.undertrained:
@@ -44,4 +46,5 @@ class Assessment:
             stated.number("tokens_per_round"),
             stated.number("default_tokens_per_round"),
             str(stated.get("default_drafter")),
+            stated.integer("prompts"),
         )

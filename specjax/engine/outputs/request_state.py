@@ -138,9 +138,9 @@ class RequestState:
             stats.count_accepted(accepted)
             self.detokenizer.mark_drafted(before, before + accepted)
         if output.traced and self.trace is not None:
-            path = output.nodes[:accepted]
-            new_tokens = self.tokens[before:]
-            self.trace.append(dataclasses.replace(output.traced, path=path, new_tokens=new_tokens))
+            self.trace.append(
+                _as_kept(output.traced, output.nodes[:accepted], self.tokens[before:])
+            )
         if reason:
             self.finish(reason, _NOT_FINITE if reason == "error" else None)
 
@@ -232,6 +232,13 @@ class RequestState:
             if reason := self._append(token):
                 self.finish(reason)
         self._given_tokens = len(self.tokens)
+
+
+def _as_kept(traced: TracedRound, path: list[int], new_tokens: list[int]) -> TracedRound:
+    probabilities = traced.new_probabilities and traced.new_probabilities[: len(new_tokens)]
+    return dataclasses.replace(
+        traced, path=path, new_tokens=new_tokens, new_probabilities=probabilities
+    )
 
 
 def _as_json(logprobs: Sequence[TokenLogprob | None]) -> list[Any]:

@@ -69,6 +69,7 @@ class TracedRound:
     probabilities: list[float]  # the target's, of the node's token after its parent
     path: list[int]  # the drafted nodes that are in the answer
     new_tokens: list[int]  # those of `path`, and then the target's own unless the answer had ended
+    new_probabilities: list[float] | None  # the target's, of those; None if nothing was drafted
 
 
 @dataclass(frozen=True)

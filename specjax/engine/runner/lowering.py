@@ -21,7 +21,7 @@ from specjax.decode.round import (
     resume_drafter,
 )
 from specjax.decode.state import DeviceState, Models, initial_state
-from specjax.decode.tracing import node_probabilities
+from specjax.decode.tracing import trace_probabilities
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.runner import logprobs, stages
 from specjax.engine.runner.constrained_batch import dummy_constraints
@@ -123,11 +123,13 @@ class Lowering:
                 inputs = logprobs.dummy_prompt_inputs(key.prefill.tokens, hidden_size)
                 return lower(partial(prompt_logprobs, self.platform), inputs)
             case Kind.TRACE:
+                assert key.shape
                 _, drafted = self._results_of(key._replace(kind=Kind.ROUND), Stage.DRAFT)
-                sizes = (*drafted.tree.tokens.shape, self.abstract_target.vocab_size)
+                vocab_size = self.abstract_target.vocab_size
+                output, *_ = logprobs.dummy_round_inputs(key.batch, key.shape, vocab_size)
                 return lower(
-                    lambda _, *rest: node_probabilities(self.platform.sampler, *rest),
-                    (drafted.sequences, drafted.tree, jax.ShapeDtypeStruct(sizes, np.float32)),
+                    lambda _, *rest: trace_probabilities(self.platform.sampler, *rest),
+                    (drafted.sequences, output),
                 )
 
     def _lower_round(self, key: ProgramKey) -> Lowered:

@@ -1,5 +1,7 @@
 """Fetches a round's trees for the requests that keep a trace."""
 
+from typing import Any
+
 import numpy as np
 
 from specjax.core.parallel.devices import Devices
@@ -21,19 +23,51 @@ class PendingTrace:
         drafted: Drafted | None,
         output: RoundOutput,
     ) -> None:
-        arrays = [output.tree.tokens, output.tree.parents]
+        arrays = {"tokens": output.tree.tokens, "parents": output.tree.parents}
         if drafted:
             program = programs[ProgramKey(Kind.TRACE, round.context, round.size, round.plan.shape)]
-            arrays.append(program(drafted.sequences, output.tree, output.logits))
-            if drafted.proposal.confidences is not None:
-                arrays.append(drafted.proposal.confidences)
-        self._fetched = devices.fetch(arrays)
+            arrays["of_nodes"], arrays["of_new_tokens"] = program(drafted.sequences, output)
+            proposal = drafted.proposal
+            if proposal.confidences is not None:
+                arrays["proposed_tokens"] = proposal.tree.tokens
+                arrays["proposed_parents"] = proposal.tree.parents
+                arrays["confidences"] = proposal.confidences
+        self._names = list(arrays)
+        self._fetched = devices.fetch(list(arrays.values()))
 
     def read(self, replica: int, row: int, nodes: int, is_constrained: bool) -> TracedRound:
-        """A grammar rebuilds its tree, to which the drafter's confidences then do not apply."""
-        tokens, parents, *scores = (
-            np.asarray(array)[row, :nodes].tolist() for array in self._fetched[replica]
+        """A grammar rebuilds its tree, so the drafter has not judged its nodes."""
+        arrays = zip(self._names, self._fetched[replica], strict=True)
+        own = {name: np.asarray(array)[row].tolist() for name, array in arrays}
+        tokens = own["tokens"][:nodes]
+        parents = own["parents"][:nodes]
+        confidences = None
+        if "confidences" in own and not is_constrained:
+            by_path = _confidence_by_path(own)
+            confidences = [by_path[path] for path in _paths(tokens, parents)]
+        return TracedRound(
+            tokens,
+            parents,
+            confidences,
+            probabilities=[1.0, *own.get("of_nodes", [])[1:nodes]],
+            path=[],
+            new_tokens=[],
+            new_probabilities=own.get("of_new_tokens"),
         )
-        probabilities, *confidences = ([1.0, *each[1:]] for each in scores or [[]])
-        stated = confidences[0] if confidences and not is_constrained else None
-        return TracedRound(tokens, parents, stated, probabilities, path=[], new_tokens=[])
+
+
+def _confidence_by_path(own: dict[str, list[Any]]) -> dict[tuple[int, ...], float]:
+    """Trimming reorders the nodes, so they are found by their tokens. The first copy counts."""
+    paths = _paths(own["proposed_tokens"], own["proposed_parents"])
+    by_path: dict[tuple[int, ...], float] = {(): 1.0}
+    for path, confidence in zip(paths, own["confidences"], strict=True):
+        by_path.setdefault(path, confidence)
+    return by_path
+
+
+def _paths(tokens: list[int], parents: list[int]) -> list[tuple[int, ...]]:
+    """The drafted tokens that lead to each node."""
+    paths: list[tuple[int, ...]] = [()]
+    for token, parent in zip(tokens[1:], parents[1:], strict=True):
+        paths.append((*paths[parent], token))
+    return paths

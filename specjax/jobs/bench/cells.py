@@ -40,13 +40,13 @@ class Skipped(NamedTuple):
     error: SpecjaxError
 
 
-@dataclass
+@dataclass(eq=False)
 class _Contender:
     """One engine of a group, with its answers under the current condition."""
 
-    number: int  # of its drafting in the grid
     drafting: Drafting
-    profiler: Profiler
+    profiler: Profiler = field(init=False)
+    compiled_before: float = 0.0  # its seconds of compilation, before this condition
     requests: list[list[Request]] = field(default_factory=list)  # for each prompt and turn
     answers: list[Answer] = field(default_factory=list)
     error: SpecjaxError | None = None
@@ -118,45 +118,48 @@ class CellRunner:
         wanted: set[tuple[int, int]],
         bandwidth: float,
     ) -> Iterator[Cell | Skipped]:
-        draftings = {PLAIN_NUMBER: PLAIN, **group}
-        profilers: dict[int, Profiler] = {}
+        """`wanted` has the keys of the cells to run: a drafting's number, and a condition's."""
+        contenders = {number: _Contender(each) for number, each in group.items()}
+        plain = contenders[PLAIN_NUMBER] = _Contender(PLAIN)
         for place, condition in conditions.items():
-            numbers = [number for number in draftings if (number, place) in wanted]
-            if not numbers:
+            reported = {n: contenders[n] for n in sorted(contenders) if (n, place) in wanted}
+            if not reported:
                 continue
-            errors: dict[int, SpecjaxError] = {}
-            contenders = []
-            for number in dict.fromkeys([PLAIN_NUMBER, *numbers]):
-                try:
-                    if number not in profilers:
-                        profilers[number] = self._profiler(draftings[number], condition.batch_size)
-                    contenders.append(_Contender(number, draftings[number], profilers[number]))
-                except SpecjaxError as error:
-                    errors[number] = error
-            compiled_before = {each.number: each.profiler.compile_seconds for each in contenders}
-            if PLAIN_NUMBER not in errors:
-                self._answer_prompts(contenders, condition)
-            errors |= {each.number: each.error for each in contenders if each.error}
-            for number in errors:
-                profilers.pop(number, None)  # its engine may hold unfinished requests
+            running = [plain, *(each for each in reported.values() if each is not plain)]
+            for contender in running:
+                self._prepare(contender, condition.batch_size)
+            if not plain.error:
+                self._answer_prompts([each for each in running if not each.error], condition)
+            for number, contender in reported.items():
+                labels = contender.drafting.labels() | condition._asdict()
+                if error := plain.error or contender.error:
+                    yield Skipped(labels, error)
+                else:
+                    yield self._cell((number, place), labels, contender, plain, bandwidth)
 
-            by_number = {each.number: each for each in contenders}
-            for number in numbers:
-                labels = draftings[number].labels() | condition._asdict()
-                if failure := errors.get(PLAIN_NUMBER) or errors.get(number):
-                    yield Skipped(labels, failure)
-                    continue
-                own = by_number[number]
-                labels["drafter_kind"] = own.profiler.engine.drafter
-                compiled = {
-                    "compile_seconds": own.profiler.compile_seconds - compiled_before[number]
-                }
-                rows, prompt_rows = self._rows(own, contenders[0], bandwidth)
-                yield Cell(
-                    (number, place),
-                    [labels | row | compiled for row in rows],
-                    [labels | row for row in prompt_rows],
-                )
+    def _prepare(self, contender: _Contender, batch_size: int) -> None:
+        """An engine that has failed may hold unfinished requests, so it is built anew."""
+        needs_engine = contender.error or not hasattr(contender, "profiler")
+        contender.error = None
+        with _noting_errors(contender):
+            if needs_engine:
+                contender.profiler = self._profiler(contender.drafting, batch_size)
+            contender.compiled_before = contender.profiler.compile_seconds
+
+    def _cell(
+        self,
+        key: tuple[int, int],
+        labels: dict[str, Any],
+        own: _Contender,
+        plain: _Contender,
+        bandwidth: float,
+    ) -> Cell:
+        labels = labels | {"drafter_kind": own.profiler.engine.drafter}
+        compiled = {"compile_seconds": own.profiler.compile_seconds - own.compiled_before}
+        rows, prompt_rows = self._rows(own, plain, bandwidth)
+        return Cell(
+            key, [labels | row | compiled for row in rows], [labels | row for row in prompt_rows]
+        )
 
     def _profiler(self, drafting: Drafting, batch_size: int) -> Profiler:
         options: dict[str, Any] = {
@@ -197,8 +200,10 @@ class CellRunner:
                     submitted.append((contender, requests, tallies))
         _take_turns([each for each, *_ in submitted], max(_TURN_TOKENS, condition.batch_size))
         for contender, requests, tallies in submitted:
+            if contender.error:
+                continue
             with _noting_errors(contender):
-                for index, state in zip(requests, () if contender.error else tallies, strict=False):
+                for index, state in zip(requests, tallies, strict=True):
                     contender.answers[index].results.append(succeeded(state.result))
                     contender.answers[index].tallies.append(tallies[state])
                     contender.requests[index].append(requests[index])

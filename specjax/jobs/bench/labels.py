@@ -1,7 +1,7 @@
 """Names a benchmark's drafters: in full for its files, and briefly for its tables and plots."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -36,6 +36,12 @@ def shortened(text: str) -> str:
     """Cuts out the middle, since names tend to differ at their ends."""
     half = _LONGEST // 2
     return text if len(text) <= _LONGEST else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def short_shapes(shapes: Iterable[str]) -> dict[str, str]:
+    """Static trees are numbered, since they are long and may differ anywhere."""
+    static = dict.fromkeys(shape for shape in shapes if shape.lstrip().startswith(("[", "{", "(")))
+    return {shape: f"tree {number}" for number, shape in enumerate(static, start=1)}
 
 
 def distinct(labels: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from specjax.jobs.bench.labels import shortened
+from specjax.jobs.bench.labels import short_shapes, shortened
 from specjax.utils.text import escape_controls
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ _MOST_PANELS = 24
 _MOST_DRAFTERS = 20
 _MOST_CATEGORIES = 20
 _COLUMNS = 4
+_STATIC = "static trees"
 _SPEEDUP = "Speed-up, with its 95% interval"
 
 
@@ -50,7 +52,12 @@ def save_plots(rows: list[Row], folder: Path) -> None:
     labels = _values(rows, "label")[:_MOST_DRAFTERS]
     palette = matplotlib.color_sequences["tab20" if len(labels) > 10 else "tab10"]
     colours = dict(zip(labels, palette, strict=False))
-    rows = [row | {"family": _family(row["shape"])} for row in rows if row["label"] in colours]
+    trees = short_shapes(row["shape"] for row in rows)
+    rows = [
+        row | {"family": _family(row["shape"]), "shape": trees.get(row["shape"], row["shape"])}
+        for row in rows
+        if row["label"] in colours
+    ]
     totals = [row for row in rows if row["category"] == "all"]
     cell = ("acceptance", "shape", "temperature", "batch_size")
 
@@ -62,7 +69,8 @@ def save_plots(rows: list[Row], folder: Path) -> None:
         share = "Share of rounds that accept a draft this deep"
         _save(folder / "acceptance.png", totals, cell, _by_depth, colours, share)
         for axis, (file, _) in _AXES.items():
-            if len(set(_values(totals, axis)) - {None}) < 2:
+            sized = [row for row in totals if row[axis] is not None]
+            if len(_values(sized, "shape" if axis == "nodes" else axis)) < 2:
                 continue
             panels = [name for name in cell if name != axis]
             shown = totals
@@ -82,7 +90,7 @@ def _family(shape: str) -> str:
     if kind == "dynamic":
         _, colon, others = bounds.partition(":")
         return f"dynamic:N{colon}{others}" if others else "dynamic trees"
-    return "chains" if kind == "chain" else "static trees"
+    return "chains" if kind == "chain" else _STATIC
 
 
 def _with_policy_in_each_family(rows: list[Row]) -> list[Row]:
@@ -93,7 +101,7 @@ def _with_policy_in_each_family(rows: list[Row]) -> list[Row]:
 
 
 def _text(value: str) -> str:
-    return shortened(" ".join(escape_controls(value).split()))
+    return " ".join(escape_controls(value).split())
 
 
 def _save(
@@ -118,7 +126,7 @@ def _save(
         parts = (
             _PANEL_TITLES[name].format(value) for name, value in zip(varying, key, strict=True)
         )
-        axes.set_title(", ".join(map(_text, parts)), fontsize=10, wrap=True)
+        axes.set_title(textwrap.fill(", ".join(map(_text, parts)), 40, max_lines=3), fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     for axes in grid[count:]:
         axes.set_visible(False)
@@ -132,7 +140,9 @@ def _save(
 
 def _columns(panels: int, last_axis: int) -> int:
     """Where it fits, a line of panels spans the last axis that varies."""
-    return last_axis if 1 < last_axis <= _COLUMNS < panels + 1 else min(panels, _COLUMNS)
+    if panels >= _COLUMNS and 1 < last_axis <= _COLUMNS:
+        return last_axis
+    return min(panels, _COLUMNS)
 
 
 def _points(rows: list[Row], name: str) -> dict[Any, np.ndarray]:
@@ -158,7 +168,9 @@ def _against(axis: str, axes: "Axes", rows: list[Row], colours: Colours) -> None
         points = _points(_of_drafter(rows, label), axis)
         if (unsized := points.pop(None, None)) is not None:
             axes.axhline(unsized[0], color=colour, linestyle=":")
-        if points:
+        if axis == "nodes" and rows[0]["family"] == _STATIC:
+            _mark_trees(axes, _of_drafter(rows, label), colour)
+        elif points:
             places = sorted(points)
             middle, low, high = np.transpose([points[place] for place in places])
             axes.plot(places, middle, color=colour, marker="o", markersize=4)
@@ -174,6 +186,16 @@ def _against(axis: str, axes: "Axes", rows: list[Row], colours: Colours) -> None
     _mark_plain(axes)
 
 
+def _mark_trees(axes: "Axes", rows: list[Row], colour: Any) -> None:
+    """Static trees may have one size and differ widely, so each is a point with its name."""
+    sizes = {row["shape"]: row["nodes"] for row in rows}
+    for shape, (middle, low, high) in _points(rows, "shape").items():
+        if (size := sizes[shape]) is not None:
+            axes.plot(size, middle, color=colour, marker="o", markersize=4)
+            axes.vlines(size, low, high, color=colour, alpha=0.5)
+            axes.annotate(shape, (size, middle), (4, 2), textcoords="offset points", fontsize=7)
+
+
 def _by_category(categories: list[str], axes: "Axes", rows: list[Row], colours: Colours) -> None:
     width = 0.8 / len(colours)
     for index, (label, colour) in enumerate(colours.items()):
@@ -182,7 +204,7 @@ def _by_category(categories: list[str], axes: "Axes", rows: list[Row], colours: 
             middle, low, high = np.transpose([points[name] for name in categories])
             axes.bar(places, middle, width, color=colour)
             axes.vlines(places, low, high, color="black", linewidth=0.8)
-    names = list(map(_text, categories))
+    names = [shortened(_text(name)) for name in categories]
     axes.set_xticks(range(len(names)), names, rotation=35, ha="right", fontsize=8)
     _mark_plain(axes)
 

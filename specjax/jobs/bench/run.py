@@ -9,7 +9,7 @@ from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.workloads import FILE_OPTIONS, read_workload, spread, take_file_options
-from specjax.drafters.registry import identify, options_of
+from specjax.drafters.registry import options_of
 from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
 from specjax.engine.inputs.chat import dates
 from specjax.engine.inputs.options import JOB_OPTIONS, check_options
@@ -17,6 +17,7 @@ from specjax.jobs.bench.bandwidth import measure_bandwidth
 from specjax.jobs.bench.cells import CellRunner, Skipped
 from specjax.jobs.bench.estimates import RoundCosts
 from specjax.jobs.bench.grid import Grid, make_grid
+from specjax.jobs.bench.identity import identity_of
 from specjax.jobs.bench.journal import Cell, kept_date, open_journal
 from specjax.jobs.bench.report import (
     BenchReport,
@@ -26,7 +27,6 @@ from specjax.jobs.bench.report import (
     remove_results,
 )
 from specjax.jobs.bench.workload import Workload, filter_by_category, in_leaderboard_groups
-from specjax.rules.registry import identify_rule
 from specjax.utils.errors import OptionError, check_flag, check_names, show_some
 from specjax.utils.files import local_folder, make_folder
 
@@ -43,8 +43,6 @@ AXES = {
 }
 _NOT_SHARED = {*AXES, "num_speculative_tokens", "n", "images"}
 SHARED_OPTIONS = tuple(name for name in (*ENGINE_OPTIONS, *JOB_OPTIONS) if name not in _NOT_SHARED)
-# Figures of two runs are comparable only if these parts of their setups agree.
-_SETUP_TO_RESUME = ("options", "all_turns", "prompts_sha256", "kernels", "device", "processor")
 
 
 def bench(
@@ -172,7 +170,7 @@ def _run_into(
     folder: Path, progress: _Progress, runner: CellRunner, grid: Grid, target: Checkpoint
 ) -> BenchReport:
     """Resumes the folder's unfinished grid, if it has one."""
-    with open_journal(folder, _identity(progress.setup, grid, target)) as journal:
+    with open_journal(folder, identity_of(progress.setup, grid, target)) as journal:
         progress.cells = list(journal.cells)
         is_finished = False
         try:
@@ -189,15 +187,3 @@ def _run_into(
             if is_finished or not progress.cells:
                 journal.remove()
     return report
-
-
-def _identity(setup: dict[str, Any], grid: Grid, target: Checkpoint) -> dict[str, Any]:
-    drafters = {each.name: each.drafter for each in grid.draftings}
-    identity = {name: setup[name] for name in _SETUP_TO_RESUME}
-    identity["options"] = {n: value for n, value in setup["options"].items() if n != "platform"}
-    return identity | {
-        "model": target.digest(),
-        "drafters": [identify(drafter, target) for drafter in drafters.values()],
-        "cells": [[each.labels(), identify_rule(each.rule)] for each in grid.draftings],
-        "conditions": grid.conditions,
-    }

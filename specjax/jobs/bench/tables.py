@@ -4,7 +4,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from specjax.jobs.bench.labels import shortened
+from specjax.jobs.bench.labels import short_shapes, shortened
 from specjax.utils.text import escape_controls
 
 Row = dict[str, Any]
@@ -39,13 +39,14 @@ def make_table(setup: Row, rows: list[Row], skipped: list[Row], brief: bool = Fa
     """
     rows = [row for row in rows if row["drafter"] != "none" or row["category"] == "all"]
     drafted = [row for row in rows if row["drafter"] != "none"] or rows
+    trees = short_shapes(row["shape"] for row in rows)
     names = (*_CELL_LABELS, "category")
     varying = [name for name in names if len({row[name] for row in drafted}) > 1]
 
     figures = [_figures(row, setup) | ({} if brief else _details(row)) for row in rows]
     columns = [name for name in figures[0] if any(each[name] for each in figures)]
     lines = [
-        [_one_line(row["label"]), *(_label(row, name) for name in varying)]
+        [_one_line(row["label"]), *(_label(row, name, trees) for name in varying)]
         + [own[name] for name in columns]
         for row, own in zip(rows, figures, strict=True)
     ]
@@ -56,14 +57,17 @@ def make_table(setup: Row, rows: list[Row], skipped: list[Row], brief: bool = Fa
         header=["drafter", *varying, *columns],
         groups=[list(group) for _, group in itertools.groupby(lines, lambda line: line[0])],
         num_labels=1 + len(varying),
-        notes=list(map(_one_line, _notes(setup, skipped))),
+        notes=list(map(_one_line, _notes(setup, skipped, trees if "shape" in varying else {}))),
     )
 
 
-def _label(row: Row, name: str) -> str:
+def _label(row: Row, name: str, trees: dict[str, str]) -> str:
     if row["drafter"] == "none" and name in ("shape", "acceptance"):
         return "-"
-    return shortened(_one_line(row[name]))
+    if name == "shape":
+        return trees.get(row[name]) or row[name]
+    text = _one_line(row[name])
+    return shortened(text) if name == "category" else text
 
 
 def _one_line(value: Any) -> str:
@@ -111,12 +115,13 @@ def _details(row: Row) -> dict[str, str]:
     }
 
 
-def _notes(setup: Row, skipped: list[Row]) -> list[str]:
-    notes = []
+def _notes(setup: Row, skipped: list[Row], trees: dict[str, str]) -> list[str]:
+    notes = [f"{label.capitalize()} is {shape}." for shape, label in trees.items()]
     if setup["costs"]:
         notes.append(
             "The estimate is not measured: it is the speed-up that this acceptance would give with "
-            f"the round costs of {setup['costs']}."
+            f"the round costs of {setup['costs']}. Those are of greedy rounds under match, "
+            "with one drafter of each kind."
         )
     batch_sizes: dict[tuple[str, str], list[int]] = {}
     for cell in skipped:
