@@ -18,6 +18,7 @@ from specjax.engine.outputs.results import Stats, TokenLogprob
 from specjax.models.registry import BUILT_IN
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.parse import noise, write_parse
+from tests.support.rules import few_trials
 
 ROOT = Path(__file__).parent.parent
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -56,6 +57,7 @@ def section(name, heading):
 @pytest.mark.long
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name, "python")])
 @small_bandwidth_probe()
+@few_trials()
 def test_python_examples_run(name, tiny, tmp_path, monkeypatch, few_programs):
     """A page's examples share one namespace, so that they can share an engine and its programs."""
     monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ from specjax.drafters import TreeShape, registry
 from specjax.models.loading.precision import Precision
 from specjax.ops.cpu.panels import PanelMatrix
 from specjax.ops.platforms.select import choose_platform
+from specjax.rules.registry import RULES
 from tests.support.checkpoints import VOCAB
 from tests.support.eagles import draft_once
 from tests.support.mtps import write_mtp_model
@@ -48,7 +49,8 @@ def test_a_drafter_is_in_int8_where_that_changes_no_answer(
     def is_matrix(leaf):
         return isinstance(leaf, PanelMatrix)
 
-    arguments = Checkpoint(model), choose_platform("cpu"), Precision(dtype), acceptance
+    may_quantize = RULES[acceptance].reproduces_plain
+    arguments = Checkpoint(model), choose_platform("cpu"), Precision(dtype), may_quantize
     drafter = registry.make_drafter(Draft("auto", **options), *arguments)
     matrices = filter(is_matrix, jax.tree.leaves(drafter, is_leaf=is_matrix))
     assert {matrix.quant and matrix.quant.name for matrix in matrices} == formats

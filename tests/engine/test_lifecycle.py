@@ -280,6 +280,8 @@ def test_so_is_one_whose_parent_used_only_jax(tiny):
     program = (
         "import os, signal, sys, specjax, jax.numpy as jnp\n"
         "jnp.ones(2).sum()\n"
+        # At its exit, a child may wait for threads that only its parent has.
+        "sys.excepthook = lambda *error: (sys.__excepthook__(*error), os._exit(1))\n"
         "if os.fork(): os.wait()\n"
         "else: signal.alarm(60); specjax.Engine(sys.argv[1])"
     )

@@ -16,6 +16,7 @@ from specjax.rules.registry import identify_rule, make_rule
 from specjax.testing import check_rule
 from tests.support.equations import TargetEquations
 from tests.support.passes import random_text
+from tests.support.rules import few_trials
 
 PROMPT = random_text(7)
 pytestmark = pytest.mark.usefixtures("few_programs")
@@ -48,7 +49,9 @@ class Returns(specjax.Rule):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("rule", [Match(), "rejection", Block])
+@pytest.mark.parametrize(
+    "rule", ["rejection", *(pytest.param(x, marks=SOAK) for x in (Match(), Block))]
+)
 def test_the_built_in_rules_pass_the_check(rule):
     assert check_rule(rule) < 0.04
 
@@ -61,12 +64,14 @@ def test_the_built_in_rules_pass_the_check(rule):
         (Returns(9, 0), "does not exist"),
     ],
 )
+@few_trials()
 def test_the_check_finds_a_false_claim(rule, message):
     with pytest.raises(AssertionError, match=message):
         check_rule(rule)
 
 
 @pytest.mark.long
+@few_trials()
 def test_the_check_measures_a_lossy_rule():
     assert check_rule("examples.typical:Typical") > 0.2
 

@@ -12,6 +12,7 @@ from specjax import Draft, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.data.hidden_states import Recording
 from specjax.drafters import Teacher
+from specjax.drafters.mtp import gemma4_assistant
 from specjax.models.loading.load import stored_tables
 from specjax.training.batches import make_lesson
 from specjax.training.corpus import Corpus, Text, state_names
@@ -71,6 +72,7 @@ def test_an_assistant_is_fine_tuned(tmp_path, offset):
     assert after.keys() == before.keys()
     assert unchanged - {"masked_embedding.token_ordering"} == {"model.embed_tokens.weight"}
     assert "suppress_tokens" in (done.folder / "generation_config.json").read_text()
+    assert not gemma4_assistant.ambiguities(Checkpoint(done.folder), Checkpoint(model), {})
     request = specjax.Request(prompts[1], max_new_tokens=30, ignore_eos=True)
     options["start"] = done.folder
     result = check_guesses_are_drafts(model, "assistant", options, done.folder, 2, request)

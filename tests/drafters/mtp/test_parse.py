@@ -115,7 +115,7 @@ def test_mistakes_are_named(model, tiny, tmp_path, no_compilation):
         "only text": lambda: Engine(tiny).generate("Hi", images=page),
         "one image, but has 2": lambda: Engine(model).generate(Request("", images=[page, page])),
         "3 images for 2 prompts": lambda: Engine(model).generate(["", ""], images=[page] * 3),
-        "path or a Pillow image": lambda: Request("", images=b"bytes"),
+        "or a Pillow image": lambda: Request("", images=3),
         "after the 53 of its image": lambda: Engine(model, max_model_len=55).generate(
             TASK, images=page
         ),

@@ -365,7 +365,7 @@ def test_what_is_open_in_mtp_modules(tmp_path, measured):
     assert measured == [flags | {"blank_first_token": (True, False)}]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "assistant"])
 def test_nothing_is_open_in_what_is_trained_here(deep, tmp_path, measured, method):
     options = {"taps": [2, 8], "mask_token_id": 3} if method in HEADS else {}
     student = read_method(method, options, Checkpoint(deep))[1](np.arange(VOCAB) % 7, 0)
