@@ -49,11 +49,16 @@ class Returns(specjax.Rule):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "rule", ["rejection", *(pytest.param(x, marks=SOAK) for x in (Match(), Block))]
-)
+@pytest.mark.soak
+@pytest.mark.parametrize("rule", [Match(), "rejection", Block])
 def test_the_built_in_rules_pass_the_check(rule):
     assert check_rule(rule) < 0.04
+
+
+@pytest.mark.long
+@few_trials()
+def test_one_passes_a_smaller_check():
+    assert check_rule("rejection") < 0.1
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,9 @@ from tests.support.passes import random_text
 
 
 @pytest.mark.parametrize("head", BLOCK_HEADS[1:], ids=lambda head: head.name)
-@pytest.mark.parametrize("has_preset", [True, pytest.param(False, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "has_preset", [True, pytest.param(False, marks=[pytest.mark.long, pytest.mark.soak])]
+)
 def test_a_new_head_chooses_as_its_backbone(tiny, head, has_preset, monkeypatch):
     target, tokens = Checkpoint(tiny), np.array(random_text(49))
     options = (cpu_preset(head.name, target) if has_preset else {}) | {"taps": [1]}
