@@ -19,14 +19,12 @@ from specjax.jobs.bench import estimates
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.precision import Precision
 
-_ROUND_SLOTS = 128  # at most, that a tree needs beyond the answer
-
 
 def rounds(bench: Bench) -> None:
     asked = bench.arguments
     size = bench.size
     platform = bench.platform(OURS)
-    options = {"max_num_seqs": 1, "max_model_len": size.prompt + size.answer + _ROUND_SLOTS}
+    options = {"max_num_seqs": 1, "max_model_len": size.prompt + size.answer + shapes.ROUND_SLOTS}
     make_engine: Callable[..., specjax.Engine]
     if asked.model:
         target = Checkpoint(asked.model)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 Config = dict[str, Any]
 
 
+ROUND_SLOTS = 128  # at most, that a tree needs beyond the answer
 TIMED_SHAPES = ("chain:3", "dynamic:3", "dynamic:7", "dynamic:15", "dynamic:31")
 
 

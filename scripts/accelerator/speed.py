@@ -14,7 +14,6 @@ from accelerator.models import RandomModel, random_prompts
 from specjax.engine.outputs.results import succeeded
 
 _SAMPLING = {"temperature": 0.7, "top_p": 0.9}
-_ROUND_SLOTS = 128  # at most, that a tree needs beyond the answer
 # Two engines and transformers share the card in the job. An 8B model caches 130,000 tokens in this.
 _JOB_CACHE_BYTES = 17e9
 
@@ -131,7 +130,7 @@ def _prompts(bench: Bench, config: shapes.Config, count: int = 1) -> list[list[i
 def _for_one(
     bench: Bench, model: RandomModel, contender: str, platform: Any, **options: Any
 ) -> specjax.Engine:
-    length = bench.size.prompt + bench.size.answer + _ROUND_SLOTS
+    length = bench.size.prompt + bench.size.answer + shapes.ROUND_SLOTS
     engine = model.engine(platform, max_num_seqs=1, max_model_len=length, **options)
     bench.record("Kernels", contender, engine.kernels)
     return engine

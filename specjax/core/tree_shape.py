@@ -1,7 +1,7 @@
 """The shapes of draft trees: static ones, and the bounds of those that grow anew each round."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from specjax.utils.errors import OptionError, check_integer
@@ -12,6 +12,14 @@ MAX_TOP_K = 16
 MAX_CANDIDATES = 4096
 
 Path = tuple[int, ...]
+
+
+def token_paths(tokens: Sequence[int], parents: Sequence[int]) -> list[tuple[int, ...]]:
+    """For one tree on the host, the drafted tokens that lead to each node. The root has none."""
+    paths: list[tuple[int, ...]] = [()]
+    for token, parent in zip(tokens[1:], parents[1:], strict=True):
+        paths.append((*paths[parent], token))
+    return paths
 
 
 @dataclass(frozen=True)

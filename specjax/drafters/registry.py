@@ -378,6 +378,16 @@ def identify(choice: Any, target: Checkpoint) -> Any:
     return "none" if choice is None else getattr(choice, "name", choice)
 
 
+def named_checkpoint(draft: Draft) -> Checkpoint | None:
+    """Returns the checkpoint that the source names. A built-in name or a bare class names none."""
+    source: Any = draft.source
+    if custom.names_a_class(source):
+        source = source.partition("@")[2]
+    if not source or source in (*NAMED, SHIPPED):
+        return None
+    return Checkpoint(source, draft.options.get("revision"))
+
+
 def _original(target: Checkpoint, options: dict[str, Any]) -> tuple[Checkpoint, dict[str, Any]]:
     """Returns the model whose shipped drafter is wanted, and the options that remain."""
     rest = dict(options)

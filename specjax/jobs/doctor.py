@@ -19,10 +19,9 @@ from specjax.data.workloads import (
     spread,
     take_file_options,
 )
-from specjax.drafters import custom
 from specjax.drafters.common.assessment import Assessment
 from specjax.drafters.protocol import Drafter, NoDrafter
-from specjax.drafters.registry import NAMED, SHIPPED, Draft, make_drafter
+from specjax.drafters.registry import Draft, make_drafter, named_checkpoint
 from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import PROMPT_OPTIONS, check_options
@@ -126,14 +125,8 @@ def _assessment_of(given: object, target: Checkpoint) -> Assessment | None:
     """Reads it from the drafter's folder, if the drafter has one."""
     if not isinstance(given, Draft):
         return None
-    source: Any = given.source
-    if custom.names_a_class(source):
-        source = source.partition("@")[2]
-    if source == "auto" and target.own_drafter:
-        return Assessment.read(target.own_drafter.folder)
-    if not source or source in (*NAMED, SHIPPED):
-        return None
-    return Assessment.read(Checkpoint(source, given.options.get("revision")).folder)
+    checkpoint = target.own_drafter if given.source == "auto" else named_checkpoint(given)
+    return Assessment.read(checkpoint.folder) if checkpoint else None
 
 
 def _prompt_format_trials(runner: "_TrialRunner", engine: Engine) -> list[Trial]:

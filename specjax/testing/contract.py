@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.core.tree_shape import Shape, TreeShape
+from specjax.core.tree_shape import Shape, TreeShape, token_paths
 from specjax.drafters import guard
 from specjax.drafters.protocol import Drafter
 from specjax.drafters.registry import make_drafter
@@ -183,9 +183,7 @@ def _confidence_by_path(proposal: RecordedProposal) -> dict[tuple[int, ...], flo
 
     The root's confidence is 1. The others are 0 if the drafter gives none.
     """
-    paths: list[tuple[int, ...]] = [()]
-    for token, parent in zip(proposal.tokens[1:].tolist(), proposal.parents[1:], strict=True):
-        paths.append((*paths[parent], token))
+    paths = token_paths(proposal.tokens.tolist(), proposal.parents.tolist())
     confidences = np.zeros(len(paths)) if proposal.confidences is None else proposal.confidences
     return dict(zip(paths, [1, *confidences[1:]], strict=True))
 

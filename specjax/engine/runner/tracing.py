@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from specjax.core.parallel.devices import Devices
+from specjax.core.tree_shape import token_paths
 from specjax.decode.round import Drafted, RoundOutput
 from specjax.engine.outputs.results import TracedRound
 from specjax.engine.runner.program_keys import Kind, ProgramKey
@@ -44,7 +45,7 @@ class PendingTrace:
         confidences = None
         if "confidences" in own and not is_constrained:
             by_path = _confidence_by_path(own)
-            confidences = [by_path[path] for path in _paths(tokens, parents)]
+            confidences = [by_path[path] for path in token_paths(tokens, parents)]
         return TracedRound(
             tokens,
             parents,
@@ -58,16 +59,8 @@ class PendingTrace:
 
 def _confidence_by_path(own: dict[str, list[Any]]) -> dict[tuple[int, ...], float]:
     """Trimming reorders the nodes, so they are found by their tokens. The first copy counts."""
-    paths = _paths(own["proposed_tokens"], own["proposed_parents"])
+    paths = token_paths(own["proposed_tokens"], own["proposed_parents"])
     by_path: dict[tuple[int, ...], float] = {(): 1.0}
     for path, confidence in zip(paths, own["confidences"], strict=True):
         by_path.setdefault(path, confidence)
     return by_path
-
-
-def _paths(tokens: list[int], parents: list[int]) -> list[tuple[int, ...]]:
-    """The drafted tokens that lead to each node."""
-    paths: list[tuple[int, ...]] = [()]
-    for token, parent in zip(tokens[1:], parents[1:], strict=True):
-        paths.append((*paths[parent], token))
-    return paths

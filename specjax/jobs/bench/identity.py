@@ -6,9 +6,8 @@ from typing import Any
 import jax
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.custom import names_a_class
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import NAMED, SHIPPED, Draft, identify
+from specjax.drafters.registry import Draft, identify, named_checkpoint
 from specjax.jobs.bench.grid import Grid
 from specjax.rules.registry import identify_rule
 from specjax.utils.settings import described
@@ -36,12 +35,9 @@ def _identify_drafter(choice: Any, target: Checkpoint) -> Any:
         arrays, structure = jax.tree.flatten(choice)
         return described(arrays), _without_addresses(str(structure))
     draft = choice if isinstance(choice, Draft) else Draft(choice or "none")
-    source: Any = draft.source
-    if names_a_class(source):
-        source = source.partition("@")[2]
-    if not source or source in (*NAMED, SHIPPED):
-        return identify(choice, target)
-    return Checkpoint(source, draft.options.get("revision")).digest(), draft.options
+    if checkpoint := named_checkpoint(draft):
+        return checkpoint.digest(), draft.options
+    return identify(choice, target)
 
 
 def _without_addresses(text: str) -> str:
