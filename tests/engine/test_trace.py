@@ -71,7 +71,7 @@ def test_only_those_who_ask_get_a_trace_or_pay_for_one(tiny):
     prompts = [random_text(5 + 30 * seed, seed, vocab=4) for seed in range(4)]
     usual = engine.generate(prompts, **OPTIONS)
     keys = engine.with_core(lambda core: list(core.runner.programs._compiled))
-    assert not any(key.stage or key.kind == Kind.TRACE for key in keys)
+    assert not any(key.phase or key.kind == Kind.TRACE for key in keys)
 
     requests = [Request(prompt, trace=bool(number % 2)) for number, prompt in enumerate(prompts)]
     results = engine.generate(requests, **OPTIONS)

@@ -4,9 +4,9 @@ from typing import Any
 
 from specjax.core.tree import Tree
 from specjax.decode.round import RoundOutput
-from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
+from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey
 
-_LAST_STAGES = None, Stage.COMMIT, Stage.VERIFY_CONSTRAINED
+_LAST_PHASES = None, Phase.COMMIT, Phase.VERIFY_CONSTRAINED
 
 
 def of_round(output: RoundOutput) -> list[Any]:
@@ -26,8 +26,8 @@ def of_program(key: ProgramKey, results: Any) -> list[Any]:
         return [results]
     if key.kind in (Kind.LOGPROBS, Kind.PROMPT_LOGPROBS):
         return of_logprobs(results)
-    if key.stage == Stage.DRAFT_CONSTRAINED:
+    if key.phase == Phase.DRAFT_CONSTRAINED:
         return of_drafts(results[1].tree)
-    if key.kind in (Kind.ROUND, Kind.MIXED) and key.stage in _LAST_STAGES:
+    if key.kind in (Kind.ROUND, Kind.MIXED) and key.phase in _LAST_PHASES:
         return of_round(results[1])
     return []

@@ -23,11 +23,11 @@ from specjax.decode.round import (
 from specjax.decode.state import DeviceState, Models, initial_state
 from specjax.decode.tracing import trace_probabilities
 from specjax.engine.policy.draft_shapes import DraftShapes
-from specjax.engine.runner import logprobs, stages
+from specjax.engine.runner import logprobs, phases
 from specjax.engine.runner.constrained_batch import dummy_constraints
 from specjax.engine.runner.input_batch import build_sequences, prefill_inputs, round_rows
 from specjax.engine.runner.multimodal import blank_image, no_embeddings
-from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
+from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey
 from specjax.engine.scheduling.buckets import Sizes
 from specjax.engine.weights.resident import ResidentWeights
 from specjax.models.target import Capacity, Target
@@ -124,7 +124,7 @@ class Lowering:
                 return lower(partial(prompt_logprobs, self.platform), inputs)
             case Kind.TRACE:
                 assert key.shape
-                _, drafted = self._results_of(key._replace(kind=Kind.ROUND), Stage.DRAFT)
+                _, drafted = self._results_of(key._replace(kind=Kind.ROUND), Phase.DRAFT)
                 vocab_size = self.abstract_target.vocab_size
                 output, *_ = logprobs.dummy_round_inputs(key.batch, key.shape, vocab_size)
                 return lower(
@@ -138,35 +138,35 @@ class Lowering:
             state = state._replace(drafter=None)
         function: Program
         inputs: list[Any]
-        match key.stage:
+        match key.phase:
             case None:
                 function = decode_round
                 inputs = [self.dummy_inputs(key)]
-            case Stage.SCORE:
-                function = stages.draft_and_score
+            case Phase.SCORE:
+                function = phases.draft_and_score
                 inputs = [self.dummy_inputs(key)]
-            case Stage.COMMIT:
-                state, drafted, scored = self._results_of(key, Stage.SCORE)
+            case Phase.COMMIT:
+                state, drafted, scored = self._results_of(key, Phase.SCORE)
                 result = AcceptResult(drafted.tree.count, drafted.tree.count)
-                function = stages.commit_and_observe
+                function = phases.commit_and_observe
                 inputs = [drafted, scored, result]
-            case Stage.DRAFT:
+            case Phase.DRAFT:
                 function = draft
                 inputs = [self.dummy_inputs(key)]
-            case Stage.VERIFY:
-                function = stages.verify
-                inputs = [self._results_of(key, Stage.DRAFT)[1]]
-            case Stage.OBSERVE:
+            case Phase.VERIFY:
+                function = phases.verify
+                inputs = [self._results_of(key, Phase.DRAFT)[1]]
+            case Phase.OBSERVE:
                 function = observe_round
-                inputs = [self._results_of(key, Stage.VERIFY)[1]]
-            case Stage.DRAFT_CONSTRAINED:
+                inputs = [self._results_of(key, Phase.VERIFY)[1]]
+            case Phase.DRAFT_CONSTRAINED:
                 function = draft
                 max_nodes: Any = np.ones(key.batch, np.int32)
                 inputs = [self.dummy_inputs(key)._replace(max_nodes=max_nodes)]
-            case Stage.VERIFY_CONSTRAINED:
+            case Phase.VERIFY_CONSTRAINED:
                 function = verify_constrained
                 inputs = self._constrained_inputs(key)
-            case Stage.SCORE_CONSTRAINED:
+            case Phase.SCORE_CONSTRAINED:
                 function = score_constrained
                 inputs = self._constrained_inputs(key)
         step = partial(function, self._config(key))
@@ -174,24 +174,24 @@ class Lowering:
 
     def _constrained_inputs(self, key: ProgramKey) -> list[Any]:
         assert key.shape
-        _, drafted = self._results_of(key, Stage.DRAFT_CONSTRAINED)
+        _, drafted = self._results_of(key, Phase.DRAFT_CONSTRAINED)
         return [drafted, dummy_constraints(key.batch, key.shape, self.abstract_target.vocab_size)]
 
-    def _results_of(self, key: ProgramKey, stage: Stage) -> Any:
-        """The shapes of what an earlier stage of the same round returns."""
-        earlier = key._replace(stage=stage)
+    def _results_of(self, key: ProgramKey, phase: Phase) -> Any:
+        """The shapes of what an earlier phase of the same round returns."""
+        earlier = key._replace(phase=phase)
         if earlier not in self.result_shapes:
             self.lower(earlier)
         return self.result_shapes[earlier]
 
     def lower_host_rule(self, key: ProgramKey, host: Platform) -> Lowered:
         """The acceptance rule of a round, for the platform that samples. It has no weights."""
-        assert key.stage
-        _, *results = self._results_of(key, key.stage)
+        assert key.phase
+        _, *results = self._results_of(key, key.phase)
         config = dataclasses.replace(self._config(key), sampler=host.sampler)
-        rule: Program = accept if key.stage == Stage.SCORE else accept_constrained
+        rule: Program = accept if key.phase == Phase.SCORE else accept_constrained
         return FlatModules((), host).lower(
-            lambda _, *rest: rule(config, *rest), stages.rule_arguments(*results)
+            lambda _, *rest: rule(config, *rest), phases.rule_arguments(*results)
         )
 
     @cached_property

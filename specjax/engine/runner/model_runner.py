@@ -18,25 +18,25 @@ from specjax.decode.state import DeviceState
 from specjax.engine.outputs.request_state import SequenceOutput
 from specjax.engine.outputs.results import TokenLogprob
 from specjax.engine.policy.policy import Plan
-from specjax.engine.runner import fetches, logprobs, stages
+from specjax.engine.runner import fetches, logprobs, phases
 from specjax.engine.runner.constrained_batch import constrain, max_nodes
 from specjax.engine.runner.input_batch import column, prefill_inputs, round_rows
 from specjax.engine.runner.logprobs import PendingLogprobs
 from specjax.engine.runner.multimodal import ImageEncoder
-from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage, prompt_logprobs_key
+from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey, prompt_logprobs_key
 from specjax.engine.runner.programs import Programs
 from specjax.engine.runner.tracing import PendingTrace
 from specjax.engine.scheduling.batch import (
+    PhaseSeconds,
     ScheduledBatch,
     ScheduledPrefill,
     ScheduledRound,
-    StageSeconds,
     StepOutput,
 )
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 
-_STAGES = (Stage.DRAFT, Stage.VERIFY, Stage.OBSERVE)
-_StagedResults = tuple[DeviceState, Drafted, RoundOutput]
+_PHASES = (Phase.DRAFT, Phase.VERIFY, Phase.OBSERVE)
+_PhasedResults = tuple[DeviceState, Drafted, RoundOutput]
 
 
 @dataclass
@@ -52,17 +52,17 @@ class PendingStep:
     prefill_done: Any = None
     launch_seconds: float = 0.0  # without compilation, or the drafter's catching up
     resume_seconds: float = 0.0
-    stages: StageSeconds | None = None
+    phases: PhaseSeconds | None = None
     # Set if the host paused, compiled or waited for a later program before it read this step.
     time_is_unknown: bool = False
 
 
 class ModelRunner:
-    """If `time_stages_every` is set, one round in that many runs in stages that are timed."""
+    """If `time_phases_every` is set, one round in that many runs in phases that are timed."""
 
     def __init__(self, programs: Programs) -> None:
         self.programs = programs
-        self.time_stages_every: int | None = None
+        self.time_phases_every: int | None = None
         self._lowering = programs.lowering
         self._platform = programs.lowering.platform
         self._devices = self._platform.devices
@@ -119,7 +119,7 @@ class ModelRunner:
 
         paused = self.programs.compile_seconds - compile_seconds + pending.resume_seconds
         pending.launch_seconds = time.perf_counter() - began - paused
-        if self._last_launched and (paused or pending.stages):
+        if self._last_launched and (paused or pending.phases):
             self._last_launched.time_is_unknown = True
         self._last_launched = pending
         return pending
@@ -135,7 +135,7 @@ class ModelRunner:
         if self._last_launched is pending:
             self._last_launched = None
         return StepOutput(
-            sequences, prompt_logprobs, seconds, pending.resume_seconds, shows_cost, pending.stages
+            sequences, prompt_logprobs, seconds, pending.resume_seconds, shows_cost, pending.phases
         )
 
     def _launch_prefill(self, prefill: ScheduledPrefill, pending: PendingStep) -> None:
@@ -148,7 +148,7 @@ class ModelRunner:
         self._warm_up(round.size, round.context, round.is_constrained)
         key = ProgramKey(Kind.ROUND, round.context, round.size, round.plan.shape)
         # Timing starts at an engine's second round, since its first is often slow.
-        is_timed = self.time_stages_every and (self._rounds - 1) % self.time_stages_every == 0
+        is_timed = self.time_phases_every and (self._rounds - 1) % self.time_phases_every == 0
         self._rounds += 1
         is_traced = round.is_traced
         drafted = None
@@ -158,7 +158,7 @@ class ModelRunner:
             self._state, drafted, output = self._run_traced_round(key, self._round_inputs(round))
         elif is_timed:
             inputs = self._round_inputs(round)
-            self._state, output, pending.stages = self._run_timed_round(key, inputs)
+            self._state, output, pending.phases = self._run_timed_round(key, inputs)
         else:
             self._state, output = self._run_round(key, self.state, self._round_inputs(round))
         self._fetch_round(round, output, pending)
@@ -181,23 +181,23 @@ class ModelRunner:
         """Runs `decode_round` of decode/round.py."""
         if self._platform.sampling_host is None:
             return self.programs[key](state, inputs)
-        state, _, output = self._run_with_host_rule(key._replace(stage=Stage.SCORE), state, inputs)
+        state, _, output = self._run_with_host_rule(key._replace(phase=Phase.SCORE), state, inputs)
         return state, output
 
-    def _run_traced_round(self, key: ProgramKey, inputs: RoundInputs) -> _StagedResults:
-        """In stages, since the whole round does not return what was drafted."""
+    def _run_traced_round(self, key: ProgramKey, inputs: RoundInputs) -> _PhasedResults:
+        """In phases, since the whole round does not return what was drafted."""
         if self._platform.sampling_host is not None:
-            return self._run_with_host_rule(key._replace(stage=Stage.SCORE), self.state, inputs)
-        draft, verify, observe = (self.programs[key._replace(stage=s)] for s in _STAGES)
+            return self._run_with_host_rule(key._replace(phase=Phase.SCORE), self.state, inputs)
+        draft, verify, observe = (self.programs[key._replace(phase=s)] for s in _PHASES)
         state, drafted = draft(self.state, inputs)
         state, committed, output = verify(state, drafted)
         return observe(state, committed), drafted, output
 
-    def _run_constrained_round(self, round: ScheduledRound) -> _StagedResults:
+    def _run_constrained_round(self, round: ScheduledRound) -> _PhasedResults:
         """The host waits for the drafts, since the masks depend on them."""
         shape = round.plan.shape
         key = ProgramKey(
-            Kind.ROUND, round.context, round.size, shape, stage=Stage.DRAFT_CONSTRAINED
+            Kind.ROUND, round.context, round.size, shape, phase=Phase.DRAFT_CONSTRAINED
         )
         limits = self._devices.shard_inputs([max_nodes(own, round) for own in round.by_replica])
         inputs = self._round_inputs(round)._replace(max_nodes=limits)
@@ -212,33 +212,33 @@ class ModelRunner:
             ]
         )
         if self._platform.sampling_host is None:
-            verify = self.programs[key._replace(stage=Stage.VERIFY_CONSTRAINED)]
+            verify = self.programs[key._replace(phase=Phase.VERIFY_CONSTRAINED)]
             state, output = verify(state, drafted, constraints)
             return state, drafted, output
-        key = key._replace(stage=Stage.SCORE_CONSTRAINED)
+        key = key._replace(phase=Phase.SCORE_CONSTRAINED)
         return self._run_with_host_rule(key, state, drafted, constraints)
 
     def _run_with_host_rule(
         self, key: ProgramKey, state: DeviceState, *inputs: Any
-    ) -> _StagedResults:
-        """`key` is that of the stage that scores."""
+    ) -> _PhasedResults:
+        """`key` is that of the phase that scores."""
         first_half = self.programs[key]
-        second_half = self.programs[key._replace(stage=Stage.COMMIT)]
+        second_half = self.programs[key._replace(phase=Phase.COMMIT)]
         host_rule = self.programs.host_rule(key)
-        return stages.run_with_host_rule(
+        return phases.run_with_host_rule(
             first_half, host_rule, second_half, self._devices, state, *inputs
         )
 
     def _run_timed_round(
         self, key: ProgramKey, inputs: RoundInputs
-    ) -> tuple[DeviceState, RoundOutput, StageSeconds]:
+    ) -> tuple[DeviceState, RoundOutput, PhaseSeconds]:
         if key.shape and key.shape.size > 1:
-            draft, verify, observe = (self.programs[key._replace(stage=s)] for s in _STAGES)
-            return stages.run_timed(draft, verify, observe, self.state, inputs)
-        (state, output), seconds = stages.timed(
+            draft, verify, observe = (self.programs[key._replace(phase=s)] for s in _PHASES)
+            return phases.run_timed(draft, verify, observe, self.state, inputs)
+        (state, output), seconds = phases.timed(
             lambda state: self._run_round(key, state, inputs), self.state
         )
-        return state, output, StageSeconds(drafter=0.0, total=seconds)
+        return state, output, PhaseSeconds(drafter=0.0, total=seconds)
 
     def _resume_drafter(self, round: ScheduledRound) -> float:
         """Returns the seconds that it took, which the policy counts as the cost of a suspension."""
@@ -248,7 +248,7 @@ class ModelRunner:
             for own in round.by_replica
         ]
         inputs = (self._round_inputs(round).rows, self._devices.shard_inputs(missed))
-        self._state, seconds = stages.timed(program, self.state, *inputs)
+        self._state, seconds = phases.timed(program, self.state, *inputs)
         return seconds
 
     def _warm_up(self, batch: int, context: int, is_constrained: bool) -> None:
@@ -273,7 +273,7 @@ class ModelRunner:
                     self._state, _, _ = self._run_constrained_round(self._empty_round(key))
                     continue
                 self._state, _ = self._run_round(key, self.state, padding)
-                if self.time_stages_every:
+                if self.time_phases_every:
                     self._state, _, _ = self._run_timed_round(key, padding)
             if len(shapes) > 1:
                 missed = self._to_all_replicas(np.zeros(batch, np.int32))

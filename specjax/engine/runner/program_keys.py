@@ -25,8 +25,8 @@ class Kind(enum.StrEnum):
     TRACE = "trace"
 
 
-class Stage(enum.StrEnum):
-    """The part of a round that a program runs; see stages.py."""
+class Phase(enum.StrEnum):
+    """The part of a round that a program runs; see phases.py."""
 
     SCORE = "score"
     COMMIT = "commit"
@@ -44,7 +44,7 @@ class ProgramKey(NamedTuple):
     batch: int = 0
     shape: Shape | None = None  # of the draft trees
     prefill: PrefillShape | None = None
-    stage: Stage | None = None
+    phase: Phase | None = None
     patches: int = 0  # of an image
 
 
@@ -81,13 +81,13 @@ class ProgramKeys:
             for context in self._sizes.contexts_of(batch).sizes:
                 yield from self.for_rounds(batch, context, is_constrained=True)
 
-    def stages(self, is_constrained: bool) -> tuple[Stage | None, ...]:
+    def phases(self, is_constrained: bool) -> tuple[Phase | None, ...]:
         """The programs of one round, in order."""
         if not is_constrained:
-            return (Stage.SCORE, Stage.COMMIT) if self._host_samples else (None,)
+            return (Phase.SCORE, Phase.COMMIT) if self._host_samples else (None,)
         if self._host_samples:
-            return Stage.DRAFT_CONSTRAINED, Stage.SCORE_CONSTRAINED, Stage.COMMIT
-        return Stage.DRAFT_CONSTRAINED, Stage.VERIFY_CONSTRAINED
+            return Phase.DRAFT_CONSTRAINED, Phase.SCORE_CONSTRAINED, Phase.COMMIT
+        return Phase.DRAFT_CONSTRAINED, Phase.VERIFY_CONSTRAINED
 
     def for_rounds(
         self, batch: int, context: int, is_constrained: bool = False
@@ -95,9 +95,9 @@ class ProgramKeys:
         """All that the policy may choose for a batch. The largest, and slowest, comes first."""
         shapes = self._shapes.for_batch(batch)
         keys = [
-            ProgramKey(Kind.ROUND, context, batch, shape, stage=stage)
+            ProgramKey(Kind.ROUND, context, batch, shape, phase=phase)
             for shape in reversed(shapes)
-            for stage in self.stages(is_constrained)
+            for phase in self.phases(is_constrained)
         ]
         if len(shapes) > 1:
             keys.append(ProgramKey(Kind.RESUME, context, batch))
@@ -133,8 +133,8 @@ class ProgramKeys:
             parts.append(f"rows{key.prefill.tokens}")
         if key.patches:
             parts.append(f"patches{key.patches}")
-        if key.stage:
-            parts.append(key.stage)
+        if key.phase:
+            parts.append(key.phase)
         return "-".join(parts)
 
     @property

@@ -12,7 +12,7 @@ from specjax.core.parallel.devices import Program
 from specjax.decode.state import DeviceState
 from specjax.engine.runner.compile_cache import compile_cache
 from specjax.engine.runner.lowering import Lowering, is_plain_round
-from specjax.engine.runner.program_keys import Kind, ProgramKey, ProgramKeys, Stage
+from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey, ProgramKeys
 from specjax.engine.runner.store.program_store import ProgramStore
 from specjax.ops.api import Platform
 from specjax.utils.progress import progress_bar
@@ -50,7 +50,7 @@ class Programs:
         return self._compiled[key]
 
     def host_rule(self, key: ProgramKey) -> Program:
-        """Where the host samples, it follows the stage `key`, which scores."""
+        """Where the host samples, it follows the phase `key`, which scores."""
         return self._host_rules[key]
 
     def compile_all(self, is_cancelled: Callable[[], bool], grammars: bool) -> None:
@@ -129,7 +129,7 @@ class Programs:
 
     def _sampling_host(self, key: ProgramKey) -> Platform | None:
         """The platform that runs the acceptance rule after this program, if another one does."""
-        scores = key.stage in (Stage.SCORE, Stage.SCORE_CONSTRAINED)
+        scores = key.phase in (Phase.SCORE, Phase.SCORE_CONSTRAINED)
         return self.lowering.platform.sampling_host if scores else None
 
     def _add(self, key: ProgramKey, compiled: Program, host_rule: Program | None) -> None:

@@ -74,8 +74,8 @@ class ScheduledBatch(NamedTuple):
         return prefilling + (self.round.requests if self.round else [])
 
 
-class StageSeconds(NamedTuple):
-    """Of a round that was run in stages."""
+class PhaseSeconds(NamedTuple):
+    """Of a round that was run in phases."""
 
     drafter: float
     total: float
@@ -88,4 +88,4 @@ class StepOutput(NamedTuple):
     seconds: float = 0.0  # without compilation
     resume_seconds: float = 0.0  # the drafter's time to catch up, which is not in `seconds`
     shows_cost: bool = True  # False if the host was busy elsewhere, so that `seconds` is unsure
-    stages: StageSeconds | None = None
+    phases: PhaseSeconds | None = None

@@ -104,12 +104,12 @@ def summarise(
     rounds = sum(answer.rounds for answer in answers)
     seconds = sum(answer.decode_seconds for answer in answers)
     plain_rate = sum(each.tokens for each in plain) / sum(each.decode_seconds for each in plain)
-    # Only some rounds are run in stages and timed by stage. Drafting's share of those is applied
+    # Only some rounds are run in phases and timed by phase. Drafting's share of those is applied
     # to the whole time.
-    staged_seconds = sum(tally.staged_seconds for tally in tallies)
+    phased_seconds = sum(tally.phased_seconds for tally in tallies)
     drafting = None
-    if staged_seconds:
-        drafting = seconds * sum(tally.draft_seconds for tally in tallies) / staged_seconds
+    if phased_seconds:
+        drafting = seconds * sum(tally.draft_seconds for tally in tallies) / phased_seconds
     is_priced = answers[0].logprob is not None
     return {
         "prompts": len(answers),

@@ -9,8 +9,8 @@ from specjax.engine.engine import Engine
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.scheduling.cache_sizing import bytes_per_page
 
-# One round in this many runs as three programs, to time its stages. More would slow the whole.
-STAGED_EVERY = 23
+# One round in this many runs as three programs, to time its phases. More would slow the whole.
+PHASED_EVERY = 23
 
 
 @dataclass
@@ -19,8 +19,8 @@ class Tally:
 
     seconds: float = 0.0  # host work included
     bytes_read: float = 0.0  # the target's weights, and the KV cache
-    staged_seconds: float = 0.0
-    draft_seconds: float = 0.0  # of `staged_seconds`
+    phased_seconds: float = 0.0
+    draft_seconds: float = 0.0  # of `phased_seconds`
 
 
 class Profiler:
@@ -32,7 +32,7 @@ class Profiler:
         engine.with_core(self._attach)
 
     def _attach(self, core: EngineCore) -> None:
-        core.runner.time_stages_every = STAGED_EVERY
+        core.runner.time_phases_every = PHASED_EVERY
         core.scheduler.prefills_first = True  # so that a round's time is only its own
         lowering = core.runner.programs.lowering
         page_size = lowering.capacity.page_size
@@ -89,6 +89,6 @@ class Profiler:
             tally = self._tallies[request]
             tally.seconds += share * seconds
             tally.bytes_read += share * self._weight_bytes + request.length * self._token_bytes
-            if stages := step.output.stages:
-                tally.draft_seconds += share * stages.drafter
-                tally.staged_seconds += share * stages.total
+            if phases := step.output.phases:
+                tally.draft_seconds += share * phases.drafter
+                tally.phased_seconds += share * phases.total

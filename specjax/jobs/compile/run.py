@@ -16,7 +16,7 @@ from specjax.core.arrays import size_in_bytes
 from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.engine.config import ENGINE_OPTIONS
 from specjax.engine.engine import Engine
-from specjax.engine.runner.program_keys import Kind, ProgramKey, Stage
+from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey
 from specjax.engine.runner.programs import compiler_threads
 from specjax.engine.scheduling.cache_sizing import bytes_per_page
 from specjax.jobs.compile.chips import CHIPS, MAX_CHIPS, AbsentDevices, Chip
@@ -163,7 +163,7 @@ class CompileJob:
         self, key: ProgramKey, lowered: Lowered, dump_stem: Path | None
     ) -> ProgramReport:
         """Uses JAX's compiler for the chip or else the plugin's, if either is installed."""
-        is_round = key.kind == Kind.ROUND and key.stage != Stage.COMMIT
+        is_round = key.kind == Kind.ROUND and key.phase != Phase.COMMIT
         is_compiled = False
         scratch = None
         launches = None

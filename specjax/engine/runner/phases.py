@@ -32,7 +32,7 @@ from specjax.decode.round import (
     score,
 )
 from specjax.decode.state import DeviceState, Models
-from specjax.engine.scheduling.batch import StageSeconds
+from specjax.engine.scheduling.batch import PhaseSeconds
 from specjax.rules.protocol import AcceptResult
 
 
@@ -66,7 +66,7 @@ def verify(
 def rule_arguments(
     drafted: Drafted, scored: Scored, masked: MaskedLogits | None = None
 ) -> tuple[Drafted, Any]:
-    """What the host's rule takes of the results of a stage that scores."""
+    """What the host's rule takes of the results of a phase that scores."""
     return drafted, masked or scored.logits
 
 
@@ -89,17 +89,17 @@ def run_with_host_rule(
 
 
 def run_timed(
-    draft_stage: Program,
-    verify_stage: Program,
-    observe_stage: Program,
+    draft_phase: Program,
+    verify_phase: Program,
+    observe_phase: Program,
     state: DeviceState,
     inputs: RoundInputs,
-) -> tuple[DeviceState, RoundOutput, StageSeconds]:
-    (state, drafted), draft_seconds = timed(draft_stage, state, inputs)
-    (state, committed, output), verify_seconds = timed(verify_stage, state, drafted)
-    state, observe_seconds = timed(observe_stage, state, committed)
+) -> tuple[DeviceState, RoundOutput, PhaseSeconds]:
+    (state, drafted), draft_seconds = timed(draft_phase, state, inputs)
+    (state, committed, output), verify_seconds = timed(verify_phase, state, drafted)
+    state, observe_seconds = timed(observe_phase, state, committed)
     drafter_seconds = draft_seconds + observe_seconds
-    return state, output, StageSeconds(drafter_seconds, drafter_seconds + verify_seconds)
+    return state, output, PhaseSeconds(drafter_seconds, drafter_seconds + verify_seconds)
 
 
 def timed(program: Callable[..., Any], state: DeviceState, *inputs: Any) -> tuple[Any, float]:
