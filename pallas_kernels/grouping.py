@@ -22,12 +22,21 @@ def most_tiles(choices: int, num_experts: int, tile: int) -> int:
 
 
 def group_by_expert(
-    experts: Int[Array, "tokens count"], live: Bool[Array, "tokens"], num_experts: int, tile: int
+    experts: Int[Array, "tokens count"],
+    live: Bool[Array, "tokens"],
+    num_experts: int,
+    tile: int,
+    held: Bool[Array, "..."] | None = None,
 ) -> ExpertTiles:
-    """A counting sort, which pads each expert's rows to whole tiles of `tile` rows."""
+    """A counting sort, which pads each expert's rows to whole tiles of `tile` rows.
+
+    `held` has an entry for each of `experts`. Those that it leaves out get no row.
+    """
     tokens, count = experts.shape
     tiles = most_tiles(experts.size, num_experts, tile)
-    if tokens == 1:  # its experts differ, so each has a tile
+    if held is not None:
+        experts = jnp.where(held.reshape(experts.shape), experts, UNUSED)
+    elif tokens == 1:  # its experts differ, so each has a tile
         rows = tile * jnp.arange(count, dtype=jnp.int32)[None]
         own = jnp.where(live, jnp.clip(experts[0], 0, num_experts - 1), UNUSED)
         return ExpertTiles(own, jnp.zeros(tiles * tile, jnp.int32), rows)

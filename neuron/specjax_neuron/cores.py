@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from specjax.ops.platforms.meshes import Layout
 from specjax.utils.errors import OptionError, is_integer, summary
 
 GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/jax/manual.html"
@@ -33,6 +34,14 @@ def _missing_plugin() -> str | None:
         return "it is not installed"
     too_old = int(version.partition(".")[0]) < _LEAST_PLUGIN
     return f"libneuronxla {version} is a placeholder, or too old" if too_old else None
+
+
+def check_layout(layout: Layout) -> None:
+    if layout.pipeline_parallel > 1:
+        raise OptionError(
+            "Neuron has no pipeline_parallel, since AWS lists no operation that sends an array "
+            "from one core to another. Use tensor_parallel."
+        )
 
 
 def first_core() -> Any:

@@ -58,7 +58,7 @@ class Neuron:
             context_buckets=token_buckets,
             default_max_num_seqs=USUAL_SEQUENCES,
             overlaps=False,
-            ahead_of_time=AheadOfTime(operations.check, prompt_buckets, length),
+            ahead_of_time=AheadOfTime(operations.check, cores.check_layout, prompt_buckets, length),
             max_chunks=1,
             mixes_prefill=False,
             sorts=False,

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specjax.core.attention_metadata import AttentionMetadata
-from specjax.core.packing import Group, PackedMetadata
+from specjax.core.packing import Group, PackedMetadata, groups_of
 from specjax.core.sequences import Sequences
 from specjax.decode.round import (
+    Drafted,
+    PassInputs,
     RoundConfig,
     RoundInputs,
     RoundOutput,
@@ -53,6 +55,22 @@ class PrefillInputs(NamedTuple):
         return self.sequences.attention_metadata(self.start, self.size, shape.rows)
 
 
+def chunk_pass(shape: PrefillShape, chunks: PrefillInputs) -> PassInputs:
+    metadata = PackedMetadata.of([(chunks.attention_metadata(shape), shape.tokens)])
+    tokens = metadata.pack([chunks.sequences.read(chunks.start, shape.rows)])
+    return PassInputs(tokens, metadata, chunks.images)
+
+
+def mixed_pass(shape: PrefillShape, drafted: Drafted, chunks: PrefillInputs) -> PassInputs:
+    """The trees' nodes, and then the chunks' tokens."""
+    trees = drafted.tree.attention_metadata(drafted.sequences)
+    nodes = trees.live.size
+    metadata = PackedMetadata.of([(trees, nodes), (chunks.attention_metadata(shape), shape.tokens)])
+    tokens = metadata.pack([drafted.tree.tokens, chunks.sequences.read(chunks.start, shape.rows)])
+    images = jax.tree.map(lambda rows: _after_padding(nodes, rows), chunks.images)
+    return PassInputs(tokens, metadata, images)
+
+
 def prefill(
     config: RoundConfig,
     shape: PrefillShape,
@@ -66,12 +84,11 @@ def prefill(
     that the pass has ended.
     """
     target = models.target
-    metadata = PackedMetadata.of([(chunks.attention_metadata(shape), shape.tokens)])
-    tokens = metadata.pack([chunks.sequences.read(chunks.start, shape.rows)])
-    flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), chunks.images)
+    tokens, metadata, images = chunk_pass(shape, chunks)
+    flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), images)
     state = state._replace(kv_cache=target.commit(flat.cache, metadata, (None,)))
-    state = _write_sequences(state, chunks)
-    state = _observe_chunks(config, models, state, chunks, metadata.groups[0], flat)
+    state = write_sequences(state, chunks)
+    state = _observe_chunks(config, models, state, chunks, groups_of(metadata)[0], flat)
     return state, flat.final if shape.returns_states else jnp.zeros((1, 1, 1))
 
 
@@ -85,29 +102,37 @@ def mixed_step(
     chunks: PrefillInputs,
 ) -> tuple[DeviceState, RoundOutput, States]:
     """`decode_round` and `prefill`, in one pass over the target's weights."""
-    target = models.target
     # A write after the round's read would make XLA copy the table. Their seats differ.
-    state = _write_sequences(state, chunks)
+    state = write_sequences(state, chunks)
     state, drafted = draft(config, models, state, inputs)
+    return verify_mixed(config, prefill_config, shape, models, state, drafted, chunks)
 
-    trees = drafted.tree.attention_metadata(drafted.sequences)
-    nodes = trees.live.size
-    metadata = PackedMetadata.of([(trees, nodes), (chunks.attention_metadata(shape), shape.tokens)])
-    tree_group, chunk_group = metadata.groups
-    tokens = metadata.pack([drafted.tree.tokens, chunks.sequences.read(chunks.start, shape.rows)])
-    images = jax.tree.map(lambda rows: _after_padding(nodes, rows), chunks.images)
+
+def verify_mixed(
+    config: RoundConfig,
+    prefill_config: RoundConfig,
+    shape: PrefillShape,
+    models: Models,
+    state: DeviceState,
+    drafted: Drafted,
+    chunks: PrefillInputs,
+) -> tuple[DeviceState, RoundOutput, States]:
+    """All of a mixed step that follows `draft`."""
+    target = models.target
+    tokens, metadata, images = mixed_pass(shape, drafted, chunks)
+    tree_group, chunk_group = groups_of(metadata)
     flat = target(tokens, metadata, state.kv_cache, models.drafter.taps(), images)
     state = state._replace(kv_cache=flat.cache)
 
     final, taps = jax.tree.map(tree_group.unpack, (flat.final, flat.taps))
-    scored = Scored(metadata, final, taps, target.logits(final, trees.live))
+    scored = Scored(metadata, final, taps, target.logits(final, tree_group.metadata.live))
     result = accept(config, drafted, scored.logits)
     state, committed, output = commit(config, models, state, drafted, scored, result)
     state = observe_round(config, models, state, committed)
     # Unless the round's reads of the drafter's KV cache precede the chunks' writes, XLA copies it.
     state = state._replace(drafter=jax.lax.optimization_barrier(state.drafter))
     state = _observe_chunks(prefill_config, models, state, chunks, chunk_group, flat)
-    return state, output, flat.final[:, nodes:]
+    return state, output, flat.final[:, chunk_group.start :]
 
 
 def _after_padding(count: int, flat: Array) -> Array:
@@ -115,7 +140,7 @@ def _after_padding(count: int, flat: Array) -> Array:
     return jnp.concatenate([padding, flat], axis=1)
 
 
-def _write_sequences(state: DeviceState, chunks: PrefillInputs) -> DeviceState:
+def write_sequences(state: DeviceState, chunks: PrefillInputs) -> DeviceState:
     return state._replace(sequences=state.sequences.write(chunks.sequences, chunks.max_lengths))
 
 

@@ -17,7 +17,7 @@ from specjax.decode.sequence_table import RoundRows
 from specjax.decode.state import DeviceState, Models
 from specjax.drafters import guard
 from specjax.drafters.protocol import Checked, DraftContext, Observation, Proposal
-from specjax.models.target import States
+from specjax.models.target import ImageEmbeddings, States
 from specjax.ops.api import Logits, Sampler
 from specjax.rules import guard as rule_guard
 from specjax.rules.protocol import AcceptResult, Rule, RuleContext
@@ -74,6 +74,14 @@ class Drafted(NamedTuple):
     tree: Tree  # the proposal's, trimmed
 
 
+class PassInputs(NamedTuple):
+    """What the target runs on."""
+
+    tokens: Int[Array, "batch rows"]
+    metadata: Metadata
+    images: ImageEmbeddings | None = None
+
+
 class Scored(NamedTuple):
     """What the target computed at each node of a tree."""
 
@@ -119,13 +127,15 @@ def draft(
     return state._replace(drafter=drafter_state), Drafted(sequences, proposal, tree)
 
 
+def tree_pass(drafted: Drafted) -> PassInputs:
+    return PassInputs(drafted.tree.tokens, drafted.tree.attention_metadata(drafted.sequences))
+
+
 def score(models: Models, state: DeviceState, drafted: Drafted) -> tuple[DeviceState, Scored]:
     """Runs the target on every node at once."""
     target = models.target
-    metadata = drafted.tree.attention_metadata(drafted.sequences)
-    final, taps, kv_cache = target(
-        drafted.tree.tokens, metadata, state.kv_cache, models.drafter.taps()
-    )
+    tokens, metadata, _ = tree_pass(drafted)
+    final, taps, kv_cache = target(tokens, metadata, state.kv_cache, models.drafter.taps())
     logits = target.logits(final, metadata.live)
     return state._replace(kv_cache=kv_cache), Scored(metadata, final, taps, logits)
 

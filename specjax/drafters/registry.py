@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.tensors import Tensors
-from specjax.core.parallel.tensor_parallel import TensorParallel
 from specjax.drafters import cheap_head, custom, draft_model
 from specjax.drafters.block import loading as block
 from specjax.drafters.block.dflash import DFlashHead
@@ -251,7 +250,9 @@ def _with_tensor_parallel(platform: Platform, degree: Any) -> Platform:
             f"A drafter's tensor_parallel must divide the engine's, which is {tp_size}, but got "
             f"{degree}."
         )
-    return dataclasses.replace(platform, tp=TensorParallel(int(degree), tp_size))
+    tp = dataclasses.replace(platform.tp, degree=int(degree))
+    platform.devices.connect(tp)
+    return dataclasses.replace(platform, tp=tp)
 
 
 def _check_named(name: str, options: dict[str, Any]) -> None:

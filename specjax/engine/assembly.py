@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.decode.state import Models
 from specjax.drafters.guard import lookahead_of
+from specjax.drafters.protocol import NoDrafter
 from specjax.drafters.registry import make_drafter
 from specjax.engine.config import EngineConfig
 from specjax.engine.core import EngineCore
@@ -20,13 +21,14 @@ from specjax.engine.policy.tree_notation import read_shape
 from specjax.engine.runner.compile_cache import compile_cache
 from specjax.engine.runner.lowering import Lowering
 from specjax.engine.runner.model_runner import ModelRunner
+from specjax.engine.runner.pipeline_runner import PipelineRunner
 from specjax.engine.runner.programs import Programs
 from specjax.engine.runner.store.program_store import ProgramStore
 from specjax.engine.scheduling.buckets import Sizes
-from specjax.engine.scheduling.cache_sizing import plan_cache, trace_cache_costs
+from specjax.engine.scheduling.cache_sizing import CacheLimits, plan_cache, trace_cache_costs
 from specjax.engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from specjax.engine.weights.updates import UpdateReader
-from specjax.models.loading.load import abstract_model, load_model
+from specjax.models.loading.load import abstract_model, check_layout_fits, load_stages
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
 from specjax.ops.api import Platform
@@ -61,42 +63,43 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
 
     checkpoint = Checkpoint.of_target(model, config)
     abstract_target, _ = abstract_model(checkpoint.config)
+    check_layout_fits(checkpoint, platform)
     # Loading a drafter whose config is ambiguous compiles the programs that measure it.
     with compile_cache() if platform.devices.present else contextlib.nullcontext():
         drafter = make_drafter(
             config["drafter"], checkpoint, platform, precision, rule.reproduces_plain
         )
     drafter, shapes = resolve_drafting(drafter, asked_shape, rule, platform, abstract_target.depth)
-    models = Models(load_model(checkpoint, platform, precision), drafter)
+    *earlier_stages, last_stage = load_stages(checkpoint, platform, precision)
+    models = Models(last_stage, drafter)
     if drafter is not config["drafter"]:
         logger.info("Using the drafter %r", drafter.name)
 
-    store = ProgramStore(models, platform)
-    costs = store.remember("cache costs", partial(trace_cache_costs, models, platform.page_size))
-    platform = pallas.after_trials(platform, models.target.kernels)
-    capacity, max_model_len = plan_cache(
-        models,
-        costs,
-        platform,
-        shapes,
-        max_model_len=config["max_model_len"],
-        max_num_seqs=config["max_num_seqs"],
-        cache_bytes=config["cache_bytes"],
+    stage_models = [*(Models(stage, NoDrafter()) for stage in earlier_stages), models]
+    costs = ProgramStore(stage_models, platform).remember(
+        "cache costs",
+        lambda: [trace_cache_costs(each, platform.page_size) for each in stage_models],
     )
+    platform = pallas.after_trials(platform, models.target.kernels)
+    limits = CacheLimits(config["max_model_len"], config["max_num_seqs"], config["cache_bytes"])
+    stages = list(zip(stage_models, costs, strict=True))
+    capacity, max_model_len = plan_cache(stages, platform, shapes, limits)
     processor = InputProcessor(checkpoint, abstract_target, max_model_len, platform)
     sizes = Sizes(platform, capacity.seats - 1, max_model_len, shapes.slots)
     hosts = platform.devices.hosts
     scheduler = Scheduler(
-        _scheduler_config(models, platform, capacity, sizes, costs.drafter_has_pages),
+        _scheduler_config(models, platform, capacity, sizes, costs[-1].drafter_has_pages),
         Planner(shapes, hosts),
     )
-    runner = ModelRunner(Programs(Lowering(models, shapes, rule, platform, capacity, sizes)))
+    programs = Programs(Lowering(models, shapes, rule, platform, capacity, sizes, earlier_stages))
+    runner = PipelineRunner(programs) if earlier_stages else ModelRunner(programs)
     if hosts.several:
-        agreed = precision, capacity, shapes, drafter.name, identify_rule(rule)
+        buckets = sizes.batches.sizes, sizes.contexts.sizes, sizes.prefills
+        agreed = precision, capacity, buckets, shapes, drafter.name, identify_rule(rule)
         hosts.check_same(digest(*agreed), "engine options")
     core = EngineCore(scheduler, runner, hosts, platform.overlaps)
     describe_kernels = partial(pallas.describe, platform, models.target.kernels)
-    reader = UpdateReader(checkpoint, models, platform)
+    reader = UpdateReader(checkpoint, models, earlier_stages, platform)
     return Assembly(
         core, processor, reader, platform, drafter.name, max_model_len, describe_kernels
     )
@@ -114,6 +117,7 @@ def _scheduler_config(
         replicas=platform.devices.replicas,
         lookahead=None if models.target.recurrent else lookahead,
         drafter_has_pages=has_pages,
+        recurrent=models.target.recurrent,
         rope_switches=tuple(sorted(models.target.rope_switches)),
     )
 

@@ -65,6 +65,10 @@ class TargetConfig(TypedDict, total=False):
     attention: Annotated[str, Spec("the attention kernel (default: auto)")]
     tensor_parallel: Annotated[int | None, Spec("shard the model among N devices")]
     data_parallel: Annotated[int | None, Spec("replicas of the model (default: as many as fit)")]
+    pipeline_parallel: Annotated[int | None, Spec("split the layers into N stages")]
+    expert_parallel: Annotated[
+        bool | None, Spec("give each of --tensor-parallel's devices whole experts")
+    ]
 
 
 class EngineConfig(DraftingConfig, TargetConfig, total=False):

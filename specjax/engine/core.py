@@ -5,13 +5,15 @@ It is not thread-safe. An `Engine` gives it to one thread, in core_thread.py.
 
 import gc
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from specjax.core.parallel.hosts import Hosts
 from specjax.engine.outputs.request_state import RequestState
 from specjax.engine.outputs.results import Piece
-from specjax.engine.runner.model_runner import ModelRunner, PendingStep
+from specjax.engine.runner.model_runner import ModelRunner
+from specjax.engine.runner.pending_step import PendingStep
 from specjax.engine.scheduling.batch import ScheduledBatch, StepOutput
 from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 from specjax.engine.scheduling.scheduler import Scheduler
@@ -30,7 +32,8 @@ class FinishedStep(NamedTuple):
 class EngineCore:
     """With `overlaps`, each step is launched before the host has read the one before.
 
-    So the devices never wait for the host. This is vLLM's asynchronous scheduling.
+    So the devices never wait for the host. This is vLLM's asynchronous scheduling. A pipeline
+    always overlaps, and has a further batch in flight for each further stage.
     """
 
     def __init__(
@@ -38,7 +41,7 @@ class EngineCore:
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.pending: PendingStep | None = None
+        self.in_flight: deque[PendingStep] = deque()  # oldest first
         self.hosts = hosts
         self._overlaps = overlaps
         # The answers of `add_request` whose last piece has not been taken, by id and by index.
@@ -90,21 +93,22 @@ class EngineCore:
             raise
 
     def _step(self, before_free: Callable[[RunningRequest], None] | None) -> FinishedStep | None:
-        current = self.pending
-        if current:
+        in_flight = self.in_flight
+        if in_flight and not in_flight[0].has_stages_ahead:
             # It has been running since the host read the step before.
             idle_seconds = time.perf_counter() - self._last_collected_at
             seconds = idle_seconds if idle_seconds < _LONGEST_PAUSE_SECONDS else 0.0
-            current.time_is_unknown |= idle_seconds >= _LONGEST_PAUSE_SECONDS
+            in_flight[0].time_is_unknown |= idle_seconds >= _LONGEST_PAUSE_SECONDS
         else:
-            current = self._launch()
-            if current is None:
+            seconds = self._launch()
+            if not in_flight:
                 return None
-            seconds = current.launch_seconds
-        self.pending = self._launch() if self._overlaps else None
-        if self.pending:
-            seconds += self.pending.launch_seconds
+            while in_flight[0].has_stages_ahead:
+                seconds += self._launch()
+        if self._overlaps:
+            seconds += self._launch()
 
+        current = in_flight.popleft()
         self.last_batch = current.batch
         output = self.runner.collect(current, seconds)
         self._last_collected_at = time.perf_counter()
@@ -122,9 +126,14 @@ class EngineCore:
         requests = [running.request for running in batch.requests] if batch else []
         return sorted(requests, key=lambda request: -request.length)
 
-    def _launch(self) -> PendingStep | None:
+    def _launch(self) -> float:
+        """Sends the next batch, if there is one, and returns the host's seconds."""
+        seconds = 0.0
         self.last_batch = self.scheduler.schedule()
-        return self.runner.launch(self.last_batch) if self.last_batch else None
+        if self.last_batch:
+            self.in_flight.append(self.runner.launch(self.last_batch))
+            seconds = self.in_flight[-1].launch_seconds
+        return seconds + self.runner.advance()
 
     def _note_change(self, request: RequestState) -> None:
         self._changed[request] = None
@@ -159,16 +168,16 @@ class EngineCore:
         for request in self.scheduler.running:  # a step that failed may have changed any of them
             if request.has_piece:
                 self._note_change(request)
-        self.pending = None
+        self.in_flight.clear()
         self.scheduler.reset()
         self.runner.reset()
 
     def warm_up(self, is_cancelled: Callable[[], bool], grammars: bool) -> None:
         """Compiles all programs, and those with which hosts exchange their results."""
         self.check_awake()
-        self.runner.programs.compile_all(is_cancelled, grammars)
+        keys = self.runner.programs.compile_all(is_cancelled, grammars)
+        self.runner.warm_up_exchanges(keys)
         if self.hosts.several:
-            self.runner.warm_up_fetches()
             self.scheduler.planner.warm_up(self.scheduler.config.sizes.batches.sizes)
 
     def update_weights(self, updates: list[Update]) -> None:

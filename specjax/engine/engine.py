@@ -259,8 +259,8 @@ class Engine:
         """
         self._check_thread()
         with self._hosts.all_or_none():
-            updates = self._update_reader.read(weights)
-        self._hosts.check_same(digest([sorted(each.tensors) for each in updates]), "tensors")
+            names, updates = self._update_reader.read(weights)
+        self._hosts.check_same(digest(names), "tensors")
         self.with_core(lambda core: core.update_weights(updates))
 
     def sleep(self, weights: bool = False) -> None:

@@ -16,10 +16,19 @@ from specjax.models.layers.decoder_layers import DecoderLayer
 from specjax.models.layers.embedding import Embedding, capped
 from specjax.models.layers.experts import ExpertStack
 from specjax.models.layers.norms import RMSNorm
-from specjax.models.target import Capacity, GroupPaths, ImageEmbeddings, Output, Path, States
+from specjax.models.target import (
+    Activations,
+    Capacity,
+    GroupPaths,
+    ImageEmbeddings,
+    Output,
+    Path,
+    States,
+)
 from specjax.ops.api import Logits
 from specjax.ops.kernels import cast, scaled
 from specjax.ops.specs import KVCache, Live
+from specjax.utils.errors import OptionError
 
 KVCaches = tuple[KVCache, ...]
 
@@ -34,6 +43,9 @@ class Decoder(nnx.Module):
     """A decoder-only transformer. A pass is `embed_inputs`, `run_layers` and `finish`.
 
     A family with other layers overrides `make_layer`, and one with another last norm `make_norm`.
+
+    A stage of a pipeline is a `Decoder` whose other layers are None. Only the last stage has the
+    embedding, the last norm and the head.
     """
 
     recurrent = False
@@ -47,15 +59,21 @@ class Decoder(nnx.Module):
         self.hidden_size = config.hidden_size
         self.depth = len(config.windows)
         self.context_length = config.rope.context_length
+        self.own_layers = build.stage_layers or range(self.depth)
 
-        def embedding(name: str) -> Embedding:
+        def embedding(name: str) -> Embedding | None:
+            if not self.is_last_stage:
+                return None
             return Embedding(build, name, config.vocab_size, config.hidden_size)
 
         # The largest tensors are read first, while most memory is still free.
-        self.embed_tokens = embedding("model.embed_tokens")
+        self.embed_tokens: Any = nnx.data(embedding("model.embed_tokens"))
         self.lm_head = nnx.data(None if config.tied_head else embedding("lm_head"))
-        self.layers = nnx.List(self.make_layer(build, index) for index in range(self.depth))
-        self.norm = self.make_norm(build)
+        self.layers: Any = nnx.List(
+            self.make_layer(build, index) if index in self.own_layers else None
+            for index in range(self.depth)
+        )
+        self.norm: Any = nnx.data(self.make_norm(build) if self.is_last_stage else None)
 
     def make_layer(self, build: BuildContext, index: int) -> Any:
         config = self.config.of_layer(index)
@@ -63,6 +81,15 @@ class Decoder(nnx.Module):
 
     def make_norm(self, build: BuildContext) -> Any:
         return RMSNorm.of(build, "model.norm", self.config)
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.own_layers.stop == self.depth
+
+    @property
+    def last_cut(self) -> int:
+        """The latest layer with which a pipeline's last stage may begin."""
+        return self.depth - 1
 
     @property
     def bytes_per_pass(self) -> int:
@@ -80,7 +107,7 @@ class Decoder(nnx.Module):
         return self.embed_tokens if self.lm_head is None else self.lm_head
 
     def empty_cache(self, capacity: Capacity) -> KVCaches:
-        return tuple(layer.self_attn.init_kv_cache(capacity) for layer in self.layers)
+        return tuple(layer and layer.self_attn.init_kv_cache(capacity) for layer in self.layers)
 
     def embed(self, tokens: Int[Array, "batch rows"]) -> States:
         return self.embed_tokens.embed(tokens)
@@ -93,12 +120,51 @@ class Decoder(nnx.Module):
         taps: tuple[int, ...] = (),
         image_embeddings: ImageEmbeddings | None = None,
     ) -> Output:
-        x = self.embed_inputs(tokens, metadata.live, image_embeddings)
-        layer_inputs = self.layer_inputs(tokens, x, metadata.live)
-        outputs, cache = self.run_layers(range(self.depth), x, metadata, cache, layer_inputs)
-        stream = [x, *outputs]
-        final = self.finish(stream[-1], metadata.live)
-        return Output(final, tuple(cast(stream[tap], jnp.float32) for tap in taps), cache)
+        if len(self.own_layers) < self.depth:
+            raise OptionError(
+                "In a pipeline, a drafter can use the target's embedding and head, but cannot run "
+                "its layers. Leave pipeline_parallel out."
+            )
+        begun = self.begin_pass(tokens, metadata.live, image_embeddings)
+        return self.end_pass(begun, metadata, cache, taps)
+
+    def begin_pass(
+        self, tokens: Int[Array, "batch rows"], live: Live, images: ImageEmbeddings | None
+    ) -> Activations:
+        """All of a pass that precedes the first layer."""
+        x = self.embed_inputs(tokens, live, images)
+        return self._for_sending(Activations(x, {}, self.layer_inputs(tokens, x, live)))
+
+    def run_stage(
+        self, received: Activations, metadata: Metadata, cache: KVCaches, taps: tuple[int, ...]
+    ) -> tuple[Activations, KVCaches]:
+        """Runs its own layers."""
+        layers = self.own_layers
+        x, earlier_taps, layer_inputs = received
+        outputs, cache = self.run_layers(layers, x, metadata, cache, layer_inputs)
+        entering = dict(zip(layers, [x, *outputs], strict=False))
+        own_taps = {tap: entering[tap] for tap in taps if tap in layers}
+        if isinstance(layer_inputs, tuple):
+            layer_inputs = (None,) * layers.stop + layer_inputs[layers.stop :]
+        activations = Activations(outputs[-1], earlier_taps | own_taps, layer_inputs)
+        return activations if self.is_last_stage else self._for_sending(activations), cache
+
+    def _for_sending(self, activations: Activations) -> Activations:
+        """Fixes the types, since a host that only traces a stage does so on other kernels."""
+        if len(self.own_layers) == self.depth:
+            return activations
+        stream, taps = jax.tree.map(self.kernels.as_activation, activations[:2])
+        layer_inputs = jax.tree.map(lambda x: cast(x, jnp.float32), activations.layer_inputs)
+        return Activations(stream, taps, layer_inputs)
+
+    def end_pass(
+        self, received: Activations, metadata: Metadata, cache: KVCaches, taps: tuple[int, ...]
+    ) -> Output:
+        """Runs its own layers, which must be the last ones, and the last norm."""
+        (x, found, _), cache = self.run_stage(received, metadata, cache, taps)
+        found = found | {self.depth: x}
+        final = self.finish(x, metadata.live)
+        return Output(final, tuple(cast(found[tap], jnp.float32) for tap in taps), cache)
 
     def embed_inputs(
         self, tokens: Int[Array, "batch rows"], live: Live, images: ImageEmbeddings | None = None
@@ -110,7 +176,10 @@ class Decoder(nnx.Module):
         return self.kernels.as_activation(x)
 
     def layer_inputs(self, tokens: Int[Array, "batch rows"], x: States, live: Live) -> Any:
-        """What a family's layers read besides the residual stream, made from the embeddings."""
+        """What a family's layers read besides the residual stream, made from the embeddings.
+
+        A tuple has an entry for each layer.
+        """
         return None
 
     def run_layers(
@@ -146,7 +215,8 @@ class Decoder(nnx.Module):
         group_paths = paths if isinstance(paths, tuple) else (paths,)
         caches = list(cache)
         paged = []
-        for index, layer in enumerate(self.layers):
+        for index in self.own_layers:
+            layer = self.layers[index]
             if not isinstance(layer.self_attn, PagedAttention):
                 caches[index] = layer.self_attn.commit(cache[index], metadata, group_paths)
             elif layer.self_attn.owns_cache:

@@ -30,6 +30,14 @@ class Output(NamedTuple):
     cache: Any
 
 
+class Activations(NamedTuple):
+    """A pass between two layers."""
+
+    stream: States
+    taps: dict[int, States]  # of the layers so far
+    layer_inputs: Any  # None, or what each later layer reads besides the stream
+
+
 class ImageEmbeddings(NamedTuple):
     """Embeddings of an image, which replace those of the tokens at `where`."""
 

@@ -1,7 +1,7 @@
 """A platform is a value: its kernels, its sampler and the shapes it compiles."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float, Int, UInt32
@@ -98,6 +98,7 @@ class AheadOfTime:
     """
 
     check: Callable[[str, Any], None]  # raises if the named, lowered program could not run
+    check_layout: Callable[[Any], None]  # raises if the devices cannot be laid out so
     prompt_buckets: tuple[int, ...]  # no prompt may exceed the last
     usual_length: int  # the most that `max_model_len` is, unless it is given
 
@@ -121,6 +122,8 @@ class Platform:
     compiler_options: tuple[tuple[str, Any], ...] = ()
     # How a model that is loaded on this platform is sharded. A drafter may get another value.
     tp: TensorParallel = field(default_factory=TensorParallel)
+    # In a pipeline, `devices` are those of the last stage, which also drafts and samples.
+    earlier_stages: tuple[Devices, ...] = ()
     ahead_of_time: AheadOfTime | None = None
     max_chunks: int = 8  # how many prompts one pass may prefill
     # The longest chunk beside others or beside a round. If it is set, those passes have one shape.
@@ -131,6 +134,7 @@ class Platform:
     free_context_tokens: int = 0
     # Up to about this many rows, a pass takes as long as reading the weights. 0 if it is a few.
     free_rows: int = 0
+    prefill_pays_by_token: bool = False  # or else a short chunk costs as much as its whole bucket
     mixes_prefill: bool = True  # whether prompts are prefilled in the same pass as a round
     # Whether attention gathers each context's whole bucket, which takes much scratch memory.
     gathers_context: bool = True
@@ -144,3 +148,14 @@ class Platform:
     def device(self) -> Any:
         """The first on this host."""
         return self.devices.local[0]
+
+    @property
+    def stages(self) -> tuple[Devices, ...]:
+        """There is one unless the engine is a pipeline."""
+        return *self.earlier_stages, self.devices
+
+    def on_stage(self, index: int) -> "Platform":
+        """The platform on which that stage's weights are loaded and its programs run."""
+        if not self.earlier_stages:
+            return self
+        return replace(self, devices=self.stages[index], earlier_stages=self.stages[:index])

@@ -217,12 +217,15 @@ class Kernels(ABC):
         weights = routes.weights.reshape(batch, -1, 1)
         x = x.repeat(count, axis=1)
         live = live.repeat(count, axis=1)
+        if routes.held is not None:
+            live &= routes.held.reshape(batch, -1)
         hidden = self.linear_by_expert(x, gate_up, experts, live)
         if gate_up_bias is not None:
             hidden += gate_up_bias[experts]
         hidden = self.activate(hidden, activation, live)
         outputs = self.linear_by_expert(hidden * weights, down, experts, live)
-        return self.as_activation(sum_in_order(outputs.reshape(batch, rows, count, -1), axis=2))
+        outputs = routes.zero_skipped(outputs.reshape(batch, rows, count, -1))
+        return self.as_activation(sum_in_order(outputs, axis=2))
 
     def linear_by_head(self, x: Heads, stack: Matrix, live: Live) -> Heads:
         """Multiplies each head by its own matrix of the stack."""

@@ -127,6 +127,14 @@ class Routes(NamedTuple):
 
     experts: Int[Array, "batch rows count"]
     weights: Float[Array, "batch rows count"]
+    # Under expert parallelism, which of them this device holds. The others are skipped.
+    held: Bool[Array, "batch rows count"] | None = None
+
+    def zero_skipped(
+        self, outputs: Float[Array, "batch rows count embed"]
+    ) -> Float[Array, "batch rows count embed"]:
+        """A skipped expert's output may be anything, even NaN, so a weight of 0 would not do."""
+        return outputs if self.held is None else jnp.where(self.held[..., None], outputs, 0)
 
 
 class Deltas(NamedTuple):

@@ -1,7 +1,6 @@
 """The cores, instructions and memory that this process may use."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,12 +39,7 @@ def multiplies_bfloat16(device: Any) -> bool:
     return cpuinfo.exists() and "avx512_bf16" in cpuinfo.read_text()
 
 
-def free_memory(devices: Sequence[Any]) -> int:
-    """The free bytes on each of one host's devices. CPU devices share the host's memory."""
-    stats = [device.memory_stats() or {} for device in devices]
-    if devices[0].platform != "cpu" and "bytes_limit" in stats[0]:
-        return min(each["bytes_limit"] - each["bytes_in_use"] for each in stats)
+def free_host_memory() -> int:
     used = psutil.Process().memory_info().rss
     limits = _container_numbers("memory.max") + _container_numbers("memory/memory.limit_in_bytes")
-    free_on_host = min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
-    return free_on_host // len(devices)
+    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])

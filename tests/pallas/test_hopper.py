@@ -33,6 +33,7 @@ from specjax.ops.specs import (
     Routes,
 )
 from tests.support.hopper import checked_hopper
+from tests.support.kernel_steps import check_skipped_experts
 from tests.support.passes import lineage
 from tests.support.quantized import CODINGS
 
@@ -154,6 +155,10 @@ def test_a_token_multiplies_only_by_its_own_experts(kernels, products_in_order):
     x, live = jnp.ones((1, 1, 64)), jnp.ones((1, 1), bool)
     kernels.routed_experts(x, gate_up, down, SILU, routes, live).block_until_ready()
     assert sum(products_in_order) == 2 * (128 + 64) * 64
+
+
+def test_experts_of_other_devices_take_no_part(kernels):
+    check_skipped_experts(kernels, [False, True])
 
 
 def test_a_large_product_is_checked_on_a_few_of_its_outputs(monkeypatch):

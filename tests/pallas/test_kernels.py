@@ -27,6 +27,7 @@ from specjax.ops.pallas.trials import Trials
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
 from specjax.ops.specs import SILU, Activation, AttentionSpec, Extras, KVCacheSpec, Routes
+from tests.support.kernel_steps import check_skipped_experts
 from tests.support.passes import lineage
 from tests.support.quantized import CODINGS
 
@@ -293,6 +294,11 @@ def test_experts_that_no_live_token_chose_take_no_part(kernels, dtype, quant, to
         for each in (kernels, ReferenceKernels())
     )
     np.testing.assert_allclose(found[live], expected[live], atol=tolerance)
+
+
+@pytest.mark.parametrize("held", [[False, True], [False, False]], ids=["one", "none"])
+def test_experts_of_other_devices_take_no_part(kernels, held):
+    check_skipped_experts(kernels, held)
 
 
 def test_only_the_tiles_in_use_are_computed(kernels):

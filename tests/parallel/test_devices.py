@@ -1,7 +1,5 @@
 """Four simulated devices give the tokens of one. They need a process of their own."""
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
 import pytest
@@ -13,6 +11,7 @@ from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle
 from tests.support.families import in_ci, write_family
 from tests.support.gemma4 import write_pair
+from tests.support.meshes import BLOCK_RULE, TREE, check_like_one_device
 from tests.support.mtps import write_mtp_model
 from tests.support.parse import write_parse
 from tests.support.quantized import GPTQ, SIZES, as_gptq, quantize_folder
@@ -20,29 +19,6 @@ from tests.support.qwen3_5 import write_qwen3_5
 
 long = pytest.mark.long
 pytestmark = pytest.mark.slow
-TREE = {0: [1, 2], 1: [3, 4], 2: [5], 3: [6]}
-# Under this rule a sample depends on the drafter's logits, so they are compared too. Most of the
-# answers still cross into a new page.
-BLOCK_RULE = {"num_speculative_tokens": 2, "acceptance": "block", "tokens": 24}
-
-
-@pytest.fixture(scope="module")
-def four():
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, meshes.simulate_devices, (4,)) as pool:
-        yield lambda work, *arguments, **options: pool.submit(work, *arguments, **options).result()
-
-
-ON_ONE_DEVICE = {}  # each answer is made once, and shared by the layouts
-
-
-def check_like_one_device(four, model, layout, drafter=None, **options):
-    alone = drafter.source if isinstance(drafter, Draft) else drafter
-    if (key := repr((model, alone, options))) not in ON_ONE_DEVICE:
-        ON_ONE_DEVICE[key] = meshes.answers(model, drafter=alone, **options)
-    expected = ON_ONE_DEVICE[key]
-    assert four(meshes.answers, model, drafter=drafter, **layout, **options) == expected
-    return sum(accepted for _, accepted in expected)
 
 
 @pytest.mark.parametrize(

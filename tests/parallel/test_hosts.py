@@ -2,13 +2,13 @@
 
 import os
 import signal
-import socket
 
 import pytest
 
 import specjax
 from specjax.cli.main import main
 from tests.support.checkpoints import write_checkpoint
+from tests.support.hosts import free_address
 from tests.support.jobs import read_output, start_batch, varied_rows, wait_for_growth, write_rows
 from tests.support.passes import one_bucket
 
@@ -17,8 +17,8 @@ ONE_BUCKET = "tests.support.one_bucket_host"
 
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
-    """Of one layer, since the processes wait for each other twice in each."""
-    return write_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=1)
+    """Of two layers, one for each stage of a pipeline."""
+    return write_checkpoint(tmp_path_factory.mktemp("shallow"), num_hidden_layers=2)
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +31,7 @@ def start_pair(tiny, tmp_path):
     started = []
 
     def start_pair(*flags, devices=1, programs=("specjax", "specjax"), second=()):
-        with socket.socket() as free:
-            free.bind(("127.0.0.1", 0))
-            address = f"127.0.0.1:{free.getsockname()[1]}"
+        address = free_address()
         flags += (
             "--model",
             tiny,
@@ -65,6 +63,40 @@ def tokens(path):
 
 
 @pytest.mark.long
+@pytest.mark.slow
+def test_a_pipelines_job_outlives_either_host(tiny, tiny_draft, tmp_path, start_pair):
+    source, output = write_rows(tmp_path / "in.jsonl", varied_rows(150)), tmp_path / "out.jsonl"
+    alone = {"drafter": None, "platform": one_bucket("cpu")}
+    specjax.batch(tiny, source, tmp_path / "alone.jsonl", **alone)
+    flags = "--pipeline-parallel", 2, "--drafter", "ngram", "--num-speculative-tokens", 2
+
+    for killed in (1, 0):
+        pair = start_pair(*flags, programs=(ONE_BUCKET, ONE_BUCKET))
+        wait_for_growth(output, *pair)
+        pair[killed].kill()
+        statuses, errors = outcomes(pair)
+        assert statuses[killed] == -signal.SIGKILL
+        assert statuses[1 - killed] in (1, -signal.SIGABRT), errors
+        assert ("Resuming" in errors[0]) == (killed == 0)
+
+    assert len(read_output(output)) < 150
+    specjax.batch(tiny, source, output, **alone)  # with one stage
+    assert tokens(output) == tokens(tmp_path / "alone.jsonl")
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_a_host_that_is_late_with_its_download_is_waited_for(tmp_path, start_pair):
+    write_rows(tmp_path / "in.jsonl", ["Hi"])
+    flags = "--tensor-parallel", 2, "--drafter", "none", "--max-new-tokens", 2
+    statuses, errors = outcomes(
+        start_pair(*flags, programs=(ONE_BUCKET, "tests.support.late_host"))
+    )
+    assert statuses == [0, 0], errors
+
+
+@pytest.mark.long
+@pytest.mark.soak
 @pytest.mark.slow
 def test_a_job_outlives_its_hosts(tiny, tiny_draft, tmp_path, start_pair):
     source, output = write_rows(tmp_path / "in.jsonl", varied_rows(60)), tmp_path / "out.jsonl"
@@ -106,6 +138,8 @@ def test_a_file_that_one_host_lacks_stops_both(tmp_path, start_pair):
         ("--process-id 0", "go together"),
         ("--coordinator localhost --num-processes 2 --process-id 0", "HOST:PORT"),
         ("--coordinator localhost:1 --num-processes 2 --process-id 2", "--process-id"),
+        ("--coordinator localhost:99999 --num-processes 2 --process-id 0", "HOST:PORT"),
+        ("--join-timeout nan", "--join-timeout"),
     ],
 )
 def test_bad_cluster_flags(flags, reason, command_line, capsys):

@@ -39,6 +39,12 @@ def _add_to_stream(tensors, layer, matrix, first_channel):
     tensors[f"{layer}.mlp.down_proj.weight"][channels, :CLASSES] = matrix
 
 
+IDS = "eagle_aux_hidden_state_layer_ids"
+SHARED_NAME = {"spelling": "midlayer", "architectures": ["LlamaForCausalLMEagle3"]}
+# Both are against the defaults: the feedback is normed, and the nested ids count inputs.
+FOR_VLLM = SHARED_NAME | {"norm_output": True, "eagle_config": {IDS: TAPS}}
+
+
 def write_counter(folder):
     def count(tensors):
         _clear(tensors)
@@ -67,17 +73,12 @@ def counting_eagle(target, normed_feedback=False, normed_head=True):
     return eagle
 
 
-def load_twice_on_a_host(address, number, homes, target, drafter):
+def load_twice_on_a_host(homes, target, drafter, **layout):
     """Work for one of two processes that share a model. Each has a cache folder of its own."""
-    os.environ["XDG_CACHE_HOME"] = str(homes / str(number))
-    os.environ["SPECJAX_NUM_THREADS"] = "1"
-    jax.distributed.initialize(
-        address, 2, number, cluster_detection_method="deactivate", coordinator_bind_address=address
-    )
+    os.environ["XDG_CACHE_HOME"] = str(homes / str(jax.process_index()))
     scoring.ANSWER_TOKENS = 8  # each token takes several exchanges
-    platform = platform_for({"tensor_parallel": 2})
+    platform = platform_for(layout)
     arguments = Draft(drafter, taps=TAPS), Checkpoint(target), platform, Precision()
     with mock.patch.object(choice, "_measure", wraps=choice._measure) as measure:
         loaded = [make_drafter(*arguments) for _ in range(2)]
-    jax.distributed.shutdown()
     return [each.describe()["measured norm_output"] for each in loaded], measure.call_count

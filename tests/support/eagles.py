@@ -14,7 +14,15 @@ from specjax.drafters import DraftContext, Observation, TreeShape
 from specjax.drafters.registry import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
-from tests.support.checkpoints import CONFIG, VOCAB, as_weights, layer_shapes
+from tests.support.checkpoints import (
+    CONFIG,
+    LONGROPE,
+    MINICPM,
+    VOCAB,
+    as_weights,
+    layer_shapes,
+    write_checkpoint,
+)
 from tests.support.equations import EagleEquations, TargetEquations
 from tests.support.passes import Model, lineage, make_sequences
 
@@ -135,3 +143,9 @@ def by_path(tokens, parents, probabilities):
         tuple(int(tokens[n]) for n in lineage(parents, node)[1:]): np.asarray(probabilities[node])
         for node in set(parents[1:])
     }
+
+
+def minicpm_eagle(folder, extras=(), **settings):
+    target = write_checkpoint(folder, **MINICPM, rope_scaling=LONGROPE)
+    norms = ["layers.0.input_layernorm.weight", "input_norm1.weight", "input_norm2.weight", *extras]
+    return RandomEagle(target, 1, norms, **MINICPM, rope_scaling=LONGROPE, **settings)

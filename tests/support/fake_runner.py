@@ -11,7 +11,7 @@ from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from specjax.engine.outputs.request_state import RequestState, SequenceOutput
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.policy.planner import Planner
-from specjax.engine.runner.model_runner import PendingStep
+from specjax.engine.runner.pending_step import PendingStep
 from specjax.engine.scheduling.batch import StepOutput
 from specjax.engine.scheduling.buckets import Sizes
 from specjax.engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -96,6 +96,9 @@ class FakeRunner:
         for position in range(start):
             assert self._slots[slot(position)] == text[: position + 1]
         return {slot(position): text[: position + 1] for position in range(start, end)}
+
+    def advance(self):
+        return 0.0
 
     def collect(self, pending, seconds):
         return StepOutput(pending.round_arrays, {}, seconds=1.0)

@@ -1,8 +1,12 @@
 """Steps of `Kernels` at real sizes, each as a function and the shapes of its arguments."""
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from specjax.core.attention_metadata import AttentionMetadata
+from specjax.ops.pallas.cases import normal, random_matrix
+from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.attention import KVCache
 from specjax.ops.reference.matrices import abstract_matrix
 from specjax.ops.specs import SILU, AttentionSpec, AttentionWeights, KVCacheSpec, Routes
@@ -66,3 +70,21 @@ def experts_step(kernels, tokens, experts, width, inner, dtype, quant):
         Routes(Shape((1, tokens, 2), "int32"), Shape((1, tokens, 2), "float32")),
         Shape((1, tokens), bool),
     )
+
+
+def check_skipped_experts(kernels, held):
+    """The route that is not held names expert 0, whose weights are NaN."""
+    stacks = [random_matrix((3, size, 128), "bfloat16") for size in (256, 128)]
+    x = normal(0, 1, 1, 128, dtype=kernels.activation_dtype)
+    live = np.ones((1, 1), bool)
+    experts = np.array([[[0, 2]]], np.int32)
+    held = np.array([[held]])
+
+    def run(kernels, stacks, routes):
+        step = jax.jit(kernels.routed_experts, static_argnums=3)
+        return np.float32(step(x, *stacks, SILU, routes, live))
+
+    poisoned = [each.replace(values=jnp.asarray(each.values).at[0].set(np.nan)) for each in stacks]
+    found = run(kernels, poisoned, Routes(experts, np.ones(held.shape, np.float32), held))
+    expected = run(ReferenceKernels(), stacks, Routes(experts, np.float32(held)))
+    np.testing.assert_allclose(found, expected, atol=3e-2)

@@ -9,7 +9,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 import specjax
-from specjax import Engine, Request
+from specjax import Draft, Engine, Request
 from tests.support import grammars
 from tests.support.benchmarks import small_bandwidth_probe
 from tests.support.engines import (
@@ -21,6 +21,10 @@ from tests.support.passes import one_bucket, random_text
 
 PROMPTS = [random_text(70)[:length] + random_text(4, length) for length in (70, 3, 40, 9, 66, 1)]
 REQUESTS = [Request(p, temperature=t) for p in PROMPTS for t in (0, 0.8)]
+TREE = {0: [1, 2], 1: [3, 4], 2: [5], 3: [6]}
+# Under this rule a sample depends on the drafter's logits, so they are compared too. Most of the
+# answers still cross into a new page.
+BLOCK_RULE = {"num_speculative_tokens": 2, "acceptance": "block", "tokens": 24}
 
 
 def simulate_devices(count):
@@ -35,12 +39,25 @@ def answers(model, platform="cpu", mixed=False, tokens=40, **options):
     """
     several = jax.device_count() > 1
     platform = dataclasses.replace(one_bucket(platform, mixed), overlaps=several)
-    engine = Engine(model, platform=platform, max_num_seqs=2, max_model_len=128, **options)
+    seats = 2 * options.get("pipeline_parallel", 1)
+    engine = Engine(model, platform=platform, max_num_seqs=seats, max_model_len=128, **options)
     logprobs = 0 if several else None  # so that their program runs on the mesh
     results = engine.generate(
         REQUESTS, max_new_tokens=tokens, ignore_eos=True, seed=3, logprobs=logprobs
     )
     return [(result.token_ids, result.stats.accepted) for result in results]
+
+
+ON_ONE_DEVICE = {}  # each answer is made once, and shared by the layouts
+
+
+def check_like_one_device(four, model, layout, drafter=None, **options):
+    alone = drafter.source if isinstance(drafter, Draft) else drafter
+    if (key := repr((model, alone, options))) not in ON_ONE_DEVICE:
+        ON_ONE_DEVICE[key] = answers(model, drafter=alone, **options)
+    expected = ON_ONE_DEVICE[key]
+    assert four(answers, model, drafter=drafter, **layout, **options) == expected
+    return sum(accepted for _, accepted in expected)
 
 
 def constrained(model, **options):

@@ -33,7 +33,7 @@ def trained(model, folder, is_changed=lambda name: True):
 
 
 def bits_of(engine):
-    weights = lowering_of(engine).weights.both_models.weights
+    weights = jax.tree.leaves(lowering_of(engine).stage_models)
     return [(each.dtype, each.sharding, np.asarray(each).tobytes()) for each in weights]
 
 
@@ -54,7 +54,7 @@ def check_update(model, folder, is_changed=lambda name: True, convert=np.asarray
     return engine
 
 
-def check_on_a_mesh(model, folder, platform):
+def check_on_a_mesh(model, folder, platform, **layout):
     """The trainer shards its arrays in a way of its own."""
     mesh = jax.sharding.Mesh(np.array(jax.devices()[::-1]), ("trainer",))
     by_rows = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("trainer"))
@@ -65,7 +65,7 @@ def check_on_a_mesh(model, folder, platform):
     def is_changed(name):
         return ".k_proj." not in name
 
-    options = {"tensor_parallel": 2, "platform": platform, "drafter": None}
+    options = {"tensor_parallel": 2, "platform": platform, "drafter": None, **layout}
     engine = check_update(model, folder, is_changed, convert, **options)
     before = bits_of(engine)
     engine.sleep(weights=True)

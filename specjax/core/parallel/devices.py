@@ -6,7 +6,7 @@ Replicas are data-parallel, and the devices within one are tensor-parallel.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import jax
@@ -15,11 +15,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from specjax.core.parallel.hosts import Hosts
-from specjax.core.parallel.tensor_parallel import DATA, MODEL
+from specjax.core.parallel.tensor_parallel import DATA, MODEL, TensorParallel
 
 Program = Callable[..., Any]
 Fetched = list[list[jax.Array]]  # each replica's results
-_PER_DEVICE = PartitionSpec((DATA, MODEL))  # every device has its own slice of the first axis
+PER_DEVICE = PartitionSpec((DATA, MODEL))  # every device has its own slice of the first axis
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,23 @@ class OneDevice:
     device: Any
     replicas = 1
     tp_size = 1
+    num_on_host = 1  # in all stages of a pipeline
     hosts = Hosts()
     present = True  # False for devices that are only compiled for
+    is_remote = False  # True for a pipeline's stage that only other hosts hold
 
     @property
     def local(self) -> list[Any]:
+        """Those on this host."""
         return [self.device]
+
+    @property
+    def members(self) -> list[Any]:
+        """Those on all hosts."""
+        return [self.device]
+
+    def connect(self, tp: TensorParallel) -> None:
+        """Opens the connections between hosts that a model with this sharding will use."""
 
     def place(self, make_shard: Callable[[int], Any], degree: int) -> Any:
         """Puts weights on the devices. `make_shard(i)` makes shard i of `degree`."""
@@ -76,6 +87,7 @@ class DeviceMesh:
 
     mesh: Mesh
     present = True
+    is_remote = False
 
     @property
     def replicas(self) -> int:
@@ -86,12 +98,32 @@ class DeviceMesh:
         return self.mesh.shape[MODEL]
 
     @property
+    def num_on_host(self) -> int:
+        return len(self.local)
+
+    @property
     def hosts(self) -> Hosts:
         return Hosts(several=self.mesh.is_multi_process)
 
     @property
     def local(self) -> list[Any]:
         return self.mesh.local_devices
+
+    @property
+    def members(self) -> list[Any]:
+        return list(self.mesh.devices.flat)
+
+    def connect(self, tp: TensorParallel) -> None:
+        """A first collective operation gives up after 30 seconds on CPUs, where later ones wait.
+
+        So it runs while the hosts are known to be together, and not after each one's compiling.
+        """
+        self.hosts.gather(None)
+        if tp.degree > 1 and self.hosts.several:
+            zero = np.zeros(1, np.float32)
+            all_reduce = self.lower(lambda _, x: tp.sum(x), [], (zero,), ()).compile()
+            with self.hosts.connected():
+                jax.block_until_ready(all_reduce([], self.shard_inputs([zero] * self.replicas)))
 
     @cached_property
     def _local_indices(self) -> dict[Any, int]:
@@ -134,7 +166,7 @@ class DeviceMesh:
     def lower(
         self, program: Program, weights: list[Any], arguments: Any, donated: tuple[int, ...]
     ) -> jax.stages.Lowered:
-        sharding = NamedSharding(self.mesh, _PER_DEVICE)
+        sharding = NamedSharding(self.mesh, PER_DEVICE)
 
         def per_device(local_weights: list[Any], *local_arguments: Any) -> Any:
             # Scalars travel as arrays of one element, so that they have an axis to be sharded on.
@@ -143,25 +175,45 @@ class DeviceMesh:
             )
             return jax.tree.map(jnp.atleast_1d, program(local_weights, *restored))
 
-        def global_shape(local: Any) -> jax.ShapeDtypeStruct:
-            first, *rest = local.shape or (1,)
-            shape = (self.mesh.size * first, *rest)
-            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=sharding)
-
         weight_specs = [weight.sharding.spec for weight in weights]
-        in_specs = (weight_specs, *[_PER_DEVICE] * len(arguments))
+        in_specs = (weight_specs, *[PER_DEVICE] * len(arguments))
         mapped = jax.shard_map(
-            per_device, mesh=self.mesh, in_specs=in_specs, out_specs=_PER_DEVICE, check_vma=False
+            per_device, mesh=self.mesh, in_specs=in_specs, out_specs=PER_DEVICE, check_vma=False
         )
         jitted = jax.jit(mapped, donate_argnums=donated, out_shardings=sharding)
-        return self._lower(jitted, weights, *jax.tree.map(global_shape, arguments))
+        return self._lower(jitted, weights, *jax.tree.map(self._global_shape, arguments))
+
+    def _global_shape(self, local: Any) -> jax.ShapeDtypeStruct:
+        """Of a program's argument, of which each device has its own."""
+        first, *rest = local.shape or (1,)
+        sharding = NamedSharding(self.mesh, PER_DEVICE)
+        return jax.ShapeDtypeStruct((self.mesh.size * first, *rest), local.dtype, sharding=sharding)
+
+    def _weight_shapes(self, shard: Any, degree: int) -> Any:
+        """What `place` would return, without the values."""
+
+        def global_shape(local: Any) -> jax.ShapeDtypeStruct:
+            shape = local.shape
+            spec = PartitionSpec()
+            if degree > 1:
+                shape = (self.tp_size * shape[0], *shape[1:])
+                spec = PartitionSpec(MODEL)
+            return jax.ShapeDtypeStruct(shape, local.dtype, sharding=NamedSharding(self.mesh, spec))
+
+        return jax.tree.map(global_shape, shard)
 
     def _lower(self, jitted: Any, *arguments: Any) -> jax.stages.Lowered:
         return jitted.lower(*arguments)
 
     def shard_inputs(self, by_replica: Sequence[Any]) -> Any:
         by_device = [by_replica[number // self.tp_size] for number in self._local_indices.values()]
-        return self._assemble(jax.tree.map(np.atleast_1d, by_device), self.mesh.size, _PER_DEVICE)
+        return self._assemble(jax.tree.map(np.atleast_1d, by_device), self.mesh.size, PER_DEVICE)
+
+    def zeros_like(self, results: Any) -> Any:
+        """Takes a pytree of a program's results, or of their shapes."""
+        leaves, structure = jax.tree.flatten(results)
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        return jax.tree.unflatten(structure, _zeros_program(self.mesh, shapes)())
 
     def fetch(self, arrays: Sequence[jax.Array]) -> Fetched:
         """Only each replica's first device is read, so that all hosts see the same results."""
@@ -175,13 +227,7 @@ class DeviceMesh:
 
     @cached_property
     def _gather_firsts(self) -> Program:
-        """A program that gives every host the results of each replica's first device."""
-
-        def firsts(arrays: list[jax.Array]) -> Fetched:
-            arrays = [x.reshape(self.replicas, self.tp_size, -1, *x.shape[1:]) for x in arrays]
-            return [[x[replica, 0] for x in arrays] for replica in range(self.replicas)]
-
-        return jax.jit(firsts, out_shardings=NamedSharding(self.mesh, PartitionSpec()))
+        return gathering_program(self.mesh, first_device=0)
 
     def read(self, array: jax.Array, replica: int, index: Any) -> np.ndarray:
         return np.asarray(self._first_shard(array, replica)[index])
@@ -189,6 +235,28 @@ class DeviceMesh:
     def _first_shard(self, array: jax.Array, replica: int) -> jax.Array:
         device = self.mesh.devices[replica, 0]
         return next(shard.data for shard in array.addressable_shards if shard.device == device)
+
+
+@cache
+def _zeros_program(mesh: Mesh, shapes: tuple[Any, ...]) -> Program:
+    def zeros() -> list[jax.Array]:
+        return [jnp.zeros(shape, dtype) for shape, dtype in shapes]
+
+    return jax.jit(zeros, out_shardings=NamedSharding(mesh, PER_DEVICE))
+
+
+def gathering_program(mesh: Mesh, first_device: int) -> Program:
+    """Gives every host the results of each replica's first device.
+
+    The replicas begin at `first_device` of the flattened mesh.
+    """
+    firsts = first_device + mesh.shape[MODEL] * np.arange(mesh.shape[DATA])
+
+    def gather(arrays: list[jax.Array]) -> Fetched:
+        by_device = [x.reshape(mesh.size, -1, *x.shape[1:]) for x in arrays]
+        return [[x[device] for x in by_device] for device in firsts.tolist()]
+
+    return jax.jit(gather, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
 
 Devices = OneDevice | DeviceMesh

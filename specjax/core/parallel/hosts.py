@@ -5,6 +5,7 @@ randomness, so the processes need to exchange nothing else.
 """
 
 import contextlib
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed  # its client has no public name
 from jax.experimental import multihost_utils
 
 from specjax.utils.errors import OptionError, SpecjaxError, summary
@@ -20,6 +22,8 @@ from specjax.utils.errors import OptionError, SpecjaxError, summary
 _LENGTH_BYTES = 16
 _SHORT_MESSAGE = 256  # a message of more bytes than this needs a second exchange
 _BLOCK_BYTES = 1 << 16  # `share` sends these, so that one program serves all lengths
+_MEETING_MILLISECONDS = 24 * 3600 * 1000
+_meetings = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,16 @@ class Hosts:
     def leads(self) -> bool:
         """Whether this is process 0."""
         return not self.several or jax.process_index() == 0
+
+    def meet(self) -> None:
+        """Waits for all processes, over the coordinator's connection and not the devices' own.
+
+        Opening those gives up after 30 seconds on CPUs, so the processes must start it together.
+        """
+        client: Any = distributed.global_state.client
+        if self.several and client:  # a TPU slice can span hosts without a coordinator
+            with self.connected():
+                client.wait_at_barrier(f"specjax-{next(_meetings)}", _MEETING_MILLISECONDS)
 
     def gather(self, value: Any) -> list[Any]:
         """An all-gather: returns every process's `value`, which must be JSON-serialisable."""

@@ -12,10 +12,13 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-# The mesh's axes.
+# The mesh's axes. Only a pipeline has the first.
+STAGE = "stage"
 DATA = "data"
 MODEL = "model"
 _CUT_AXES = ("mlp", "vocab")  # these and every `HeadAxis` are sharded; all others are replicated
+# The inner axis of routed experts. It is sharded as "mlp" is, unless whole experts are.
+EXPERT_MLP = "expert_mlp"
 _MLP_UNITS = (128, 64, 32)
 _MOST_PADDING = 1 / 8
 
@@ -57,9 +60,20 @@ class TensorParallel:
 
     degree: int = 1
     tp_size: int = 1
+    expert_parallel: bool = False  # whether a shard has some experts whole, not a part of each
 
     def cuts(self, axis: Axis) -> bool:
+        if axis == EXPERT_MLP:
+            return self.degree > 1 and not self.expert_parallel
         return self.degree > 1 and (isinstance(axis, HeadAxis) or axis in _CUT_AXES)
+
+    def spreads_experts(self, axes: tuple[Axis, ...]) -> bool:
+        """Whether a stack of matrices with these axes is sharded by whole experts."""
+        return self.degree > 1 and self.expert_parallel and EXPERT_MLP in axes
+
+    def experts_by_shard(self, count: int) -> np.ndarray:
+        """[shard, expert]. Any padding repeats the last expert, and gets no token."""
+        return _split_evenly(count, self.degree, np.arange(self.degree))[0]
 
     def cut(self, size: int, axis: Axis) -> ShardIndex:
         """Shards an axis of `size` entries.
@@ -70,7 +84,7 @@ class TensorParallel:
         """
         groups = axis.kv_heads if isinstance(axis, HeadAxis) else 1
         unit = axis.dim if isinstance(axis, HeadAxis) else 1
-        if axis == "mlp":
+        if axis in ("mlp", EXPERT_MLP):
             unit = self._mlp_unit(size)
         members = size // (groups * unit)
         shards_per_group = max(self.degree // groups, 1)

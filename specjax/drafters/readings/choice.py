@@ -13,7 +13,7 @@ from specjax.drafters.common.draft_files import Ambiguities
 from specjax.drafters.protocol import Drafter, Measurement
 from specjax.drafters.readings import remembered
 from specjax.drafters.readings.scoring import Answers, Score, encode_questions
-from specjax.models.loading.load import abstract_model, load_model
+from specjax.models.loading.load import abstract_model, load_stages
 from specjax.models.loading.precision import Precision
 from specjax.ops.api import Platform
 from specjax.utils.errors import is_integer, is_number
@@ -111,12 +111,12 @@ def _measure(
     """Scores the readings one by one, so that only one copy of the drafter is in memory."""
     defaults = {option: values[0] for option, values in ambiguities.items()}
     drafter = load(**defaults)  # first, so that a bad drafter is refused before the target loads
-    target = load_model(pair.target, pair.platform, pair.precision)
+    stages = load_stages(pair.target, pair.platform, pair.precision)
     # Another reading may tap other layers, or the last layer's output.
-    taps = {target.depth, *drafter.taps()}
+    taps = {stages[-1].depth, *drafter.taps()}
     for other_taps in ambiguities.get("taps", ()):
         taps.update(other_taps)
-    answers = Answers(target, pair.platform, encode_questions(pair.target), tuple(sorted(taps)))
+    answers = Answers(stages, pair.platform, encode_questions(pair.target), tuple(sorted(taps)))
     scores = {tuple(defaults.values()): answers.score(drafter)}
     del drafter
 

@@ -24,7 +24,7 @@ from specjax.core.tree import Tree
 from specjax.core.tree_shape import MAX_DRAFT_NODES, TreeShape
 from specjax.drafters.protocol import DraftContext, Drafter, Observation
 from specjax.drafters.readings.stepper import Stepper
-from specjax.models.target import Capacity, Target
+from specjax.models.target import Activations, Capacity, Target
 from specjax.ops.api import Logits, Picks, Platform, Sampler, score_and_pick
 
 QUESTIONS = (
@@ -101,9 +101,10 @@ class Answers:
     """The target's answers to `prompts`, with its hidden states at the layers `taps`."""
 
     def __init__(
-        self, target: Target, platform: Platform, prompts: list[list[int]], taps: tuple[int, ...]
+        self, stages: list[Any], platform: Platform, prompts: list[list[int]], taps: tuple[int, ...]
     ) -> None:
-        self._target = target
+        """`stages` are the parts of the target in a pipeline, or else only the target."""
+        self._target = stages[-1]
         self._platform = platform
         self._taps = taps
         batch = len(prompts)
@@ -112,17 +113,36 @@ class Answers:
         # As in an engine, page 0 and seat 0 belong to padding.
         self._capacity = Capacity(1 + batch * pages, platform.page_size, 1 + batch)
         self._sequences = _as_batch(prompts, pages, platform.page_size)
-        zeros = np.zeros(batch, np.int32)
-        self._target_stepper = Stepper(
-            "scoring-target",
-            platform,
-            modules=target,
-            initial_state=lambda target: target.empty_cache(self._capacity),
-            step=self._run_target,
-            example_inputs=(self._sequences, zeros, zeros),
-        )
+        self._steppers = self._compile_target(stages)
         self._prompt_chunks = self._prefill()
         self._answer_chunks, self._picks = self._decode()
+
+    def _compile_target(self, stages: list[Any]) -> list[Stepper]:
+        """A pipeline's activations go through the host here, since they are few."""
+
+        def empty_cache(stage: Target) -> Any:
+            return stage.empty_cache(self._capacity)
+
+        parts: list[Any] = [(-1, self._embed, lambda _: None)] if len(stages) > 1 else []
+        parts += [(index, self._run_stage, empty_cache) for index in range(len(stages) - 1)]
+        zeros = np.zeros(len(self._sequences.lengths), np.int32)
+        padding = (self._sequences, zeros, zeros, None)
+        steppers = []
+        for index, step, initial_state in parts:
+            platform = self._platform.on_stage(index)
+            stepper = Stepper("scoring", platform, stages[index], initial_state, step, padding)
+            padding = (*padding[:-1], stepper(padding))
+            steppers.append(stepper)
+        last = Stepper(
+            "scoring-target", self._platform, self._target, empty_cache, self._run_target, padding
+        )
+        return [*steppers, last]
+
+    def _run_pass(self, start: Any, count: Any) -> Any:
+        results = None
+        for stepper in self._steppers:
+            results = stepper((self._sequences, start, count, results))
+        return results
 
     def _prefill(self) -> list[_Chunk]:
         """Runs the target on each prompt, except for its last token."""
@@ -131,7 +151,7 @@ class Answers:
         for first in range(0, last.max(), _CHUNK):
             start = np.minimum(first, last)
             count = np.minimum(last - start, _CHUNK)
-            states, _, _ = self._target_stepper((self._sequences, start, count))
+            states, _, _ = self._run_pass(start, count)
             chunks.append(_Chunk(start, count, states))
         return chunks
 
@@ -147,7 +167,7 @@ class Answers:
         for step in range(ANSWER_TOKENS + DEPTH):
             start = self._sequences.lengths - 1 + step
             count = np.ones_like(start)
-            states, tokens, probs = self._target_stepper((self._sequences, start, count))
+            states, tokens, probs = self._run_pass(start, count)
             chunks.append(_Chunk(start, count, states[:, :1].copy()))
             top_tokens.append(tokens)
             top_probs.append(probs)
@@ -172,7 +192,7 @@ class Answers:
             initial_state=lambda modules: modules[1].init_state(self._capacity),
             step=self._draft,
             example_inputs=inputs(self._answer_chunks[0], 0),
-            reads=self._target_stepper,
+            reads=self._steppers[-1],
         )
         for chunk in self._prompt_chunks:
             draft(inputs(chunk, 0))
@@ -187,13 +207,25 @@ class Answers:
             hits.append(drafted[:, 0, 0] >= highest[:, 0])
         return Score(np.stack(losses, axis=1), float(np.mean(hits)))
 
-    def _run_target(
-        self, target: Target, cache: Any, inputs: Any, _: None
-    ) -> tuple[Any, list[Array]]:
-        """Runs one pass. Returns the hidden states, and the top tokens after the first row."""
-        sequences, start, count = inputs
+    def _embed(self, target: Any, state: None, inputs: Any, _: None) -> tuple[None, Activations]:
+        sequences, start, count, _ = inputs
+        live = sequences.attention_metadata(start, count, _CHUNK).live
+        return None, target.begin_pass(sequences.read(start, _CHUNK), live, None)
+
+    def _run_stage(self, stage: Any, cache: Any, inputs: Any, _: None) -> tuple[Any, Activations]:
+        sequences, start, count, received = inputs
         metadata = sequences.attention_metadata(start, count, _CHUNK)
-        final, taps, cache = target(sequences.read(start, _CHUNK), metadata, cache, self._taps)
+        activations, cache = stage.run_stage(received, metadata, cache, self._taps)
+        return stage.commit(cache, metadata, None), activations
+
+    def _run_target(self, target: Any, cache: Any, inputs: Any, _: None) -> tuple[Any, list[Array]]:
+        """Runs one pass. Returns the hidden states, and the top tokens after the first row."""
+        sequences, start, count, received = inputs
+        metadata = sequences.attention_metadata(start, count, _CHUNK)
+        if received is None:
+            final, taps, cache = target(sequences.read(start, _CHUNK), metadata, cache, self._taps)
+        else:
+            final, taps, cache = target.end_pass(received, metadata, cache, self._taps)
         live = metadata.live[:, :1]
         tokens, probs = self._platform.sampler.pick(
             target.logits(final[:, :1], live),

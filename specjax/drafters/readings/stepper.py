@@ -14,7 +14,7 @@ from specjax.ops.lowering import FlatModules
 class Stepper:
     """Compiles `step(modules, state, inputs, other_state)`, and keeps its state on the devices.
 
-    `step` returns the new state and a list of arrays, which are copied to the host. `other_state`
+    `step` returns the new state and a pytree of arrays, which are copied to the host. `other_state`
     is the state of the stepper `reads`, or None.
 
     Every replica gets the same `inputs`, and only the first one's results are returned, so all
@@ -28,7 +28,7 @@ class Stepper:
         platform: Platform,
         modules: Any,
         initial_state: Callable[[Any], Any],
-        step: Callable[..., tuple[Any, list[jax.Array]]],
+        step: Callable[..., tuple[Any, Any]],
         example_inputs: Any,
         reads: "Stepper | None" = None,
     ) -> None:
@@ -43,10 +43,11 @@ class Stepper:
         self.state: Any = make_state()
 
     @jax.enable_x64(False)
-    def __call__(self, inputs: Any) -> list[np.ndarray]:
+    def __call__(self, inputs: Any) -> Any:
         devices = self._devices
         other_state = self._reads.state if self._reads else None
         with devices.hosts.connected():
             sharded = devices.shard_inputs([inputs] * devices.replicas)
             self.state, results = self._step(self.state, sharded, other_state)
-            return [np.asarray(array) for array in devices.fetch(results)[0]]
+            arrays, structure = jax.tree.flatten(results)
+            return jax.tree.unflatten(structure, map(np.asarray, devices.fetch(arrays)[0]))

@@ -6,7 +6,7 @@ from specjax.core.tree import Tree
 from specjax.decode.round import RoundOutput
 from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey
 
-_LAST_PHASES = None, Phase.COMMIT, Phase.VERIFY_CONSTRAINED
+_LAST_PHASES = None, Phase.COMMIT, Phase.VERIFY_CONSTRAINED, Phase.FINISH, Phase.FINISH_CONSTRAINED
 
 
 def of_round(output: RoundOutput) -> list[Any]:

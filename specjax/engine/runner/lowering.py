@@ -1,6 +1,7 @@
 """Traces the functions of decode/ for the sizes that a `ProgramKey` names."""
 
 import dataclasses
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -8,10 +9,13 @@ import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Program
+from specjax.core.parallel.message import Message
+from specjax.decode import pipeline
 from specjax.decode.constraints import accept_constrained, score_constrained, verify_constrained
 from specjax.decode.logprobs import prompt_logprobs, round_logprobs
 from specjax.decode.prefill import PrefillInputs, mixed_step, prefill
 from specjax.decode.round import (
+    Drafted,
     RoundConfig,
     RoundInputs,
     accept,
@@ -22,12 +26,13 @@ from specjax.decode.round import (
 )
 from specjax.decode.state import DeviceState, Models, initial_state
 from specjax.decode.tracing import trace_probabilities
+from specjax.drafters.protocol import NoDrafter
 from specjax.engine.policy.draft_shapes import DraftShapes
 from specjax.engine.runner import logprobs, phases
 from specjax.engine.runner.constrained_batch import dummy_constraints
 from specjax.engine.runner.input_batch import build_sequences, prefill_inputs, round_rows
 from specjax.engine.runner.multimodal import blank_image, no_embeddings
-from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey
+from specjax.engine.runner.program_keys import LAST_STAGE, Kind, Phase, ProgramKey
 from specjax.engine.scheduling.buckets import Sizes
 from specjax.engine.weights.resident import ResidentWeights
 from specjax.models.target import Capacity, Target
@@ -36,6 +41,8 @@ from specjax.ops.lowering import FlatModules, Lowered, shape_of
 from specjax.rules.protocol import AcceptResult, Rule
 
 _DONATE_STATE = (1,)
+_STATELESS_PHASES = (Phase.EMBED, Phase.LAYERS, Phase.COMMIT_LAYERS)  # they take no `DeviceState`
+_PIPELINE_PHASES = (*_STATELESS_PHASES, Phase.FINISH, Phase.FINISH_CONSTRAINED)
 
 
 class Lowering:
@@ -47,8 +54,10 @@ class Lowering:
         platform: Platform,
         capacity: Capacity,
         sizes: Sizes,
+        earlier_stages: Sequence[Target] = (),
     ) -> None:
-        self.weights = ResidentWeights(models, platform)
+        """In a pipeline, `models` are those of the last stage."""
+        self.weights = ResidentWeights(models, earlier_stages, platform)
         # Nothing but `weights` may keep an array, or an update would not free it.
         self.abstract_target: Target = jax.tree.map(shape_of, models.target)
         self._no_models = FlatModules((), platform)
@@ -57,12 +66,19 @@ class Lowering:
         self.capacity = capacity
         self.sizes = sizes
         self._rule = rule
-        self.result_shapes: dict[ProgramKey, Any] = {}  # of the programs lowered so far
+        self._taps = tuple(models.drafter.taps())
+        self._result_shapes: dict[ProgramKey, Any] = {}  # of the programs lowered so far
 
     @property
     def models(self) -> Models:
         """With today's weights. Building them takes milliseconds."""
         return self.weights.both_models.modules
+
+    @property
+    def stage_models(self) -> list[Models]:
+        """Those of each stage of a pipeline, or else only `models`."""
+        earlier = [Models(each.modules, NoDrafter()) for each in self.weights.earlier_stages]
+        return [*earlier, self.models]
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -73,19 +89,27 @@ class Lowering:
         """A program is not handed weights that it never reads, since each argument takes time."""
         if key.kind in (Kind.LOGPROBS, Kind.TRACE):
             return self._no_models
-        return self.weights.target_alone if is_plain_round(key) else self.weights.both_models
+        if key.stage != LAST_STAGE:
+            return self.weights.earlier_stages[key.stage]
+        if key.phase == Phase.EMBED or is_plain_round(key):
+            return self.weights.target_alone
+        return self.weights.both_models
 
     def lower(self, key: ProgramKey) -> Lowered:
         """The program takes the weights of `modules_for(key)`, then the arguments of `_lower`."""
         lowered = self._lower(key)
-        self.result_shapes[key] = lowered.results
+        self._result_shapes[key] = lowered.results
         return lowered
 
     def _lower(self, key: ProgramKey) -> Lowered:
         lower = self.modules_for(key).lower
         step: Program
         arguments: tuple[Any, ...]
+        if key.phase in _PIPELINE_PHASES:
+            return self._lower_in_pipeline(key)
         match key.kind:
+            case Kind.STATE if key.stage != LAST_STAGE:
+                return lower(lambda stage: stage.empty_cache(self.capacity), ())
             case Kind.STATE:
                 return lower(self._initial_state, ())
             case Kind.ENCODER:
@@ -133,9 +157,7 @@ class Lowering:
                 )
 
     def _lower_round(self, key: ProgramKey) -> Lowered:
-        state = self.state_shapes
-        if is_plain_round(key):
-            state = state._replace(drafter=None)
+        state = self._state_for(key)
         function: Program
         inputs: list[Any]
         match key.phase:
@@ -172,17 +194,73 @@ class Lowering:
         step = partial(function, self._config(key))
         return self.modules_for(key).lower(step, (state, *inputs), _DONATE_STATE)
 
+    def _lower_in_pipeline(self, key: ProgramKey) -> Lowered:
+        """Each program's arguments are the results of those before it."""
+        lower = self.modules_for(key).lower
+        whole = key._replace(phase=None, stage=LAST_STAGE)
+        last = self.sizes.num_stages - 1
+
+        def sent_to(stage: int) -> Message:
+            if stage == 0:
+                return self._results_of(whole, Phase.EMBED)
+            return self._results_of(whole._replace(stage=stage - 1), Phase.LAYERS)[1]
+
+        if key.phase == Phase.EMBED:
+            return lower(partial(phases.embed, key.prefill), self._pass_arguments(whole))
+        if key.stage == LAST_STAGE:
+            return self._lower_finish(key, sent_to(last))
+        cache = self._results_of(ProgramKey(Kind.STATE, stage=key.stage), None)
+        if key.phase == Phase.LAYERS:
+            step = partial(pipeline.run_stage, self._taps, key.has_drafts, key.stage + 1 == last)
+            return lower(step, (cache, sent_to(key.stage)), _DONATE_STATE)
+        assert key.shape
+        _, _, uncommitted = self._results_of(key, Phase.LAYERS)
+        path = np.zeros((key.batch, key.shape.depth + 1), np.int32)
+        return lower(pipeline.commit_stage, (cache, uncommitted, path), _DONATE_STATE)
+
+    def _lower_finish(self, key: ProgramKey, message: Message) -> Lowered:
+        drafted, chunks = self._pass_arguments(key)
+        step: Program
+        inputs: Sequence[Any]
+        if key.phase == Phase.FINISH_CONSTRAINED:
+            step = partial(verify_constrained, self._config(key))
+            inputs = self._constrained_inputs(key)
+        elif key.prefill is None:
+            step = partial(phases.verify_and_observe, self._config(key))
+            inputs = [drafted]
+        elif key.shape is None:
+            step = partial(prefill, self._prefill_config(key), key.prefill)
+            inputs = [chunks]
+        else:
+            configs = self._config(key), self._prefill_config(key)
+            step = partial(phases.finish_mixed, *configs, key.prefill)
+            inputs = [drafted, chunks]
+
+        def finish(models: Models, state: DeviceState, message: Message, *inputs: Any) -> Any:
+            return step(pipeline.resumed(models, message), state, *inputs)
+
+        arguments = (self._state_for(key), message, *inputs)
+        return self.modules_for(key).lower(finish, arguments, _DONATE_STATE)
+
+    def _pass_arguments(self, key: ProgramKey) -> tuple[Drafted | None, PrefillInputs | None]:
+        drafted = self._results_of(key.drafting(), Phase.DRAFT)[1] if key.shape else None
+        return drafted, self._dummy_chunks(key) if key.prefill else None
+
+    def _state_for(self, key: ProgramKey) -> DeviceState:
+        state = self.state_shapes
+        return state._replace(drafter=None) if is_plain_round(key) else state
+
     def _constrained_inputs(self, key: ProgramKey) -> list[Any]:
         assert key.shape
         _, drafted = self._results_of(key, Phase.DRAFT_CONSTRAINED)
         return [drafted, dummy_constraints(key.batch, key.shape, self.abstract_target.vocab_size)]
 
-    def _results_of(self, key: ProgramKey, phase: Phase) -> Any:
+    def _results_of(self, key: ProgramKey, phase: Phase | None) -> Any:
         """The shapes of what an earlier phase of the same round returns."""
         earlier = key._replace(phase=phase)
-        if earlier not in self.result_shapes:
+        if earlier not in self._result_shapes:
             self.lower(earlier)
-        return self.result_shapes[earlier]
+        return self._result_shapes[earlier]
 
     def lower_host_rule(self, key: ProgramKey, host: Platform) -> Lowered:
         """The acceptance rule of a round, for the platform that samples. It has no weights."""
@@ -242,4 +320,4 @@ class Lowering:
 
 def is_plain_round(key: ProgramKey) -> bool:
     """Such a program takes neither the drafter's weights nor its state."""
-    return key.kind == Kind.ROUND and key.shape is not None and key.shape.size == 1
+    return key.kind == Kind.ROUND and not key.has_drafts and key.phase not in _STATELESS_PHASES

@@ -5,25 +5,28 @@ the devices, so the next step can be launched before this one is collected.
 """
 
 import time
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
-from specjax.core.parallel.devices import Fetched
+from specjax.decode.constraints import Constraints
 from specjax.decode.prefill import PrefillInputs
 from specjax.decode.round import Drafted, RoundInputs, RoundOutput
 from specjax.decode.state import DeviceState
-from specjax.engine.outputs.request_state import SequenceOutput
-from specjax.engine.outputs.results import TokenLogprob
 from specjax.engine.policy.policy import Plan
 from specjax.engine.runner import fetches, logprobs, phases
 from specjax.engine.runner.constrained_batch import constrain, max_nodes
 from specjax.engine.runner.input_batch import column, prefill_inputs, round_rows
-from specjax.engine.runner.logprobs import PendingLogprobs
 from specjax.engine.runner.multimodal import ImageEncoder
-from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey, prompt_logprobs_key
+from specjax.engine.runner.pending_step import PendingStep
+from specjax.engine.runner.program_keys import (
+    Kind,
+    Phase,
+    ProgramKey,
+    pass_key,
+    prompt_logprobs_key,
+)
 from specjax.engine.runner.programs import Programs
 from specjax.engine.runner.tracing import PendingTrace
 from specjax.engine.scheduling.batch import (
@@ -37,24 +40,6 @@ from specjax.engine.scheduling.kv_cache_manager import RunningRequest
 
 _PHASES = (Phase.DRAFT, Phase.VERIFY, Phase.OBSERVE)
 _PhasedResults = tuple[DeviceState, Drafted, RoundOutput]
-
-
-@dataclass
-class PendingStep:
-    """A batch that has been sent to the devices."""
-
-    batch: ScheduledBatch
-    round_arrays: Fetched | None = None
-    logprobs: PendingLogprobs | None = None
-    prompt_logprobs: PendingLogprobs | None = None
-    trace: PendingTrace | None = None
-    # A result of a prefill for the host to wait for, since the next step may take the state.
-    prefill_done: Any = None
-    launch_seconds: float = 0.0  # without compilation, or the drafter's catching up
-    resume_seconds: float = 0.0
-    phases: PhaseSeconds | None = None
-    # Set if the host paused, compiled or waited for a later program before it read this step.
-    time_is_unknown: bool = False
 
 
 class ModelRunner:
@@ -86,12 +71,14 @@ class ModelRunner:
         """Takes the state's memory now, and not at the next step."""
         jax.block_until_ready(self.state)
 
-    def warm_up_fetches(self) -> None:
-        """Fetches zeros in the shapes of every lowered program's results."""
-        for key, results in self._lowering.result_shapes.items():
-            zeros = [np.zeros(each.shape, each.dtype) for each in fetches.of_program(key, results)]
-            if zeros:
-                jax.block_until_ready(self._devices.fetch(self._to_all_replicas(zeros)))
+    def warm_up_exchanges(self, keys: list[ProgramKey]) -> None:
+        """Compiles the small programs with which hosts share the results of these programs."""
+        devices: Any = self._devices
+        if not devices.hosts.several:
+            return
+        for key in keys:
+            if fetched := fetches.of_program(key, self.programs.result_shapes[key]):
+                jax.block_until_ready(devices.fetch(devices.zeros_like(fetched)))
 
     def read_drafter_pages(self, running: RunningRequest) -> np.ndarray:
         """A request's pages of a drafter's state that is one array of pages."""
@@ -124,12 +111,19 @@ class ModelRunner:
         self._last_launched = pending
         return pending
 
+    def advance(self) -> float:
+        """Follows each `launch`, or takes its place, and returns its seconds.
+
+        It moves a pipeline's batches on by a stage. Here, `launch` has sent them all the way.
+        """
+        return 0.0
+
     def collect(self, pending: PendingStep, earlier_seconds: float) -> StepOutput:
         """Waits for a step. `earlier_seconds` of its time have passed already."""
         began = time.perf_counter()
         jax.block_until_ready(pending.prefill_done)
-        sequences = self._read_round(pending)
-        prompt_logprobs = self._read_prompt_logprobs(pending)
+        sequences = pending.read_round()
+        prompt_logprobs = pending.read_prompt_logprobs()
         seconds = earlier_seconds + time.perf_counter() - began
         shows_cost = not pending.time_is_unknown
         if self._last_launched is pending:
@@ -139,14 +133,14 @@ class ModelRunner:
         )
 
     def _launch_prefill(self, prefill: ScheduledPrefill, pending: PendingStep) -> None:
-        program = self.programs[ProgramKey(Kind.PREFILL, prefill.context, prefill=prefill.shape)]
+        program = self.programs[pass_key(prefill, None)]
         self._state, final = program(self.state, self._prefill_inputs(prefill))
         pending.prefill_done = final
         self._launch_prompt_logprobs(prefill, final, pending)
 
     def _launch_round(self, round: ScheduledRound, pending: PendingStep) -> None:
         self._warm_up(round.size, round.context, round.is_constrained)
-        key = ProgramKey(Kind.ROUND, round.context, round.size, round.plan.shape)
+        key = pass_key(None, round)
         # Timing starts at an engine's second round, since its first is often slow.
         is_timed = self.time_phases_every and (self._rounds - 1) % self.time_phases_every == 0
         self._rounds += 1
@@ -168,7 +162,7 @@ class ModelRunner:
     def _launch_mixed(
         self, prefill: ScheduledPrefill, round: ScheduledRound, pending: PendingStep
     ) -> None:
-        key = ProgramKey(Kind.MIXED, round.context, round.size, round.plan.shape, prefill.shape)
+        key = pass_key(prefill, round)
         inputs = self._round_inputs(round)
         chunks = self._prefill_inputs(prefill)
         self._state, output, final = self.programs[key](self.state, inputs, chunks)
@@ -194,11 +188,19 @@ class ModelRunner:
         return observe(state, committed), drafted, output
 
     def _run_constrained_round(self, round: ScheduledRound) -> _PhasedResults:
+        key = pass_key(None, round)
+        state, drafted, constraints = self._draft_constrained(round)
+        if self._platform.sampling_host is None:
+            verify = self.programs[key._replace(phase=Phase.VERIFY_CONSTRAINED)]
+            state, output = verify(state, drafted, constraints)
+            return state, drafted, output
+        key = key._replace(phase=Phase.SCORE_CONSTRAINED)
+        return self._run_with_host_rule(key, state, drafted, constraints)
+
+    def _draft_constrained(self, round: ScheduledRound) -> tuple[DeviceState, Drafted, Constraints]:
         """The host waits for the drafts, since the masks depend on them."""
         shape = round.plan.shape
-        key = ProgramKey(
-            Kind.ROUND, round.context, round.size, shape, phase=Phase.DRAFT_CONSTRAINED
-        )
+        key = pass_key(None, round).drafting(Phase.DRAFT_CONSTRAINED)
         limits = self._devices.shard_inputs([max_nodes(own, round) for own in round.by_replica])
         inputs = self._round_inputs(round)._replace(max_nodes=limits)
         state, drafted = self.programs[key](self.state, inputs)
@@ -211,12 +213,7 @@ class ModelRunner:
                 for own, drafts in zip(round.by_replica, trees, strict=True)
             ]
         )
-        if self._platform.sampling_host is None:
-            verify = self.programs[key._replace(phase=Phase.VERIFY_CONSTRAINED)]
-            state, output = verify(state, drafted, constraints)
-            return state, drafted, output
-        key = key._replace(phase=Phase.SCORE_CONSTRAINED)
-        return self._run_with_host_rule(key, state, drafted, constraints)
+        return state, drafted, constraints
 
     def _run_with_host_rule(
         self, key: ProgramKey, state: DeviceState, *inputs: Any
@@ -252,20 +249,16 @@ class ModelRunner:
         return seconds
 
     def _warm_up(self, batch: int, context: int, is_constrained: bool) -> None:
-        """Compiles all of a batch's programs, so that a change of shape never stalls.
+        """Compiles all of a batch's programs, and runs each once on a batch of padding.
 
-        Runs each once on a batch of padding, so that its slow first run is left out of the
-        policy's timings.
+        So their slow first runs are left out of the policy's timings.
         """
         if (batch, context, is_constrained) in self._warmed_up:
             return
         programs = self.programs
         shapes = self._lowering.shapes.for_batch(batch)
         with programs.counted_as_compilation():
-            description = f"the round for a batch of {batch}"
-            if is_constrained:
-                description += ", with grammars"
-            programs.compile(programs.keys.for_rounds(batch, context, is_constrained), description)
+            programs.compile_rounds(batch, context, is_constrained)
             for shape in shapes:
                 key = ProgramKey(Kind.ROUND, context, batch, shape)
                 padding = self._to_all_replicas(self._lowering.dummy_inputs(key))
@@ -328,43 +321,3 @@ class ModelRunner:
             pending.prompt_logprobs = logprobs.launch_for_prompts(
                 program, prefill, final, self._devices
             )
-
-    def _read_round(self, pending: PendingStep) -> dict[RunningRequest, SequenceOutput]:
-        if pending.batch.round is None or pending.round_arrays is None:
-            return {}
-        outputs = {}
-        for replica, requests in enumerate(pending.batch.round.by_replica):
-            tokens, counts, paths, nodes = (
-                np.asarray(array)[: len(requests)].tolist()
-                for array in pending.round_arrays[replica]
-            )
-            for row, running in enumerate(requests):
-                count = counts[row]
-                top_k = running.request.params.logprobs
-                own_logprobs = None
-                if pending.logprobs and top_k is not None:
-                    own_logprobs = pending.logprobs.read(replica, row, 0, count, top_k)
-                traced = None
-                if pending.trace and running.request.params.trace:
-                    is_constrained = running.request.constraint is not None
-                    traced = pending.trace.read(replica, row, nodes[row], is_constrained)
-                outputs[running] = SequenceOutput(
-                    tokens[row][:count], nodes[row] - 1, paths[row][1:count], own_logprobs, traced
-                )
-        return outputs
-
-    def _read_prompt_logprobs(
-        self, pending: PendingStep
-    ) -> dict[RunningRequest, list[TokenLogprob]]:
-        prefill = pending.batch.prefill
-        if prefill is None or pending.prompt_logprobs is None:
-            return {}
-        found = {}
-        for replica, chunks in enumerate(prefill.by_replica):
-            for chunk, offset in zip(chunks, prefill.offsets(chunks), strict=True):
-                if chunk.wants_logprobs:
-                    top_k = chunk.running.request.params.prompt_logprobs or 0
-                    found[chunk.running] = pending.prompt_logprobs.read(
-                        replica, 0, offset, offset + chunk.size, top_k
-                    )
-        return found

@@ -1,4 +1,4 @@
-"""A round as several programs, for when the host must step in.
+"""A round as several programs, for when the host or other devices must step in.
 
 | Why | Programs |
 |---|---|
@@ -7,6 +7,7 @@
 | A request keeps a trace | As for the host's draw, if there is one, or else for a benchmark |
 | A request follows a grammar | `draft`, the host's masks, `verify_constrained` |
 | Both grammar and host sampling | `draft`, masks, `score_constrained`, rule, `commit_and_observe` |
+| A pipeline | `draft`, `embed`, the earlier stages, then `verify_and_observe` or `finish_mixed` |
 """
 
 import time
@@ -17,7 +18,17 @@ import jax
 import numpy as np
 
 from specjax.core.parallel.devices import Devices, Program
+from specjax.core.parallel.message import Message
+from specjax.decode import pipeline
 from specjax.decode.constraints import MaskedLogits
+from specjax.decode.prefill import (
+    PrefillInputs,
+    PrefillShape,
+    chunk_pass,
+    mixed_pass,
+    verify_mixed,
+    write_sequences,
+)
 from specjax.decode.round import (
     Committed,
     Drafted,
@@ -30,9 +41,11 @@ from specjax.decode.round import (
     draft,
     observe_round,
     score,
+    tree_pass,
 )
 from specjax.decode.state import DeviceState, Models
 from specjax.engine.scheduling.batch import PhaseSeconds
+from specjax.models.target import States
 from specjax.rules.protocol import AcceptResult
 
 
@@ -61,6 +74,39 @@ def verify(
 ) -> tuple[DeviceState, Committed, RoundOutput]:
     state, scored = score(models, state, drafted)
     return commit(config, models, state, drafted, scored, accept(config, drafted, scored.logits))
+
+
+def embed(
+    shape: PrefillShape | None, models: Any, drafted: Any, chunks: PrefillInputs | None
+) -> Message:
+    """Begins the pass of a round, of a prefill, or of both."""
+    if shape is None or chunks is None:
+        inputs = tree_pass(drafted)
+    elif drafted is None:
+        inputs = chunk_pass(shape, chunks)
+    else:
+        inputs = mixed_pass(shape, drafted, chunks)
+    return pipeline.embed(models.target, inputs)
+
+
+def verify_and_observe(
+    config: RoundConfig, models: Models, state: DeviceState, drafted: Drafted
+) -> tuple[DeviceState, RoundOutput]:
+    state, committed, output = verify(config, models, state, drafted)
+    return observe_round(config, models, state, committed), output
+
+
+def finish_mixed(
+    config: RoundConfig,
+    prefill_config: RoundConfig,
+    shape: PrefillShape,
+    models: Models,
+    state: DeviceState,
+    drafted: Drafted,
+    chunks: PrefillInputs,
+) -> tuple[DeviceState, RoundOutput, States]:
+    state = write_sequences(state, chunks)
+    return verify_mixed(config, prefill_config, shape, models, state, drafted, chunks)
 
 
 def rule_arguments(

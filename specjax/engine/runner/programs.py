@@ -39,8 +39,9 @@ class Programs:
             host_samples=lowering.platform.sampling_host is not None,
         )
         self.compile_seconds = 0.0
-        self._store = ProgramStore(lowering.models, lowering.platform, lowering.settings)
+        self._store = ProgramStore(lowering.stage_models, lowering.platform, lowering.settings)
         self._compiled: dict[ProgramKey, Program] = {}
+        self.result_shapes: dict[ProgramKey, Any] = {}  # over all devices, of those compiled
         self._host_rules: dict[ProgramKey, Program] = {}
 
     def __getitem__(self, key: ProgramKey) -> Program:
@@ -53,9 +54,21 @@ class Programs:
         """Where the host samples, it follows the phase `key`, which scores."""
         return self._host_rules[key]
 
-    def compile_all(self, is_cancelled: Callable[[], bool], grammars: bool) -> None:
+    def compile_all(self, is_cancelled: Callable[[], bool], grammars: bool) -> list[ProgramKey]:
         keys = list(dict.fromkeys([*self.keys, *(self.keys.for_grammars() if grammars else ())]))
         self.compile(keys, f"all {len(keys)} programs", is_cancelled)
+        return keys
+
+    def compile_pass(self, key: ProgramKey) -> None:
+        """A pipeline's programs for one pass, so that all stages compile theirs at once."""
+        self.compile(self.keys.for_pass(key), _describe(key))
+
+    def compile_rounds(self, batch: int, context: int, is_constrained: bool) -> None:
+        """All that the policy may choose for a batch, so that a change of shape never stalls."""
+        description = f"the round for a batch of {batch}"
+        if is_constrained:
+            description += ", with grammars"
+        self.compile(self.keys.for_rounds(batch, context, is_constrained), description)
 
     def compile(
         self,
@@ -92,7 +105,7 @@ class Programs:
             host_rule = load((key, _HOST_RULE), host.devices) if host else None
             if host and host_rule is None:
                 return
-            compiled = load(key, self.lowering.platform.devices)
+            compiled = load(key, self.lowering.platform.stages[key.stage])
             if compiled is not None:
                 self._add(key, compiled, host_rule)
 
@@ -132,7 +145,8 @@ class Programs:
         scores = key.phase in (Phase.SCORE, Phase.SCORE_CONSTRAINED)
         return self.lowering.platform.sampling_host if scores else None
 
-    def _add(self, key: ProgramKey, compiled: Program, host_rule: Program | None) -> None:
+    def _add(self, key: ProgramKey, compiled: Any, host_rule: Program | None) -> None:
+        self.result_shapes[key] = compiled.out_info
         if host_rule is not None:
             self._host_rules[key] = partial(host_rule, [])
         program = partial(compiled, self.lowering.modules_for(key).weights)

@@ -32,17 +32,21 @@ class Sizes:
     def __init__(
         self, platform: Platform, max_num_seqs: int, max_model_len: int, round_slots: int
     ) -> None:
+        """In a pipeline, the `max_num_seqs` are shared out among a batch for each stage."""
         longest = max_model_len + round_slots
+        self.num_stages = len(platform.stages)
+        largest_batch = -(-max_num_seqs // self.num_stages)
         self._platform = platform
         self._round_slots = round_slots
         # With overlap, the host's lengths are one round old.
         self.slots_ahead = 2 * round_slots if platform.overlaps else round_slots
+        self.spreads_prefill = self.num_stages > 1 and platform.prefill_pays_by_token
         self.mixes_prefill = platform.mixes_prefill and max_num_seqs > 1
 
-        self.batches = Buckets.well_below(platform.batch_buckets, max_num_seqs)
+        self.batches = Buckets.well_below(platform.batch_buckets, largest_batch)
         longest_chunk = min(platform.chunk_buckets[-1], longest)
         self._chunks = Buckets.well_below(platform.chunk_buckets, longest_chunk)
-        self.packed_prefill = _packed(platform, max_num_seqs, longest_chunk)
+        self.packed_prefill = _packed(platform, largest_batch, longest_chunk)
 
         def contexts_for(lengths: tuple[int, ...]) -> Buckets:
             shorter = (length + round_slots for length in lengths if length < max_model_len)

@@ -1,6 +1,8 @@
 """Decides how long a sequence may be and how large the KV cache is."""
 
+import itertools
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -14,8 +16,8 @@ from specjax.engine.scheduling.scratch import estimate_scratch
 from specjax.models.target import Capacity
 from specjax.ops.api import Platform
 from specjax.ops.platforms.gpu_memory import unseen_by_scheduler
+from specjax.ops.platforms.memory import free_memory
 from specjax.utils.errors import NoRoomError, check_integer
-from specjax.utils.system import free_memory
 
 logger = logging.getLogger("specjax")
 
@@ -100,7 +102,7 @@ def _default_budget(
     free: int,
 ) -> tuple[int, int]:
     """The cache's bytes if `cache_bytes` is unset, and the number of sequences."""
-    sequences = max_num_seqs or platform.default_max_num_seqs
+    sequences = max_num_seqs or platform.default_max_num_seqs * len(platform.stages)
     if platform.gathers_context:
         share = _HOST_SHARE if platform.device.platform == "cpu" else _XLA_ATTENTION_SHARE
         return int(free * share), sequences
@@ -127,29 +129,67 @@ def _default_budget(
     return int(budget), sequences
 
 
+class CacheLimits(NamedTuple):
+    """The engine's options. Those that are None are left to the engine."""
+
+    max_model_len: int | None
+    max_num_seqs: int | None
+    cache_bytes: int | None
+
+
 def plan_cache(
+    stages: Sequence[tuple[Models, CacheCosts]],
+    platform: Platform,
+    shapes: DraftShapes,
+    limits: CacheLimits,
+) -> tuple[Capacity, int]:
+    """A replica's capacity, and the longest sequence, which needs a round's slots beyond itself.
+
+    All stages and hosts share one page table, so the one with the least room decides.
+    """
+    target = stages[-1][0].target
+    context = min(target.context_length, MAX_CONTEXT)
+    if limits.max_model_len is not None:
+        check_integer("For this model, max_model_len", limits.max_model_len, 2, context)
+    if platform.ahead_of_time:
+        context = min(context, platform.ahead_of_time.usual_length)
+
+    hosts = platform.devices.hosts
+    with hosts.all_or_none():
+        own_plans = [
+            _plan_stage(models, costs, platform, shapes, limits, context, free_memory(stage))
+            for index, (models, costs) in enumerate(stages)
+            if not (stage := platform.on_stage(index)).devices.is_remote
+        ]
+    plans = itertools.chain.from_iterable(hosts.gather(own_plans))
+    pages, sequences, length = map(min, zip(*plans, strict=True))
+    if length < context and not limits.max_model_len:
+        logger.warning(
+            "The cache has room for sequences of %s tokens, not the model's %s, so an answer ends "
+            "there. Set max_model_len to choose the limit yourself.",
+            f"{length:,}",
+            f"{target.context_length:,}",
+        )
+    return Capacity(pages + 1, platform.page_size, sequences + 1), length
+
+
+def _plan_stage(
     models: Models,
     costs: CacheCosts,
     platform: Platform,
     shapes: DraftShapes,
-    max_model_len: int | None,
-    max_num_seqs: int | None,
-    cache_bytes: int | None,
-) -> tuple[Capacity, int]:
-    """A replica's capacity, and the longest sequence, which needs a round's slots beyond itself.
+    limits: CacheLimits,
+    context: int,
+    free: int,
+) -> tuple[int, int, int]:
+    """The pages, the sequences and the length for which a device has room.
 
-    Limits that are None are left to the engine. State that a drafter holds for the whole engine,
-    and not by page or by seat, is no part of the cache.
+    State that a drafter holds for the whole engine, and not by page or by seat, is no part of the
+    cache.
     """
+    max_model_len, max_num_seqs, cache_bytes = limits
     page_size = platform.page_size
     round_slots = shapes.slots
-    context = min(models.target.context_length, MAX_CONTEXT)
-    if max_model_len is not None:
-        check_integer("For this model, max_model_len", max_model_len, 2, context)
-    if platform.ahead_of_time:
-        context = min(context, platform.ahead_of_time.usual_length)
-
-    free = min(platform.devices.hosts.gather(free_memory(platform.devices.local)))
     if cache_bytes is not None and cache_bytes > free:
         raise NoRoomError(
             f"cache_bytes asks for {_amount(cache_bytes)}, but only {_amount(free)} of "
@@ -164,7 +204,7 @@ def plan_cache(
     seat_bytes = costs.seat_bytes
 
     counted_seats = sequences
-    if models.target.recurrent:
+    if models.target.recurrent and seat_bytes:
         # Its seats are large. By default they leave half of the room to the pages, and the spare
         # seat counts too.
         if max_num_seqs is None:
@@ -187,13 +227,6 @@ def plan_cache(
             f"room for only {_amount(cache_bytes or free)}. {advice} the cache more memory "
             "(cache_bytes)."
         )
-    if length < context and not max_model_len:
-        logger.warning(
-            "The cache has room for sequences of %s tokens, not the model's %s, so an answer ends "
-            "there. Set max_model_len to choose the limit yourself.",
-            f"{length:,}",
-            f"{models.target.context_length:,}",
-        )
     pages = min(max(pages, pages_each), sequences * pages_each)
     if max_num_seqs is None and cache_bytes is None:
         usual_pages = sequences * _USUAL_TOKENS // page_size
@@ -206,4 +239,4 @@ def plan_cache(
             f"The token ids of {sequences:,} sequences of {length:,} tokens need "
             f"{_amount(token_bytes)} beside the cache. Lower max_num_seqs or max_model_len."
         )
-    return Capacity(pages + 1, page_size, sequences + 1), length
+    return pages, sequences, length

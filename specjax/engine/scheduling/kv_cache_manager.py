@@ -55,6 +55,7 @@ class RunningRequest:
     is_prefilled: bool = False  # whether its last chunk has been scheduled
     is_current: bool = True  # False once it has ended or been pre-empted
     rounds_in_flight: int = 0
+    leaves_pipeline: int = 0  # the scheduler's step by which its latest batch has passed all stages
     unobserved_tokens: int = 0  # generated since the drafter was suspended
     drafter_has_gap: bool = False  # whether the drafter will never see some of its tokens
 

@@ -6,9 +6,14 @@ returns to the head of the queue, and is recomputed when it resumes.
 
 A batch may be scheduled while the one before is still running. Its requests may then have ended or
 been pre-empted by the time that its output arrives, and that part of the output is dropped.
+
+A pipeline has a batch in each stage. A request sits out until its batch has passed them all, and
+each batch takes an equal share of the decoding requests.
 """
 
+import heapq
 import itertools
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -27,6 +32,11 @@ from specjax.engine.scheduling.buckets import Sizes
 from specjax.engine.scheduling.kv_cache_manager import KVCacheManager, PageKeys, RunningRequest
 from specjax.models.target import Capacity
 
+# A pipeline's stages keep step, so one heavy batch leaves all the others idle. Each batch therefore
+# takes only this fraction of the prompts that could run, as in gLLM (arXiv 2504.14775).
+_SPREAD_BATCHES = 16
+_LEAST_SPREAD_TOKENS = 64
+
 
 @dataclass(frozen=True)
 class SchedulerConfig:
@@ -38,6 +48,7 @@ class SchedulerConfig:
     # off.
     lookahead: int | None = 0
     drafter_has_pages: bool = False
+    recurrent: bool = False  # whether a chunk needs the one before it to have been committed
     # The lengths past which LongRoPE turns every position differently, so that the cache is stale.
     rope_switches: tuple[int, ...] = ()
 
@@ -62,6 +73,8 @@ class Scheduler:
         unfinished = [each for each in (*self.running, *self.waiting) if each.result is None]
         self.waiting = OrderedDict.fromkeys(unfinished)
         self.running = {}
+        self._step = 0  # counts the calls of `schedule`
+        self._leaving: list[RunningRequest] = []  # removed, but their batch may still write
         self.managers = [
             KVCacheManager(self.config.capacity, replica, self.config.max_idle_pages)
             for replica in range(self.config.replicas)
@@ -76,10 +89,34 @@ class Scheduler:
         self.waiting.pop(request, None)
         if running := self.running.pop(request, None):
             running.is_current = False
-            self.managers[running.replica].free(running)
+            self._leaving.append(running)
+            self._free_those_that_left()
+
+    def _free_those_that_left(self) -> None:
+        """A stage commits a batch after later ones have passed, and would overwrite their slots."""
+        leaving = self._leaving
+        self._leaving = [running for running in leaving if self._is_in_pipeline(running)]
+        for running in leaving:
+            if not self._is_in_pipeline(running):
+                self.managers[running.replica].free(running)
+
+    def _is_in_pipeline(self, running: RunningRequest) -> bool:
+        return running.leaves_pipeline > self._step
 
     def schedule(self) -> ScheduledBatch | None:
-        """None if nothing can run before the output of an earlier batch has arrived."""
+        """None if nothing can run before the output of an earlier batch has arrived.
+
+        Each call moves a pipeline's batches on by a stage.
+        """
+        batch = self._choose_batch()
+        if self.config.sizes.num_stages > 1:
+            for running in batch.requests if batch else ():
+                running.leaves_pipeline = self._step + self.config.sizes.num_stages
+            self._step += 1
+            self._free_those_that_left()
+        return batch
+
+    def _choose_batch(self) -> ScheduledBatch | None:
         decoding = [self._decoding_requests(manager) for manager in self.managers]
         constrained = [each for own in decoding for each in own if each.request.constraint]
         # A grammar's masks follow from all of an answer's tokens, so no round may go ahead.
@@ -123,9 +160,11 @@ class Scheduler:
         if batch.round:
             if not batch.prefill and output.shows_cost:
                 self._record_cost(batch.round, output)
+            # In a pipeline, a request also waits out the steps of the other batches.
+            seconds = output.seconds * min(len(self.running), self.config.sizes.num_stages)
             for running, sequence in output.sequences.items():
                 if running.is_current:
-                    self._update_decoding(running, sequence, output.seconds)
+                    self._update_decoding(running, sequence, seconds)
                     changed.append(running)
         return changed
 
@@ -134,21 +173,32 @@ class Scheduler:
         sizes = self.config.sizes
         page_size = self.config.capacity.page_size
         pending = deque(each for each in self.running.values() if each.replica == manager.replica)
+        due = self._due_in_pipeline(pending) if sizes.num_stages > 1 else None
         decoding = []
         while pending:
             running = pending.popleft()
-            length = running.request.length
-            # Each round in flight gives at least one token.
-            may_go_on = length + running.rounds_in_flight < running.request.max_length
-            if not running.is_prefilled or not may_go_on:
+            if not (_needs_round(running) if due is None else running in due):
                 continue
+            length = running.request.length
             has_room = length + sizes.slots_ahead <= len(running.pages) * page_size
             if has_room or manager.grow(running, sizes.slots_needed(length)):
                 decoding.append(running)
-            else:
+            elif not any(each.replica == manager.replica for each in self._leaving):
                 pending.appendleft(running)
                 self._preempt(pending.pop())
         return decoding
+
+    def _due_in_pipeline(self, of_replica: Iterable[RunningRequest]) -> set[RunningRequest]:
+        """This batch's share of the decoding requests. Those that have waited longest go first."""
+        decoding = list(filter(_needs_round, of_replica))
+        share = -(-len(decoding) // self.config.sizes.num_stages)
+        ready = [
+            running
+            for running in decoding
+            if not self._is_in_pipeline(running)
+            and not (running.request.constraint and running.rounds_in_flight)
+        ]
+        return set(heapq.nsmallest(share, ready, key=lambda running: running.leaves_pipeline))
 
     def _preempt(self, running: RunningRequest) -> None:
         self.remove(running.request)
@@ -158,23 +208,35 @@ class Scheduler:
     def _choose_chunks(self, is_mixed: bool) -> list[list[Chunk]]:
         """Prompts that have begun go on, and waiting ones are admitted while the budget lasts."""
         chunks: list[list[Chunk]] = [[] for _ in self.managers]
-        for running in self.running.values():
-            if not running.is_prefilled:
+        begun = [running for running in self.running.values() if not running.is_prefilled]
+        self._prefill_budget = self._spread_prefill(begun)
+        for running in begun:
+            if not (self.config.recurrent and self._is_in_pipeline(running)):
                 self._add_chunk(chunks[running.replica], running)
         self._admit(chunks)
 
         # A pass with one prompt for each replica may have room for a longer chunk.
         if all(len(own) <= 1 and not any(c.wants_logprobs for c in own) for own in chunks):
-            room = self.config.sizes.lone_chunk(is_mixed)
+            room = min(self.config.sizes.lone_chunk(is_mixed), self._prefill_budget)
             return [[_next_chunk(chunk.running, room) for chunk in own] for own in chunks]
         return chunks
+
+    def _spread_prefill(self, begun: list[RunningRequest]) -> int:
+        """A replica's most tokens of prompts. They are spread out only beside decoding."""
+        if not self.config.sizes.spreads_prefill or len(begun) == len(self.running):
+            return sys.maxsize
+        next_up = itertools.islice(self.waiting, self.config.seats - len(self.running))
+        backlog = sum(request.length for request in next_up)
+        backlog += sum(each.request.length - each.num_computed_tokens for each in begun)
+        return max(backlog // (self.config.replicas * _SPREAD_BATCHES), _LEAST_SPREAD_TOKENS)
 
     def _room(self, chunks: list[Chunk]) -> int:
         """How many tokens one more chunk may have."""
         shape = self.config.sizes.packed_prefill
         if len(chunks) == shape.chunks:
             return 0
-        return min(shape.rows, shape.tokens - sum(chunk.size for chunk in chunks))
+        budget = min(shape.tokens, self._prefill_budget)
+        return min(shape.rows, budget - sum(chunk.size for chunk in chunks))
 
     def _add_chunk(self, chunks: list[Chunk], running: RunningRequest) -> None:
         if room := self._room(chunks):
@@ -348,6 +410,12 @@ class Scheduler:
             if request.length <= switch:
                 return switch
         return None
+
+
+def _needs_round(running: RunningRequest) -> bool:
+    """Each round in flight gives at least one token."""
+    request = running.request
+    return running.is_prefilled and request.length + running.rounds_in_flight < request.max_length
 
 
 def _next_chunk(running: RunningRequest, room: int) -> Chunk:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +19,7 @@ from specjax.decode.state import Models
 from specjax.models.loading.load import abstract_model
 from specjax.models.loading.placements import Placement
 from specjax.models.registry import family_of
+from specjax.models.target import Target
 from specjax.ops.api import Platform
 from specjax.utils.errors import CheckpointError, OptionError, show, show_some
 
@@ -34,16 +35,22 @@ class Update(NamedTuple):
 class UpdateReader:
     """It holds no weight, and not the checkpoint either, which would keep the old ones alive."""
 
-    def __init__(self, checkpoint: Checkpoint, models: Models, platform: Platform) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        models: Models,
+        earlier_stages: Sequence[Target],
+        platform: Platform,
+    ) -> None:
         self._folder = checkpoint.folder
         self._config = checkpoint.config
         self._shapes = checkpoint.stored_shapes
         self._has_adapter = checkpoint.adapter is not None
         self._device = None if platform.kernels.packs_on_host else platform.device
 
-        leaves = jax.tree.leaves(models)
+        leaves = jax.tree.leaves((earlier_stages, models))
         index_of = {id(leaf): index for index, leaf in enumerate(leaves)}
-        self._target_size = len(jax.tree.leaves(models.target))
+        self._target_size = len(jax.tree.leaves((earlier_stages, models.target)))
         self._placements: list[Placement] = list(checkpoint.placements)
         # Those whose arrays the models hold, with the indices of the arrays.
         self._placed: list[tuple[Placement, list[int]]] = []
@@ -52,15 +59,20 @@ class UpdateReader:
             if -1 not in indices:
                 self._placed.append((placement, indices))
 
-    def read(self, weights: Any) -> list[Update]:
-        """Only shapes and types are read, except those of a tied matrix that is given twice."""
+    def read(self, weights: Any) -> tuple[list[str], list[Update]]:
+        """Returns the names that were given, and the updates of this host's arrays.
+
+        Only shapes and types are read, except those of a tied matrix that is given twice.
+        """
         uses: dict[str, list[tuple[int, str, Origin]]] = defaultdict(list)
         for number, (placement, _) in enumerate(self._placed):
             for part, origin in self._origins(placement).items():
                 uses[origin.name].append((number, part, origin))
 
         is_folder = isinstance(weights, str | os.PathLike)
-        given = self._read_folder(weights) if is_folder else self._read_mapping(weights)
+        named = self._read_folder(weights) if is_folder else _as_mapping(weights)
+        names = sorted(named)
+        given = named if is_folder else self._read_arrays(named)
         if HEAD not in abstract_model(self._config)[1].shapes:
             given = _with_one_table(given, set(uses))
         others = {name: given.pop(name) for name in given.keys() - self._shapes.keys()}
@@ -75,7 +87,7 @@ class UpdateReader:
         updates = [Update(*self._placed[number], changes[number]) for number in sorted(changes)]
         for update in updates:
             update.placement.check(update.tensors)
-        return updates
+        return names, updates
 
     def _origins(self, placement: Placement) -> dict[str, Origin]:
         """Of those parts that come from the target's checkpoint."""
@@ -85,14 +97,7 @@ class UpdateReader:
             if tensor.origin and tensor.origin.folder == self._folder
         }
 
-    def _read_mapping(self, weights: Any) -> Tensors:
-        with contextlib.suppress(TypeError, ValueError):
-            weights = dict(weights)  # which may be pairs, as PyTorch's named_parameters gives
-        if not isinstance(weights, dict) or not all(isinstance(key, str) for key in weights):
-            raise OptionError(
-                "update_weights takes a folder, or a mapping from the checkpoint's names to "
-                f"arrays, but got {show(weights)}."
-            )
+    def _read_arrays(self, weights: dict[str, Any]) -> Tensors:
         # A checkpoint also has tensors that no model reads, and some of them are no floats.
         unread = self._shapes.keys() - self._names_in(self._placements) - {EMBEDDING, HEAD}
         return {
@@ -128,6 +133,8 @@ class UpdateReader:
         if not self._has_adapter:
             places = {part: n for n, each in self._of_target().items() for part in each.parts}
             _, given = family_of(self._config).regroup(self._config, given)
+            on_other_hosts = abstract_model(self._config)[1].shapes.keys() - places.keys()
+            given = {part: given[part] for part in given if part not in on_other_hosts}
         if unknown := given.keys() - places.keys():
             raise CheckpointError(
                 f"The model's checkpoint has no tensors named {show_some(unknown)}. Its names are "
@@ -168,6 +175,17 @@ class UpdateReader:
 
     def _names_in(self, placements: Iterable[Placement]) -> set[str]:
         return {origin.name for each in placements for origin in self._origins(each).values()}
+
+
+def _as_mapping(weights: Any) -> dict[str, Any]:
+    with contextlib.suppress(TypeError, ValueError):
+        weights = dict(weights)  # which may be pairs, as PyTorch's named_parameters gives
+    if not isinstance(weights, dict) or not all(isinstance(key, str) for key in weights):
+        raise OptionError(
+            "update_weights takes a folder, or a mapping from the checkpoint's names to "
+            f"arrays, but got {show(weights)}."
+        )
+    return weights
 
 
 def _check_shape(name: str, tensor: StoredTensor, shape: tuple[int, ...]) -> None:

@@ -36,8 +36,9 @@ class Profiler:
         core.scheduler.prefills_first = True  # so that a round's time is only its own
         lowering = core.runner.programs.lowering
         page_size = lowering.capacity.page_size
-        self._weight_bytes = lowering.models.target.bytes_per_pass
-        self._token_bytes = bytes_per_page(lowering.models, page_size) / page_size
+        stages = lowering.stage_models
+        self._weight_bytes = sum(models.target.bytes_per_pass for models in stages)
+        self._token_bytes = sum(bytes_per_page(models, page_size) for models in stages) / page_size
 
     @property
     def compile_seconds(self) -> float:

@@ -23,7 +23,7 @@ from specjax.models.layers.linear import Linear
 from specjax.models.layers.mlp import GatedMLP
 from specjax.models.layers.norms import RMSNorm
 from specjax.models.target import States
-from specjax.ops.specs import GELU_TANH, Angles, KVCache, Live, Norm, Projections, Routes
+from specjax.ops.specs import GELU_TANH, Angles, KVCache, Live, Norm, Projections
 
 
 class ExpertBranch(nnx.Module):
@@ -46,8 +46,8 @@ class ExpertBranch(nnx.Module):
         config = self.config
         router_norm = Norm(self.router_scale * config.hidden_size**-0.5, config.norm_epsilon)
         logits = self.router(x, live, norm=router_norm)
-        experts, weights = route(self.kernels, logits, config.experts_per_token)
-        routes = Routes(experts, weights * self.expert_scales[experts])
+        routes = route(self.kernels, logits, config.experts_per_token)
+        routes = routes._replace(weights=routes.weights * self.expert_scales[routes.experts])
         routed = self.stack(self.pre_norm(x, live), routes, live)
         return self.dense_norm(dense, live) + self.post_norm(routed, live)
 
@@ -160,7 +160,7 @@ class Gemma4(Decoder):
 
         tokens = hf_config.integer("vocab_size_per_layer_input", 262144, low=0)
         self.inputs = nnx.data(None)
-        if self.input_width:
+        if self.input_width and self.is_last_stage:
             self.inputs = LayerInputs(build, self.config, tokens, self.input_width)
 
     def make_layer(self, build: BuildContext, index: int) -> GemmaLayer:
@@ -177,6 +177,12 @@ class Gemma4(Decoder):
     @property
     def rope_switches(self) -> tuple[int, ...]:
         return tuple({config.rope.long.after for config in self.configs if config.rope.long})
+
+    @property
+    def last_cut(self) -> int:
+        """The lenders share a stage with the layers and the drafter that read their caches."""
+        lenders = (self.lender(window) for window in set(self.config.windows))
+        return min(index for index in lenders if index is not None)
 
     def lender(self, window: int | None) -> int | None:
         """The layer whose KV cache the later layers of its kind, sliding or full, share."""

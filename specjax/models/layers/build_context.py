@@ -18,3 +18,4 @@ class BuildContext:
     tp: TensorParallel = field(default_factory=TensorParallel)
     # Each device's tensor-parallel rank, as an array, since not every platform has `axis_index`.
     shard: Any = None
+    stage_layers: range | None = None  # in a pipeline, those that this stage holds

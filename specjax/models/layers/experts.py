@@ -1,6 +1,7 @@
 """A mixture of experts, in place of a layer's MLP."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from specjax.core.arrays import MASKED, rounded, size_in_bytes, sum_by_halves, sum_in_order
+from specjax.core.parallel.tensor_parallel import EXPERT_MLP
 from specjax.core.ranking import ranks
 from specjax.models.config import DecoderConfig, Groups
 from specjax.models.layers.build_context import BuildContext
@@ -86,30 +88,36 @@ class ExpertStack(nnx.Module):
         def tensors(size: int, *members: str, kind: str = "weight") -> dict[str, int]:
             return {f"{name}.{e}.{m}.{kind}": size for e in range(self.experts) for m in members}
 
-        self.gate_up = nnx.data(
-            build.weights.matrix(tensors(inner, gate, up), embed, ("mlp", "embed"), self.experts)
-        )
-        self.down = nnx.data(
-            build.weights.matrix(tensors(embed, down), inner, ("embed", "mlp"), self.experts)
-        )
+        matrix = partial(build.weights.matrix, experts=self.experts)
+        self.gate_up = nnx.data(matrix(tensors(inner, gate, up), embed, (EXPERT_MLP, "embed")))
+        self.down = nnx.data(matrix(tensors(embed, down), inner, ("embed", EXPERT_MLP)))
+        is_spread = build.tp.spreads_experts((EXPERT_MLP,))
+        self.shard: Any = nnx.data(build.shard if is_spread else None)
+        self.own_experts = self.experts
+        if is_spread:
+            self.own_experts = build.tp.experts_by_shard(self.experts).shape[1]
         is_biased = bool(config.routing and config.routing.biased)
         self.gate_up_bias: Any = nnx.data(None)
         self.down_bias: Any = nnx.data(None)
         if is_biased:
-            self.gate_up_bias = build.weights.vector(tensors(inner, gate, up, kind="bias"), "mlp")
+            biases = tensors(inner, gate, up, kind="bias")
+            self.gate_up_bias = build.weights.vector(biases, EXPERT_MLP)
             self.down_bias = build.weights.vector(tensors(embed, down, kind="bias"))
         self.kernels.fuses_experts(self.gate_up, self.down, self.activation, is_biased)
 
     @property
     def idle_bytes(self) -> int:
-        """The size of the weights that one token leaves unread."""
-        bytes_per_expert = size_in_bytes((self.gate_up, self.down)) // self.experts
-        return bytes_per_expert * (self.experts - self.per_token)
+        """The size of the weights that one token leaves unread, on average."""
+        size = size_in_bytes((self.gate_up, self.down))
+        return size * (self.experts - self.per_token) // self.experts
 
     def __call__(self, x: States, routes: Routes, live: Live) -> States:
         bias = None if self.gate_up_bias is None else self.gate_up_bias.reshape(self.experts, -1)
+        own_routes = routes
+        if self.shard is not None:
+            own_routes, bias = self._own_share(routes, bias)
         output = self.kernels.routed_experts(
-            x, self.gate_up, self.down, self.activation, routes, live, bias
+            x, self.gate_up, self.down, self.activation, own_routes, live, bias
         )
         output = self.tp.sum(output)
         if self.down_bias is None:
@@ -117,6 +125,18 @@ class ExpertStack(nnx.Module):
         biases = self.down_bias.reshape(self.experts, -1)[routes.experts]
         weighted = rounded(biases * routes.weights[..., None])
         return self.kernels.as_activation(output + sum_in_order(weighted, axis=2))
+
+    def _own_share(self, routes: Routes, bias: Array | None) -> tuple[Routes, Array | None]:
+        """Under expert parallelism, the routes to this device's experts, and their biases.
+
+        Every device has every token already, so no token travels. The all-reduce adds the results.
+        """
+        first = self.shard * self.own_experts
+        local = routes.experts - first
+        held = (local >= 0) & (local < self.own_experts)
+        if bias is not None:
+            bias = jnp.take(bias, first + jnp.arange(self.own_experts), axis=0, mode="clip")
+        return Routes(jnp.where(held, local, 0), routes.weights, held), bias
 
 
 class Experts(nnx.Module):

@@ -33,6 +33,10 @@ class AbstractWeights:
         inputs = tp.share(inputs, axes[1])
         padding = 0 if experts else self.platform.kernels.output_padding(outputs, quant)
         shape = (experts, outputs // experts, inputs) if experts else (outputs, inputs)
+        if tp.spreads_experts(axes):
+            own_experts = tp.experts_by_shard(experts).shape[1]
+            stack = abstract_matrix((own_experts, *shape[1:]), self.dtype, quant, padding)
+            return self.platform.devices.place(lambda _: stack, tp.degree)
         return self._place(abstract_matrix(shape, self.dtype, quant, padding), *axes)
 
     def vector(self, parts: Mapping[str, int], axis: Axis = "embed") -> Any:

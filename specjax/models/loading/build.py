@@ -14,7 +14,7 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.quantization.tensor import spec_of
 from specjax.checkpoints.tensors import FLOAT_TYPES, StoredTensor
-from specjax.core.parallel.tensor_parallel import Axis, TensorParallel
+from specjax.core.parallel.tensor_parallel import EXPERT_MLP, Axis, TensorParallel
 from specjax.core.quantized import QuantSpec
 from specjax.core.weights import LATENT, STREAMS, Axes, Matrix, Weights
 from specjax.models.layers.build_context import BuildContext
@@ -24,10 +24,10 @@ from specjax.models.loading.placements import RecordedWeights
 from specjax.models.loading.precision import Precision
 from specjax.models.loading.stored_weights import StoredWeights
 from specjax.ops.api import Platform
+from specjax.ops.platforms.memory import free_memory
 from specjax.ops.reference import ReferenceKernels
 from specjax.ops.reference.matrices import abstract_matrix
 from specjax.utils.errors import CheckpointError, NoRoomError, show, show_some
-from specjax.utils.system import free_memory
 
 logger = logging.getLogger("specjax")
 
@@ -42,6 +42,10 @@ class WeightSpecs:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.axes: dict[str, Axes] = {}
         self.matrices: list[list[str]] = []  # the tensors that each one joins
+
+    @property
+    def has_experts(self) -> bool:
+        return any(EXPERT_MLP in axes for axes in self.axes.values())
 
     def matrix(self, parts: Mapping[str, int], inputs: int, axes: Axes, experts: int = 0) -> Matrix:
         self.shapes |= {name: (outputs, inputs) for name, outputs in parts.items()}
@@ -111,19 +115,19 @@ def build_from_tensors(
     specs = specs or build_abstract(build)[1]
     check_tensors(checkpoint, tensors, specs)
 
-    first_matrix = tensors[next(iter(specs.axes))]
-    dtype = jnp.dtype(precision.dtype or FLOAT_TYPES[first_matrix.dtype])
+    dtype = weights_dtype(tensors, specs, precision)
     quant = precision.quant
     formats = _held_formats(checkpoint, tensors, specs, quant, platform.tp)
     needed = _size_in_bytes(specs, formats, dtype) / platform.tp.degree
-    if needed > (free := free_memory(platform.devices.local)):
+    is_remote = platform.devices.is_remote
+    if not is_remote and needed > (free := free_memory(platform)):
         raise NoRoomError(
             f"The weights of {show(checkpoint.name)} need {needed / 1e9:.1f} GB on each device, "
             f"but only {free / 1e9:.1f} GB is free. Use quantize='int8' or 'int4', a larger "
-            "tensor_parallel or a smaller model."
+            "tensor_parallel or pipeline_parallel, or a smaller model."
         )
     weights: Weights = AbstractWeights(tensors, platform, dtype, quant)
-    if platform.devices.present:
+    if platform.devices.present and not is_remote:
         title = f"the {part} of {checkpoint.name}" if part else checkpoint.name
         commonest = statistics.mode(formats.values())
         logger.info("Loading %s (%s)", title, commonest.name if commonest else dtype.name)
@@ -134,7 +138,17 @@ def build_from_tensors(
     shard = None
     if tp.degree > 1:
         shard = platform.devices.place(lambda rank: np.array([rank], np.int32), tp.degree)
-    return build(BuildContext(weights, platform.kernels.for_weights(dtype), cache_dtype, tp, shard))
+    kernels = platform.kernels.for_weights(dtype)
+    if is_remote:  # its programs are only traced, which needs no kernel to be tried or tuned
+        kernels = ReferenceKernels(activation_dtype=kernels.activation_dtype)
+    return build(BuildContext(weights, kernels, cache_dtype, tp, shard))
+
+
+def weights_dtype(
+    tensors: Mapping[str, StoredTensor], specs: WeightSpecs, precision: Precision
+) -> np.dtype:
+    first_matrix = tensors[next(iter(specs.axes))]
+    return jnp.dtype(precision.dtype or FLOAT_TYPES[first_matrix.dtype])
 
 
 def _held_formats(

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from specjax.checkpoints.checkpoint import Checkpoint
@@ -9,18 +10,21 @@ from specjax.checkpoints.hf_config import HFConfig
 from specjax.checkpoints.quantization.scheme import read_scheme
 from specjax.checkpoints.tensor_names import fuses
 from specjax.checkpoints.tensors import EMBEDDING, HEAD, StoredTensor
+from specjax.models.layers.build_context import BuildContext
 from specjax.models.loading.build import (
     WeightSpecs,
     build_abstract,
     build_from_tensors,
     check_tensors,
+    weights_dtype,
 )
 from specjax.models.loading.dummy import dummy_tensors
 from specjax.models.loading.precision import Precision
+from specjax.models.loading.stages import split_layers
 from specjax.models.registry import family_of
 from specjax.models.target import Target
 from specjax.ops.api import Platform
-from specjax.utils.errors import CheckpointError, show
+from specjax.utils.errors import CheckpointError, OptionError, show
 
 
 @lru_cache(maxsize=8)
@@ -40,6 +44,17 @@ def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
+def check_layout_fits(checkpoint: Checkpoint, platform: Platform) -> None:
+    """Reads only the config, so that nothing is downloaded for a layout that cannot be used."""
+    model, specs = abstract_model(checkpoint.config)
+    split_layers(model, len(platform.stages))
+    if platform.tp.expert_parallel and not specs.has_experts:
+        raise OptionError(
+            f"expert_parallel is for a mixture of experts, and {show(checkpoint.name)} has no "
+            "routed experts. Leave it out."
+        )
+
+
 def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> Target:
     """Loads the weights once for each platform and precision, and keeps them on `checkpoint`."""
     key = (platform.description, platform.tp, precision)
@@ -51,6 +66,35 @@ def load_model(checkpoint: Checkpoint, platform: Platform, precision: Precision)
             build, checkpoint, tensors, platform, precision, specs=abstract_model(config)[1]
         )
     return checkpoint.models[key]
+
+
+def load_stages(checkpoint: Checkpoint, platform: Platform, precision: Precision) -> list[Target]:
+    """As `load_model`, but each stage of a pipeline gets only its own part of the model."""
+    if not platform.earlier_stages:
+        return [load_model(checkpoint, platform, precision)]
+    key = (platform.description, platform.tp, precision, len(platform.stages))
+    if key not in checkpoint.models:
+        config, tensors = _resolve_tied_head(checkpoint)
+        whole, specs = abstract_model(config)
+        check_tensors(checkpoint, tensors, specs)
+        # Every stage takes the type that the whole model would have.
+        precision = replace(precision, dtype=weights_dtype(tensors, specs, precision).name)
+        stages = []
+        for index, layers in enumerate(split_layers(whole, len(platform.stages))):
+            build = partial(build_stage, config, layers)
+            _, own_specs = build_abstract(build)
+            own = {name: tensors[name] for name in own_specs.shapes}
+            part = f"layers {layers.start} to {layers.stop - 1}"
+            stage = platform.on_stage(index)
+            stages.append(
+                build_from_tensors(build, checkpoint, own, stage, precision, part, own_specs)
+            )
+        checkpoint.models[key] = stages
+    return checkpoint.models[key]
+
+
+def build_stage(config: HFConfig, layers: range, context: BuildContext) -> Target:
+    return family_of(config).build(config, replace(context, stage_layers=layers))
 
 
 def stored_tables(checkpoint: Checkpoint) -> tuple[StoredTensor, StoredTensor]:

@@ -33,11 +33,13 @@ class StoredWeights:
         tp = self.platform.tp
         devices = self.platform.devices
         quant = whole_format((self.tensors[name] for name in parts), axes, self.quant)
+        if tp.spreads_experts(axes):
+            return self._whole_experts(list(parts), experts, quant)
         if not (quant or experts or tp.cuts(axes[0]) or tp.cuts(axes[1])):
             views = self._views(parts, self.dtype)
             return devices.place(lambda _: self.platform.kernels.pack_parts(views, self.dtype), 1)
 
-        whole = self._quantized(parts, quant) if quant else self._joined(parts, self.dtype)
+        whole = self._read(parts, quant)
         pack = partial(self.platform.kernels.pack, dtype=self.dtype, experts=experts)
 
         if tp.cuts(axes[0]):
@@ -57,6 +59,21 @@ class StoredWeights:
         whole = self._joined([name], self.dtype)
         return self.platform.devices.place(lambda _: jax.device_put(whole), 1)
 
+    def _whole_experts(self, parts: list[str], experts: int, quant: QuantSpec | None) -> Matrix:
+        """A host reads only the experts of its own devices."""
+        tp = self.platform.tp
+        parts_by_expert = np.array(parts).reshape(experts, -1)
+
+        def make_shard(shard: int) -> Matrix:
+            own = tp.experts_by_shard(experts)[shard]
+            stack = self._read(parts_by_expert[own].ravel().tolist(), quant)
+            return self.platform.kernels.pack(stack, dtype=self.dtype, experts=len(own))
+
+        return self.platform.devices.place(make_shard, tp.degree)
+
+    def _read(self, parts: Iterable[str], quant: QuantSpec | None) -> np.ndarray | QuantizedMatrix:
+        return self._quantized(parts, quant) if quant else self._joined(parts, self.dtype)
+
     def _views(self, parts: Iterable[str], dtype: np.dtype) -> list[np.ndarray]:
         with np.errstate(over="ignore"):  # a weight too large for float16 fails its requests
             return [self.tensors[name].view().astype(dtype, copy=False) for name in parts]
@@ -64,7 +81,7 @@ class StoredWeights:
     def _joined(self, parts: Iterable[str], dtype: np.dtype) -> np.ndarray:
         return joined_copy(self._views(parts, dtype))
 
-    def _quantized(self, parts: Mapping[str, int], quant: QuantSpec) -> QuantizedMatrix:
+    def _quantized(self, parts: Iterable[str], quant: QuantSpec) -> QuantizedMatrix:
         def read(name: str) -> QuantizedMatrix:
             tensor = self.tensors[name]
             if isinstance(tensor, QuantizedTensor) and tensor.spec == quant:

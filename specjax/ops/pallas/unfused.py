@@ -127,7 +127,7 @@ class UnfusedKernels(PallasKernels):
         num_experts = len(down.values)
         experts = routes.experts.reshape(live.size, -1)
         tile = self.tile_for(-(-experts.size // num_experts))
-        tiles = group_by_expert(experts, live.ravel(), num_experts, tile)
+        tiles = group_by_expert(experts, live.ravel(), num_experts, tile, routes.held)
 
         rows = x.reshape(live.size, -1)[tiles.tokens.reshape(-1, tile)]
         hidden = self.multiply_tiles(rows, gate_up, tiles.experts)
@@ -135,7 +135,7 @@ class UnfusedKernels(PallasKernels):
             hidden += gate_up_bias[jnp.maximum(tiles.experts, 0), None]
         hidden = self.activate(hidden, activation, jnp.ones(rows.shape[:2], bool))
         outputs = self.multiply_tiles(hidden, down, tiles.experts).reshape(len(tiles.tokens), -1)
-        chosen = outputs[tiles.rows.reshape(routes.experts.shape)]
+        chosen = routes.zero_skipped(outputs[tiles.rows.reshape(routes.experts.shape)])
         return self.as_activation(sum_in_order(chosen * routes.weights[..., None], axis=2))
 
     def tile_for(self, rows: int) -> int:

@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from specjax.core.parallel.devices import OneDevice
-from specjax.core.parallel.tensor_parallel import TensorParallel
+from specjax.core.parallel.pipeline import StageMesh, connect_stages
 from specjax.ops.api import Platform
 from specjax.ops.cpu import sampler as cpu_sampler
 from specjax.ops.cpu.kernels import CpuKernels
@@ -17,7 +17,7 @@ from specjax.ops.cpu.library import KernelsUnavailableError, library
 from specjax.ops.cpu.panels import PANEL
 from specjax.ops.pallas import select as pallas
 from specjax.ops.platforms.gpu_memory import start_jax_with_gpu_share
-from specjax.ops.platforms.meshes import arrange
+from specjax.ops.platforms.meshes import LAYOUT_OPTIONS, Layout, arrange
 from specjax.ops.platforms.plugins import find_plugin, plugin_names
 from specjax.ops.platforms.sizes import ACCELERATORS, for_accelerator
 from specjax.ops.reference import ReferenceKernels
@@ -29,6 +29,9 @@ _BUILT_IN = ("auto", "cpu", "gpu", "tpu", "reference")
 # XLA's rematerialization pass counts a donated cache twice, and then repeats whole
 # products to save memory.
 _GPU_OPTIONS = (("xla_disable_hlo_passes", "rematerialization"),)
+# XLA would share a program's autotuning among the hosts, and wait a day for one that does not
+# compile it, because it has found the program in its own cache.
+GPU_OPTIONS_ACROSS_HOSTS = (("xla_gpu_shard_autotuning", False),)
 
 
 def platform_names() -> tuple[str, ...]:
@@ -69,6 +72,7 @@ def cpu_platform(device: Any) -> Platform:
         context_buckets=(16384, 131072),
         default_max_num_seqs=16,
         skips_padding=True,
+        prefill_pays_by_token=True,
         exact=True,
         # Between kernels XLA has only small steps, and its threads would compete with theirs.
         compiler_options=(("xla_disable_hlo_passes", "cpu-parallel-task-assigner"),),
@@ -92,21 +96,44 @@ def platform_for(options: Mapping[str, Any]) -> Platform:
     """
     named = options.get("platform", "auto")
     platform = choose_platform(named, options)
-    tensor_parallel = options.get("tensor_parallel")
-    data_parallel = options.get("data_parallel")
-    if platform is named and tensor_parallel is None and data_parallel is None:
+    if platform is named and all(options.get(name) is None for name in LAYOUT_OPTIONS):
         return platform
-    devices = arrange(platform.device.platform, tensor_parallel, data_parallel)
-    if devices == platform.devices:
+    backend = platform.device.platform
+    layout = Layout.read(options, jax.device_count(backend))
+    check_layout(platform, layout)
+    stages = arrange(backend, layout)
+    if stages == platform.stages and layout.tp == platform.tp:
         return platform
-    layout = f"tensor_parallel={devices.tp_size}, data_parallel={devices.replicas}"
-    return dataclasses.replace(
+    platform = dataclasses.replace(
         platform,
         description=f"{platform.description} ({layout})",
-        devices=devices,
-        tp=TensorParallel(devices.tp_size, devices.tp_size),
-        exact=platform.exact and devices.tp_size == 1,
+        devices=stages[-1],
+        earlier_stages=stages[:-1],
+        tp=layout.tp,
+        overlaps=platform.overlaps or layout.pipeline_parallel > 1,
+        exact=platform.exact and layout.tensor_parallel == 1,
     )
+    return _across_hosts(platform, layout) if platform.devices.hosts.several else platform
+
+
+def check_layout(platform: Platform, layout: Layout) -> None:
+    if platform.ahead_of_time:
+        platform.ahead_of_time.check_layout(layout)
+
+
+def _across_hosts(platform: Platform, layout: Layout) -> Platform:
+    """Connects the hosts, before any of them has had a download to fall behind with."""
+    hosts = platform.devices.hosts
+    hosts.meet()
+    hosts.check_same(str(layout), "options of parallelism")
+    for stage in platform.stages:
+        stage.connect(platform.tp)
+    if platform.earlier_stages:
+        connect_stages(cast(tuple[StageMesh, ...], platform.stages))
+    if platform.device.platform != "gpu":
+        return platform
+    options = (*platform.compiler_options, *GPU_OPTIONS_ACROSS_HOSTS)
+    return dataclasses.replace(platform, compiler_options=options)
 
 
 def choose_platform(name: str | Platform, options: Mapping[str, Any] | None = None) -> Platform:

@@ -52,4 +52,5 @@ def for_paged_attention(platform: Platform) -> Platform:
         batch_buckets=_HOPPER_BATCHES,
         chunk_buckets=_HOPPER_CHUNKS,
         mixed_round_rows=1024,
+        prefill_pays_by_token=True,
     )

@@ -8,8 +8,8 @@ from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters.registry import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.testing.spy import WatchedEngine
-from tests.support.checkpoints import LONGROPE, MINICPM, VOCAB, edit_tensors, write_checkpoint
-from tests.support.eagles import TOKENS, TREE, RandomEagle, by_path, draft_once
+from tests.support.checkpoints import VOCAB, edit_tensors, write_checkpoint
+from tests.support.eagles import TOKENS, TREE, RandomEagle, by_path, draft_once, minicpm_eagle
 from tests.support.equations import check_probabilities
 from tests.support.passes import one_bucket, random_text
 from tests.support.pickles import convert_to_torch_file, write_torch_file
@@ -59,12 +59,6 @@ def test_mistrals_own_eagle(tmp_path):
         sliding_window=20,
     )
     check_drafts(eagle, eagle.save(tmp_path / "eagle", "mistral"))
-
-
-def minicpm_eagle(folder, extras=(), **settings):
-    target = write_checkpoint(folder, **MINICPM, rope_scaling=LONGROPE)
-    norms = [FIRST_NORM, "input_norm1.weight", "input_norm2.weight", *extras]
-    return RandomEagle(target, 1, norms, **MINICPM, rope_scaling=LONGROPE, **settings)
 
 
 def test_minicpms_eagle_for_vllm(tmp_path):

@@ -2,10 +2,7 @@
 
 import gc
 import logging
-import multiprocessing
 import shutil
-import socket
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 
 import jax
@@ -29,19 +26,23 @@ from specjax.ops.platforms.select import choose_platform
 from specjax.training.methods import METHODS, read_method, save_drafter
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import TEMPLATE, VOCAB, edit_json
-from tests.support.counting import TAPS, counting_eagle, load_twice_on_a_host, write_counter
+from tests.support.counting import (
+    FOR_VLLM,
+    IDS,
+    SHARED_NAME,
+    TAPS,
+    counting_eagle,
+    load_twice_on_a_host,
+    write_counter,
+)
 from tests.support.eagles import RandomEagle
 from tests.support.equations import TargetEquations
 from tests.support.gemma4 import write_pair
+from tests.support.hosts import two_hosts
 from tests.support.mtps import write_mtp_model
 from tests.support.parse import write_parse
 from tests.support.passes import one_bucket, random_text
 from tests.support.qwen3_5 import write_qwen3_5
-
-IDS = "eagle_aux_hidden_state_layer_ids"
-SHARED_NAME = {"spelling": "midlayer", "architectures": ["LlamaForCausalLMEagle3"]}
-# Both are against the defaults: the feedback is normed, and the nested ids count inputs.
-FOR_VLLM = SHARED_NAME | {"norm_output": True, "eagle_config": {IDS: TAPS}}
 
 
 @pytest.fixture(scope="module")
@@ -126,16 +127,12 @@ def test_it_is_measured_within_neurons_operations(counter, for_vllm, tmp_path, m
 
 @pytest.mark.long
 @pytest.mark.slow
-def test_two_hosts_agree_though_only_one_remembers(counter, for_vllm, tmp_path):
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        hosts = [
-            pool.submit(load_twice_on_a_host, address, number, tmp_path, counter, for_vllm)
-            for number in range(2)
-        ]
-        results = [host.result(timeout=300) for host in hosts]
+@pytest.mark.parametrize(
+    "layout", [pytest.param("tensor_parallel", marks=pytest.mark.soak), "pipeline_parallel"]
+)
+def test_two_hosts_agree_though_only_one_remembers(counter, for_vllm, tmp_path, layout):
+    with two_hosts() as on_both:
+        results = on_both(load_twice_on_a_host, tmp_path, counter, for_vllm, **{layout: 2})
     assert results[0] == results[1]
     summaries, measurements = results[0]
     assert summaries[0] == summaries[1]
@@ -155,7 +152,7 @@ def test_the_loss_is_the_cross_entropy_by_the_equations(tiny, tmp_path, kind):
         drafter = load(tiny, theirs.save(tmp_path))
     platform, prompts = choose_platform("cpu"), [random_text(40), random_text(1), random_text(17)]
     target = load_model(Checkpoint(tiny), platform, Precision())
-    answers = scoring.Answers(target, platform, prompts, (0, 1, 2))
+    answers = scoring.Answers([target], platform, prompts, (0, 1, 2))
     losses = answers.score(drafter).losses
 
     for answer, step in ((0, 0), (1, 5), (2, scoring.ANSWER_TOKENS - 1)):

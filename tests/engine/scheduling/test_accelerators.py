@@ -11,7 +11,7 @@ from specjax.engine.inputs.sampling_params import SamplingParams
 from specjax.engine.outputs.detokenizer import IncrementalDetokenizer
 from specjax.engine.outputs.request_state import RequestState, SequenceOutput
 from specjax.engine.policy.planner import Planner
-from specjax.engine.runner.model_runner import PendingStep
+from specjax.engine.runner.pending_step import PendingStep
 from specjax.engine.runner.program_keys import Kind, ProgramKey, ProgramKeys
 from specjax.engine.scheduling.batch import StepOutput
 from specjax.engine.scheduling.buckets import Sizes
@@ -62,6 +62,9 @@ class Card:
         assert key in self.programs
         self.batches.append(batch)
         return PendingStep(batch)
+
+    def advance(self):
+        return 0.0
 
     def collect(self, pending, seconds):
         round = pending.batch.round

@@ -189,9 +189,9 @@ def test_a_step_that_is_read_after_a_pause_is_not_timed(monkeypatch):
     now = 0.0
     monkeypatch.setattr("specjax.engine.core.time.perf_counter", lambda: now)
     core.step()
-    read_at_once = core.pending
+    read_at_once = core.in_flight[0]
     core.step()
-    read_late = core.pending
+    read_late = core.in_flight[0]
     now += 1
     core.step()
     assert (read_at_once.time_is_unknown, read_late.time_is_unknown) == (False, True)

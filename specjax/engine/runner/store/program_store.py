@@ -58,7 +58,8 @@ class ProgramStore:
         self._folder = _folder_for(platform.devices)
         if self._folder:
             machine = environment.describe_machine()
-            self._inputs = (without_values(modules), platform, settings, machine)
+            process = jax.process_index()  # since hosts may share the folder
+            self._inputs = (without_values(modules), platform, settings, machine, process)
             self._option_names = environment.option_names()
 
     def loader(self) -> Callable[[Any, Devices], Compiled | None]:
@@ -136,6 +137,8 @@ class ProgramStore:
             raise _UnusableError(str(error)) from error
 
     def _load(self, key: str | None, devices: Devices) -> Compiled | None:
+        if devices.is_remote:
+            raise _UnusableError("other hosts run it")
         content = self._read(key)
         if content is None:
             return None
@@ -144,7 +147,7 @@ class ProgramStore:
         try:
             executable, arguments, results = pickle.loads(content)
             return serialize_executable.deserialize_and_load(
-                executable, arguments, results, devices.local[0].client, devices.local
+                executable, arguments, results, devices.local[0].client, devices.members
             )
         except Exception as error:
             raise _UnusableError(f"it does not load ({summary(error)})") from error
@@ -168,9 +171,8 @@ class ProgramStore:
 
 
 def _folder_for(devices: Devices) -> EntryFolder | None:
-    """Hosts compile together, and a GPU's would wait for ever for one that had only loaded."""
     is_on = check_choice(_SWITCH, os.environ.get(_SWITCH) or "1", ("0", "1")) == "1"
-    if not is_on or os.name != "posix" or not devices.present or devices.hosts.several:
+    if not is_on or os.name != "posix" or not devices.present:
         return None
     cache = compile_cache.local_folder()
     max_bytes = jax.config.values["jax_compilation_cache_max_size"]

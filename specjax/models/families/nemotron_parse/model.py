@@ -42,6 +42,8 @@ class ParseLayer(DecoderLayer):
 class Parse(Decoder):
     def __init__(self, hf_config: HFConfig, build: BuildContext) -> None:
         super().__init__(build, _read_config(hf_config))
+        if not self.is_last_stage:
+            return
         self.first_norm = LayerNorm(build, "model.layernorm_embedding", self.hidden_size, _EPSILON)
         self.vision = nnx.data(
             ParseVision(build, hf_config, _read_tower(hf_config), self.hidden_size)

@@ -177,13 +177,14 @@ class DenseSteps(PallasKernels):
         experts = routes.experts.reshape(tokens, -1)
         # Twice an expert's mean load, so that most experts need one tile and are read once.
         height = min(tokens, ROWS, max(pl.next_power_of_2(2 * experts.size // num_experts), 8))
-        grouped = group_by_expert(experts, live.ravel(), num_experts, height)
+        grouped = group_by_expert(experts, live.ravel(), num_experts, height, routes.held)
 
         rows = cast(x, down.dtype).reshape(tokens, -1)[grouped.tokens]
         hidden = self._by_tile(rows, gate_up, grouped.experts, Gate(activation), gate_up_bias)
         outputs = self._by_tile(hidden, down, grouped.experts)
-        weighted = rounded(outputs[grouped.rows] * routes.weights.reshape(tokens, -1, 1))
-        return self.as_activation(sum_in_order(weighted, axis=1)).reshape(*live.shape, -1)
+        chosen = routes.zero_skipped(outputs[grouped.rows.reshape(routes.experts.shape)])
+        weighted = rounded(chosen * routes.weights[..., None])
+        return self.as_activation(sum_in_order(weighted, axis=2))
 
     def linear_by_head(self, x: Heads, stack: DenseMatrix, live: Live) -> Heads:
         """Each head is an expert that every token chooses."""
