@@ -6,28 +6,18 @@ from typing import Any
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def _container_numbers(name: str) -> list[int]:
-    """The numbers in a cgroup file. The list is empty if the file is absent or sets no limit."""
-    try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
-        return []
+from specjax.utils import cgroups
 
 
 def usable_cores() -> int:
-    """The number of physical cores, within the process's affinity and its container's quota.
+    """The number of physical cores, within the process's affinity and its control groups' quotas.
 
     Hyper-threads are not counted: they gain nothing when memory bandwidth is the limit.
     """
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    if cpu_max := _container_numbers("cpu.max"):
-        quota, period = cpu_max
-        limits.append(quota // period)
+    limits.extend(cgroups.core_limits())
     return max(min(limits), 1)
 
 
@@ -40,6 +30,5 @@ def multiplies_bfloat16(device: Any) -> bool:
 
 
 def free_host_memory() -> int:
-    used = psutil.Process().memory_info().rss
-    limits = _container_numbers("memory.max") + _container_numbers("memory/memory.limit_in_bytes")
-    return min([psutil.virtual_memory().available, *(limit - used for limit in limits)])
+    """The bytes that the host has available, within the limits of the process's control groups."""
+    return min([psutil.virtual_memory().available, *cgroups.memory_left()])
