@@ -20,6 +20,9 @@ NO_ROOM = 3  # the exit status if the model does not fit
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--platform", required=True, help=", ".join(CHIPS))
     parser.add_argument("--dump", metavar="DIR", help="write each program's StableHLO here")
+    parser.add_argument(
+        "--chips", type=int, metavar="N", help="compile nothing, and suggest layouts for N chips"
+    )
     add_batch_flag(add_model_flags(parser, runs=False))
     add_drafting_flags(parser)
 

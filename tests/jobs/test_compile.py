@@ -12,7 +12,7 @@ from specjax.cli.main import main
 from specjax.core.arrays import size_in_bytes
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import CompileJob
+from specjax.jobs.compile.job import CompileJob
 from tests.support.blocks import HEADS, RandomBlock
 from tests.support.checkpoints import MINICPM, write_checkpoint
 from tests.support.eagles import RandomEagle
@@ -111,6 +111,48 @@ def test_quantised_weights_leave_an_h100_room_for_a_long_context(
     held = size_in_bytes((plan.shard, plan.lowering.state_shapes))
     assert held < 0.9 * CHIPS["cuda"].memory
     assert plan.lowering.capacity.pages * plan.lowering.capacity.page_size > 64_000
+
+
+def test_a_pipeline_reports_each_stages_memory_and_exchanges(tmp_path):
+    model = write_config(tmp_path / "model", LLAMA_8B | {"num_hidden_layers": 7})
+    layout = {"tensor_parallel": 2, "pipeline_parallel": 2, "attention": "xla"}
+    report = specjax.compile(model, platform="tpu-v6e", drafter=None, **layout, **SMALL)
+    first, last = report.stages
+    assert (first.layers, last.layers) == (range(6), range(6, 7))
+    assert first.weight_bytes == pytest.approx(6 * 218.1e6, rel=1e-3)
+    assert last.weight_bytes == pytest.approx(218.1e6 + 2 * 525.3e6, rel=1e-3)
+    layer_cache = 2 * 64 * 4 * 2 * 128 * 2  # two pages, with the spare one, of four KV heads
+    assert first.cache_bytes == 6 * layer_cache
+    assert layer_cache < last.cache_bytes < 1.1 * layer_cache  # with the table of sequences
+    assert report.total_bytes == first.total_bytes
+    first_text, last_text = str(report).split("On each chip of stage ")[1:]
+    assert "12 x all_reduce" in first_text
+    assert "to stage 1: 16.4 kB of activations\n" in first_text  # 4,096 numbers in float32
+    assert "3 x all_reduce" in last_text  # with the embedding's
+    assert "to stage 0: 16.4 kB of activations, and 0.0 kB of positions" in last_text
+
+
+def test_layouts_that_fit_are_suggested_with_estimates(tmp_path, command_line, capsys):
+    """A v5e has 17 GB, so this model of 16 GB needs two, to have room for a cache."""
+    model = write_config(tmp_path, LLAMA_8B | {"num_hidden_layers": 36})
+    report = specjax.compile(model, platform="tpu-v5e", chips=4, drafter=None)
+    by_layout = {each.layout[:3]: each for each in report.layouts}
+    assert by_layout.keys() == {(2, 2, 1), (4, 1, 1), (1, 2, 2), (1, 1, 4), (2, 1, 2)}
+    rates = [each.tokens_per_second for each in report.layouts]
+    assert rates == sorted(rates, reverse=True)
+    # One sequence reads 16.8 GB for a token. Shards share that, and stages take turns.
+    assert by_layout[1, 1, 4].tokens_per_second_alone == pytest.approx(819 / 16.8, rel=0.03)
+    assert by_layout[4, 1, 1].tokens_per_second_alone == pytest.approx(4 * 819 / 16.8, rel=0.1)
+
+    command = f"compile --model {model} --platform tpu-v5e --drafter none --chips"
+    assert main(f"{command} 4 --pipeline-parallel 4".split()) == 0
+    out = capsys.readouterr().out
+    assert re.findall(r"^--.*?(?=  )", out, re.MULTILINE) == [by_layout[1, 1, 4].flags]
+    assert "estimates, not measurements" in out
+    assert main(f"{command} 1".split()) == 3
+    assert "No layout fits" in capsys.readouterr().out
+    for flags in ("0", "4 --tensor-parallel 3", "4 --dump programs", "4 --quantize int3"):
+        assert main(f"{command} {flags}".split()) == 1
 
 
 def test_the_command_dumps_every_program_and_reports(tmp_path, command_line, capsys):

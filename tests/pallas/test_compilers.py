@@ -14,8 +14,8 @@ from specjax.core.arrays import size_in_bytes
 from specjax.engine.runner.program_keys import Kind
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
+from specjax.jobs.compile.job import CompileJob, scratch_bytes
 from specjax.jobs.compile.launches import count_launches
-from specjax.jobs.compile.run import CompileJob, scratch_bytes
 from tests.support.engines import (
     lower_round,
 )

@@ -8,7 +8,7 @@ from specjax.engine.runner.program_keys import Kind
 from specjax.engine.scheduling.scratch import estimate_scratch
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import CompileJob, scratch_bytes
+from specjax.jobs.compile.job import CompileJob, scratch_bytes
 from tests.support.shapes import EAGLE3_8B, LLAMA_8B, QWEN3_32B, write_config
 
 pytestmark = pytest.mark.skipif(

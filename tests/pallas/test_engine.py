@@ -11,7 +11,7 @@ import pytest
 from specjax import Engine, SpecjaxError
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import CompileJob, absent_platform
+from specjax.jobs.compile.job import CompileJob, absent_platform
 from specjax.ops.pallas.cases import AttentionCase
 from specjax.ops.pallas.select import with_attention
 from specjax.ops.pallas.trials import TrialError, Trials

@@ -11,8 +11,8 @@ from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.quantized import INT8
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
+from specjax.jobs.compile.job import CompileJob, absent_platform
 from specjax.jobs.compile.launches import count_launches
-from specjax.jobs.compile.run import CompileJob, absent_platform
 from specjax.ops.lowering import FlatModules
 from specjax.ops.reference.matrices import DenseMatrix
 from specjax.ops.specs import AttentionSpec, AttentionWeights, KVCacheSpec, Norm, Projection

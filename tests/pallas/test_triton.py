@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from specjax.core.quantized import INT8
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
+from specjax.jobs.compile.job import CompileJob
 from specjax.jobs.compile.launches import count_launches
-from specjax.jobs.compile.run import CompileJob
 from specjax.ops.pallas.trials import Trials
 from specjax.ops.reference.matrices import DenseMatrix
 from tests.support.engines import lower_round

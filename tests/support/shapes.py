@@ -56,6 +56,12 @@ LLAMA_70B = LLAMA_8B | {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+LLAMA_405B = LLAMA_8B | {
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+}
 QWEN3_32B = LLAMA_8B | {
     "architectures": ["Qwen3ForCausalLM"],
     "vocab_size": 151936,

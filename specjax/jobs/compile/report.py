@@ -1,7 +1,10 @@
 """The report of `specjax compile`: a model's programs and memory on one kind of chip."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
+from specjax.engine.runner.program_keys import LAST_STAGE
+from specjax.jobs.compile.exchanges import Collective, Sent
 from specjax.jobs.compile.launches import Launches
 
 _HEADINGS = ("program", "scratch, MB", "launches", "branches, loops", "read, GB", "estimate, ms")
@@ -28,14 +31,35 @@ class ProgramReport:
     # These two are for rounds. Launches are known only if JAX's compiler for the chip has run.
     launches: Launches | None = None
     bytes_read: tuple[int, int] | None = None  # at empty and at full context
+    stage: int = LAST_STAGE  # of a pipeline
+    collectives: tuple[Collective, ...] = ()
+    sent: Sent | None = None  # to the next stage
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """The memory of each of a stage's chips. Without a pipeline, there is one stage."""
+
+    layers: range
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    # The programs that it runs for the smallest round, and how many tokens that round has.
+    smallest_round: tuple[ProgramReport, ...] = ()
+    round_tokens: int = 1
+
+    @property
+    def total_bytes(self) -> int:
+        return self.weight_bytes + self.cache_bytes + self.scratch_bytes
 
 
 @dataclass(frozen=True)
 class CompileReport:
+    """Its figures of memory are those of the fullest stage."""
+
     title: str
     memory_bytes: int
-    weight_bytes: int = 0
-    cache_bytes: int = 0
+    stages: list[StageReport] = field(default_factory=list)
     cache_tokens: int = 0
     max_model_len: int = 0
     compiled: bool = False  # False if the programs were only lowered
@@ -44,12 +68,25 @@ class CompileReport:
     problem: str | None = None  # why the model does not fit
 
     @property
+    def _fullest(self) -> StageReport:
+        empty = StageReport(range(0), 0, 0, 0)
+        return max(self.stages, key=lambda stage: stage.total_bytes, default=empty)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._fullest.weight_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._fullest.cache_bytes
+
+    @property
     def scratch_bytes(self) -> int:
-        return max((program.scratch_bytes or 0 for program in self.programs), default=0)
+        return self._fullest.scratch_bytes
 
     @property
     def total_bytes(self) -> int:
-        return self.weight_bytes + self.cache_bytes + self.scratch_bytes
+        return self._fullest.total_bytes
 
     @property
     def fits(self) -> bool:
@@ -59,7 +96,9 @@ class CompileReport:
         lines = [self.title]
         if self.programs:
             lines += self._table()
-            lines += self._memory()
+            for index, stage in enumerate(self.stages):
+                lines += self._memory(index, stage)
+                lines += self._exchanges(index, stage)
         if self.checked:
             lines += ["", "Every operation is on the platform's documented list."]
         return "\n".join([*lines, "", self._verdict()])
@@ -75,31 +114,61 @@ class CompileReport:
         return self.compiled and all(each.scratch_bytes is not None for each in self.programs)
 
     def _table(self) -> list[str]:
-        rows = [_HEADINGS, *map(_cells, self.programs)]
-        name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [""]
-        for name, *figures in rows:
-            cells = [name.ljust(name_width), *map(str.rjust, figures, widths)]
-            lines.append("  ".join(cells).rstrip())
+        lines = ["", *aligned([_HEADINGS, *map(_cells, self.programs)])]
         is_counted = any(program.launches for program in self.programs)
         return [*lines, "", *(_COUNTED if is_counted else _NOT_COUNTED), *_ESTIMATED]
 
-    def _memory(self) -> list[str]:
+    def _memory(self, index: int, stage: StageReport) -> list[str]:
         if self._knows_scratch:
-            scratch = _amount(self.scratch_bytes)
+            scratch = _amount(stage.scratch_bytes)
         elif self.compiled:
             scratch = "unknown: the programs were compiled, but their compiler does not say"
         else:
             scratch = "unknown: the programs were lowered, but their compiler is not installed"
         capacity = f"{self.cache_tokens:,} tokens, up to {self.max_model_len:,} in a sequence"
+        where = ""
+        if len(self.stages) > 1:
+            where = f" of stage {index} (layers {stage.layers.start} to {stage.layers.stop - 1})"
         return [
             "",
-            "On each chip:",
-            f"  weights  {_amount(self.weight_bytes)}",
-            f"  cache    {_amount(self.cache_bytes)} ({capacity})",
+            f"On each chip{where}:",
+            f"  weights  {_amount(stage.weight_bytes)}",
+            f"  cache    {_amount(stage.cache_bytes)} ({capacity})",
             f"  scratch  {scratch}",
-            f"  total    {_amount(self.total_bytes)} of {_amount(self.memory_bytes).strip()}",
+            f"  total    {_amount(stage.total_bytes)} of {_amount(self.memory_bytes).strip()}",
         ]
+
+    def _exchanges(self, index: int, stage: StageReport) -> list[str]:
+        counts: Counter[str] = Counter()
+        sizes: Counter[str] = Counter()
+        for program in stage.smallest_round:
+            for name, size in program.collectives:
+                counts[name] += 1
+                sizes[name] += size
+        lines = [
+            f"  {counts[name]:,} x {name} among its chips, {_small_amount(sizes[name])} in all"
+            for name in counts
+        ]
+        for sent in filter(None, (program.sent for program in stage.smallest_round)):
+            line = f"  to stage {(index + 1) % len(self.stages)}: "
+            line += f"{_small_amount(sent.activation_bytes)} of activations"
+            if sent.num_taps:
+                line += f" with {sent.num_taps} of the taps"
+            if sent.index_bytes:
+                line += f", and {_small_amount(sent.index_bytes)} of positions and page numbers"
+            lines.append(line)
+        tokens = "1 token" if stage.round_tokens == 1 else f"{stage.round_tokens:,} tokens"
+        return [f"Its exchanges in a round of {tokens}:", *lines] if lines else []
+
+
+def aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    """The lines of a table whose first column has names, and whose others have figures."""
+    name_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = []
+    for name, *figures in rows:
+        cells = [name.ljust(name_width), *map(str.rjust, figures, widths)]
+        lines.append("  ".join(cells).rstrip())
+    return lines
 
 
 def _cells(program: ProgramReport) -> tuple[str, ...]:
@@ -117,3 +186,7 @@ def _cells(program: ProgramReport) -> tuple[str, ...]:
 
 def _amount(size: int) -> str:
     return f"{size / 1e9:5.2f} GB"
+
+
+def _small_amount(size: int) -> str:
+    return f"{size / 1e3:,.1f} kB"

@@ -19,7 +19,7 @@ from specjax.drafters.readings import choice, scoring
 from specjax.drafters.registry import make_drafter
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
-from specjax.jobs.compile.run import CompileJob
+from specjax.jobs.compile.job import CompileJob
 from specjax.models.loading.load import load_model
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
