@@ -1,12 +1,18 @@
 """Two real processes, joined over loopback."""
 
+import dataclasses
 import os
 import signal
+from unittest import mock
 
 import pytest
 
 import specjax
 from specjax.cli.main import main
+from specjax.jobs.compile.chips import CHIPS
+from specjax.ops.platforms import select
+from specjax.ops.platforms.meshes import Layout
+from specjax.ops.platforms.select import xla_platform
 from tests.support.checkpoints import write_checkpoint
 from tests.support.hosts import free_address
 from tests.support.jobs import read_output, start_batch, varied_rows, wait_for_growth, write_rows
@@ -130,6 +136,14 @@ def test_a_file_that_one_host_lacks_stops_both(tmp_path, start_pair):
     statuses, errors = outcomes(start_pair(second=("--input", tmp_path / "other.jsonl")))
     assert statuses == [1, 1]
     assert "On process 1: The prompts" in errors[0]
+
+
+def test_gpus_on_several_hosts_share_no_autotuning():
+    """A host that loads a stored program would never do its share. No GPU is needed to see that."""
+    devices = mock.Mock(local=[CHIPS["cuda"]])
+    platform = dataclasses.replace(xla_platform(CHIPS["cuda"]), devices=devices)
+    options = dict(select._across_hosts(platform, Layout(16)).compiler_options)
+    assert options["xla_gpu_shard_autotuning"] is False
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,41 @@ def test_an_answer_of_no_tokens_takes_no_round():
     assert (request.result.finish_reason, request.tokens) == ("length", [])
 
 
+def test_a_pipeline_shares_the_requests_out_among_its_stages():
+    requests = [make_request(distinct_prompt(n, 2), max_new_tokens=40) for n in range(12)]
+    batches = run(fake_core(seats=12, pages=200, stages=3), requests)
+    for start in range(10, 20):
+        in_flight = [each.round.requests for each in batches[start : start + 3]]
+        assert list(map(len, in_flight)) == [4, 4, 4]
+        assert len({running for own in in_flight for running in own}) == 12
+
+
+def test_a_request_keeps_its_pages_until_its_batch_has_left_the_pipeline():
+    core = fake_core(seats=2, pages=8, stages=4)
+    first = make_request([1] * 20, max_new_tokens=9)
+    core.add([first])
+    while not first.tokens:
+        core.step()
+    core.abort([first])
+    assert core.scheduler.managers[0].num_running == 1
+    second = make_request([2] * 24, max_new_tokens=3)
+    run(core, [second])
+    assert second.tokens == expected_answer(second)
+    check_nothing_is_held(core.scheduler)
+
+
+@pytest.mark.parametrize(("recurrent", "gap"), [(False, 1), (True, 3)])
+def test_chunks_follow_each_other_into_a_pipeline_unless_the_model_is_recurrent(recurrent, gap):
+    answers = [make_request(distinct_prompt(n, 2), max_new_tokens=50) for n in range(3)]
+    core = fake_core(seats=9, stages=3, recurrent=recurrent)
+    core.add(answers)
+    while not all(each.tokens for each in answers):
+        core.step()
+    batches = run(core, [make_request(distinct_prompt(3, 2 * BUDGET + 2))])
+    with_chunks = [number for number, batch in enumerate(batches) if batch.prefill]
+    assert with_chunks == [0, gap, 2 * gap]
+
+
 PROMPTS = st.tuples(
     st.integers(0, 2), st.integers(0, 30), st.lists(st.integers(0, 1), min_size=1, max_size=9)
 )
@@ -113,6 +148,9 @@ CORES = st.fixed_dictionaries(
         "replicas": st.integers(1, 2),
         "shapes": st.sampled_from([(CHAIN,), (PLAIN, CHAIN)]),
         "overlaps": st.booleans(),
+        "stages": st.sampled_from([1, 1, 2, 4]),
+        "recurrent": st.sampled_from([False, False, True]),
+        "prefill_pays_by_token": st.booleans(),
         "skips_padding": st.booleans(),
         "mixes_prefill": st.booleans(),
         "max_shared_chunk": st.sampled_from([None, BUDGET // 4, BUDGET]),
@@ -121,7 +159,7 @@ CORES = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(CORES, st.lists(EVENTS, min_size=8, max_size=40))
 def test_whatever_happens_answers_are_right_and_no_page_is_lost(options, events):
     core = fake_core(**options)
