@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -183,12 +182,6 @@ def with_date(template: str, date: str | None) -> str:
     )
 
 
-def _is_relevant(record: logging.LogRecord) -> bool:
-    """Filters out transformers' warnings about its models, since only its tokenizers are used."""
-    message = record.getMessage()
-    return "PyTorch was not found" not in message and "a model of type ``" not in message
-
-
 def _encoding(path: Path) -> str:
     if path.suffix not in (".json", ".jinja") or not path.is_file():
         return "utf-8"
@@ -218,8 +211,6 @@ def _in_plain_utf8(folder: Path) -> Iterator[Path]:
 def load_tokenizer(folder: Path) -> Tokenizer | None:
     if not any((folder / name).exists() for name in _FILES):
         return None
-    for name in ("transformers", "transformers.configuration_utils"):
-        logging.getLogger(name).addFilter(_is_relevant)
     auto_tokenizer = import_transformers().AutoTokenizer
 
     try:
