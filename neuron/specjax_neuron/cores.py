@@ -9,9 +9,10 @@ import jax
 
 from specjax.ops.platforms.meshes import Layout
 from specjax.utils.errors import OptionError, is_integer, summary
+from specjax_neuron import chips
 
 GUIDE = "https://awsdocs-neuron.readthedocs-hosted.com/en/latest/setup/jax/manual.html"
-INSTALL = "pip install 'jax-neuronx[stable]>=0.10' --extra-index-url INDEX"
+INSTALL = "pip install 'jax-neuronx[stable]>=0.10.2' --extra-index-url INDEX"
 MAX_SIMULATED = 256
 _LEAST_PLUGIN = 3  # the least major version of libneuronxla; PyPI has an empty placeholder, 1.0
 _HARMFUL = {
@@ -36,11 +37,20 @@ def _missing_plugin() -> str | None:
     return f"libneuronxla {version} is a placeholder, or too old" if too_old else None
 
 
-def check_layout(layout: Layout) -> None:
+def check_layout(layout: Layout, mesh_sizes: tuple[int, ...]) -> None:
     if layout.pipeline_parallel > 1:
         raise OptionError(
             "Neuron has no pipeline_parallel, since AWS lists no operation that sends an array "
             "from one core to another. Use tensor_parallel."
+        )
+    if layout.tensor_parallel == 1 or not mesh_sizes:  # replicas of one core exchange nothing
+        return
+    if layout.tensor_parallel not in mesh_sizes or layout.num_devices not in mesh_sizes:
+        *smaller, largest = mesh_sizes
+        raise OptionError(
+            f"Neuron's runtime connects {', '.join(map(str, smaller))} or {largest} cores, but the "
+            f"layout {layout} takes {layout.num_devices}, in groups of {layout.tensor_parallel}. "
+            "Make tensor_parallel one of those numbers, and its product with data_parallel too."
         )
 
 
@@ -90,6 +100,8 @@ def first_simulated(tensor_parallel: Any, data_parallel: Any) -> Any:
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", count)
     device = host_device()
+    # A layout that Neuron lacks is refused first, since more CPU devices would not help it.
+    check_layout(Layout(degrees[0], degrees[1]), chips.mesh_sizes(device))
     present = jax.local_device_count("cpu")
     if count > present:
         raise OptionError(

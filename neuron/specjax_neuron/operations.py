@@ -1,7 +1,7 @@
 """Checks StableHLO against what AWS documents for the Neuron compiler and its JAX plugin.
 
-The sources are the operator table in the compiler's release notes, its error codes, and "JAX
-NeuronX Known Issues". An operation that they do not mention counts as unsupported.
+The sources are the compiler's release notes with their operator table, its error codes, "Data
+Types" and "JAX NeuronX Known Issues". An operation that they do not mention counts as unsupported.
 """
 
 import re
@@ -20,15 +20,20 @@ from specjax.utils.errors import OptionError
 _LISTED = set(
     """
     abs add all_gather and atan2 bitcast_convert broadcast broadcast_in_dim ceil clamp compare
-    concatenate cosine divide dynamic_slice exponential floor get_tuple_element iota log maximum
+    concatenate cosine divide exponential floor get_tuple_element iota log maximum
     minimum multiply negate not pad reshape reverse rsqrt select shift_right_logical sign sine slice
     sqrt subtract tanh transpose tuple
     """.split()  # noqa: SIM905
 )
+# The table lacks this one. The notes on the compiler's release 2.27 extend it to complex numbers,
+# along with the other slices.
+_LISTED.add("dynamic_slice")
 # These only contain or place other operations, and are gone before the compiler sees the program.
 _STRUCTURE = {"func.func", "func.call", "func.return", "stablehlo.return"}
 _STRUCTURE |= {"sdy.mesh", "sdy.manual_computation", "sdy.return", "sdy.sharding_constraint"}
-_TYPES = {"i1", "i8", "ui8", "i16", "ui16", "i32", "ui32", "f16", "bf16", "f32"}
+_TYPES = {"ui8", "i32", "ui32", "f16", "bf16", "f32"}
+# "Data Types" lacks these two. But comparisons give flags, and AWS documents weights in int8.
+_TYPES |= {"i1", "i8"}
 _SUMMARIES = {"add", "multiply", "minimum", "maximum"}
 _REDUCTIONS = "reduce", "reduce_window"
 _INFINITIES = {"f32": np.uint32(0x7F800000), "bf16": np.uint16(0x7F80), "f16": np.uint16(0x7C00)}

@@ -3,12 +3,14 @@
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from specjax.ops.api import AheadOfTime, Platform
 from specjax.ops.platforms.select import choose_platform, xla_platform
 from specjax.utils.errors import OptionError, show
-from specjax_neuron import buckets, cores, offline, operations, overrides, settings
+from specjax_neuron import buckets, chips, cores, offline, operations, overrides, settings
+from specjax_neuron.kernels import NeuronKernels
 
 # The defaults are small, since a round reads the KV cache of its whole context bucket, and the
 # compiler limits a program's size.
@@ -50,20 +52,23 @@ class Neuron:
             cores.host_device()  # raises if JAX has no CPU back end
             host = choose_platform("cpu")
         where = "simulated on the CPU" if self.simulated else f"on {device.device_kind}"
+        check_layout = partial(cores.check_layout, mesh_sizes=chips.mesh_sizes(device))
         return dataclasses.replace(
             xla_platform(device, branches=False),
             description=f"Neuron programs {where}{', sampling on the host' if host else ''}",
+            kernels=NeuronKernels(),
             batch_buckets=(),
             chunk_buckets=(MOST_ROWS,),
             context_buckets=token_buckets,
             default_max_num_seqs=USUAL_SEQUENCES,
             overlaps=False,
-            ahead_of_time=AheadOfTime(operations.check, cores.check_layout, prompt_buckets, length),
+            ahead_of_time=AheadOfTime(operations.check, check_layout, prompt_buckets, length),
             max_chunks=1,
             mixes_prefill=False,
             sorts=False,
             trains=False,
             sampling_host=host,
+            device_memory=chips.core_memory(device),
             request_defaults=tuple(overrides.request_defaults(override).items()),
         )
 

@@ -141,6 +141,7 @@ class Platform:
     sorts: bool = True  # whether its compiler has sort and top-k
     trains: bool = True  # whether it has the operations that gradients need
     sampling_host: "Platform | None" = None  # if the target's tokens are drawn there instead
+    device_memory: int | None = None  # the bytes of each device, in case it does not report them
     # Defaults for the options of requests, which override the checkpoint's generation config.
     request_defaults: tuple[tuple[str, Any], ...] = ()
 

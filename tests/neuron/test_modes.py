@@ -74,6 +74,14 @@ def test_mistral_on_four_cores_with_a_draft_model_on_two(tmp_path):
     assert accepted > 50
 
 
+@long
+def test_a_16_bit_cache_gives_the_ids_of_the_reference(tiny):
+    options = {"drafter": "ngram", "kv_dtype": "bfloat16", "dtype": "float32", **CHAIN}
+    reference = Engine(tiny, platform="reference", max_model_len=64, max_num_seqs=1, **options)
+    found, _ = neuron.answers(tiny, ONE_BUCKET, **options)
+    assert found == [result.token_ids for result in reference.generate(REQUESTS)]
+
+
 def test_steps_are_padded_while_rows_join_and_leave(lookup, expected):
     batch, waiting, holders = Batch(lookup), list(enumerate(REQUESTS)), {}
     found, counts_seen = [[] for _ in REQUESTS], set()
@@ -159,6 +167,7 @@ class WatchedProgram:
             error.throw()
             return results
 
+        _, run.out_info = compiled.out_info
         return run
 
 

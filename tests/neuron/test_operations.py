@@ -38,6 +38,8 @@ FAULTS = {
     "'reduce' over several": lambda x, i: x.argmax(),
     "'reduce' with 'or'": lambda x, i: (x > 0).any(),
     "a random generator": lambda x, i: lax.rng_bit_generator(jnp.zeros(4, jnp.uint32), (2,))[1],
+    "the type i16": lambda x, i: i.astype(jnp.int16),
+    "the type ui16": lambda x, i: x.astype(jnp.bfloat16).view(jnp.uint16),
     "'xor'": lambda x, i: i ^ 5,
     "a callback": lambda x, i: jax.pure_callback(np.sin, x, x),
     "'constant' that is infinite": lambda x, i: jnp.where(x > 0, x, -jnp.inf),
@@ -73,6 +75,7 @@ def test_64_bit_types_are_faults():
 def test_what_is_documented_passes():
     assert not faults(lambda x, i: lax.fori_loop(0, 5, lambda n, y: y * n + y.max(), x))
     assert not faults(lambda x, i: jnp.floor(x).astype(jnp.int32).at[jnp.full(2, i)].set(1))
+    assert not faults(lambda x, i: lax.dynamic_slice(x, (i,), (2,)))
     assert not faults(lambda x, i: x.cumsum() + np.tri(40, 8, dtype=np.float32) * -1e30)
 
 
@@ -98,6 +101,16 @@ def test_a_callback_is_refused_where_jax_cannot_lower_it(tiny, call):
         specjax.compile(tiny, platform="neuron", drafter=Talkative(), tree=TREE, **SMALL)
 
 
+@pytest.mark.parametrize(("dtype", "name"), [("bfloat16", "bf16"), ("float16", "f16")])
+def test_a_16_bit_cache_keeps_to_the_listed_types_and_operators(tiny, tmp_path, dtype, name):
+    options = {"drafter": "ngram", "num_speculative_tokens": 2, "kv_dtype": dtype, **SMALL}
+    assert specjax.compile(tiny, platform="neuron", dump=tmp_path, **options).checked
+    (state,) = tmp_path.glob("*-state.mlir")
+    assert f"x{name}>" in state.read_text()
+    for program in tmp_path.glob("*.mlir"):
+        assert not re.search(r"i16>|stablehlo\.dynamic_slice", program.read_text())
+
+
 def test_a_recurrent_model_is_refused(tmp_path):
     with pytest.raises(SpecjaxError, match="triangular_solve"):
         specjax.compile(write_qwen3_5(tmp_path), platform="neuron", drafter=None, **SMALL)
@@ -116,6 +129,13 @@ def test_other_drafters_and_targets_pass(tiny, tmp_path, kind):
     elif kind == "experts":
         model = write_checkpoint(tmp_path, **MINICPM, num_experts=3, num_experts_per_tok=2)
         options = {"drafter": None, "dtype": "bf16", "quantize": "int8", "kv_dtype": "int8"}
+    assert specjax.compile(model, platform="neuron", **SMALL, **options).checked
+
+
+@pytest.mark.long
+def test_parallel_experts_pass(tmp_path):
+    model = write_checkpoint(tmp_path, **MINICPM, num_experts=4, num_experts_per_tok=2)
+    options = {"drafter": None, "tensor_parallel": 2, "expert_parallel": True}
     assert specjax.compile(model, platform="neuron", **SMALL, **options).checked
 
 

@@ -189,7 +189,7 @@ def test_without_the_plugin_there_is_an_install_command(start, monkeypatch, vers
         return version
 
     monkeypatch.setattr(cores.metadata, "version", installed)
-    with pytest.raises(SpecjaxError, match=r"pip install 'jax-neuronx\[stable\]>=0.10' --extra"):
+    with pytest.raises(SpecjaxError, match=r"pip install 'jax-neuronx\[stable\]>=0.10.2' --extra"):
         start(platform="neuron")
 
 
@@ -199,11 +199,24 @@ def test_neuron_is_chosen_where_it_is_the_default_back_end(start, monkeypatch):
     assert start(platform="auto").kernels.startswith("Neuron programs on ")
 
 
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+
+
+def specifiers(requirements):
+    return {each.name: each.specifier for each in map(Requirement, requirements)}
+
+
 def test_the_extra_keeps_out_the_placeholders():
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    wanted = {
-        r.name: r.specifier for r in map(Requirement, project["optional-dependencies"]["neuron"])
-    }
+    wanted = specifiers(PROJECT["optional-dependencies"]["neuron"])
     assert "0.0.0" not in wanted["jax-neuronx"]
     assert "1.0" not in wanted["libneuronxla"]
-    assert "0.10.0.1.0.14198" in wanted["jax-neuronx"]
+
+
+def test_no_plugin_is_installed_that_stops_below_our_jax():
+    jax_versions = specifiers(PROJECT["dependencies"])["jax"]
+    (floor,) = (each for each in jax_versions if each.operator == ">=")
+    wanted = specifiers(PROJECT["optional-dependencies"]["neuron"])["jax-neuronx"]
+    assert wanted == str(floor)
+    assert f"'jax-neuronx[stable]{floor}'" in cores.INSTALL
+    assert "0.10.0.1.0.14198" not in wanted  # of Neuron 2.33, which stops at JAX 0.10.0
+    assert "0.11.2.1.0.1" in wanted

@@ -13,7 +13,7 @@ from specjax.ops.specs import AttentionSpec, Heads, KVCacheSpec, Sinks
 
 # On a CPU, XLA's scatter widens a whole array of 16-bit floats, so they are stored as integers.
 _STORED_AS = {"bfloat16": "uint16", "float16": "int16", "float32": "float32", "int8": "int8"}
-# The type that an array holds, by its own. The Pallas kernels store 16-bit floats as they are.
+# The type that an array holds, by its own. Pallas and Neuron store 16-bit floats as they are.
 _HOLDS = {name: held for held, stored in _STORED_AS.items() for name in (held, stored)}
 
 
