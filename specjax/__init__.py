@@ -9,8 +9,8 @@ from specjax.utils.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from specjax.core.tree_shape import DynamicTree as DynamicTree
+    from specjax.drafters.choice import Draft as Draft
     from specjax.drafters.protocol import Drafter as Drafter
-    from specjax.drafters.registry import Draft as Draft
     from specjax.engine.convenience import generate as generate
     from specjax.engine.engine import Engine as Engine
     from specjax.engine.inputs.prompts import Request as Request
@@ -33,7 +33,7 @@ _MODULES = {
     "SpecjaxError": "utils.errors",
     "DynamicTree": "core.tree_shape",
     "Drafter": "drafters.protocol",
-    "Draft": "drafters.registry",
+    "Draft": "drafters.choice",
     "Rule": "rules.protocol",
     "register_family": "models.registry",
     "generate": "engine.convenience",

@@ -13,7 +13,7 @@ from accelerator import shapes
 from accelerator.bench import OURS, Bench, Timer
 from accelerator.models import RandomModel, random_prompts
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.factory import make_drafter
 from specjax.engine.outputs.results import succeeded
 from specjax.jobs.bench import estimates
 from specjax.models.loading.load import abstract_model

@@ -11,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Any
 
 from specjax.data.files import FORMATS
-from specjax.drafters.registry import Draft
+from specjax.drafters.choice import Draft
 from specjax.engine.config import DECLARED_ENGINE_OPTIONS, TARGET_OPTIONS, DraftingConfig
 from specjax.engine.inputs.options import (
     DECLARED_REQUEST_OPTIONS,

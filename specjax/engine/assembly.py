@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.decode.state import Models
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.guard import lookahead_of
 from specjax.drafters.protocol import NoDrafter
-from specjax.drafters.registry import make_drafter
 from specjax.engine.config import EngineConfig
 from specjax.engine.core import EngineCore
 from specjax.engine.inputs.processor import InputProcessor

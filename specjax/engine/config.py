@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, TypedDict, cast
 from jax.typing import DTypeLike
 
 from specjax.core.tree_shape import DynamicTree
-from specjax.drafters.registry import NAMED, DrafterChoice
+from specjax.drafters.choice import DrafterChoice
+from specjax.drafters.registry import NAMED
 from specjax.engine.inputs.options import OPTION_NAMES
 from specjax.engine.option_spec import Spec, declared_options, integer, number
 from specjax.engine.scheduling.cache_sizing import MAX_CONTEXT, MAX_SEQUENCES

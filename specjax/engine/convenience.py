@@ -10,8 +10,8 @@ import numpy as np
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.checkpoints.source import CheckpointFolder
+from specjax.drafters.choice import MAX_MEMBERS, Draft
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import MAX_MEMBERS, Draft
 from specjax.engine.config import ENGINE_OPTIONS, EngineConfig, take_engine_options, with_defaults
 from specjax.engine.engine import Engine, Prompt
 from specjax.engine.inputs.options import OPTION_NAMES, AnswerOptions, RequestOptions, check_options

@@ -19,9 +19,10 @@ from specjax.data.workloads import (
     spread,
     take_file_options,
 )
+from specjax.drafters.choice import Draft, named_checkpoint
 from specjax.drafters.common.assessment import Assessment
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.protocol import Drafter, NoDrafter
-from specjax.drafters.registry import Draft, make_drafter, named_checkpoint
 from specjax.engine.config import TARGET_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import PROMPT_OPTIONS, check_options

@@ -14,8 +14,8 @@ import numpy as np
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.tree_shape import Shape, TreeShape, token_paths
 from specjax.drafters import guard
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.results import Result

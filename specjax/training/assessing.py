@@ -8,8 +8,8 @@ from typing import Any
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.tree_shape import DynamicTree
 from specjax.drafters.common.assessment import Assessment
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.protocol import Drafter, StaticShapeError
-from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request
 from specjax.engine.outputs.results import acceptance_by_depth, succeeded

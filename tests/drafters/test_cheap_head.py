@@ -4,7 +4,7 @@ import pytest
 
 from specjax import Draft, Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters import TreeShape, registry
+from specjax.drafters import TreeShape, factory
 from specjax.models.loading.precision import Precision
 from specjax.ops.cpu.panels import PanelMatrix
 from specjax.ops.platforms.select import choose_platform
@@ -51,7 +51,7 @@ def test_a_drafter_is_in_int8_where_that_changes_no_answer(
 
     may_quantize = RULES[acceptance].reproduces_plain
     arguments = Checkpoint(model), choose_platform("cpu"), Precision(dtype), may_quantize
-    drafter = registry.make_drafter(Draft("auto", **options), *arguments)
+    drafter = factory.make_drafter(Draft("auto", **options), *arguments)
     matrices = filter(is_matrix, jax.tree.leaves(drafter, is_leaf=is_matrix))
     assert {matrix.quant and matrix.quant.name for matrix in matrices} == formats
     assert ("in int8" in drafter.describe().get("head", "")) == copies_head

@@ -11,7 +11,7 @@ import pytest
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.drafters import DraftContext, Observation, TreeShape, guard
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.factory import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
 from tests.support.blocks import RandomBlock

@@ -2,7 +2,7 @@ import shutil
 
 from specjax import Draft
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.registry import identify
+from specjax.drafters.choice import identify
 
 
 def test_a_drafter_is_identified_by_its_contents(tiny, tiny_draft, tmp_path):

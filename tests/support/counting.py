@@ -13,8 +13,8 @@ import numpy as np
 
 from specjax import Draft
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.readings import choice, scoring
-from specjax.drafters.registry import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import platform_for
 from tests.support.checkpoints import VOCAB, edit_tensors, write_checkpoint

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import specjax
-from specjax.drafters import Proposal, guard, registry
+from specjax.drafters import Proposal, guard, loading
 from specjax.engine.policy.policy import Plan, Policy
 from tests.support.passes import lineage
 
@@ -88,7 +88,7 @@ def proposals_of(engine, prompt, rounds=None, **options):
 @pytest.fixture(scope="module", autouse=True)
 def default_readings():
     """Random drafters keep their default reading anyway, so this spares the measurement."""
-    with mock.patch.object(registry, "load_best_reading", lambda load, *_, **__: load()):
+    with mock.patch.object(loading, "load_best_reading", lambda load, *_, **__: load()):
         yield
 
 

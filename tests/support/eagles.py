@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.attention_metadata import AttentionMetadata
 from specjax.drafters import DraftContext, Observation, TreeShape
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.factory import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.models.target import Capacity
 from tests.support.checkpoints import (

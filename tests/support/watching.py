@@ -4,7 +4,7 @@ import numpy as np
 
 from specjax import Request
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.factory import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.testing.spy import WatchedEngine
 from tests.support.checkpoints import VOCAB

@@ -18,7 +18,8 @@ from specjax.checkpoints.tensors import FLOAT_TYPES
 from specjax.core.parallel.hosts import Hosts
 from specjax.data.fields import FieldRules
 from specjax.data.files import format_of
-from specjax.drafters.registry import identify, options_of
+from specjax.drafters.choice import identify
+from specjax.drafters.registry import options_of
 from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.options import JOB_OPTIONS, check_options

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import make_drafter
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.prompts import Request, derive_seed
 from specjax.engine.outputs.results import succeeded

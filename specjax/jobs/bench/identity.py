@@ -6,8 +6,8 @@ from typing import Any
 import jax
 
 from specjax.checkpoints.checkpoint import Checkpoint
+from specjax.drafters.choice import Draft, identify, named_checkpoint
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import Draft, identify, named_checkpoint
 from specjax.jobs.bench.grid import Grid
 from specjax.rules.registry import identify_rule
 from specjax.utils.settings import described

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
+from specjax.drafters.choice import Draft
 from specjax.drafters.custom import names_a_class
 from specjax.drafters.protocol import Drafter
-from specjax.drafters.registry import Draft
 
 _LONGEST = 32
 

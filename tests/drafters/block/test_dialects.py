@@ -8,7 +8,7 @@ import pytest
 
 from specjax import Draft, Engine, SpecjaxError
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.factory import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.ops.platforms.select import choose_platform
 from tests.support.blocks import HEADS, RandomBlock

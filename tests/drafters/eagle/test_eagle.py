@@ -5,7 +5,7 @@ import pytest
 
 from specjax import Draft, Engine, Request
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.drafters.registry import make_drafter
+from specjax.drafters.factory import make_drafter
 from specjax.models.loading.precision import Precision
 from specjax.testing.spy import WatchedEngine
 from tests.support.checkpoints import VOCAB, edit_tensors, write_checkpoint

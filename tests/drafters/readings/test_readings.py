@@ -15,8 +15,8 @@ from specjax import Draft, Engine
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.core.arrays import size_in_bytes
 from specjax.drafters.eagle.eagle3 import Eagle3
+from specjax.drafters.factory import make_drafter
 from specjax.drafters.readings import choice, scoring
-from specjax.drafters.registry import make_drafter
 from specjax.jobs.compile import compilers
 from specjax.jobs.compile.chips import CHIPS
 from specjax.jobs.compile.job import CompileJob
