@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from specjax.engine.inputs.options import Options
-from specjax.engine.inputs.prompts import PromptEncoder, is_chat
+from specjax.engine.inputs.prompts import PromptEncoder, Request, is_chat
 from specjax.engine.outputs.results import Result, succeeded
 from specjax.utils.errors import PromptError, show
 
@@ -36,6 +36,8 @@ def encode_continuations(
     """
     if not isinstance(continuations, list | tuple):
         raise PromptError(f"continuations must be a list, but got {show(continuations)}.")
+    if isinstance(context, Request):
+        raise PromptError("A context is not a Request. Give its prompt, and its options beside it.")
     context_tokens = encoder.encode(context, options)
     # A context of one token may have none left if a continuation merges with it.
     joins = isinstance(context, str) and not is_chat(context, options) and len(context_tokens) > 1

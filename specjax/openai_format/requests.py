@@ -7,7 +7,10 @@ from typing import Any, NamedTuple
 from specjax.checkpoints.hf_config import HFConfig
 from specjax.data.fields import NEUTRAL_VALUES, OPTION_ALIASES
 from specjax.engine.inputs.chat.messages import is_assistant, read_messages
-from specjax.engine.inputs.constraint_options import schema_of_response_format
+from specjax.engine.inputs.constraint_options import (
+    refuse_several_constraints,
+    schema_of_response_format,
+)
 from specjax.engine.inputs.options import DECLARED_REQUEST_OPTIONS, JOB_OPTIONS, check_options
 from specjax.utils.errors import OptionError, PromptError, check_flag, is_integer, is_number, show
 
@@ -90,6 +93,7 @@ def _read_options(body: dict[str, Any], is_chat: bool) -> dict[str, Any]:
             raise OptionError(
                 f"{show(key)} is not supported in a request's body, as {show(given)}. Leave it out."
             )
+    refuse_several_constraints(options)
     return options
 
 

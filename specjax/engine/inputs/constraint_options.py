@@ -13,6 +13,18 @@ MAX_GRAMMAR_CHARACTERS = 500_000
 # The time to compile a chain of terminals grows with the cube of its length.
 MAX_GRAMMAR_RULES = 1000
 _RULE = re.compile(r"^[ \t]*[?!]?[\w.-]+(\[.*?\])?[ \t]*:", re.MULTILINE)
+# The keywords of JSON Schema that restrict a value, and those that only describe the schema.
+_RESTRICTING = re.compile(
+    r"type|enum|const|\$ref|\$dynamicRef|(any|one|all)Of|not|if|required|pattern|format|multipleOf"
+    r"|propertyNames|dependen(cies|tRequired|tSchemas)|(min|max|exclusiveM(in|ax))(imum|Length)"
+    r"|\w*([pP]roperties|[iI]tems|[cC]ontains)"
+)
+_DESCRIBING = re.compile(r"title|description|default|examples|definitions|\$.*|x-.*")
+
+
+def refuse_several_constraints(options: Mapping[str, Any]) -> None:
+    if len(constraints := [name for name in CONSTRAINT_OPTIONS if name in options]) > 1:
+        raise OptionError(f"{' and '.join(constraints)} cannot go together. Give one of them.")
 
 
 def check_grammar_text(name: str, value: Any) -> str:
@@ -53,8 +65,9 @@ def check_json_schema(name: str, value: Any) -> str:
             _check_size(name, len(value))
             value = json.loads(value)
         elif isinstance(value, type) and hasattr(value, "model_json_schema"):
-            value = _closed(value.model_json_schema())
+            value = _schema_of_class(name, value)
         if isinstance(value, Mapping):
+            _check_is_schema(name, value)
             text = json.dumps(
                 dict(value), allow_nan=False, ensure_ascii=False, separators=(",", ":")
             )
@@ -68,8 +81,22 @@ def check_json_schema(name: str, value: Any) -> str:
     )
 
 
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Pydantic allows fields that a class does not declare, only to drop them."""
+def _check_is_schema(name: str, value: Mapping[Any, Any]) -> None:
+    """JSON Schema ignores unknown keys, so an example or a wrapper would allow any value."""
+    unknown = [key for key in map(str, value) if not _DESCRIBING.fullmatch(key)]
+    if unknown and not any(map(_RESTRICTING.fullmatch, unknown)):
+        raise OptionError(
+            f"{name} would allow any JSON, since its keys {show(unknown)} are not JSON Schema's. "
+            "Give the schema itself, as in {'type': 'object', 'properties': {...}}."
+        )
+
+
+def _schema_of_class(name: str, pydantic_class: Any) -> dict[str, Any]:
+    """It is closed: Pydantic allows fields that a class does not declare, only to drop them."""
+    try:
+        schema = pydantic_class.model_json_schema()
+    except RuntimeError as error:  # the base of Pydantic's errors
+        raise OptionError(f"The class in {name} has no JSON schema ({summary(error)}).") from error
     for each in (schema, *schema.get("$defs", {}).values()):
         if "properties" in each:
             each.setdefault("additionalProperties", False)

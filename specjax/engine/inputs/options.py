@@ -19,6 +19,7 @@ from specjax.engine.inputs.constraint_options import (
     check_grammar_text,
     check_json_schema,
     check_tool_choice,
+    refuse_several_constraints,
 )
 from specjax.engine.inputs.images import check_images
 from specjax.engine.option_spec import Spec, declared_options, integer, number, one_of
@@ -314,6 +315,5 @@ def check_options(given: Mapping[str, Any], owner: str) -> dict[str, Any]:
         check = DECLARED_REQUEST_OPTIONS[name].spec.check
         if value is not None:
             checked[name] = check(name, value) if check else value
-    if len(constraints := [name for name in CONSTRAINT_OPTIONS if name in checked]) > 1:
-        raise OptionError(f"{' and '.join(constraints)} cannot go together. Give one of them.")
+    refuse_several_constraints(checked)
     return checked

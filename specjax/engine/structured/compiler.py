@@ -12,7 +12,8 @@ from specjax.engine.inputs.constraint_options import MAX_GRAMMAR_CHARACTERS
 from specjax.engine.inputs.options import Options
 from specjax.engine.structured.constraint import CompiledGrammar
 from specjax.engine.structured.formats import AnswerFormat
-from specjax.engine.structured.lark import Lark, quoted, styled
+from specjax.engine.structured.lark import Lark, quoted
+from specjax.engine.structured.schemas import for_llguidance
 from specjax.engine.structured.tool_grammars import calls_rule
 from specjax.engine.structured.vocabulary import load_vocabulary
 from specjax.utils.errors import OptionError
@@ -50,7 +51,7 @@ class GrammarCompiler:
         name = "tools" if options.needs_call else options.constraint_name
         try:
             start = self._compile(self._source(options, format), options.cache_salt)
-        except (ValueError, RecursionError) as error:
+        except (ValueError, OverflowError, RecursionError) as error:
             reason = re.sub(r"\s+", " ", str(error))[:400]
             raise OptionError(f"{name} is invalid or not supported ({reason}).") from error
         return CompiledGrammar(start, self._tokenizer.eos_token, self._vocab_size)
@@ -102,7 +103,7 @@ def _own_grammar(options: Options) -> dict[str, Any]:
     import llguidance
 
     if options.json_schema is not None:
-        return {"json_schema": styled(json.loads(options.json_schema))}
+        return {"json_schema": for_llguidance(json.loads(options.json_schema))}
     if options.regex is not None:
         return json.loads(llguidance.grammar_from("regex", options.regex))["grammars"][0]
     if options.choices:

@@ -5,19 +5,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-# With free whitespace a model can wander for ever, and far less of an answer is forced.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+from specjax.engine.structured.schemas import for_llguidance
+
 _ANY_TEXT = "/(?s:.*)/"
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
-def styled(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A schema may choose another style, in llguidance's keyword."""
-    own = schema.get("x-guidance", {})
-    return {**schema, "x-guidance": _JSON_STYLE | own if isinstance(own, dict) else own}
 
 
 class Lark:
@@ -43,7 +37,7 @@ class Lark:
         return " ".join([lazy, *map(self._part, others)])
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule(f"%json {json.dumps(styled(schema), default=str)}")
+        return self.rule(f"%json {json.dumps(for_llguidance(schema), default=str)}")
 
     def rule(self, body: str, attribute: str = "") -> str:
         name = f"part_{len(self._rules)}"

@@ -4,6 +4,7 @@ import math
 import re
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -232,6 +233,22 @@ def test_a_requests_constraint_replaces_the_calls(drafting):
     assert [result.text for result in results] == ["ok", "no"]
 
 
+def test_properties_without_a_type_get_an_object(drafting):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+    bias = {ord('"'): 50}  # which would begin a bare string
+    assert drafting.generate("Hi", json_schema=schema, logit_bias=bias).text == '{"a": 1}'
+
+
+@pytest.mark.parametrize("digit", "09")
+@pytest.mark.parametrize(
+    ("low", "high"), [(2**60 + 1, 2**60 + 1023), (-(2**63), 2**63 - 1), (-(2**60) - 999, -(2**60))]
+)
+def test_large_bounds_hold(drafting, low, high, digit):
+    schema = {"type": "integer", "minimum": low, "maximum": high}
+    result = drafting.generate("Hi", json_schema=schema, logit_bias={ord(digit): 50})
+    assert low <= int(result.text) <= high
+
+
 def test_a_pydantic_class(drafting):
     class Label(pydantic.BaseModel):
         spam: bool
@@ -285,6 +302,12 @@ def nested(depth):
         ({"json_schema": nested(300)}, "json_schema is"),
         ({"json_schema": "[" * 100_000}, "not valid JSON"),
         ({"json_schema": [1]}, "must be a dictionary"),
+        ({"json_schema": {"name": "a", "strict": True, "schema": SCHEMA}}, "would allow any JSON"),
+        ({"json_schema": {"name": "string", "minutes": "integer"}}, "would allow any JSON"),
+        ({"json_schema": {"properties": {"id": {"enum": [1, 2**53 + 1]}}}}, "would be rounded"),
+        ({"json_schema": {"const": {"maximum": -(2**60) - 1}}}, "would be rounded"),
+        ({"json_schema": {"type": "integer", "maximum": 10**400}}, "json_schema is invalid"),
+        ({"json_schema": pydantic.create_model("A", f=(Callable, ...))}, "has no JSON schema"),
         ({"regex": "(a"}, "regex is invalid"),
         ({"regex": "\ud800"}, "regex is invalid"),
         ({"regex": "a" * 500_001}, "the limit is 500,000"),
