@@ -18,6 +18,7 @@ from specjax.cli.flags import (
 from specjax.cli.terminal import report
 from specjax.engine.config import take_engine_options
 from specjax.engine.engine import Engine
+from specjax.engine.inputs.chat.template import check_template_syntax
 from specjax.engine.inputs.options import check_options
 from specjax.openai_format.requests import default_temperature
 from specjax.ops.platforms.select import platform_for
@@ -65,6 +66,7 @@ def run(
     with joined(options):
         engine_options = take_engine_options(options)
         defaults = check_options(options, "serve")
+        check_template_syntax(defaults.get("chat_template"))
         hosts = platform_for(engine_options).devices.hosts
         with hosts.all_or_none():
             listener = address.bind() if hosts.leads else None

@@ -18,7 +18,7 @@ from specjax.engine.inputs.options import (
     as_list,
     check_options,
 )
-from specjax.utils.errors import OptionError, PromptError, SpecjaxError, is_integer, show
+from specjax.utils.errors import OptionError, PromptError, SpecjaxError, is_integer, is_number, show
 
 OPTION_ALIASES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens"),
@@ -41,6 +41,8 @@ _KNOWN_FIELDS = {"id", *PROMPT_KEYS, *_OPTION_OF_FIELD}
 _AMBIGUOUS = {"n", "temperature", "stop", "seed", "chat", "images", "tools", "system"}
 # A table's `system` cell that is one or two bare words, such as "Windows 11", may be no prompt.
 _BARE_NAME = re.compile(r"\s*(\S+\s+)?\S*[\w)]\s*", re.ASCII)
+# A higher `temperature` gives gibberish, so it is more likely to be the weather's.
+_HIGHEST_LIKELY_TEMPERATURE = 5
 # Other engines apply these parameters, so a row that sets one is refused rather than misread. Names
 # that are common in data, such as `suffix` or `documents`, are left out of this list.
 _UNSUPPORTED = {
@@ -154,6 +156,11 @@ class FieldRules:
         for key, value in fields.items():
             is_known = key.lower() in _KNOWN_FIELDS and not self._is_data(key)
             carried[key.lower() if is_known else key] = value
+        for number, cell in fields.unnamed.items():  # such as the index that pandas writes
+            name = f"Unnamed: {number}"
+            while name in carried:
+                name += "_"
+            carried[name] = cell
         return carried
 
     def read(self, row: Any) -> RowRequest:
@@ -241,6 +248,9 @@ def _is_ambiguous(key: Any, value: Any, in_table: bool) -> bool:
         return False
     if key != name:
         return True
+    if name == "temperature":
+        number = _from_text(name, value) if isinstance(value, str) else value
+        return is_number(number) and number > _HIGHEST_LIKELY_TEMPERATURE
     is_bare_name = name == "system" and _BARE_NAME.fullmatch(str(value)[:200]) is not None
     return in_table and (name == "n" or is_bare_name)
 

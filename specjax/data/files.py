@@ -103,14 +103,14 @@ def read_rows(
     text: TextIO,
     name: str,
     format: str,
-    joins_arrays: bool = False,
+    version_1_rows: bool = False,
     plain_csv: bool = False,
     prompt_columns: Sequence[str] = PROMPT_KEYS,
 ) -> Iterator[Row]:
     """Yields the rows. A bad row is yielded with a `problem`, and only an unusable file raises.
 
-    `joins_arrays` and `plain_csv` read the file as batch jobs of manifest version 1 did, so that
-    the rows match the digest in such a manifest.
+    With `version_1_rows` the file has the rows that batch jobs of manifest version 1 counted. With
+    `plain_csv` too, their values match the digest in such a manifest.
     """
     start = text.read(CHUNK)
     if "\0" in start:
@@ -120,7 +120,7 @@ def read_rows(
         )
     whole = _Rewound(start, text)
     if format in ("json", "jsonl") and _is_json_document(start, format):
-        yield from JsonDocument(whole.chunks(), name, joins_arrays)
+        yield from JsonDocument(whole.chunks(), name, joins_arrays=version_1_rows)
     elif format in ("json", "jsonl"):
         yield from json_lines(read_lines(whole.readline))
     elif format in ("csv", "quoted-csv"):
@@ -131,6 +131,7 @@ def read_rows(
             prompt_columns,
             trusts_quotes=trusts_quotes,
             drops_spaces=plain_csv,
+            keeps_gaps=not version_1_rows,
         )
     else:
         yield from (row for row in read_lines(whole.readline) if not row.is_blank)

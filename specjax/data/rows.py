@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 PROMPT_KEYS = ("prompt", "messages", "turns", "conversations")
@@ -40,6 +40,7 @@ class Cells(Columns):
     """A row of a table whose values are all text."""
 
     absent: Sequence[str] = ()  # the columns after the end of a short row, whose values are empty
+    unnamed: Mapping[int, str] = {}  # filled cells by their column, if its header is empty
 
 
 def read_lines(readline: Callable[[int], str]) -> Iterator[Row]:

@@ -49,11 +49,13 @@ def read_table(
     prompt_columns: Sequence[str],
     trusts_quotes: bool,
     drops_spaces: bool,
+    keeps_gaps: bool,
 ) -> Iterator[Row]:
     """Yields each row below the header, as `Cells`. `name` is the file's.
 
     Unless `trusts_quotes` is set, a quoted cell is refused if its several lines look like rows.
-    `drops_spaces` strips the spaces that follow each delimiter.
+    `drops_spaces` strips the spaces that follow each delimiter. With `keeps_gaps`, the `""` that
+    marks a missing value in a table of one column is a row, unlike a spreadsheet's empty ones.
     """
     lines = itertools.dropwhile(lambda row: row.is_blank, lines)
     first_lines = list(itertools.islice(lines, MAX_TITLE_LINES + 1))
@@ -71,16 +73,24 @@ def read_table(
 
     names = _column_names(next(records), name)
     for row in records:
+        is_gap = len(names) == 1 and row.value == [""]
         if row.problem:
             yield row
         elif any(map(str.strip, row.value[len(names) :])):
             problem = f"It has {len(row.value)} cells, but the header has {len(names)}."
             yield Row(row.line, problem=f"{problem} Put quotes around text with {delimiter!r}.")
-        elif any(map(str.strip, row.value)):
-            pairs = itertools.zip_longest(names, row.value, fillvalue="")
-            cells = Cells((column, cell) for column, cell in pairs if column)
-            cells.absent = names[len(row.value) :]
-            yield Row(row.line, cells)
+        elif any(map(str.strip, row.value)) or (is_gap and keeps_gaps):
+            yield Row(row.line, _cells(names, row.value))
+
+
+def _cells(names: list[str], record: list[str]) -> Cells:
+    pairs = list(itertools.zip_longest(names, record, fillvalue=""))
+    cells = Cells((column, cell) for column, cell in pairs if column)
+    cells.absent = names[len(record) :]
+    cells.unnamed = {
+        number: cell for number, (column, cell) in enumerate(pairs) if not column and cell.strip()
+    }
+    return cells
 
 
 def _column_names(header: Row, name: str) -> list[str]:

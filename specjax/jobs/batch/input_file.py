@@ -36,7 +36,7 @@ class InputFile:
     name: str
     format: str
     compression: str | None = "infer"
-    joins_arrays: bool = False
+    version_1_rows: bool = False
     prompt_columns: tuple[str, ...] = PROMPT_KEYS
 
     def rows(self, plain_csv: bool = False) -> Iterator[Row]:
@@ -48,7 +48,7 @@ class InputFile:
             return
         with open_prompts(self.name, self.compression) as text:
             yield from read_rows(
-                text, self.name, self.format, self.joins_arrays, plain_csv, self.prompt_columns
+                text, self.name, self.format, self.version_1_rows, plain_csv, self.prompt_columns
             )
 
 
@@ -81,19 +81,26 @@ class InputShard:
         return len(self._hashes)
 
     def _surveyed_rows(self) -> Iterator[Row]:
-        """Yields all rows, while it hashes the shard's and looks for ambiguous fields."""
+        """Yields all rows, while it hashes the shard's and looks at the fields."""
         doubtful: dict[str, None] = {}
+        unseen = set(self._rules.template.names if self._rules.template else ())
         index = None
         for index, row in enumerate(self._file.rows()):
             if openai_rows.is_request(row.value):
                 self.for_openai = True
             else:
                 doubtful |= dict.fromkeys(self._rules.doubtful(row.value))
+                if unseen:
+                    unseen -= {key.lower() for key in self._rules.carried(row.value)}
             if index % self._num_shards == self._shard_index:
                 self._hashes.append(hash(_content(row)))
             yield row
         if index is None:
             raise PromptError(f"There are no prompts in {show(self._file.name)}.")
+        if unseen and not self.for_openai:
+            raise PromptError(
+                f"The template names {show(min(unseen))}, but no row of {self._file.name} has it."
+            )
         refuse_doubtful(list(doubtful), self._file.name)
 
     def requests(self, done: int, openai_temperature: float) -> Iterator[BatchRequest]:

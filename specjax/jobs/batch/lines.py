@@ -42,7 +42,7 @@ class LineWriter:
         index = batch_request.index
         fields = _finite(batch_request.fields)
         if batch_request.error:
-            if self.for_openai or openai_rows.is_request(fields):
+            if openai_rows.is_request(fields) or (self.for_openai and not fields):
                 return openai_rows.failure(index, fields, batch_request.error)
             return {"index": index, "error": batch_request.error, **_without_clashes(fields)}
         if batch_request.openai:

@@ -75,7 +75,7 @@ def migrate(manifest: Manifest | None, input: str, format: str | None) -> Manife
 def _as_it_was_read(name: str, digest: str) -> InputFile | None:
     """Finds the format and compression under which the file's rows have the stored digest."""
     for compression, format in itertools.product(("infer", "gzip", None), _FORMATS):
-        file = InputFile(name, format, compression, joins_arrays=True)
+        file = InputFile(name, format, compression, version_1_rows=True)
         with contextlib.suppress(PromptError):
             if digest_rows(file.rows(plain_csv=True)) == digest:
                 return file
@@ -104,7 +104,7 @@ def inherited_source(
         data_fields=given.data_fields.union(set(inherited["data_fields"]) - given.option_fields),
         first_prompt_wins=True,
     )
-    file = InputFile(name, inherited["format"], inherited["compression"], joins_arrays=True)
+    file = InputFile(name, inherited["format"], inherited["compression"], version_1_rows=True)
     return InputShard(file, shard, rules)
 
 

@@ -22,6 +22,7 @@ from specjax.drafters.choice import identify
 from specjax.drafters.registry import options_of
 from specjax.engine.config import ENGINE_OPTIONS, take_engine_options
 from specjax.engine.engine import Engine
+from specjax.engine.inputs.chat.template import check_template_syntax
 from specjax.engine.inputs.options import JOB_OPTIONS, check_options
 from specjax.jobs.batch.input_file import InputFile, InputShard, read_shard
 from specjax.jobs.batch.lines import LineWriter
@@ -80,6 +81,7 @@ def batch(
     check_names(options, (*options_of(batch), *_SHARED_OPTIONS, *ENGINE_OPTIONS), "batch")
     engine_options = take_engine_options(options)
     options = {"chat": True, "seed": 0} | check_options(options, "batch")
+    check_template_syntax(options.get("chat_template"))
     input = _check_path("input", input)
     output = _check_path("output", output)
     shard = read_shard(shard)

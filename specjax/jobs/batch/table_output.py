@@ -17,6 +17,8 @@ from specjax.utils.errors import OptionError, show
 from specjax.utils.files import is_url, open_store, replacing
 
 _BATCH_ROWS = 4096
+# These promise a folder, or a format that a job does not write.
+_MISLEADING_ENDINGS = "/", ".tsv", ".xls", ".xlsx", ".gz", ".bz2", ".xz", ".zst", ".zip"
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # the last four are full-width
 _NUMBER = re.compile(r"\s*[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?\s*")
 # Arrow's type for a column, after the kinds of value that it holds. The first that fits counts.
@@ -41,7 +43,7 @@ class TableOutput:
     @classmethod
     def named(cls, output: str) -> "TableOutput | None":
         """None if the output is the JSON Lines themselves."""
-        if output.lower().endswith((".tsv", ".gz", ".xlsx")):
+        if output == "-" or output.lower().endswith(_MISLEADING_ENDINGS):
             raise OptionError(
                 f"The output is named {show(output)}. End it with .jsonl, .csv or .parquet."
             )
@@ -55,10 +57,11 @@ class TableOutput:
         return store.exists(path)
 
     def check_is_free(self) -> None:
-        """For a job that has rows to answer, and so cannot have written the table."""
+        """For a job that has rows to answer, whose table would replace the one that is there."""
         if self.exists():
             raise OptionError(
-                f"{self.name} exists, and is not this job's. Delete it, or choose another output."
+                f"{self.name} exists, and a table is never overwritten. Delete it, or choose "
+                "another output."
             )
 
     def write(self) -> None:

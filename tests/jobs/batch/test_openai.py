@@ -63,6 +63,11 @@ def test_openai_requests(answer, plain):
     )
 
 
+def test_a_plain_row_that_fails_among_requests_keeps_its_fields(answer):
+    failed, _ = answer([{"id": "mine", "prompt": None}, request(prompt="a")])
+    assert (failed["id"], type(failed["error"])) == ("mine", str)
+
+
 def test_parameters_that_cannot_change_the_answer_are_accepted():
     harmless = {"safety_identifier": "u", "prompt_cache_key": "k", "modalities": ["text"]}
     neutral = {"seed": -1, "parallel_tool_calls": False, "audio": None}
@@ -88,6 +93,8 @@ def test_parameters_that_cannot_change_the_answer_are_accepted():
         {"top_logprobs": 2},
         {"prompt": "Ho"},
         {"chat": False},
+        {"regex": "a", "choices": ["b"]},
+        {"regex": "a", "response_format": {"type": "json_object"}},
         {"tool_choice": {"type": "allowed_tools"}, "tools": TOOLS},
         {"parallel_tool_calls": False, "tools": TOOLS},
     ],

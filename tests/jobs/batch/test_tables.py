@@ -16,6 +16,7 @@ from specjax import SpecjaxError
 from specjax.cli.main import main
 from specjax.data.fields import FieldRules
 from specjax.data.rows import Cells
+from specjax.jobs.batch.input_file import InputFile
 from specjax.jobs.batch.table_output import TableOutput, csv_cell
 from tests.support.grammars import SCHEMA
 from tests.support.jobs import read_output, write_rows
@@ -71,6 +72,39 @@ def test_a_row_that_lacks_a_field_fails_alone(answer):
     assert ["'a'" in row.get("error", "") for row in rows] == [False, True, True]
     rows = answer(b"id,a\n1,\n2\n", "in.csv", template="Say {a}")
     assert ["error" in row for row in rows] == [False, True]
+
+
+def test_mistakes_that_would_fail_every_row_stop_the_job_at_once(label, tmp_path):
+    with pytest.raises(SpecjaxError, match="names 'txet', but no row"):
+        label(tmp_path / "out.csv", template="{id}: {txet}")
+    with pytest.raises(SpecjaxError, match="not valid Jinja"):
+        label(tmp_path / "out.csv", chat_template="{{ x")
+    assert label(tmp_path / "out.csv").failed == 0
+
+
+@pytest.mark.parametrize("name", ["-", "out/", "out.jsonl.xz", "out.xlsx"])
+def test_an_output_is_not_named_for_another_format(label, name):
+    with pytest.raises(SpecjaxError, match=r"End it with \.jsonl"):
+        label(name)
+
+
+def test_columns_without_a_name_are_copied(answer):
+    first, second = answer(b",Unnamed: 0,prompt,,\ncust-17,a,Hi,,\ncust-42,b,Yo,,x\n", "in.csv")
+    assert (first["Unnamed: 0_"], first["Unnamed: 0"]) == ("cust-17", "a")
+    assert ("Unnamed: 3" in second, second["Unnamed: 4"]) == (False, "x")
+
+
+def test_a_gap_in_a_table_of_one_column_is_a_row(answer, tmp_path):
+    rows = answer(b'text\ngood\n""\n\nbad\n', "in.csv", template="Review: {text}")
+    assert [row["input_text"] for row in rows] == ["good", "", "bad"]
+    old = InputFile(str(tmp_path / "in.csv"), "csv", version_1_rows=True, prompt_columns=("text",))
+    assert [row.value["text"] for row in old.rows()] == ["good", "bad"]
+
+
+def test_a_temperature_of_the_weather_is_in_doubt():
+    values = {"0.8": [], "2": [], "": [], "21": ["temperature"], "21,5": ["temperature"]}
+    assert {each: FieldRules().doubtful(Cells(temperature=each)) for each in values} == values
+    assert FieldRules().doubtful({"temperature": 35}) == ["temperature"]
 
 
 def test_a_rows_system_prompt_replaces_the_jobs():
@@ -137,6 +171,21 @@ def test_parquet_in_and_out(tiny, shared_engine, tmp_path):
     assert first["time"] == "1970-01-01 00:00:00.000000001"
     assert failed["error"].startswith("In row 2:")
     assert (failed["text"], failed["big"]) == (None, -1)
+
+
+def test_a_parquet_value_that_python_cannot_hold_fails_alone(tiny, shared_engine, tmp_path):
+    nested = pyarrow.list_(pyarrow.struct({"at": pyarrow.timestamp("ns")}))
+    columns = {
+        "prompt": ["a", "b", "c"],
+        "events": pyarrow.array([[{"at": 1}], None, []], nested),
+        "end": pyarrow.array([0, 2**58, 0], pyarrow.timestamp("us")),
+    }
+    source, output = tmp_path / "in.parquet", tmp_path / "out.jsonl"
+    parquet.write_table(pyarrow.table(columns), source)
+    specjax.batch(tiny, source, output, max_new_tokens=1)
+    rows = read_output(output)
+    assert rows[0]["events"] == [{"at": "1970-01-01 00:00:00.000000001"}]
+    assert ["error" in row for row in rows] == [False, True, False]
 
 
 def test_a_column_never_mixes_inputs_with_answers_or_loses_a_value(tmp_path):

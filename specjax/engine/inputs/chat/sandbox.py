@@ -23,6 +23,10 @@ class TemplateLimitError(Exception):
     """The template ran out of time or memory."""
 
 
+class TemplateSyntaxError(ValueError):
+    """The template fails whatever the messages are."""
+
+
 class _Sandbox:
     """Owns the worker, which starts on first use, and again after a template exceeded a limit."""
 
@@ -85,7 +89,7 @@ def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str
     line = _sandbox.ask(json.dumps(request, default=str))
     reply = json.loads(line) if line else {}
     if "error" in reply:
-        raise ValueError(reply["error"])
+        raise (TemplateSyntaxError if reply["is_syntax"] else ValueError)(reply["error"])
     if "text" not in reply:
         raise TemplateLimitError(
             f"it needs more than {MAX_SECONDS} seconds or {MAX_BYTES >> 30} GB, the limits"
@@ -98,6 +102,7 @@ def _serve() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would import it, slowly
     import resource  # only on Unix
 
+    import jinja2
     import psutil
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -115,7 +120,10 @@ def _serve() -> None:
         except MemoryError:
             return
         except Exception as error:  # a template can raise anything
-            reply = json.dumps({"error": str(error) or type(error).__name__})
+            is_syntax = isinstance(error, jinja2.TemplateSyntaxError)
+            reply = json.dumps(
+                {"error": str(error) or type(error).__name__, "is_syntax": is_syntax}
+            )
         print(reply, flush=True)
 
 

@@ -19,7 +19,7 @@ from specjax.engine.inputs.chat.messages import (
     with_one_system_message,
 )
 from specjax.engine.inputs.options import Options
-from specjax.utils.errors import PromptError, show, summary
+from specjax.utils.errors import OptionError, PromptError, show, summary
 
 _TAG = f"tag{secrets.token_hex(8)}"
 _TAGS = re.compile(rf"{_TAG}(\d+)x")
@@ -70,6 +70,18 @@ class ChatEncoder:
             )
         has_tools = bool(options.tools or options.chat_template_kwargs.get("tools"))
         return self._tokenizer.chat_template(options.chat_template, has_tools)
+
+
+def check_template_syntax(template: str | None) -> None:
+    """For a template that all requests share, so that a job or a server does not start with it."""
+    if template is None:
+        return
+    try:
+        sandbox.render(template, [{"role": "user", "content": "Hi"}], {})
+    except sandbox.TemplateSyntaxError as error:
+        raise OptionError(f"chat_template is not valid Jinja ({summary(error)}).") from error
+    except (ValueError, sandbox.TemplateLimitError):
+        pass  # it may need other messages, or variables
 
 
 def _own_roles(template: str) -> set[str]:
