@@ -7,12 +7,16 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import lm_eval.models  # noqa: F401  (its own models load only into an empty registry)
-from lm_eval.__main__ import cli_evaluate
-from lm_eval.api.model import TemplateLM
-from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+try:
+    import lm_eval.models  # noqa: F401  (its own models load only into an empty registry)
+    from lm_eval.__main__ import cli_evaluate
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ModuleNotFoundError as error:
+    advice = f"The harness needs {error.name}. Install specjax with the extra [eval]."
+    raise (SystemExit if __name__ == "__main__" else ImportError)(advice) from error
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.engine import Engine

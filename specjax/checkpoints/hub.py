@@ -58,6 +58,7 @@ def _explain(error: Exception, repo: str, revision: str | None) -> CheckpointErr
             "if it is private, run `hf auth login`."
         )
     else:
+        name += f" at the revision {show(revision)}" if revision else ""
         advice = (
             f"{name} is not a folder, is not in the local cache, and could not be downloaded "
             f"({summary(error.__cause__ or error)}). Check the name, the network and the free "

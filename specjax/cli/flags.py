@@ -61,7 +61,7 @@ def _parsing_of(annotation: Any) -> dict[str, Any]:
     if types == {collections.abc.Sequence[int]}:
         return {"type": int, "nargs": "+"}
     if types == {collections.abc.Sequence[str]}:
-        return {"nargs": "+"}
+        return {"nargs": "+", "action": _Words}
     if types == {str, collections.abc.Sequence[str]}:
         return {"action": "append"}
     if origins == {collections.abc.Mapping}:
@@ -69,6 +69,15 @@ def _parsing_of(annotation: Any) -> dict[str, Any]:
     if origins == {collections.abc.Sequence}:
         return {"type": json_array, "metavar": "JSON"}
     return {}
+
+
+class _Words(argparse.Action):
+    """Stores a list, and refuses one that was joined with commas, as other programs want it."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if len(values) == 1 and "," in values[0]:
+            parser.error(f"{flag} takes its values apart, with spaces between them and no commas.")
+        setattr(namespace, self.dest, values)
 
 
 def _json(text: str, kind: type, name: str) -> Any:

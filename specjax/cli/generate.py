@@ -55,7 +55,8 @@ def run(prompt: str, model: str, raw: bool, show_drafts: bool, **options: Any) -
     if prompt == "-":
         prompt = read_text(sys.stdin.buffer, "The prompt") if sys.stdin else ""
     if not prompt and "images" not in options:
-        raise PromptError("The prompt is empty. Give some text.")
+        advice = "Give it before --choices." if "choices" in options else "Give some text."
+        raise PromptError(f"The prompt is empty. {advice}")
 
     images = options.pop("images", [None])
     if page and len(images) > 1:

@@ -84,6 +84,12 @@ def test_an_unexpected_argument_gets_a_hint(run, capsys, extra, hint):
     assert hint in capsys.readouterr().err
 
 
+def test_choices_that_are_joined_with_commas_are_refused(run, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run("Hi", "--choices", "yes,no")
+    assert "no commas" in capsys.readouterr().err
+
+
 def test_every_option_has_a_flag(capsys):
     with pytest.raises(SystemExit):
         build_parser().parse_args(["generate", "--help"])

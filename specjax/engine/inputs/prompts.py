@@ -189,8 +189,9 @@ class PromptEncoder:
         try:
             text.encode()
         except UnicodeEncodeError as error:
+            before = text[max(error.start - 20, 0) : error.start]
             raise PromptError(
-                f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
+                f"The prompt is not valid Unicode after {show(before)}. Save it as UTF-8."
             ) from error
 
     def _longest_prompt(self, options: Options) -> int:
