@@ -23,7 +23,10 @@ class Stream(enum.IntEnum):
 
 
 def _xor(a: Array, b: Array) -> Array:
-    return a + b - 2 * (a & b)
+    """Neuron has no xor. LLVM recognises this form, and hangs on a chain of some others."""
+    both = a & b
+    either = a + b - both
+    return either - both
 
 
 @jax.jit

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -53,3 +57,24 @@ def test_seeds_mean_the_same_in_every_release():
         [0.6765428185462952, 0.6162039637565613, 0.3367069959640503]
     ]
     assert [derive_seed(7, index) for index in range(3)] == [7, 33770921959639, 128099373256333]
+
+
+ONE_KEY_FOR_THREE_ROWS = """
+import jax, jax.numpy as jnp, numpy as np
+from specjax.core.noise import Stream, make_keys
+
+def keys(seeds, lengths, seats):
+    return make_keys(seeds[seats], Stream.TARGET, lengths[seats][:, None] + jnp.full((1, 3), 2))
+
+jax.jit(keys)(np.zeros((17, 2), "uint32"), np.zeros(17, "int32"), np.zeros(1, "int32"))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.optimized
+def test_llvms_vectoriser_does_not_hang_on_the_hash():
+    """Only a process of its own has XLA's default flags, and can be ended while it compiles."""
+    usual = os.environ | {"XLA_FLAGS": ""}
+    subprocess.run(
+        [sys.executable, "-c", ONE_KEY_FOR_THREE_ROWS], env=usual, timeout=120, check=True
+    )
