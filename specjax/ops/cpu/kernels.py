@@ -11,7 +11,7 @@ from specjax.core.attention_metadata import AttentionMetadata
 from specjax.core.packing import Group, Metadata, PackedMetadata
 from specjax.core.quantized import INT4, INT8, QuantizedMatrix, QuantSpec
 from specjax.ops.cpu import panels
-from specjax.ops.cpu.library import fused_kernel, kernel
+from specjax.ops.cpu.library import absent, fused_kernel, kernel
 from specjax.ops.cpu.panels import PANEL, PanelMatrix, padded
 from specjax.ops.kernels import Kernels, cast, scaled
 from specjax.ops.specs import (
@@ -37,11 +37,11 @@ _BLOCK = 64  # numbers: a multiple of every vector width
 
 def _floats(array: Any) -> Any:
     """An operand in float32. The kernels take an empty one for None."""
-    return np.zeros(0, np.float32) if array is None else cast(array, jnp.float32)
+    return absent(np.float32) if array is None else cast(array, jnp.float32)
 
 
 def _ints(array: Any) -> Any:
-    return np.zeros(0, np.int32) if array is None else cast(array, jnp.int32)
+    return absent(np.int32) if array is None else cast(array, jnp.int32)
 
 
 def _like(array: Array) -> jax.ShapeDtypeStruct:

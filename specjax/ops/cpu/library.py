@@ -116,3 +116,11 @@ def fused_kernel(
         input_output_aliases={index: index for index in range(in_place)},
         has_side_effect=fresh,
     )
+
+
+def absent(dtype: Any) -> jax.Array:
+    """The empty operand that the kernels take for None.
+
+    It is not NumPy's, since an empty constant under `shard_map` crashes JAX 0.11.2's compiler.
+    """
+    return jax.lax.full((0,), 0, dtype)

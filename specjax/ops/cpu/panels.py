@@ -13,13 +13,12 @@ from flax import struct
 from jaxtyping import Array, Float, Shaped
 
 from specjax.core.quantized import INT4, INT8, QuantizedMatrix, QuantSpec
-from specjax.ops.cpu.library import library
+from specjax.ops.cpu.library import absent, library
 
 PANEL = 32  # outputs in a panel, and slots in a page: kPanel in native/kernels.h
 # In the order of the C++ `Format` and `Codes`.
 _FORMATS = ("float32", "bfloat16", "float16", "int8", "float8_e4m3fn", "float8_e8m0fnu")
 _CODES = (None, "int8", "e4m3", "int4", "e2m1")
-_ABSENT = np.zeros(0, np.float32)  # the kernels take an empty operand for None
 
 
 def padded(size: int) -> int:
@@ -40,7 +39,7 @@ class PanelMatrix(struct.PyTreeNode):
     def operands(self) -> list[Any]:
         """With `layout`, what `Matrices` in native/operands.h takes."""
         arrays = (self.panels, self.scales, self.group_scales, self.zeros)
-        return [_ABSENT if array is None else array for array in arrays]
+        return [absent(np.float32) if array is None else array for array in arrays]
 
     @property
     def layout(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from specjax.core.sequences import Sequences
 from specjax.core.token_subset import TokenSubset
 from specjax.core.tree import Tree
 from specjax.ops.api import Keys, Live, Logits, Picks
-from specjax.ops.cpu.library import kernel
+from specjax.ops.cpu.library import absent, kernel
 
 unrolls_loops = False
 
@@ -68,7 +68,7 @@ def draft(
     stacked = kernel("draft", (2, *rows, count), jnp.int32)(
         *_operands(logits, tree, sequences),
         jnp.broadcast_to(keys, (*rows, 2)),
-        np.zeros(0, np.int32) if subset is None else subset.tokens.astype(jnp.int32),
+        absent(np.int32) if subset is None else subset.tokens.astype(jnp.int32),
         vocab=np.int64(logits.shape[2] if subset is None else len(subset.columns)),
     )
     return _as_picks(stacked)
