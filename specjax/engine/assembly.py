@@ -18,7 +18,7 @@ from specjax.engine.inputs.processor import InputProcessor
 from specjax.engine.policy.draft_shapes import resolve_drafting
 from specjax.engine.policy.planner import Planner
 from specjax.engine.policy.tree_notation import read_shape
-from specjax.engine.runner.compile_cache import compile_cache
+from specjax.engine.runner.compile_cache import compile_cache_for
 from specjax.engine.runner.lowering import Lowering
 from specjax.engine.runner.model_runner import ModelRunner
 from specjax.engine.runner.pipeline_runner import PipelineRunner
@@ -65,7 +65,7 @@ def assemble(model: Any, config: EngineConfig) -> Assembly:
     abstract_target, _ = abstract_model(checkpoint.config)
     check_layout_fits(checkpoint, platform)
     # Loading a drafter whose config is ambiguous compiles the programs that measure it.
-    with compile_cache() if platform.devices.present else contextlib.nullcontext():
+    with compile_cache_for(platform) if platform.devices.present else contextlib.nullcontext():
         drafter = make_drafter(
             config["drafter"], checkpoint, platform, precision, rule.reproduces_plain
         )

@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import meshes, pipelines
 from tests.support.blocks import RandomBlock
+from tests.support.checkpoints import write_checkpoint
 from tests.support.eagles import TOKENS, RandomEagle, minicpm_eagle
 from tests.support.hosts import two_hosts
 from tests.support.meshes import BLOCK_RULE, check_like_one_device
@@ -48,12 +49,24 @@ def test_each_kind_of_drafter_and_each_hosts_own_store(tiny, tmp_path):
             assert check_like_one_device(on_hosts, model, TWO_STAGES, drafter, **BLOCK_RULE) > 0
 
         expected = meshes.answers(tiny, drafter=None, tokens=4)
-        for layout in (TWO_STAGES, {"tensor_parallel": 2}):
-            home = tmp_path / next(iter(layout))
-            first, second = on_both(pipelines.start_three_times, home, tiny, drafter=None, **layout)
-            assert [count > 0 for count in first[0]] == [True, False, False]
-            assert [count > 0 for count in second[0]] == [True, False, True]
-            assert first[1] == second[1] == [expected] * 3
+        first, second = on_both(
+            pipelines.start_three_times, tmp_path / "home", tiny, drafter=None, **TWO_STAGES
+        )
+        assert [count > 0 for count in first[0]] == [True, False, False]
+        assert [count > 0 for count in second[0]] == [True, False, True]
+        assert first[1] == second[1] == [expected] * 3
+
+        tied = write_checkpoint(tmp_path / "tied", tie_word_embeddings=True)
+        on_both(pipelines.update_under_both_names, tied, **TWO_STAGES)
+
+
+def test_several_stages_on_a_host_and_one_that_spans_both(tmp_path):
+    """Neither XLA's few threads nor a program that only one host has stored may hang it."""
+    model = write_checkpoint(tmp_path / "model", num_hidden_layers=3)
+    options = {"drafter": None, "pipeline_parallel": 3, "tensor_parallel": 2}
+    with two_hosts(devices=3) as on_both:
+        first, second = on_both(pipelines.start_three_times, tmp_path, model, **options)
+    assert first[1] == second[1] == [meshes.answers(model, drafter=None, tokens=4)] * 3
 
 
 @pytest.mark.soak

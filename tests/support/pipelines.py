@@ -6,8 +6,10 @@ import tempfile
 from unittest import mock
 
 import jax
+import pytest
+from safetensors.numpy import load_file
 
-from specjax import Engine, Request
+from specjax import Engine, Request, SpecjaxError
 from specjax.ops.lowering import Lowered
 from tests.support.engines import core_of, lowering_of
 from tests.support.meshes import PROMPTS, answers, most_on_a_device
@@ -48,6 +50,14 @@ def details(model, **options):
 
 def update_one_expert(model, folder, **options):
     check_update(model, folder, is_queries_or_one_expert, **options)
+
+
+def update_under_both_names(model, **layout):
+    engine = Engine(model, drafter=None, platform=one_bucket("cpu"), **layout)
+    table = 2 * load_file(model / "model.safetensors")["model.embed_tokens.weight"]
+    engine.update_weights({"model.embed_tokens.weight": table, "lm_head.weight": table})
+    with pytest.raises(SpecjaxError, match="differ"):
+        engine.update_weights({"model.embed_tokens.weight": table, "lm_head.weight": -table})
 
 
 def measured_reading(model, drafter, **layout):

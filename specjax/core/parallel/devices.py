@@ -33,6 +33,8 @@ class OneDevice:
     hosts = Hosts()
     present = True  # False for devices that are only compiled for
     is_remote = False  # True for a pipeline's stage that only other hosts hold
+    runs_in_turn = False  # True if the host must wait for each program before it sends the next
+    shards_span_hosts = False
 
     @property
     def local(self) -> list[Any]:
@@ -88,6 +90,15 @@ class DeviceMesh:
     mesh: Mesh
     present = True
     is_remote = False
+
+    @property
+    def runs_in_turn(self) -> bool:
+        return False
+
+    @property
+    def shards_span_hosts(self) -> bool:
+        replicas = self.mesh.devices
+        return any(len({device.process_index for device in each}) > 1 for each in replicas)
 
     @property
     def replicas(self) -> int:

@@ -43,13 +43,21 @@ class StageMesh(DeviceMesh):
     def hosts(self) -> Hosts:
         return Hosts(several=self.pipeline.is_multi_process)
 
+    @property
+    def runs_in_turn(self) -> bool:
+        """Between hosts of CPUs, a collective operation blocks a thread of XLA's for each device.
+
+        There may be no more threads than devices, so two programs at once could deadlock.
+        """
+        return self.hosts.several and self.local[0].platform == "cpu"
+
     def receive(self, arrays: Any, source: "StageMesh") -> Any:
         """Gives each device the pytree that its counterpart in the stage `source` holds."""
         leaves, structure = jax.tree.flatten(arrays)
         if not (self.is_remote and source.is_remote):
             pair = _mesh_of((source.mesh, self.mesh))
             exchanged = exchange_program(pair)(_with_blanks(leaves, source, [self], pair))
-            leaves = _own_part(exchanged, self, leaves)
+            leaves = _own_part(self._in_turn(exchanged), self, leaves)
         return jax.tree.unflatten(structure, leaves)
 
     def fetch(self, arrays: Sequence[jax.Array]) -> Fetched:
@@ -57,7 +65,12 @@ class StageMesh(DeviceMesh):
             return super().fetch(arrays)
         others = [each for each in stages_of(self.pipeline) if each.index != self.index]
         joined = _with_blanks(list(arrays), self, others, self.pipeline)
-        return jax.copy_to_host_async(self._gather_firsts(joined))
+        return jax.copy_to_host_async(self._in_turn(self._gather_firsts(joined)))
+
+    def _in_turn(self, exchanged: Any) -> Any:
+        if self.runs_in_turn:
+            jax.block_until_ready(exchanged)
+        return exchanged
 
     @cached_property
     def _gather_firsts(self) -> Program:

@@ -18,6 +18,7 @@ from typing import Any
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from specjax.ops.api import Platform
 from specjax.utils.files import cache_folder, is_url
 
 _FOLDER = "jax_compilation_cache_dir"
@@ -34,12 +35,12 @@ _settings_for_writing: dict[str, Any] = {}
 
 
 @contextlib.contextmanager
-def compile_cache() -> Iterator[None]:
+def compile_cache(is_on: bool = True) -> Iterator[None]:
     """Caches what any thread compiles during the block. Blocks may be nested, or overlap."""
     global _open_blocks, _users_settings
     with _lock:
         if _open_blocks == 0:
-            _users_settings = _swap_settings(_our_settings())
+            _users_settings = _swap_settings(_our_settings() if is_on else {_FOLDER: None})
         _open_blocks += 1
     try:
         yield
@@ -65,6 +66,16 @@ def without_writing() -> Iterator[None]:
             _silent_blocks -= 1
             if _silent_blocks == 0:
                 _swap_settings(_settings_for_writing)
+
+
+def compile_cache_for(platform: Platform) -> contextlib.AbstractContextManager[None]:
+    """`compile_cache`, which is off for an engine on several hosts of CPUs.
+
+    In JAX 0.12, their collective operations never meet if one host has compiled the program and
+    another has loaded it.
+    """
+    may_hang = platform.devices.hosts.several and platform.device.platform == "cpu"
+    return compile_cache(is_on=not may_hang)
 
 
 def local_folder() -> str | None:

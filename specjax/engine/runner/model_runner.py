@@ -112,9 +112,10 @@ class ModelRunner:
         return pending
 
     def advance(self) -> float:
-        """Follows each `launch`, or takes its place, and returns its seconds.
+        """Moves a pipeline's batches on by a stage, and returns the host's seconds.
 
-        It moves a pipeline's batches on by a stage. Here, `launch` has sent them all the way.
+        The core calls it at each turn, with or without a new batch. Without a pipeline there is
+        nothing to do, since `launch` has sent the batch all the way.
         """
         return 0.0
 

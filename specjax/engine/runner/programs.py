@@ -8,9 +8,11 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+import jax
+
 from specjax.core.parallel.devices import Program
 from specjax.decode.state import DeviceState
-from specjax.engine.runner.compile_cache import compile_cache
+from specjax.engine.runner.compile_cache import compile_cache_for
 from specjax.engine.runner.lowering import Lowering, is_plain_round
 from specjax.engine.runner.program_keys import Kind, Phase, ProgramKey, ProgramKeys
 from specjax.engine.runner.store.program_store import ProgramStore
@@ -80,7 +82,7 @@ class Programs:
         missing = [key for key in keys if key not in self._compiled]
         if not missing:
             return
-        with self.counted_as_compilation(), compile_cache():
+        with self.counted_as_compilation(), compile_cache_for(self.lowering.platform):
             missing = self._load(missing, is_cancelled)
             if missing and description:
                 logger.info("Compiling %s", description)
@@ -152,7 +154,13 @@ class Programs:
         program = partial(compiled, self.lowering.modules_for(key).weights)
         if is_plain_round(key):
             program = partial(_without_drafter_state, program)
+        if self.lowering.platform.devices.runs_in_turn:
+            program = partial(_waited_for, program)
         self._compiled[key] = program
+
+
+def _waited_for(program: Program, *arguments: Any) -> Any:
+    return jax.block_until_ready(program(*arguments))
 
 
 def _stop_if(is_cancelled: Callable[[], bool]) -> None:

@@ -74,7 +74,8 @@ class UpdateReader:
         names = sorted(named)
         given = named if is_folder else self._read_arrays(named)
         if HEAD not in abstract_model(self._config)[1].shapes:
-            given = _with_one_table(given, set(uses))
+            holds_table = EMBEDDING in uses or HEAD in uses  # in a pipeline, only some hosts do
+            given = _with_one_table(given, set(uses if holds_table else self._shapes))
         others = {name: given.pop(name) for name in given.keys() - self._shapes.keys()}
         changes = self._read_other_layout(others, set(uses))
         self._check(given, set(uses))

@@ -139,6 +139,8 @@ class ProgramStore:
     def _load(self, key: str | None, devices: Devices) -> Compiled | None:
         if devices.is_remote:
             raise _UnusableError("other hosts run it")
+        if devices.shards_span_hosts and devices.local[0].platform == "cpu":
+            raise _UnusableError("all its hosts must compile it; see `compile_cache_for`")
         content = self._read(key)
         if content is None:
             return None
@@ -189,8 +191,12 @@ def _compile_afresh(lowered: Lowered) -> Compiled:
     """Neither reads JAX's cache nor adds a second copy to it.
 
     A CPU executable that came from that cache is serialised without its code, and fails only when
-    it runs. A module's name is part of JAX's key, so a name that is new never finds one.
+    it runs. A module's name is part of JAX's key, so a name that is new never finds one. But
+    the hosts of a program know each other's by its name, so they keep that.
     """
+    if lowered.platform.devices.hosts.several:
+        with compile_cache.without_writing():
+            return lowered.compile()
     module: Any = lowered.program.compiler_ir()
     new_name = f"jit_program_{secrets.token_hex(8)}"
     module.operation.attributes["sym_name"] = ir.StringAttr.get(new_name, module.context)
