@@ -52,8 +52,11 @@ def assess(
     engine_options: Mapping[str, Any],
 ) -> Assessment:
     """Both drafters propose 7 nodes a round, for greedy answers to the same `requests`."""
-    logger.info("Comparing it with the default drafter ...")
+    logger.info("Comparing it with the default drafter")
     options = {**engine_options, "max_num_seqs": min(_SEATS, len(requests))}
+    # Shared data may hold prompts from a run with longer sequences.
+    longest = max(len(request.prompt) for request in requests)
+    options["max_model_len"] = max(options["max_model_len"], longest + 1)
 
     def load(choice: object) -> Drafter:
         return make_drafter(choice, target, platform_for(options), Precision.from_options(options))

@@ -84,6 +84,11 @@ class Batches:
             raise PromptError(
                 "Training needs at least two texts, as one is held out. Give more prompts."
             )
+        texts = itertools.chain.from_iterable(map(corpus.texts, range(shards)))
+        if not any(text.scored[: shape[1] + 1].any() for text in texts):
+            raise PromptError(
+                f"No answer in {corpus.folder} begins within sequence_length={shape[1]}. Raise it."
+            )
         self._lengths = np.minimum(np.concatenate(corpus.lengths[:shards]) - 1, shape[1])
         self._held_out = np.arange(0, count, max(_HELD_OUT_EVERY, count // _MOST_HELD_OUT))
         self._trained = np.setdiff1d(np.arange(count), self._held_out)

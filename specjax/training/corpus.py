@@ -7,9 +7,10 @@ Texts that are still being generated are saved without hidden states. If the run
 one computes those with a prefill.
 """
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -51,6 +52,10 @@ def corpus_date(folder: Path) -> str:
     return HFConfig.read(manifest).get("date", dates.written_at(manifest))
 
 
+def _as_stored(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(sampling, default=repr))
+
+
 class Corpus:
     """A folder of shards. Only the texts' lengths and keys stay in memory."""
 
@@ -80,6 +85,26 @@ class Corpus:
         while self._path(len(self.lengths), "texts").exists():
             self._index_next_shard()
         self._adopt_unfinished()
+
+    def keep_sampling(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the sampling options of the run that began the corpus, which may be this one.
+
+        A later run may give no others, since it would train on the answers that are there.
+        """
+        manifest = self.folder / _MANIFEST
+        stated = HFConfig.read(manifest)
+        if not self.lengths:
+            write_json(manifest, {**stated.values, "sampling": _as_stored(given)})
+            return dict(given)
+        kept = stated.get("sampling", given)  # version 1 did not record them
+        for name, value in _as_stored(given).items():
+            if _as_stored(kept).get(name) != value:
+                earlier = show(kept[name]) if name in kept else "the default"
+                raise OptionError(
+                    f"The answers in {self.folder} were made with {name} at {earlier}, not "
+                    f"{show(value)}. Leave it out, or choose another data folder."
+                )
+        return dict(kept)
 
     def _adopt_unfinished(self) -> None:
         """Turns a killed run's unfinished texts into a shard, which still lacks hidden states."""

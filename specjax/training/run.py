@@ -136,6 +136,9 @@ def train(
         make_folder("data", corpus_folder)
         with locked(corpus_folder):
             corpus = Corpus(corpus_folder, target, date)
+            options |= corpus.keep_sampling(
+                {name: options[name] for name in _SAMPLING if name in options}
+            )
             fixed = {
                 "model": corpus.fingerprint,
                 "method": name,

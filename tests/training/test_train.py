@@ -23,8 +23,9 @@ from specjax.engine.core import EngineCore
 from specjax.engine.inputs.options import Options
 from specjax.models.loading.load import stored_tables
 from specjax.training import loop, run
+from specjax.training.assessing import assess
 from specjax.training.assignments import Assigner
-from specjax.training.batches import make_lesson
+from specjax.training.batches import Batches, make_lesson
 from specjax.training.corpus import Corpus, Text, state_names
 from specjax.training.gathering import Gatherer
 from specjax.training.methods import read_method
@@ -391,3 +392,22 @@ def test_settings_may_change_until_the_first_checkpoint(tiny, reusing, tmp_path,
     # This optimiser also reads the loss.
     specjax.train(tiny, tmp_path, optimizer=optax.polyak_sgd(), **options | {"batch_size": 2})
     assert (tmp_path / "config.json").exists()
+
+
+def test_shared_data_is_not_taken_for_that_of_other_options(tiny, reusing, tmp_path):
+    reusing |= {"method_options": EAGLE3}
+    with pytest.raises(specjax.SpecjaxError, match="temperature at the default, not 1"):
+        specjax.train(tiny, tmp_path / "hot", temperature=1, **reusing)
+    with pytest.raises(specjax.SpecjaxError, match="max_new_tokens at 24, not 8"):
+        specjax.train(tiny, tmp_path / "short", **reusing | {"max_new_tokens": 8})
+    corpus = Corpus(reusing["data"], Checkpoint(tiny))
+    assert corpus.keep_sampling({}) == {"max_new_tokens": 24}
+    with pytest.raises(specjax.SpecjaxError, match="begins within sequence_length=2"):
+        Batches(corpus, 1, [], (1, 2), seed=0)
+
+
+def test_a_held_out_prompt_may_be_longer_than_a_sequence(tiny, trained):
+    options = {"max_model_len": 8, "platform": one_bucket("cpu")}
+    assert (
+        assess(Checkpoint(tiny), trained.folder, [specjax.Request([5] * 20)], options).prompts == 1
+    )

@@ -31,7 +31,10 @@ class Assessment:
         )
         if not self.undertrained:
             return figures
-        return f"It is undertrained. {figures} Keep to the default, or train for longer."
+        return (
+            f"It is undertrained. {figures} Keep to the default, or train for longer in a new "
+            "folder, since a run gathers no more data when it resumes."
+        )
 
     def save(self, folder: Path) -> None:
         write_json(folder / FILE, {"format_version": FORMAT_VERSION, **asdict(self)})
