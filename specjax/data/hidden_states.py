@@ -88,8 +88,8 @@ class Recording:
         self._engine = Engine(target, drafter=recorder, num_speculative_tokens=1, **options)
         if self._engine.with_core(lambda core: core.hosts.several):
             raise OptionError(
-                "Hidden states are recorded on one host. Set data_parallel so that its own devices "
-                "suffice."
+                "Hidden states are recorded on one host. Choose a layout for which its own devices "
+                "suffice, and set data_parallel."
             )
         self._labels: dict[RequestState, Any] = {}  # of the unfinished requests
 

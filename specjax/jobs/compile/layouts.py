@@ -20,7 +20,15 @@ from specjax.utils.progress import progress_bar
 
 _CONTEXT = 1024  # the tokens of each sequence in the estimate, and the least that must fit
 _ABSTRACT_WEIGHT_BYTES = 4
-_HEADINGS = ("layout", "weights, GB", "cache, tokens", "sequences", "tokens/s: one", "all")
+_HEADINGS = (
+    "layout",
+    "replicas",
+    "weights, GB",
+    "cache, tokens",
+    "sequences",
+    "tokens/s: one",
+    "all",
+)
 
 
 class Suggestion(NamedTuple):
@@ -57,9 +65,10 @@ class LayoutReport:
             return f"{self.title}\n\nNo layout fits. Use more chips, or quantize."
         notes = (
             "Tokens a second are estimates, not measurements: plain decoding at the maker's peak",
-            f"figures, with {self.context:,} tokens in each sequence and no prefill. Chips that a",
-            "layout leaves over hold further replicas, which are counted. Give a layout's flags in",
-            "place of --chips to compile it and learn its scratch memory.",
+            f"figures, with {self.context:,} tokens in each sequence and no prefill. The weights",
+            "are one chip's, the cache is one replica's, and the sequences are all replicas'. Give",
+            "a layout's flags in place of --chips to compile it and learn its scratch memory. To",
+            "run it, add its replicas as --data-parallel.",
         )
         table = aligned([_HEADINGS, *map(_cells, self.layouts)])
         return "\n".join([self.title, "", *table, "", *notes])
@@ -68,6 +77,7 @@ class LayoutReport:
 def _cells(each: Suggestion) -> tuple[str, ...]:
     return (
         each.flags,
+        str(each.layout.data_parallel),
         f"{each.weight_bytes / 1e9:.1f}",
         f"{each.cache_tokens:,}",
         f"{each.sequences:,}",
@@ -87,6 +97,8 @@ def suggest_layouts(
     target = with_dummy_weights(Checkpoint.of_target(model, options))
     whole, specs = abstract_model(target.config)
     context = min(options.get("max_model_len") or _CONTEXT, _CONTEXT, whole.context_length)
+    if options.get("expert_parallel") and not specs.has_experts:
+        raise OptionError("This model has no routed experts. Leave out expert_parallel.")
     candidates = list(_candidates(num_chips, options, specs.has_experts))
     if not candidates:
         raise OptionError(f"No layout of {num_chips} chips has the parallelism that was given.")

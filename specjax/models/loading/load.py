@@ -84,7 +84,8 @@ def load_stages(checkpoint: Checkpoint, platform: Platform, precision: Precision
             build = partial(build_stage, config, layers)
             _, own_specs = build_abstract(build)
             own = {name: tensors[name] for name in own_specs.shapes}
-            part = f"layers {layers.start} to {layers.stop - 1}"
+            first, last = layers[0], layers[-1]
+            part = f"layer {first}" if first == last else f"layers {first} to {last}"
             stage = platform.on_stage(index)
             stages.append(
                 build_from_tensors(build, checkpoint, own, stage, precision, part, own_specs)

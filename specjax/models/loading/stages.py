@@ -15,9 +15,11 @@ def split_layers(model: Target, num_stages: int) -> list[range]:
     if not isinstance(model, Decoder):
         raise OptionError("Only a family that is built on Decoder runs with pipeline_parallel.")
     if num_stages > model.last_cut + 1:
+        shares_cache = model.last_cut + 1 < model.depth
+        reason = " Layers that share a KV cache must share a stage." if shares_cache else ""
         raise OptionError(
             f"This model's {model.depth} layers make at most {model.last_cut + 1} stages, but "
-            f"pipeline_parallel is {num_stages}. Lower it."
+            f"pipeline_parallel is {num_stages}. Lower it.{reason}"
         )
     sizes_before = np.cumsum([0, *map(size_in_bytes, model.layers)])
     cuts = [model.depth]

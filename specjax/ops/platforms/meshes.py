@@ -68,9 +68,12 @@ def arrange(backend: str, layout: Layout) -> tuple[Devices, ...]:
     count = layout.num_devices
     asked = f"The layout {layout} needs {count} devices"
     if count > len(all_devices):
+        more = "join more hosts with jax.distributed, as batch and serve can"
+        if backend == "cpu":
+            more = f"simulate more with JAX_NUM_CPU_DEVICES={count}"
         raise OptionError(
-            f"{asked}, but JAX has {len(all_devices)} of the kind {backend!r}. Lower them, or join "
-            "more hosts (--distributed, or jax.distributed.initialize)."
+            f"{asked}, but JAX has {len(all_devices)} of the kind {backend!r}. Lower them, or "
+            f"{more}."
         )
     if count == 1:
         return (OneDevice(local[0]),)
