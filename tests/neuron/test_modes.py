@@ -158,6 +158,7 @@ class Watched(OneDevice):
 class WatchedProgram:
     def __init__(self, lowered):
         self.lowered = lowered
+        _, self.out_info = lowered.out_info
 
     def compile(self, options):
         compiled = self.lowered.compile(options)
@@ -167,7 +168,6 @@ class WatchedProgram:
             error.throw()
             return results
 
-        _, run.out_info = compiled.out_info
         return run
 
 

@@ -109,6 +109,7 @@ class Programs:
                 return
             compiled = load(key, self.lowering.platform.stages[key.stage])
             if compiled is not None:
+                self.result_shapes[key] = compiled.out_info
                 self._add(key, compiled, host_rule)
 
         with ThreadPoolExecutor(compiler_threads()) as pool:
@@ -122,6 +123,8 @@ class Programs:
             _stop_if(is_cancelled)
             lowered = self.lowering.lower(key)
             lowered.check(self.keys.name(key))
+            # JAX 0.10 cannot give these for a compiled program that has a callback.
+            self.result_shapes[key] = lowered.program.out_info
             return self._store.compiler(key, lowered)
 
         def run(compiler: Callable[[], Program]) -> Program:
@@ -148,7 +151,6 @@ class Programs:
         return self.lowering.platform.sampling_host if scores else None
 
     def _add(self, key: ProgramKey, compiled: Any, host_rule: Program | None) -> None:
-        self.result_shapes[key] = compiled.out_info
         if host_rule is not None:
             self._host_rules[key] = partial(host_rule, [])
         program = partial(compiled, self.lowering.modules_for(key).weights)
