@@ -2,13 +2,19 @@
 
 import functools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from specjax.data.prompt_template import PromptTemplate
+from specjax.data.row_prompts import (
+    parsed_list,
+    read_conversation,
+    read_prompt,
+    read_user_turns,
+    with_system,
+)
 from specjax.data.rows import PROMPT_KEYS, Cells, Columns
-from specjax.data.sharegpt import from_sharegpt
 from specjax.data.tables import parse_cell
 from specjax.engine.inputs.chat.messages import usual_role
 from specjax.engine.inputs.constraint_options import schema_of_response_format
@@ -188,28 +194,17 @@ class FieldRules:
                 "Only a chat can have a system prompt. Leave it out, or leave out --raw."
             )
         if system:
-            turns[0] = _with_system(turns[0], system)
+            turns[0] = with_system(turns[0], system)
         return RowRequest(turns, options)
 
     def with_default_system(self, messages: list[Any]) -> list[Any]:
         system = self._default_system(messages)
-        return _with_system(messages, system) if system else messages
+        return with_system(messages, system) if system else messages
 
     def _default_system(self, prompt: Any) -> str | None:
         first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
         has_own = isinstance(first, Mapping) and usual_role(str(first.get("role"))) == "system"
         return None if has_own else self.system
-
-
-def conversation(turns: Sequence[Any], answers: Sequence[str]) -> list[Any]:
-    """The messages of a row of several turns, up to the user's that follows these answers."""
-    opening, *follow_ups = turns
-    # An opening that is not text has a system message and the user's first.
-    messages = [{"role": "user", "content": opening}] if isinstance(opening, str) else list(opening)
-    for answer, follow_up in zip(answers, follow_ups, strict=False):
-        messages.append({"role": "assistant", "content": answer})
-        messages.append({"role": "user", "content": follow_up})
-    return messages
 
 
 def refuse_doubtful(names: list[str], file: str) -> None:
@@ -385,67 +380,14 @@ def _turns(
     for other_name, other in others:
         # A second field is a prompt if it has the same name or holds a list. A number of turns,
         # for example, is only data.
-        is_prompt = other_name == name or bool(_parsed_list(fields[other]))
+        is_prompt = other_name == name or bool(parsed_list(fields[other]))
         if is_prompt and not first_wins:
             raise PromptError(
                 f"It has a prompt in both {show(key)} and {show(other)}. Give --data-fields with "
                 "the one that is not to be answered."
             )
     if name == "prompt":
-        return [_prompt(fields[key], in_table)]
+        return [read_prompt(fields[key], in_table)]
     if name == "turns":
-        return _user_turns(fields[key])
-    return [_conversation(key, fields[key])]
-
-
-def _parsed_list(value: Any) -> list[Any] | None:
-    """The value as a list, parsed if it is text. None if it is no list."""
-    if isinstance(value, str):
-        value = parse_cell(value)
-    return list(value) if isinstance(value, list | tuple) else None
-
-
-def _prompt(value: Any, in_table: bool) -> Any:
-    """The value of a `prompt` field. A table's cell may hold a chat's messages as text."""
-    if in_table and value.lstrip().startswith("[") and (messages := _parsed_list(value)):
-        is_chat = all(isinstance(each, dict) and "role" in each for each in messages)
-        return messages if is_chat else value
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str | list):
-        raise PromptError(
-            f"A row has one prompt, but this is the list {show(value)}. Give it as 'turns' for a "
-            "conversation, or give each a row; for a file that is one array, give --format json."
-        )
-    return value
-
-
-def _user_turns(value: Any) -> list[Any]:
-    if isinstance(value, str) and not value.lstrip().startswith("["):
-        return [value]
-    turns = _parsed_list(value)
-    if not turns or not all(isinstance(turn, str) for turn in turns):
-        raise PromptError(f"'turns' must be a list of texts, but got {show(value)}.")
-    return turns
-
-
-def _conversation(key: str, value: Any) -> list[Any]:
-    messages = _parsed_list(value)
-    if not messages or not all(isinstance(message, Mapping) for message in messages):
-        raise PromptError(
-            f"{show(key)} must be a list of messages, as in "
-            f'[{{"role": "user", "content": "Hi"}}], but got {show(value)}.'
-        )
-    if "role" not in messages[0] and messages[0].keys() & set(PROMPT_KEYS):
-        raise PromptError(
-            "This is a list of rows. For a file that is one array, give --format json."
-        )
-    return [from_sharegpt(message) for message in messages]
-
-
-def _with_system(prompt: Any, system: str) -> Any:
-    """Makes the prompt a chat that begins with the system prompt, unless it does already."""
-    message = {"role": "system", "content": system}
-    if isinstance(prompt, str) and prompt:
-        return [message, {"role": "user", "content": prompt}]
-    if isinstance(prompt, list | tuple) and prompt and prompt[0] != message:
-        return [message, *prompt]
-    return prompt
+        return read_user_turns(fields[key])
+    return [read_conversation(key, fields[key])]

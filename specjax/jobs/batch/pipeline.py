@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from specjax.data.fields import conversation
+from specjax.data.row_prompts import conversation
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.constraint_options import overridden
 from specjax.engine.inputs.prompts import Request, derive_seed

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from specjax.checkpoints.checkpoint import Checkpoint
-from specjax.data.fields import conversation
+from specjax.data.row_prompts import conversation
 from specjax.data.workloads import Task, encode_requests
 from specjax.engine.inputs.options import as_list
 from specjax.engine.inputs.prompts import Request
