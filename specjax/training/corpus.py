@@ -7,7 +7,6 @@ Texts that are still being generated are saved without hidden states. If the run
 one computes those with a prefill.
 """
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from specjax.checkpoints.tensors import open_safetensors, write_safetensors
 from specjax.engine.inputs.chat import dates
 from specjax.models.loading.load import fingerprint
 from specjax.utils.errors import OptionError, show
-from specjax.utils.files import write_json
+from specjax.utils.files import as_stored, write_json
 
 FORMAT_VERSION = 2
 _MANIFEST = "corpus.json"
@@ -50,10 +49,6 @@ def corpus_date(folder: Path) -> str:
     if not manifest.exists():
         return dates.now()
     return HFConfig.read(manifest).get("date", dates.written_at(manifest))
-
-
-def _as_stored(sampling: Mapping[str, Any]) -> dict[str, Any]:
-    return json.loads(json.dumps(sampling, default=repr))
 
 
 class Corpus:
@@ -94,11 +89,13 @@ class Corpus:
         manifest = self.folder / _MANIFEST
         stated = HFConfig.read(manifest)
         if not self.lengths:
-            write_json(manifest, {**stated.values, "sampling": _as_stored(given)})
+            write_json(manifest, {**stated.values, "sampling": as_stored(given)})
             return dict(given)
-        kept = stated.get("sampling", given)  # version 1 did not record them
-        for name, value in _as_stored(given).items():
-            if _as_stored(kept).get(name) != value:
+        kept = stated.get("sampling")
+        if kept is None:  # version 1 did not record them
+            return dict(given)
+        for name, value in as_stored(given).items():
+            if kept.get(name) != value:
                 earlier = show(kept[name]) if name in kept else "the default"
                 raise OptionError(
                     f"The answers in {self.folder} were made with {name} at {earlier}, not "

@@ -96,6 +96,11 @@ def open_store(url: str) -> tuple[Any, str]:
         ) from error
 
 
+def as_stored(values: Any) -> Any:
+    """Passes `values` through JSON, so that they can be compared with those in a manifest."""
+    return json.loads(json.dumps(values, default=repr))
+
+
 def write_json(path: Path, values: Any) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(values, indent=2) + "\n", "utf-8")

@@ -43,6 +43,7 @@ from specjax.ops.api import Platform
 from specjax.ops.platforms.select import platform_for
 from specjax.rules.registry import identify_rule, make_rule
 from specjax.utils.errors import NoRoomError, OptionError, check_names, show
+from specjax.utils.files import as_stored
 from specjax.utils.progress import progress_bar
 
 logger = logging.getLogger("specjax")
@@ -102,7 +103,7 @@ def batch(
             identity |= _model_identity(target, engine_options)
             identity |= _bucket_identity(platform)
         identity |= _field_identity(rules, template)
-        identity = _as_stored(identity | {"n": 1} | options)
+        identity = as_stored(identity | {"n": 1} | options)
         identity.pop("cache_salt", None)  # it changes no answer, and may be a secret
         hosts.check_same(json.dumps(identity, sort_keys=True), "input, model or options")
 
@@ -190,11 +191,6 @@ def _field_identity(rules: FieldRules, template: str | None) -> dict[str, Any]:
         "system": rules.system,
     }
     return {option: value for option, value in options.items() if value}
-
-
-def _as_stored(identity: dict[str, Any]) -> dict[str, Any]:
-    """Passes `identity` through JSON, so that it can be compared with the one in a manifest."""
-    return json.loads(json.dumps(identity, default=repr))
 
 
 def _job_defaults(

@@ -13,7 +13,7 @@ from specjax.jobs.compile.chips import Chip
 from specjax.jobs.compile.job import CompileJob, absent_platform
 from specjax.jobs.compile.report import aligned
 from specjax.jobs.compile.throughput import pass_seconds
-from specjax.models.loading.load import abstract_model, with_dummy_weights
+from specjax.models.loading.load import abstract_model, check_has_experts, with_dummy_weights
 from specjax.ops.platforms.meshes import Layout
 from specjax.utils.errors import NoRoomError, OptionError
 from specjax.utils.progress import progress_bar
@@ -97,8 +97,8 @@ def suggest_layouts(
     target = with_dummy_weights(Checkpoint.of_target(model, options))
     whole, specs = abstract_model(target.config)
     context = min(options.get("max_model_len") or _CONTEXT, _CONTEXT, whole.context_length)
-    if options.get("expert_parallel") and not specs.has_experts:
-        raise OptionError("This model has no routed experts. Leave out expert_parallel.")
+    if options.get("expert_parallel"):
+        check_has_experts(target)
     candidates = list(_candidates(num_chips, options, specs.has_experts))
     if not candidates:
         raise OptionError(f"No layout of {num_chips} chips has the parallelism that was given.")

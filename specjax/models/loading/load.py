@@ -46,9 +46,15 @@ def with_dummy_weights(checkpoint: Checkpoint) -> Checkpoint:
 
 def check_layout_fits(checkpoint: Checkpoint, platform: Platform) -> None:
     """Reads only the config, so that nothing is downloaded for a layout that cannot be used."""
-    model, specs = abstract_model(checkpoint.config)
+    model, _ = abstract_model(checkpoint.config)
     split_layers(model, len(platform.stages))
-    if platform.tp.expert_parallel and not specs.has_experts:
+    if platform.tp.expert_parallel:
+        check_has_experts(checkpoint)
+
+
+def check_has_experts(checkpoint: Checkpoint) -> None:
+    _, specs = abstract_model(checkpoint.config)
+    if not specs.has_experts:
         raise OptionError(
             f"expert_parallel is for a mixture of experts, and {show(checkpoint.name)} has no "
             "routed experts. Leave it out."
