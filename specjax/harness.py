@@ -16,7 +16,9 @@ try:
     from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 except ModuleNotFoundError as error:
     advice = f"The harness needs {error.name}. Install specjax with the extra [eval]."
-    raise (SystemExit if __name__ == "__main__" else ImportError)(advice) from error
+    if __name__ == "__main__":
+        raise SystemExit(advice) from error
+    raise ImportError(advice) from error
 
 from specjax.checkpoints.checkpoint import Checkpoint
 from specjax.engine.engine import Engine

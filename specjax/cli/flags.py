@@ -61,7 +61,7 @@ def _parsing_of(annotation: Any) -> dict[str, Any]:
     if types == {collections.abc.Sequence[int]}:
         return {"type": int, "nargs": "+"}
     if types == {collections.abc.Sequence[str]}:
-        return {"nargs": "+", "action": _Words}
+        return {"nargs": "+", "action": _SpaceSeparated}
     if types == {str, collections.abc.Sequence[str]}:
         return {"action": "append"}
     if origins == {collections.abc.Mapping}:
@@ -71,8 +71,8 @@ def _parsing_of(annotation: Any) -> dict[str, Any]:
     return {}
 
 
-class _Words(argparse.Action):
-    """Stores a list, and refuses one that was joined with commas, as other programs want it."""
+class _SpaceSeparated(argparse.Action):
+    """Stores a list. It refuses `yes,no`, which would otherwise be taken for one value."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
         if len(values) == 1 and "," in values[0]:

@@ -23,7 +23,10 @@ class Stream(enum.IntEnum):
 
 
 def _xor(a: Array, b: Array) -> Array:
-    """Neuron has no xor. LLVM recognises this form, and hangs on a chain of some others."""
+    """Neuron has no xor instruction, so it is spelt with others.
+
+    LLVM folds this form back into a xor. With `a + b - 2 * both`, its vectoriser can hang.
+    """
     both = a & b
     either = a + b - both
     return either - both

@@ -40,7 +40,7 @@ class Cells(Columns):
     """A row of a table whose values are all text."""
 
     absent: Sequence[str] = ()  # the columns after the end of a short row, whose values are empty
-    unnamed: Mapping[int, str] = {}  # filled cells by their column, if its header is empty
+    unnamed: Mapping[int, str] = {}  # by column number, the filled cells under an empty header
 
 
 def read_lines(readline: Callable[[int], str]) -> Iterator[Row]:

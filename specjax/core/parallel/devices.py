@@ -34,7 +34,7 @@ class OneDevice:
     present = True  # False for devices that are only compiled for
     is_remote = False  # True for a pipeline's stage that only other hosts hold
     runs_in_turn = False  # True if the host must wait for each program before it sends the next
-    shards_span_hosts = False
+    shards_span_hosts = False  # True if a tensor-parallel group lies on several hosts
 
     @property
     def local(self) -> list[Any]:

@@ -88,8 +88,10 @@ def render(template: str, messages: list[dict[str, Any]], variables: Mapping[str
     request = {**variables, "conversations": [messages], "chat_template": template}
     line = _sandbox.ask(json.dumps(request, default=str))
     reply = json.loads(line) if line else {}
+    if reply.get("is_syntax"):
+        raise TemplateSyntaxError(reply["error"])
     if "error" in reply:
-        raise (TemplateSyntaxError if reply["is_syntax"] else ValueError)(reply["error"])
+        raise ValueError(reply["error"])
     if "text" not in reply:
         raise TemplateLimitError(
             f"it needs more than {MAX_SECONDS} seconds or {MAX_BYTES >> 30} GB, the limits"

@@ -73,7 +73,7 @@ class ChatEncoder:
 
 
 def check_template_syntax(template: str | None) -> None:
-    """For a template that all requests share, so that a job or a server does not start with it."""
+    """Refuses a broken template before a job or a server starts, since every chat would fail."""
     if template is None:
         return
     try:

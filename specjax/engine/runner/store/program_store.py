@@ -191,8 +191,10 @@ def _compile_afresh(lowered: Lowered) -> Compiled:
     """Neither reads JAX's cache nor adds a second copy to it.
 
     A CPU executable that came from that cache is serialised without its code, and fails only when
-    it runs. A module's name is part of JAX's key, so a name that is new never finds one. But
-    the hosts of a program know each other's by its name, so they keep that.
+    it runs. A module's name is part of JAX's key, so a name that is new never finds one.
+
+    On several hosts the name is left alone, since collective operations pair up only between
+    programs of the same name.
     """
     if lowered.platform.devices.hosts.several:
         with compile_cache.without_writing():
